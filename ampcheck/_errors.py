@@ -1,0 +1,42 @@
+"""Mistakes in what the user typed, worded for the user."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(Exception):
+    """A bad spec or command line. The message is complete; it is printed without a traceback."""
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+    """Says that `word` is not one of `choices`, and what was probably meant."""
+    known = list(choices)
+    message = f"unknown {what} {shortened(word)!r}."
+    if close := difflib.get_close_matches(word.lower()[:100], known, n=1):
+        return f"{message} Did you mean {close[0]!r}?"
+    if len(known) > 16:
+        return message
+    return f"{message} Choose from: {', '.join(known)}." if known else f"{message} There are none."
+
+
+def shortened(text: str, limit: int = 60) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def described(error: BaseException) -> str:
+    return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 600)
+
+
+def line_in(file: str, error: BaseException) -> str | None:
+    """`file:line` of the innermost frame in `file` that the error passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == file]
+    return f"{shown_path(Path(file))}:{lines[-1]}" if lines else None
+
+
+def shown_path(path: Path) -> str:
+    """Relative to the working folder where the path lies inside it."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

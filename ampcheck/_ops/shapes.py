@@ -1,0 +1,68 @@
+"""Shape rules: they refuse an impossible case, and size a possible one, without allocating."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Shape
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    shape: Shape
+    span: tuple[int, int] | None = None  # an integer input's least and greatest value
+
+
+class Misfit(Exception):
+    def __init__(self, culprit: str, message: str) -> None:
+        super().__init__(message)
+        self.culprit = culprit  # the input or attribute to point at
+
+
+def require(condition: object, culprit: str, message: str) -> None:
+    if not condition:
+        raise Misfit(culprit, message)
+
+
+def axis_of(x: Operand, axis: int, culprit: str = "axis") -> int:
+    rank = len(x.shape)
+    choices = f"use {-rank} to {rank - 1}" if rank else "a 0-d tensor has no axes"
+    message = f"axis {axis} does not exist in {x.name} of shape {list(x.shape)}: {choices}"
+    require(-rank <= axis < rank, culprit, message)
+    return axis % rank
+
+
+def axes_of(x: Operand, axis: int | Iterable[int] | None) -> list[int]:
+    if axis is None:
+        return list(range(len(x.shape)))
+    axes = [axis_of(x, each) for each in ([axis] if isinstance(axis, int) else axis)]
+    require(axes, "axis", "axis is an empty list: write null to reduce over all axes")
+    require(len(set(axes)) == len(axes), "axis", "axis names the same axis twice")
+    return axes
+
+
+def indexes(index: Operand, length: int) -> None:
+    if index.span:
+        stray = index.span[0] if index.span[0] < -length else index.span[1]
+        message = f"{index.name} can hold {stray}, which is outside an axis of length {length}"
+        require(-length <= stray < length, index.name, message)
+
+
+def elementwise(*operands: Operand, **_: Any) -> Shape:
+    try:
+        return np.broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError:
+        shapes = " and ".join(f"{each.name} {list(each.shape)}" for each in operands)
+        raise Misfit(operands[-1].name, f"the shapes of {shapes} do not broadcast") from None
+
+
+def reduction(
+    x: Operand, axis: int | Iterable[int] | None = None, keepdims: bool = False, **_: Any
+) -> Shape:
+    axes = axes_of(x, axis)
+    if keepdims:
+        return tuple(1 if each in axes else size for each, size in enumerate(x.shape))
+    return tuple(size for each, size in enumerate(x.shape) if each not in axes)

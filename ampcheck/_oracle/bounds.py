@@ -1,0 +1,104 @@
+"""float64 arithmetic that carries a running error bound beside each value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import FP32, Array, Format, Shape
+from ampcheck._oracle.primitive import Primitive
+
+# Kernels order and fuse their fp32 steps otherwise than the formula does, so each counts fourfold.
+FP32_ROUNDING = 4 * FP32.unit_roundoff
+
+
+@dataclass(frozen=True)
+class Bounded:
+    value: Array
+    error: Array | None = None  # None: every kernel has exactly this value
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.dtype
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Bounds the error of a kernel that computes in fp32, or does worse in the ways named."""
+
+    stored: Format | None = None  # each step's result is rounded to this format
+    sequential: bool = False  # sums may use a single fp32 accumulator
+
+    def constant(self, values: Array) -> Bounded:
+        if values.dtype.kind != "f":
+            return Bounded(values)
+        values = values.astype(np.float64)
+        held = self.stored or FP32
+        inexact = (held.nearest(values) != values) & np.isfinite(values)
+        if not inexact.any():
+            return Bounded(values)
+        return Bounded(values, np.where(inexact, _rounding(np.abs(values), held), 0))
+
+    def values(self, data: Bounded) -> Array:
+        return data.value
+
+    def apply(self, step: Primitive, operands: Sequence[Bounded]) -> Bounded:
+        values = [operand.value for operand in operands]
+        errors = [_flushable(operand) if step.roundings else operand.error for operand in operands]
+        parts = []
+        if step.interval:
+            centre, radius = step.interval(*values)
+            result = np.asarray(centre, np.float64)
+            parts += [radius] if np.any(radius) else []
+        else:
+            result = np.asarray(step.compute(np, *values))
+        if result.dtype.kind == "f":
+            result = result.astype(np.float64, copy=False)
+        if any(error is not None for error in errors):
+            parts.append(step.spread(step, result, values, errors))
+        if step.roundings and result.dtype.kind == "f":
+            parts.append(self._own_error(step, result, values))
+        if not parts:
+            return Bounded(result)
+        # inf and NaN are exact: exp(-inf) is 0 in every kernel.
+        return Bounded(result, np.where(np.isfinite(result), sum(parts[1:], parts[0]), 0.0))
+
+    def _own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
+        magnitude = np.abs(result)
+        error = step.fp32_roundings * _rounding(magnitude, FP32)
+        if self.stored not in (None, FP32):
+            assert self.stored
+            error = error + step.roundings * _rounding(magnitude, self.stored)
+        if step.terms is not None:
+            # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
+            growth = np.minimum(np.maximum(step.terms - 1, 0), 4 * np.sqrt(step.terms))
+            error = error + growth * FP32_ROUNDING * step.compute(np, *map(np.abs, values))
+        if step.drift and self.sequential:
+            # Twice, because the kernel's order of terms need not be ours.
+            error = error + 2 * np.nan_to_num(step.drift(*values), posinf=0)
+        return error
+
+
+def _rounding(magnitude: Array, fmt: Format) -> Any:
+    """The most that one rounding loses. Underflow is gradual, and never loses more than all."""
+    unit = FP32_ROUNDING if fmt is FP32 else fmt.unit_roundoff
+    return np.minimum(unit * np.maximum(magnitude, fmt.smallest_normal), magnitude)
+
+
+def _flushable(operand: Bounded) -> Array | None:
+    """The operand's error, given that hardware may flush a subnormal fp32 intermediate.
+
+    It is charged when a value is used, so that the final output carries no such floor.
+    """
+    if operand.error is None or operand.dtype.kind != "f":
+        return operand.error
+    magnitude = np.abs(operand.value)
+    tiny = magnitude < FP32.smallest_normal
+    if not tiny.any():
+        return operand.error
+    return np.where(tiny & (operand.error > 0), operand.error + magnitude, operand.error)

@@ -1,0 +1,64 @@
+"""Runs a formula forward and backward in one arithmetic."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ampcheck._oracle import rules  # noqa: F401  (fills the table of handlers)
+from ampcheck._oracle.arithmetic import Arithmetic
+from ampcheck._oracle.backward import gradients
+from ampcheck._oracle.substitutes import tracing_in
+from ampcheck._oracle.traced import Node, Traced, constant
+from ampcheck._tensors import gradient_name, named_outputs
+
+
+class Evaluation:
+    """`inputs` holds the arithmetic's own data for floats, and NumPy arrays for the rest."""
+
+    def __init__(
+        self,
+        formula: Callable[..., Any],
+        arithmetic: Arithmetic,
+        inputs: Mapping[str, Any],
+        attrs: Mapping[str, Any],
+    ) -> None:
+        self._arithmetic = arithmetic
+        self._leaves = {
+            name: Node(data, differentiable=True)
+            for name, data in inputs.items()
+            if data.dtype.kind == "f"
+        }
+        arguments = [
+            Traced(arithmetic, self._leaves[name]) if name in self._leaves else data.copy()
+            for name, data in inputs.items()
+        ]
+        # Kernels compute with float attributes too, and linspace has nothing else to trace.
+        keywords = {
+            name: constant(arithmetic, value) if isinstance(value, float) else value
+            for name, value in attrs.items()
+        }
+        with np.errstate(all="ignore"), tracing_in(arithmetic):
+            returned = named_outputs(formula(*arguments, **keywords))
+            self._outputs = {
+                name: value if isinstance(value, Traced) else constant(arithmetic, value)
+                for name, value in returned.items()
+            }
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return {name: output.node.data for name, output in self._outputs.items()}
+
+    @property
+    def differentiable(self) -> bool:
+        return bool(self._leaves) and self._outputs["out"].dtype.kind == "f"
+
+    def gradients(self, cotangent: Any) -> dict[str, Any]:
+        """The gradient of the first output with respect to each float input."""
+        seed = Traced(self._arithmetic, Node(cotangent))
+        with np.errstate(all="ignore"):
+            found = gradients(self._outputs["out"], seed, list(self._leaves.values()))
+        return {
+            gradient_name(name): gradient.node.data
+            for name, gradient in zip(self._leaves, found, strict=True)
+        }

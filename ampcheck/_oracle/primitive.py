@@ -1,0 +1,76 @@
+"""What the oracle knows about one step: its value, its derivatives and how it spreads error."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Array
+
+Errors = Sequence[Array | None]  # one bound per operand; None where the operand is exact
+Spread = Callable[["Primitive", Array, Sequence[Array], Errors], Any]
+
+
+def probed(step: "Primitive", result: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """Sums max|f(x ± e) - f(x)| over the operands.
+
+    That is |f'|·e where f is smooth, and stays right at steps and at sqrt(0), where |f'|·e is not.
+    """
+    centre = result.astype(np.float64, copy=False)
+    total: Any = 0.0
+    for position, error in enumerate(errors):
+        if error is None:
+            continue
+        moves = []
+        for end in (values[position] - error, values[position] + error):
+            moved = list(values)
+            moved[position] = np.clip(end, *step.domain) if step.domain else end
+            moves.append(np.abs(step.compute(np, *moved) - centre))
+        total = total + np.fmax(*moves)
+    return total
+
+
+def linear(step: "Primitive", _: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """Copies and sums treat errors as they treat values."""
+    filled = (np.zeros(v.shape) if e is None else e for v, e in zip(values, errors, strict=True))
+    return step.compute(np, *filled)
+
+
+def additive(_: "Primitive", __: Array, ___: Sequence[Array], errors: Errors) -> Any:
+    return functools.reduce(np.add, (error for error in errors if error is not None))
+
+
+def bilinear(step: "Primitive", _: Array, values: Sequence[Array], errors: Errors) -> Any:
+    (left, right), (left_error, right_error) = values, errors
+    pairs = []
+    if left_error is not None:
+        pairs.append((left_error, np.abs(right) + (0 if right_error is None else right_error)))
+    if right_error is not None:
+        pairs.append((np.abs(left), right_error))
+    # fmax drops the NaN of 0·inf: an exact zero silences even an unbounded error.
+    return sum(np.fmax(step.compute(np, *pair), 0) for pair in pairs)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    # (array module, *operands) -> result. The module is NumPy or CuPy.
+    compute: Callable[..., Any]
+    # Per operand, (cotangent, result, *operands) -> its cotangent, written in traced NumPy so that
+    # the backward pass gets budgets too. None where no gradient flows.
+    pullbacks: Sequence[Callable[..., Any] | None] = ()
+    spread: Spread = probed
+    # Roundings that a 16-bit implementation may make here; 0 for an exact step.
+    roundings: int = 1
+    # A library function is less accurate in fp32 than one correct rounding.
+    fp32_roundings: int = 1
+    domain: tuple[float, float] | None = None
+    # Accumulations only: terms per result, and (*operands) -> a one-accumulator fp32 sum's error.
+    terms: int | Array | None = None
+    drift: Callable[..., Any] | None = None
+    elementwise: bool = False
+    # Leaves some operand elements unused, which then must contribute exactly zero to a gradient.
+    selects: bool = False
+    # What stands for `compute` when errors are bounded: (*operands) -> (value, error).
+    interval: Callable[..., tuple[Any, Any]] | None = None

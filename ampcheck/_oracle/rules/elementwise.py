@@ -1,0 +1,193 @@
+"""NumPy's elementwise primitives. In a pullback, g is the cotangent and y the result."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Array
+from ampcheck._oracle.primitive import Errors, Primitive, additive, bilinear, probed
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, concrete, handles, lifted
+
+LN2, LN10 = math.log(2), math.log(10)
+NOT_NEGATIVE, UNIT = (0.0, math.inf), (-1.0, 1.0)
+
+
+def define(name: str, *pullbacks: Callable[..., Any] | None, **traits: Any) -> None:
+    traits.setdefault("compute", lambda xp, *operands: getattr(xp, name)(*operands))
+    step = Primitive(pullbacks=pullbacks, elementwise=True, **traits)
+    HANDLERS[name] = functools.partial(apply, step)
+
+
+exact = functools.partial(define, roundings=0)
+# Vendors document errors of a few ULPs for these, where arithmetic has half of one.
+elementary = functools.partial(define, fp32_roundings=2)
+
+_SUBGRADIENT = Primitive(
+    lambda xp, chosen, low, high: chosen,
+    spread=additive,
+    roundings=0,
+    interval=lambda chosen, low, high: ((low + high) / 2, (high - low) / 2),
+)
+
+
+def subgradient(chosen: Any, low: Any, high: Any) -> Traced:
+    """A slope that `builtin` takes as `chosen`, and that is right anywhere from low to high."""
+    return apply(_SUBGRADIENT, chosen, low, high)
+
+
+def indicator(condition: Any) -> Any:
+    return np.where(condition, 1.0, 0.0)
+
+
+def share_of_winner(g: Any, wins: Any, ties: Any) -> Any:
+    """The cotangent where an operand wins, and any part of it where it ties."""
+    low, high = indicator(wins), indicator(wins | ties)
+    return np.where(wins, g, np.where(ties, g * subgradient((low + high) / 2, low, high), 0.0))
+
+
+def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    top, bottom = (0.0 if error is None else error for error in errors)
+    spread = (top + np.abs(y) * bottom) / np.maximum(np.abs(values[1]) - bottom, 0)
+    return np.fmax(spread, 0)  # an exact zero stays exact over any divisor
+
+
+def _wave_spread(_: Primitive, y: Array, __: Sequence[Array], errors: Errors) -> Any:
+    """Probing the two ends would miss a crest between them."""
+    (error,) = errors
+    assert error is not None
+    return np.minimum(np.sqrt(1 - y * y) * error + error * error / 2, 2)
+
+
+def _tan_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    (error,) = errors
+    assert error is not None
+    reaches_pole = error >= np.pi / 2 - np.abs(np.arctan(y))
+    return np.where(reaches_pole & (error > 0), np.inf, probed(step, y, values, errors))
+
+
+def _choice_spread(_: Primitive, __: Array, values: Sequence[Array], errors: Errors) -> Any:
+    condition, yes, no = values
+    doubt, yes_error, no_error = (0.0 if error is None else error for error in errors)
+    taken = np.where(condition, yes_error, no_error)
+    if not np.any(doubt):
+        return taken
+    # Where rounding could tip the condition, a kernel may take the other branch.
+    either = np.abs(yes * 1.0 - no) + np.maximum(yes_error, no_error)
+    return np.where(doubt, np.fmax(either, taken), taken)
+
+
+def _logic_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """1 where flipping a doubtful operand changes the result."""
+    flipped = [v if e is None else v ^ (e > 0) for v, e in zip(values, errors, strict=True)]
+    trials = [[*values[:i], flipped[i], *values[i + 1 :]] for i in range(len(values))] + [flipped]
+    return 1.0 * np.any([step.compute(np, *trial) != y for trial in trials], axis=0)
+
+
+def _absolute_pullback(g: Any, y: Any, x: Any) -> Any:
+    slope = subgradient(np.sign(x), np.where(x > 0, 1.0, -1.0), np.where(x < 0, -1.0, 1.0))
+    return np.where(x > 0, g, np.where(x < 0, -g, g * slope))
+
+
+def _power_base_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
+    return np.where(p == 0, 0.0, g * (p * x ** (p - 1)))
+
+
+def _power_exponent_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
+    return np.where((x == 0) & (p > 0), 0.0, g * (y * np.log(x)))
+
+
+define("add", lambda g, y, a, b: g, lambda g, y, a, b: g, spread=additive)
+define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g, spread=additive)
+define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, spread=bilinear)
+define(
+    "divide",
+    lambda g, y, a, b: g / b,
+    lambda g, y, a, b: -g * (y / b),
+    spread=_quotient_spread,
+    roundings=2,  # often a reciprocal and a product
+)
+define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
+define("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b))
+define("floor_divide")
+define("square", lambda g, y, x: g * (2 * x))
+define("sqrt", lambda g, y, x: g / (2 * y), domain=NOT_NEGATIVE)
+define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x)
+
+elementary("power", _power_base_pullback, _power_exponent_pullback)
+elementary("cbrt", lambda g, y, x: g / (3 * y * y))
+elementary("exp", lambda g, y, x: g * y)
+elementary("exp2", lambda g, y, x: g * y * LN2)
+elementary("expm1", lambda g, y, x: g * (y + 1))
+elementary("log", lambda g, y, x: g / x, domain=NOT_NEGATIVE)
+elementary("log2", lambda g, y, x: g / (x * LN2), domain=NOT_NEGATIVE)
+elementary("log10", lambda g, y, x: g / (x * LN10), domain=NOT_NEGATIVE)
+elementary("log1p", lambda g, y, x: g / (1 + x), domain=(-1.0, math.inf))
+elementary("sin", lambda g, y, x: g * np.cos(x), spread=_wave_spread)
+elementary("cos", lambda g, y, x: -g * np.sin(x), spread=_wave_spread)
+elementary("tan", lambda g, y, x: g * (1 + y * y), spread=_tan_spread)
+elementary("arcsin", lambda g, y, x: g / np.sqrt(1 - x * x), domain=UNIT)
+elementary("arccos", lambda g, y, x: -g / np.sqrt(1 - x * x), domain=UNIT)
+elementary("arctan", lambda g, y, x: g / (1 + x * x))
+elementary("sinh", lambda g, y, x: g * np.cosh(x))
+elementary("cosh", lambda g, y, x: g * np.sinh(x))
+elementary("tanh", lambda g, y, x: g * (1 - y * y))
+elementary("arcsinh", lambda g, y, x: g / np.sqrt(x * x + 1))
+elementary("arccosh", lambda g, y, x: g / np.sqrt(x * x - 1), domain=(1.0, math.inf))
+elementary("arctanh", lambda g, y, x: g / (1 - x * x), domain=UNIT)
+elementary("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
+elementary(
+    "arctan2",
+    lambda g, y, a, b: g * (b / (a * a + b * b)),
+    lambda g, y, a, b: -g * (a / (a * a + b * b)),
+)
+
+exact("negative", lambda g, y, x: -g, spread=additive)
+exact("absolute", _absolute_pullback, spread=additive)
+exact("copysign", lambda g, y, a, b: g * np.sign(a) * np.sign(y))
+exact(
+    "maximum",
+    lambda g, y, a, b: share_of_winner(g, a > b, a == b),
+    lambda g, y, a, b: share_of_winner(g, b > a, a == b),
+    selects=True,
+)
+exact(
+    "where",
+    None,
+    lambda g, y, condition, a, b: np.where(condition, g, 0.0),
+    lambda g, y, condition, a, b: np.where(condition, 0.0, g),
+    spread=_choice_spread,
+    selects=True,
+)
+for _name in ("sign", "floor", "ceil", "trunc", "rint", "signbit"):
+    exact(_name)
+for _name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"):
+    exact(_name)
+for _name in ("isnan", "isinf", "isfinite"):
+    exact(_name, spread=lambda *_: 0.0)
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
+    exact(_name, spread=_logic_spread)
+    HANDLERS[_name] = functools.partial(
+        lambda logic, *operands: logic(*map(truth, lifted(*operands))), HANDLERS[_name]
+    )
+
+
+def truth(x: Any) -> Any:
+    return x if x.dtype == bool else x != 0
+
+
+@handles("minimum")
+def _minimum(a: Any, b: Any) -> Any:
+    return -np.maximum(np.negative(a), np.negative(b))
+
+
+@handles("logaddexp")
+def _logaddexp(a: Any, b: Any) -> Any:
+    """max(a, b) + log1p(exp(-|a - b|)), whose two terms may cancel, but without the kink."""
+    a, b = lifted(a, b)
+    first = concrete(a) > concrete(b)  # both orders give the same value, so there is no doubt
+    larger, smaller = np.where(first, a, b), np.where(first, b, a)
+    gap = np.where(np.isinf(larger) & (concrete(a) == concrete(b)), 0.0, smaller - larger)
+    return larger + np.log1p(np.exp(gap))

@@ -1,0 +1,138 @@
+"""Steps that move elements and change none."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ampcheck._formats import Array, Shape
+from ampcheck._oracle.primitive import Primitive, linear
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
+
+_move = functools.partial(Primitive, spread=linear, roundings=0)
+
+
+def _phantom(x: Traced) -> Array:
+    """An array of x's shape that takes no memory, for NumPy to work out shapes on."""
+    return np.empty(x.shape, dtype=np.dtype([]))
+
+
+def positions(x: Traced) -> Array:
+    return np.arange(x.size).reshape(x.shape)
+
+
+@handles("reshape")
+def reshape(x: Traced, shape: Any) -> Traced:
+    shape = _phantom(x).reshape(shape).shape
+    return apply(_move(lambda xp, a: a.reshape(shape), [lambda g, y, a: g.reshape(a.shape)]), x)
+
+
+@handles("transpose")
+def transpose(x: Traced, axes: Any = None) -> Traced:
+    order = normalize_axis_tuple(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    back = np.argsort(order).tolist()
+    return apply(_move(lambda xp, a: a.transpose(order), [lambda g, y, a: transpose(g, back)]), x)
+
+
+@handles("moveaxis")
+def _moveaxis(x: Traced, source: Any, destination: Any) -> Traced:
+    numbered = np.empty(range(x.ndim), dtype=np.dtype([]))  # each axis is as long as its number
+    return transpose(x, np.moveaxis(numbered, source, destination).shape)
+
+
+@handles("swapaxes")
+def _swapaxes(x: Traced, axis1: int, axis2: int) -> Traced:
+    order = list(range(x.ndim))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return transpose(x, order)
+
+
+@handles("broadcast_to")
+def _broadcast_to(x: Traced, shape: Shape) -> Traced:
+    return apply(_move(lambda xp, a: xp.broadcast_to(a, shape), [lambda g, y, a: g]), x)
+
+
+def gather(x: Traced, where: Any) -> Traced:
+    """x's elements at the flat positions `where`. All indexing comes down to this."""
+    where = np.asarray(where)
+
+    def compute(xp: Any, a: Any) -> Any:
+        return xp.take(a.ravel(), xp.asarray(where.ravel())).reshape(where.shape)
+
+    def pullback(g: Traced, y: Traced, a: Traced) -> Any:
+        return call("scatter_add", g, where, a.shape)
+
+    return apply(_move(compute, [pullback], selects=True), x)
+
+
+@handles("concatenate")
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Traced:
+    parts = lifted(*arrays)
+    if axis is None:
+        return concatenate([part.ravel() for part in parts])
+    along = normalize_axis_index(axis, parts[0].ndim)
+    edges = [0, *itertools.accumulate(part.shape[along] for part in parts)]
+    pullbacks = [
+        functools.partial(lambda span, g, *_: np.take(g, span, along), np.arange(start, stop))
+        for start, stop in itertools.pairwise(edges)
+    ]
+    return apply(_move(lambda xp, *each: xp.concatenate(each, along), pullbacks), *parts)
+
+
+def _plain(key: Any) -> Any:
+    return tuple(map(concrete, key)) if isinstance(key, tuple) else concrete(key)
+
+
+@handles("getitem")
+def _getitem(x: Traced, key: Any) -> Traced:
+    return gather(x, positions(x)[_plain(key)])
+
+
+@handles("setitem")
+def _setitem(x: Traced, key: Any, value: Any) -> Traced:
+    x, new = lifted(x, value)
+    where = positions(x)
+    where[_plain(key)] = x.size + positions(new)
+    return gather(concatenate([x, new], axis=None), where)
+
+
+@handles("pad")
+def _pad(x: Traced, pad_width: Any, mode: Any = "constant", constant_values: Any = 0.0) -> Any:
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        return gather(x, np.pad(positions(x), pad_width, mode))
+    if mode != "constant" or np.ndim(constant_values):
+        return call(f"pad with mode {mode!r} and these values")
+    filled = concatenate([x, constant_values], axis=None)
+    return gather(filled, np.pad(positions(x), pad_width, constant_values=x.size))
+
+
+def _through_positions(function: Callable[..., Any], x: Traced, *args: Any, **kwargs: Any) -> Any:
+    """Lets NumPy's own function move the positions, then fetches the elements from there."""
+    keywords = {name: concrete(value) for name, value in kwargs.items()}
+    moved = function(positions(x), *map(concrete, args), **keywords)
+    return [gather(x, part) for part in moved] if isinstance(moved, list) else gather(x, moved)
+
+
+def _through_shape(function: Callable[..., Any], x: Traced, *args: Any, **kwargs: Any) -> Traced:
+    return reshape(x, function(_phantom(x), *args, **kwargs).shape)
+
+
+def _through_joined(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
+    parts = lifted(*arrays)
+    starts = [0, *itertools.accumulate(part.size for part in parts)]
+    each = [start + positions(part) for start, part in zip(starts, parts, strict=False)]
+    return gather(concatenate(parts, axis=None), function(each, *args, **kwargs))
+
+
+def _register(route: Callable[..., Any], *functions: Callable[..., Any]) -> None:
+    HANDLERS.update({each.__name__: functools.partial(route, each) for each in functions})
+
+
+_register(_through_shape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d)
+_register(_through_joined, np.stack, np.hstack, np.vstack, np.column_stack)
+_register(_through_positions, np.take, np.take_along_axis, np.repeat, np.tile, np.roll, np.delete)
+_register(_through_positions, np.flip, np.fliplr, np.flipud, np.diagonal, np.split, np.array_split)
+_register(_through_positions, np.lib.stride_tricks.sliding_window_view)

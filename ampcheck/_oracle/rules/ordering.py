@@ -1,0 +1,71 @@
+"""Reductions that pick elements: extremes, sorting, and any and all."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ampcheck._oracle.primitive import Primitive
+from ampcheck._oracle.rules.elementwise import indicator, subgradient, truth
+from ampcheck._oracle.rules.sums import as_rows
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, concrete, handles, lifted
+
+
+def _max_pullback(g: Any, y: Any, rows: Any) -> Any:
+    g = np.expand_dims(g, -1)
+    chosen = concrete(rows) == concrete(y)[..., None]
+    ties = np.sum(chosen, axis=-1, keepdims=True)
+    alone = chosen & (ties == 1)
+    _, even_share = lifted(g, chosen / np.maximum(ties, 1))
+    tied_share = g * subgradient(even_share, indicator(alone), indicator(chosen))
+    return np.where(alone | np.isnan(concrete(y))[..., None], g, tied_share)
+
+
+_MAX = Primitive(lambda xp, a: xp.max(a, axis=-1), [_max_pullback], roundings=0, selects=True)
+
+
+@handles("max", "amax")
+def _max(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
+    rows, shape = as_rows(x, axis, keepdims)
+    return apply(_MAX, rows).reshape(shape)
+
+
+@handles("min", "amin")
+def _min(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
+    return -_max(-x, axis, keepdims)
+
+
+@handles("any")
+def _any(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
+    rows, shape = as_rows(truth(x), axis, keepdims)
+    step = Primitive(lambda xp, a: xp.any(a, axis=-1), spread=lambda *_: 0.0, roundings=0)
+    return apply(step, rows).reshape(shape)
+
+
+@handles("all")
+def _all(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
+    return ~_any(~truth(x), axis, keepdims)
+
+
+@handles("sort")
+def _sort(x: Any, axis: int | None = -1) -> Any:
+    if axis is None:
+        x, axis = x.ravel(), 0
+    return np.take_along_axis(x, np.argsort(concrete(x), axis, stable=True), axis)
+
+
+@handles("median")
+def _median(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
+    rows, shape = as_rows(x, axis, keepdims)
+    length = rows.shape[-1]
+    middle = np.mean(_sort(rows)[..., (length - 1) // 2 : length // 2 + 1], axis=-1)
+    return np.where(np.any(np.isnan(rows), axis=-1), np.nan, middle).reshape(shape)
+
+
+def _on_values(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(concrete, args), **kwargs)
+
+
+# Their results are indices and counts, which have neither gradient nor rounding.
+for _function in (np.argmax, np.argmin, np.argsort, np.nonzero, np.count_nonzero, np.searchsorted):
+    HANDLERS[_function.__name__] = functools.partial(_on_values, _function)

@@ -1,0 +1,99 @@
+"""Lets a user's formula call the functions that never ask a traced array what to do.
+
+`np.asarray(x)`, `np.zeros(shape)` and `scipy.special.softmax(x)` are common in references, and
+none of them dispatches. The formula is copied with a namespace in which those names do.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from ampcheck._oracle.arithmetic import Arithmetic
+from ampcheck._oracle.traced import Traced, call, constant
+
+_ARITHMETIC: ContextVar[Arithmetic | None] = ContextVar("arithmetic", default=None)
+
+
+@contextlib.contextmanager
+def tracing_in(arithmetic: Arithmetic) -> Iterator[None]:
+    token = _ARITHMETIC.set(arithmetic)
+    try:
+        yield
+    finally:
+        _ARITHMETIC.reset(token)
+
+
+def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of the function, and of the helpers in its module, that uses the substitutes."""
+    if not isinstance(function, FunctionType):
+        return function
+    namespace: dict[str, Any] = {}
+
+    def copied(original: FunctionType) -> FunctionType:
+        copy = FunctionType(
+            original.__code__, namespace, None, original.__defaults__, original.__closure__
+        )
+        copy.__kwdefaults__ = original.__kwdefaults__
+        return copy
+
+    namespace["__builtins__"] = function.__globals__["__builtins__"]
+    for name, value in function.__globals__.items():
+        is_helper = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
+        namespace[name] = copied(value) if is_helper else _substitute(value)
+    return copied(function)
+
+
+class _Module:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _substitute(getattr(self._module, name))
+
+
+def _substitute(value: Any) -> Any:
+    if isinstance(value, ModuleType):
+        return _Module(value) if value.__name__ in ("numpy", "scipy", "scipy.special") else value
+    if callable(value) and str(getattr(value, "__module__", "")).startswith(("numpy", "scipy")):
+        route = _ROUTES.get(getattr(value, "__name__", ""))
+        return functools.partial(route, value) if route else value
+    return value
+
+
+def _holds_traced(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_traced, value))
+    return isinstance(value, Traced)
+
+
+def _converted(original: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
+    if not _holds_traced(value):
+        return original(value, dtype=dtype, **options)
+    if not isinstance(value, Traced):
+        value = np.stack([_converted(original, each) for each in value])
+    return value.copy() if dtype is None else value.astype(dtype)
+
+
+def _allocated(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fresh float array is traced, so that the formula can assign into it."""
+    array, arithmetic = original(*args, **kwargs), _ARITHMETIC.get()
+    if original is np.empty:
+        array[...] = 0
+    return constant(arithmetic, array) if arithmetic and array.dtype.kind == "f" else array
+
+
+def _handled(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    function = functools.partial(call, original.__name__) if isinstance(x, Traced) else original
+    return function(x, *args, **kwargs)
+
+
+_ROUTES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("array", "asarray", "asanyarray", "ascontiguousarray"), _converted),
+    **dict.fromkeys(("zeros", "ones", "empty", "full"), _allocated),
+    **dict.fromkeys(("logsumexp", "softmax", "log_softmax", "softplus"), _handled),
+}
