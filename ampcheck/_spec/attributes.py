@@ -1,0 +1,80 @@
+"""A case's attributes: typed by the op's signature, and multiplied out by its sweep."""
+
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ampcheck._errors import unknown
+from ampcheck._ops import Op
+from ampcheck._spec.document import Document, KeyPath
+from ampcheck._spec.scalars import typed
+from ampcheck._spec.schema import CaseEntry
+from ampcheck._spec.wording import cause_of
+
+# Other libraries' names for our attributes, for the did-you-mean.
+_SYNONYMS = {"dim": "axis", "ddof": "correction", "unbiased": "correction", "steps": "num"}
+_SYNONYMS |= {"end": "stop", "epsilon": "eps", "is_causal": "causal"}
+
+
+def variants(
+    entry: CaseEntry, op: Op, document: Document, at: KeyPath
+) -> Iterator[tuple[str, dict[str, Any], dict[str, KeyPath]]]:
+    """Per combination of the sweep: the case's name, its attributes, and where each is written."""
+    choices: dict[str, list[tuple[Any, KeyPath]]] = {}
+    for key, text in entry.attrs.items():
+        choices[key] = [(text, (*at, "attrs", key))]
+    for key, texts in entry.sweep.items():
+        if key in choices:
+            raise document.error((*at, "sweep", key), f"{key} is in both attrs and sweep")
+        choices[key] = [(text, (*at, "sweep", key, index)) for index, text in enumerate(texts)]
+    for key, options in choices.items():
+        choices[key] = [(_value(op, key, text, document, where), where) for text, where in options]
+    defaults = {key: parameter.default for key, parameter in op.attrs.items()}
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty and key not in choices:
+            raise document.error((*at, "attrs"), f"{op.name} needs the attribute {key!r}")
+    for combination in itertools.product(*choices.values()):
+        chosen = dict(zip(choices, combination, strict=True))
+        attrs = defaults | {key: value for key, (value, _) in chosen.items()}
+        label = ",".join(f"{key}={_label(attrs[key])}" for key in entry.sweep)
+        name = f"{entry.name}:{label}" if label else entry.name
+        yield name, attrs, {key: where for key, (_, where) in chosen.items()}
+
+
+def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> Any:
+    if key not in op.attrs:
+        message = unknown(f"{op.name} attribute", key, op.attrs)
+        if _SYNONYMS.get(key) in op.attrs:
+            message = f"unknown {op.name} attribute {key!r}. Did you mean {_SYNONYMS[key]!r}?"
+        raise document.error(where, message)
+    annotation, value = op.attrs[key].annotation, typed(text)
+    if annotation is inspect.Parameter.empty:
+        return value
+    try:
+        # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
+        strict = annotation is not bool and bool in map(type, _leaves(value))
+        return _adapter(annotation).validate_python(value, strict=strict)
+    except ValidationError as error:
+        raise document.error(
+            where, cause_of(dict(error.errors()[0]) | {"input": text}, key)
+        ) from None
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def _leaves(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return json.dumps(value, separators=(",", ":")).strip('"')

@@ -1,0 +1,50 @@
+"""A spec as the rest of the program sees it: checked, with sweeps and defaults worked out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ampcheck._formats import Shape
+from ampcheck._ops import Op
+from ampcheck._spec.schema import Tolerance, Tolerances, Values
+from ampcheck._tensors import is_gradient
+from ampcheck._usercode import CodeRef
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Shape
+    values: Values  # its `file` is an absolute path
+    dtype: str | None = None  # None: the dtype under test
+    layout: str = "contiguous"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    group: str  # the name in the file, which the cases of one sweep share
+    line: int
+    op: Op
+    inputs: dict[str, Tensor]  # in the op's order
+    attrs: dict[str, Any]  # with defaults filled in
+    cotangent: Values
+    tolerances: tuple[Tolerances, ...]  # the most specific first
+    dtypes: list[str] | None
+    out_dtype: str | None
+
+    def tolerance(self, dtype: str, tensor: str) -> Tolerance:
+        direction = "grad" if is_gradient(tensor) else "forward"
+        found = (each.lookup(dtype, direction) for each in self.tolerances)
+        return next(filter(None, found), "auto")
+
+
+@dataclass(frozen=True)
+class Spec:
+    path: Path
+    op: str
+    dtypes: list[str]
+    places: list[str]
+    cases: list[Case]
+    reference: CodeRef | None
+    kernel: CodeRef | None
+    kernel_grad: CodeRef | None

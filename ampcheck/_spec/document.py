@@ -1,0 +1,146 @@
+"""Reads YAML into dicts, lists and text, and remembers the line of everything.
+
+Scalars stay text, but for null. The schema knows where it wants a number, so `1e-3` is one there,
+while a case named `no`, `007` or `1e3` keeps its name.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ampcheck._errors import InputError, shortened, shown_path
+from ampcheck._spec import limits
+
+KeyPath = Sequence[str | int]
+
+_NULLS = {"", "~", "null", "Null", "NULL", "None"}
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass
+class _Node:
+    value: "str | list[_Node] | dict[str, _Node] | None"
+    line: int
+    size: int = 1  # values in it, with aliases expanded
+    depth: int = 0
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._anchors: dict[str, _Node] = {}
+        self._values_read = 0
+        try:
+            with path.open("rb") as file:
+                content = file.read(limits.FILE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"{shown_path(path)}: {error.strerror}") from None
+        if len(content) > limits.FILE_BYTES:
+            raise self._refusal(1, f"the file is over the limit of {limits.FILE_BYTES >> 20} MiB")
+        self._root = self._parse(content)
+        self.data = self._root.plain()
+
+    def line(self, where: KeyPath) -> int:
+        """The line of the value at `where`, or of as much of that path as exists."""
+        node: Any = self._root
+        for key in where:
+            with contextlib.suppress(LookupError, TypeError):
+                node = node.value[key] if not isinstance(node.value, str) else node
+        return int(node.line)
+
+    def error(self, where: KeyPath, message: str) -> InputError:
+        return self._refusal(self.line(where), message)
+
+    def _refusal(self, line: int, message: str) -> InputError:
+        return InputError(f"{shown_path(self.path)}:{line}: {message}")
+
+    def _parse(self, content: bytes) -> _Node:
+        roots = []
+        try:
+            events = yaml.parse(content, _PARSER)
+            for event in events:
+                if isinstance(event, yaml.DocumentStartEvent):
+                    roots.append(self._node(next(events), events, 0))
+        except yaml.reader.ReaderError as error:
+            line = content.count(b"\n", 0, error.position) + 1
+            message = f"unreadable text ({error.reason}). Save the file as UTF-8."
+            raise self._refusal(line, message) from None
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, content) from None
+        roots = [root for root in roots if root.value is not None]
+        if len(roots) > 1:
+            raise self._refusal(roots[1].line, "a second YAML document. Keep one spec per file.")
+        if not roots:
+            raise self._refusal(1, "the file is empty. `ampcheck new OP` writes a starter spec.")
+        return roots[0]
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, content: bytes) -> InputError:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        message = f"not valid YAML: {error.problem}"
+        if error.context and error.context_mark:
+            message += f" ({error.context}, from line {error.context_mark.line + 1})"
+        if b"\t" in b"".join(content.splitlines()[line - 1 : line]):
+            message += ". Indent with spaces, not tabs."
+        return self._refusal(line, message)
+
+    def _node(self, event: Any, events: Iterator[Any], level: int) -> _Node:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refusal(line, f"*{event.anchor} refers to no finished anchor above it")
+            node = self._anchors[event.anchor]
+            self._count(node.size, level + node.depth, line)
+            return node
+        self._count(1, level, line)
+        if event.tag and not event.tag.removeprefix("tag:yaml.org,2002:").isalpha():
+            raise self._refusal(line, f"the tag {shortened(event.tag)!r} has no meaning in a spec")
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = not event.style and event.value in _NULLS
+            node = _Node(None if is_null else event.value, line)
+        else:
+            children = []
+            while not isinstance(child := next(events), yaml.CollectionEndEvent):
+                children.append(self._node(child, events, level + 1))
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            node = _Node(self._mapping(children) if is_mapping else children, line)
+            node.size += sum(each.size for each in children)
+            node.depth = 1 + max((each.depth for each in children), default=0)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _count(self, values: int, depth: int, line: int) -> None:
+        self._values_read += values
+        if depth > limits.NESTING:
+            raise self._refusal(line, f"nested deeper than the limit of {limits.NESTING} levels")
+        if self._values_read > limits.VALUES:
+            message = f"over the limit of {limits.VALUES:,} values, with aliases expanded"
+            raise self._refusal(line, message)
+
+    def _mapping(self, children: list[_Node]) -> dict[str, _Node]:
+        own: dict[str, _Node] = {}
+        merged: dict[str, _Node] = {}
+        for key, node in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                raise self._refusal(key.line, "a key must be a word")
+            if key.value in own:
+                first = own[key.value].line
+                message = f"duplicate key {shortened(key.value)!r}, first used on line {first}"
+                raise self._refusal(key.line, message)
+            if key.value != "<<":
+                own[key.value] = _Node(node.value, key.line, node.size, node.depth)
+                continue
+            for source in node.value if isinstance(node.value, list) else [node]:
+                if not isinstance(source.value, dict):
+                    raise self._refusal(key.line, "<< merges mappings only")
+                merged = source.value | merged
+        return merged | own

@@ -1,0 +1,66 @@
+"""Makes a case's tensors. They depend on the seed, the op, the case and nothing else."""
+
+import hashlib
+import json
+import math
+
+import numpy as np
+
+from ampcheck._formats import BF16, FORMATS, Array, Format, Shape, widen
+from ampcheck._spec.cases import Case, Tensor
+from ampcheck._spec.schema import Values
+
+
+def read_tensor(path: str) -> Array:
+    """Maps a .npy file without reading it. Never unpickles."""
+    stored = np.lib.format.open_memmap(path, mode="r")
+    if stored.dtype == "V2":  # what np.save makes of bf16
+        return np.asarray(stored.view(BF16.dtype))
+    if stored.dtype.kind not in "fiub":
+        raise ValueError(f"{stored.dtype} is no real dtype")
+    return np.asarray(stored)
+
+
+def make_inputs(case: Case, fmt: Format, seed: int) -> dict[str, Array]:
+    return {
+        name: _make(tensor, fmt, _stream(seed, case, name)) for name, tensor in case.inputs.items()
+    }
+
+
+def make_cotangent(case: Case, shape: Shape, fmt: Format, seed: int) -> Array:
+    return _make(Tensor(shape, case.cotangent), fmt, _stream(seed, case, None))
+
+
+def _stream(seed: int, case: Case, tensor: str | None) -> np.random.Generator:
+    key = json.dumps([seed, case.op.name, case.name, tensor]).encode()
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(key).digest()))
+
+
+def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Array:
+    source, size = tensor.values, math.prod(tensor.shape)
+    fmt = FORMATS.get(tensor.dtype) if tensor.dtype else under_test
+    if fmt is None:
+        flat = np.asarray(_draw(source, size, random)).astype(tensor.dtype)
+    elif source.exhaustive:
+        flat = np.resize(fmt.patterns(), size)
+    else:
+        flat = fmt.round(_draw(source, size, random))
+    if source.special:
+        at = source.special_at or random.choice(size, len(source.special), replace=False)
+        flat[at] = fmt.round(source.special) if fmt else source.special
+    return flat.reshape(tensor.shape)
+
+
+def _draw(source: Values, size: int, random: np.random.Generator) -> Array:
+    if source.uniform:
+        return random.uniform(*source.uniform, size)
+    if source.integers:
+        return random.integers(*source.integers, size)
+    if source.constant is not None:
+        return np.full(size, source.constant)
+    if source.values is not None:
+        return np.resize(source.values, size)
+    if source.file:
+        return widen(read_tensor(source.file)).ravel()
+    mean, deviation = source.normal or (0, 1)
+    return random.normal(mean, deviation, size)

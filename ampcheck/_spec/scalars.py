@@ -1,0 +1,91 @@
+"""Scalar types that read YAML text as people type it."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+
+from ampcheck._errors import shortened, unknown
+from ampcheck._formats import SPELLINGS
+
+_NON_FLOAT_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8")
+_DOTTED_SPECIAL = re.compile(r"([-+]?)\.(inf|nan)", re.IGNORECASE)
+
+
+def number(value: Any) -> Any:
+    """An int or a float if the text spells one; anything else as it is."""
+    if not isinstance(value, str) or len(value) > 400:
+        return value
+    text = _DOTTED_SPECIAL.sub(r"\1\2", value)
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return value
+
+
+def typed(value: Any) -> Any:
+    """What an attribute's text most likely means, where no annotation says."""
+    if isinstance(value, list):
+        return tuple(map(typed, value))
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return number(value)
+
+
+def listed(value: Any) -> Any:
+    """Takes `dtypes: bf16` for `dtypes: [bf16]`."""
+    return [value] if isinstance(value, str) and not value.startswith("(") else value
+
+
+def dtype_name(text: str) -> str:
+    spelling = text.strip().lower().rpartition(".")[2]  # torch.float16, np.float16
+    if spelling not in SPELLINGS:
+        raise ValueError(unknown("dtype", text, ["fp16", "bf16", "fp32", "float16", "bfloat16"]))
+    return SPELLINGS[spelling].name
+
+
+def _input_dtype(text: str) -> str:
+    spelling = text.lower().rpartition(".")[2]
+    if spelling in _NON_FLOAT_DTYPES:
+        return spelling
+    if spelling not in SPELLINGS:
+        raise ValueError(unknown("dtype", text, ["fp16", "bf16", "fp32", *_NON_FLOAT_DTYPES]))
+    return SPELLINGS[spelling].name
+
+
+def _name(text: str) -> str:
+    if not text.strip() or not text.isprintable() or len(text) > 200:
+        raise ValueError(f"{shortened(text)!r} is no name: use 1 to 200 printable characters")
+    return text
+
+
+def _real(value: Any) -> Any:
+    truth = typed(value) if isinstance(value, str) else None
+    return float(truth) if isinstance(truth, bool) else number(value)
+
+
+# Editors read YAML 1.2 or 1.1, to which nan, inf and perhaps 1e-3 are strings.
+_NUMBER_TEXT = r"^[-+]?(\.?([iI]nf|INF|[nN]a[nN]|NAN)|[0-9_.]+([eE][-+]?[0-9]+)?)$"
+_NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": _NUMBER_TEXT}]}
+
+Real = Annotated[float, BeforeValidator(number), WithJsonSchema(_NUMBER_SCHEMA)]
+# A tensor's element: a number, or true or false for a mask.
+Element = Annotated[
+    float,
+    BeforeValidator(_real),
+    WithJsonSchema({"anyOf": [*_NUMBER_SCHEMA["anyOf"], {"type": "boolean"}]}),
+]
+Whole = Annotated[int, BeforeValidator(number)]
+Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": ["string", "number"]})]
+Dtype = Annotated[
+    str,
+    AfterValidator(dtype_name),
+    WithJsonSchema({"type": "string", "examples": ["fp16", "bf16", "fp32"]}),
+]
+InputDtype = Annotated[
+    str,
+    AfterValidator(_input_dtype),
+    WithJsonSchema({"type": "string", "examples": ["fp32", *_NON_FLOAT_DTYPES]}),
+]

@@ -1,0 +1,274 @@
+"""The spec format. The JSON Schema for editors is made from these models."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
+
+from ampcheck._errors import unknown
+from ampcheck._formats import SPELLINGS
+from ampcheck._spec import limits
+from ampcheck._spec.scalars import Dtype, Element, InputDtype, Name, Real, Whole, listed, number
+
+FORMAT = 1
+SOURCES = ("uniform", "normal", "constant", "values", "integers", "exhaustive", "file")
+
+
+class KeyProblem(ValueError):
+    """A mistake that belongs to one key of the mapping that is being validated."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _many(item: Any) -> Any:
+    """A list, or one item that stands for a list of one."""
+    return BeforeValidator(listed, json_schema_input_type=list[item] | item)
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = cls._respelled(data)
+        for key, value in data.items():
+            if key not in cls.model_fields:
+                raise KeyProblem(key, _unknown_key(key, list(cls.model_fields)))
+            if value is None:
+                raise KeyProblem(key, f"{key} has no value")
+        return data
+
+    @classmethod
+    def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    if key.endswith(")"):
+        return "a list is written in square brackets: [2, 3], not (2, 3)"
+    if ":" in key:
+        return f"a space must follow the colon in {key!r}"
+    if not isinstance(number(key), str):
+        return f"stray number {key}: write decimals with a point, and lists in square brackets"
+    return unknown("key", key, known)
+
+
+class Limit(_Model):
+    """Either `ulp`, or `atol` and `rtol`: |got - expected| <= atol + rtol * |expected|."""
+
+    ulp: Real | None = None
+    atol: Real | None = None
+    rtol: Real | None = None
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        given = self.model_dump(exclude_none=True)
+        if not given or ("ulp" in given and len(given) > 1):
+            raise ValueError("give either ulp, or atol and rtol")
+        for key, value in given.items():
+            if not 0 <= value < math.inf:
+                raise KeyProblem(key, f"{key} must be finite and not negative")
+        return self
+
+
+Tolerance = Literal["auto", "exact"] | Limit
+
+
+def _tolerance(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Limit.model_validate(value)
+    if not isinstance(value, str) or not isinstance(number(value), str):
+        raise ValueError("a tolerance is auto, exact, {ulp: N} or {atol: A, rtol: R}")
+    if value.lower() not in ("auto", "exact"):
+        raise ValueError(unknown("tolerance", value, ["auto", "exact"]))
+    return value.lower()
+
+
+_Tolerance = Annotated[Tolerance, PlainValidator(_tolerance, json_schema_input_type=Tolerance)]
+
+
+class Directions(_Model):
+    forward: _Tolerance | None = Field(default=None, description="For the outputs.")
+    grad: _Tolerance | None = Field(default=None, description="For the gradients.")
+
+
+class Tolerances(Directions):
+    """`auto` derives the budgets. Anything else replaces them: within it pass, beyond it fail."""
+
+    fp16: Directions | None = None
+    bf16: Directions | None = None
+    fp32: Directions | None = None
+
+    @classmethod
+    def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
+        respelled: dict[str, Any] = {}
+        for key, value in data.items():
+            name = SPELLINGS[key.lower()].name if key.lower() in SPELLINGS else key
+            if name in respelled:
+                raise KeyProblem(key, f"duplicate key: {key} is {name}, which is given already")
+            if name in Limit.model_fields:
+                raise KeyProblem(key, f"say what {key} is for: forward: {{{key}: ...}} or grad")
+            respelled[name] = value
+        return respelled
+
+    def lookup(self, dtype: str, direction: str) -> Tolerance | None:
+        for_dtype: Tolerance | None = getattr(getattr(self, dtype), direction, None)
+        return for_dtype or getattr(self, direction)
+
+
+def _flat(value: Any) -> Any:
+    """Nested lists fill a tensor in row-major order."""
+    if not isinstance(value, list):
+        return [value]
+    return [leaf for item in value for leaf in _flat(item)]
+
+
+def _nesting(value: Any) -> list[int]:
+    if not isinstance(value, list):
+        return []
+    inner = [_nesting(item) for item in value]
+    if any(each != inner[0] for each in inner):
+        raise KeyProblem("values", "the nested lists of values differ in length")
+    return [len(value), *(inner[0] if inner else [])]
+
+
+class Values(_Model):
+    """Where a tensor's values come from. With no source named, they are normal: [0, 1]."""
+
+    uniform: tuple[Real, Real] | None = Field(default=None, description="[low, high]")
+    normal: tuple[Real, Real] | None = Field(default=None, description="[mean, standard deviation]")
+    constant: Element | None = None
+    values: Annotated[
+        list[Element] | None, BeforeValidator(_flat, json_schema_input_type=list[Any])
+    ] = Field(default=None, description="Repeated to fill the shape.")
+    integers: tuple[Whole, Whole] | None = Field(
+        default=None, description="[low, high], high excluded"
+    )
+    exhaustive: bool = Field(default=False, description="Every bit pattern of the dtype.")
+    file: str | None = Field(default=None, description="A .npy file, relative to the spec.")
+    special: Annotated[list[Real], _many(Real)] = Field(
+        default=[], description="Planted among the others."
+    )
+    special_at: Annotated[list[Whole], _many(Whole)] = Field(
+        default=[], description="The flat position of each special value; random if left out."
+    )
+
+    @property
+    def source(self) -> str:
+        return next(iter(self._sources), "normal")
+
+    @property
+    def _sources(self) -> list[str]:
+        values = {key: getattr(self, key) for key in SOURCES}
+        return [key for key, value in values.items() if value is not None and value is not False]
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if len(sources := self._sources) > 1:
+            raise KeyProblem(sources[1], f"give one source of values, not {' and '.join(sources)}")
+        if self.uniform and not 0 <= self.uniform[1] - self.uniform[0] < math.inf:
+            raise KeyProblem("uniform", "uniform is [low, high], both finite, with low <= high")
+        if self.normal and not (math.isfinite(sum(self.normal)) and self.normal[1] >= 0):
+            raise KeyProblem("normal", "normal is [mean, std], both finite, with std >= 0")
+        if self.integers and not -(2**53) <= self.integers[0] < self.integers[1] <= 2**53:
+            raise KeyProblem(
+                "integers", "integers is [low, high] with low < high; high is excluded"
+            )
+        if self.special_at and len(self.special_at) != len(self.special):
+            raise KeyProblem("special_at", "special_at needs one position for each special value")
+        return self
+
+
+class Input(Values):
+    """An input tensor. `shape` may be left out beside `values`, `exhaustive` and `file`."""
+
+    shape: Annotated[list[Annotated[Whole, Field(ge=0)]] | None, _many(Whole)] = Field(
+        default=None, max_length=limits.RANK
+    )
+    dtype: InputDtype | None = Field(default=None, description="If not the dtype under test.")
+    layout: Literal["contiguous", "transposed", "strided", "channels_last", "offset"] = "contiguous"
+
+    @classmethod
+    def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "shape" not in data and data.get("values") is not None:
+            return {**data, "shape": _nesting(data["values"])}
+        return data
+
+
+class CaseEntry(_Model):
+    name: Name
+    inputs: dict[str, Input] = {}
+    attrs: dict[str, Any] = {}
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
+        default={}, description="Attributes with several values each: one case per combination."
+    )
+    cotangent: Values = Field(
+        default=Values(), description="The gradient that flows into the output."
+    )
+    tolerance: Tolerances = Tolerances()
+    dtypes: Annotated[list[Dtype] | None, _many(Dtype)] = Field(
+        default=None, min_length=1, description="Run this case in these dtypes only."
+    )
+    out_dtype: Dtype | None = Field(
+        default=None, description="If the kernel returns its result wider."
+    )
+
+
+class SpecFile(_Model):
+    """An ampcheck spec: one op, and the cases to audit it on."""
+
+    model_config = ConfigDict(
+        title="ampcheck spec", json_schema_extra={"patternProperties": {"^(x-|[._])": {}}}
+    )
+
+    format: Whole = Field(default=FORMAT, description="The version of this format.")
+    op: Name
+    reference: str | None = Field(
+        default=None, description="FILE.py:FUNC, your own op in plain NumPy."
+    )
+    kernel: str | None = Field(
+        default=None, description="FILE.py:FUNC, audited in place of the op."
+    )
+    kernel_grad: str | None = Field(
+        default=None, description="FILE.py:FUNC, the kernel's backward."
+    )
+    dtypes: Annotated[list[Dtype], _many(Dtype)] = Field(default=["fp16", "bf16"], min_length=1)
+    places: Annotated[list[str], _many(str)] = Field(default=["cpu", "cuda"], min_length=1)
+    tolerance: Tolerances = Tolerances()
+    cases: list[CaseEntry] = Field(min_length=1)
+
+    @classmethod
+    def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
+        version = number(data.get("format", FORMAT))
+        if isinstance(version, int) and version > FORMAT:
+            message = f"this spec has format {version}, newer than {FORMAT}. Upgrade ampcheck."
+            raise KeyProblem("format", message)
+        # These keys are the user's own, as a home for anchors.
+        return {key: value for key, value in data.items() if not key.startswith(("x-", ".", "_"))}
+
+    @field_validator("format")
+    @classmethod
+    def _released(cls, version: int) -> int:
+        if version != FORMAT:
+            raise ValueError(f"there is no format {version}; write format: {FORMAT}")
+        return version
+
+
+def json_schema() -> dict[str, Any]:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **SpecFile.model_json_schema(),
+    }

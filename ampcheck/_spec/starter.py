@@ -1,0 +1,68 @@
+"""The starter files of `ampcheck new`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ampcheck._errors import InputError, unknown
+from ampcheck._ops import OPS
+from ampcheck._spec.document import Document
+from ampcheck._spec.find import BUNDLED
+
+_SPEC = """\
+# Run it with `ampcheck run {name}`. A spec in ./specs takes the place of the bundled one.
+op: {name}
+{reference}dtypes: [fp16, bf16]
+places: [cpu, cuda]
+tolerance:
+  forward: auto   # derived per element; or exact, {{ulp: 1}}, {{atol: 1e-3, rtol: 1e-2}}
+  grad: auto
+cases:
+  # An input has a shape and one source of values:
+  #   uniform: [lo, hi]   normal: [mean, std]   constant: v   values: [...]
+  #   integers: [lo, hi]  exhaustive: true      file: x.npy
+  # It may add special: [nan, inf], dtype: int32 or layout: transposed.
+  - name: first
+{case}    # sweep: {{attribute: [a, b]}} makes one case per value.
+    # cotangent: {{constant: 1}} sets the gradient that flows in.
+"""
+_REFERENCE = '''\
+import numpy as np
+
+
+def {name}(x, scale=1.0):
+    """Your op in plain NumPy. Inputs arrive as float64; the other parameters are attributes."""
+    return scale * x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True))
+'''
+
+
+def starter_files(name: str, path: Path, own: bool) -> dict[Path, str]:
+    if not own:
+        if name not in OPS:
+            raise InputError(f"{unknown('op', name, OPS)} For an op of your own, add --own.")
+        return {path: _SPEC.format(name=name, reference="", case=_first_case(name))}
+    if not name.isidentifier():
+        raise InputError(f"{name!r} cannot be the name of a Python function")
+    source = path.with_name(f"{name}_reference.py")
+    reference = f"reference: {source.name}:{name}   # this code runs when the spec is loaded\n"
+    case = "    inputs:\n      x: {shape: [16, 256], normal: [0, 1]}\n    attrs: {scale: 0.5}\n"
+    return {
+        path: _SPEC.format(name=name, reference=reference, case=case),
+        source: _REFERENCE.format(name=name),
+    }
+
+
+def _first_case(name: str) -> str:
+    """The bundled spec's first case, with every attribute written out."""
+    case = Document(BUNDLED / f"{name}.yaml").data["cases"][0]
+    attrs = {key: parameter.default for key, parameter in OPS[name].attrs.items()}
+    attrs |= case.get("attrs", {}) | {key: each[0] for key, each in case.get("sweep", {}).items()}
+    lines = [f"      {key}: {_flow(value)}" for key, value in case.get("inputs", {}).items()]
+    lines = ["    inputs:", *lines] if lines else []
+    lines += [f"    attrs: {_flow(attrs)}"] if attrs else []
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _flow(value: Any) -> str:
+    """One line of YAML. Our own specs hold no text that needs quotes."""
+    return json.dumps(value).replace('"', "")

@@ -1,0 +1,69 @@
+"""Names and loads users' functions: `FILE.py:FUNC` or `MODULE:FUNC`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from ampcheck._errors import InputError, described, line_in, shown_path, unknown
+
+
+@dataclass(frozen=True)
+class CodeRef:
+    module: str  # a file's absolute path, or a module's name
+    function: str
+    folder: Path  # where the file lies, or where the module is looked for first
+
+    @classmethod
+    def parse(cls, text: str, relative_to: Path) -> Self:
+        module, _, function = text.rpartition(":")
+        module = module.removesuffix(":")  # pytest's FILE.py::FUNC
+        if not module or not all(part.isidentifier() for part in function.split(".")):
+            raise InputError(f"{text!r} is not of the form FILE.py:FUNC or MODULE:FUNC")
+        if not module.endswith(".py"):
+            return cls(module, function, relative_to.resolve())
+        path = (relative_to / Path(module).expanduser()).resolve()
+        if not path.is_file():
+            raise InputError(f"there is no file {shown_path(path)}")
+        return cls(str(path), function, path.parent)
+
+    def __str__(self) -> str:
+        return f"{shown_path(Path(self.module))}:{self.function}"
+
+    def load(self) -> Callable[..., Any]:
+        """Runs the user's module, once."""
+        try:
+            found: Any = _module(self.module, self.folder)
+        except (Exception, SystemExit) as error:
+            where = line_in(self.module, error) or shown_path(Path(self.module))
+            raise InputError(f"{where}: cannot be imported: {described(error)}") from None
+        for part in self.function.split("."):
+            if not hasattr(found, part):
+                names = [name for name in dir(found) if callable(getattr(found, name, None))]
+                raise InputError(f"{self}: {unknown('function', part, names)}")
+            found = getattr(found, part)
+        if not callable(found):
+            raise InputError(f"{self} is not a function")
+        return found  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _module(name: str, folder: Path) -> ModuleType:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # for the imports of its neighbours
+    if not name.endswith(".py"):
+        return importlib.import_module(name)
+    # Two folders may each have a kernel.py.
+    unique = f"_ampcheck_user_{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(unique, name)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[unique] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
