@@ -1,0 +1,66 @@
+"""NumPy and CuPy: their shared transport, and their own functions called in 16 bits."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ampcheck._backends.bindings import numpy_like
+from ampcheck._backends.cuda import describe_cupy, open_cupy
+from ampcheck._formats import Array, Shape
+from ampcheck.backend import Backend
+
+_NO_LOOP = re.compile(
+    r"ufunc '(\w+)' (?:not supported|did not contain a loop)"  # NumPy
+    r"|Wrong type .* of arguments for (\w+)|([\w.]+) only supports"  # CuPy
+    r"|Unsupported dtype|data type '\w' not understood|invalid data type for (einsum)"
+)
+
+
+class ArrayTransport(Backend):
+    """NumPy on cpu, CuPy on cuda."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        self.xp: Any = np if self.kind == "cpu" else open_cupy(self.index)
+
+    def describe(self) -> dict[str, Any]:
+        return {"numpy": np.__version__} if self.xp is np else describe_cupy(self.xp, self.index)
+
+    def upload(self, array: Array) -> Any:
+        return self.xp.array(array)
+
+    def download(self, tensor: Any) -> Array:
+        return np.asarray(tensor if self.xp is np else self.xp.asnumpy(tensor))
+
+    def place_of(self, tensor: Any) -> str:
+        number = getattr(getattr(tensor, "device", None), "id", None)
+        return "cpu" if number is None else f"cuda:{number}"
+
+    def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        # as_strided cannot carry bf16 in NumPy, so it works on integers of the same width.
+        bits = flat[offset:].view(f"u{flat.itemsize}")
+        in_bytes = tuple(stride * flat.itemsize for stride in strides)
+        return self.xp.lib.stride_tricks.as_strided(bits, shape, in_bytes).view(flat.dtype)
+
+    def run(self, function: Callable[..., Any], inputs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*inputs)
+
+    def missing_kernel(self, error: Exception) -> str | None:
+        found = isinstance(error, TypeError | ValueError) and _NO_LOOP.search(str(error))
+        return next(filter(None, found.groups()), "") if found else None
+
+
+class NumPy(ArrayTransport):
+    places = ("cpu",)
+
+    @functools.cached_property
+    def ops(self) -> dict[str, Callable[..., Any]]:  # type: ignore[override]
+        return numpy_like.bindings(self.xp)
+
+
+class CuPy(NumPy):
+    places = ("cuda",)

@@ -1,0 +1,1 @@
+"""One line per op and library: the library's own function, in 16 bits, with no upcast of ours."""

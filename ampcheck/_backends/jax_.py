@@ -1,0 +1,88 @@
+"""JAX's transport and autodiff, eager and compiled."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ampcheck._backends.bindings.jax_ import OPS
+from ampcheck._backends.cuda import require_device
+from ampcheck._formats import Array
+from ampcheck.backend import Backend, Unavailable
+
+_NO_KERNEL = re.compile(
+    r"Unsupported dtype|Differentiation rule for '(\w+)' not implemented"
+    r"|(Pure callback|IO callback)s? do(?:es)? not support JVP"
+    r"|(\w+) does not accept dtype b?float16"
+)
+
+
+class Jax(Backend):
+    places = ("cpu", "cuda")
+    ops = OPS
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        try:
+            devices = jax.devices(self.kind)
+        except RuntimeError as error:
+            detail = f'JAX finds no CUDA. It needs a driver and pip install "jax[cuda13]". {error}'
+            reason = "cpu_only_build" if "Unknown backend" in str(error) else "cuda_unusable"
+            raise Unavailable(reason, detail) from None
+        require_device(self.index, len(devices))
+        self.device = devices[self.index]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "jax": jax.__version__,
+            "device": self.device.device_kind,
+            "x64": jax.config.jax_enable_x64,
+            "matmul_precision": str(jax.config.jax_default_matmul_precision),
+        }
+
+    def upload(self, array: Array) -> Any:
+        return jax.device_put(array.copy(), self.device)
+
+    def download(self, tensor: Any) -> Array:
+        return np.asarray(tensor)
+
+    def place_of(self, tensor: Any) -> str:
+        if not isinstance(tensor, jax.Array):
+            raise TypeError(f"the kernel returned {type(tensor).__name__}, not a jax.Array")
+        return "cpu" if tensor.device.platform == "cpu" else f"cuda:{tensor.device.id}"
+
+    def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
+        return {"dtype": dtype, "device": self.device}
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        with jax.default_device(self.device):
+            return function(*inputs)
+
+    def gradients(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        wrt: Sequence[int],
+        cotangent: Any,
+    ) -> Sequence[Any]:
+        def backward(cotangent: Any, *arrays: Any) -> Any:
+            def of_floats(*floats: Any) -> Any:
+                chosen = dict(zip(wrt, floats, strict=True))
+                return function(*(chosen.get(at, array) for at, array in enumerate(arrays)))
+
+            output, pullback = jax.vjp(of_floats, *(arrays[position] for position in wrt))
+            # An output of the wrong dtype has failed already; its gradient is still worth judging.
+            return pullback(cotangent.astype(output.dtype))
+
+        return self.run(backward, [cotangent, *inputs])  # type: ignore[no-any-return]
+
+    def missing_kernel(self, error: Exception) -> str | None:
+        found = _NO_KERNEL.search(str(error))
+        return next(filter(None, found.groups()), "") if found else None
+
+
+class JaxJit(Jax):
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        return super().run(jax.jit(function), inputs)

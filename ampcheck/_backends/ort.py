@@ -1,0 +1,111 @@
+"""ONNX Runtime's transport. It has no backward."""
+
+import ctypes
+import functools
+import re
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from ampcheck._backends.bindings.ort import GRAPHS
+from ampcheck._backends.onnx_graph import Graph
+from ampcheck._formats import FP32, SPELLINGS, Array
+from ampcheck.backend import Backend, Fallback, Unavailable
+
+_CUDA = "CUDAExecutionProvider"
+_NO_KERNEL = re.compile(
+    r"Could not find an implementation for (\w+)|Type Error: Type '.*?' .* of operator \((\w+)\)"
+    r"|fallback to CPU EP has been explicitly disabled"
+)
+
+
+class OnnxRuntime(Backend):
+    """Tensors stay on the host, and a CUDA session copies them, as in ordinary use."""
+
+    places = ("cpu", "cuda")
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        onnxruntime.set_default_logger_severity(4)  # errors arrive as exceptions
+        self.ops = {name: functools.partial(self._run, build) for name, build in GRAPHS.items()}
+        if self.kind == "cuda":
+            self._require_cuda()
+
+    def _require_cuda(self) -> None:
+        if _CUDA not in onnxruntime.get_available_providers():
+            detail = "This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu instead."
+            raise Unavailable("cpu_only_build", detail)
+        try:
+            self._run(lambda g, x: g.Neg(x), self.upload(np.ones(1, np.float32)))
+        except Exception as error:
+            detail = f"ONNX Runtime cannot open {self.place}; see nvidia-smi. {error}"
+            raise Unavailable("cuda_unusable", detail) from None
+
+    def describe(self) -> dict[str, Any]:
+        return {"onnxruntime": onnxruntime.__version__, "onnx": onnx.__version__}
+
+    def upload(self, array: Array) -> Any:
+        # The constructor borrows the memory, and misreads any order but C's.
+        bits = array.copy(order="C").view(f"u{array.itemsize}")
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, element_type)
+
+    def download(self, tensor: Any) -> Array:
+        if tensor.device_name() != "cpu":
+            return np.asarray(tensor.numpy())
+        size = tensor.tensor_size_in_bytes()
+        bits = ctypes.string_at(tensor.data_ptr(), size) if size else b""
+        return np.frombuffer(bits, _dtype(tensor)).reshape(tensor.shape())
+
+    def place_of(self, tensor: Any) -> str:
+        if not isinstance(tensor, onnxruntime.OrtValue):
+            raise TypeError(f"the kernel returned {type(tensor).__name__}, not an OrtValue")
+        return self.place  # `_session` lets no node run anywhere else
+
+    def missing_kernel(self, error: Exception) -> str | None:
+        found = _NO_KERNEL.search(str(error))
+        return next(filter(None, found.groups()), "") if found else None
+
+    def _run(self, build: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
+        dtypes = [attrs["dtype"]] if not inputs else map(_dtype, inputs)
+        graph = Graph(next(SPELLINGS[each.name] for each in dtypes if each.name in SPELLINGS))
+        values = [graph.input(each.element_type(), tuple(each.shape())) for each in inputs]
+        built = build(graph, *values, **attrs)
+        session = self._session(graph, built if isinstance(built, tuple) else (built,))
+        feed = {value.name: tensor for value, tensor in zip(values, inputs, strict=True)}
+        return session.run_with_ort_values(None, feed)
+
+    def _session(self, graph: Graph, outputs: Any) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if self.kind == "cuda":
+            providers = [(_CUDA, {"device_id": self.index})]
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        with tempfile.TemporaryDirectory() as folder:
+            options.optimized_model_filepath = str(Path(folder, "as_run.onnx"))
+            session = onnxruntime.InferenceSession(
+                graph.model(outputs), options, providers, enable_fallback=False
+            )
+            as_run = onnx.load(options.optimized_model_filepath).graph.node
+        if self.kind == "cuda" and _CUDA not in session.get_providers():
+            raise RuntimeError("ONNX Runtime dropped the CUDA provider and would run on the CPU")
+        if graph.format is not FP32 and _widenings(as_run) > _widenings(graph.nodes):
+            detail = f"No {graph.format.name} kernel ran: ONNX Runtime cast to fp32 and back."
+            warnings.warn(Fallback("fp32_fallback", detail), stacklevel=1)
+        return session
+
+
+def _dtype(tensor: Any) -> Any:
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.element_type())
+
+
+def _widenings(nodes: Any) -> int:
+    casts = (node.attribute for node in nodes if node.op_type == "Cast")
+    return sum(a.name == "to" and a.i == onnx.TensorProto.FLOAT for each in casts for a in each)

@@ -1,0 +1,98 @@
+"""PyTorch's transport and autodiff."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ampcheck._backends.bindings.pytorch import OPS
+from ampcheck._backends.cuda import require_device
+from ampcheck._formats import BF16, Array, Shape
+from ampcheck.backend import Backend, Unavailable, Unsupported
+
+_NO_KERNEL = re.compile(
+    r"\"(.+?)\" not implemented for '\w+'|([\w.]+): Low precision dtypes not supported"
+    r"|Could not run '(.+?)' with arguments from|derivative for '?([\w:.]+)'? is not implemented"
+    r"|Trying to backward through (\S+) but no autograd formula|Unsupported dtype \w+"
+)
+
+
+class Torch(Backend):
+    places = ("cpu", "cuda")
+    ops = OPS
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        self.device = torch.device("cpu") if self.kind == "cpu" else self._cuda_device()
+
+    def _cuda_device(self) -> Any:
+        if torch.version.cuda is None and torch.version.hip is None:
+            detail = f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
+            raise Unavailable("cpu_only_build", detail)
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            said = str(error)
+            reason = "driver_too_old" if "too old" in said else "no_device"
+            reason = "no_driver" if "no NVIDIA driver" in said else reason
+            raise Unavailable(reason, f"PyTorch cannot open CUDA; see nvidia-smi. {said}") from None
+        require_device(self.index, torch.cuda.device_count())
+        return torch.device("cuda", self.index)
+
+    def describe(self) -> dict[str, Any]:
+        found = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
+        if self.kind == "cpu":
+            return found | {"device": torch.backends.cpu.get_cpu_capability()}
+        matmul = torch.backends.cuda.matmul
+        return found | {
+            "device": torch.cuda.get_device_name(self.device),
+            "matmul_tf32": matmul.allow_tf32,
+            "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+            "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
+            "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        }
+
+    def upload(self, array: Array) -> Any:
+        if self.kind == "cuda":
+            torch.cuda.set_device(self.device)  # Triton launches on the current device
+        if array.dtype.name == "bfloat16":
+            return self.upload(array.view(np.int16)).view(torch.bfloat16)
+        return torch.tensor(array, device=self.device)
+
+    def download(self, tensor: Any) -> Array:
+        tensor = tensor.detach().cpu()
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy().view(BF16.dtype))
+        return np.asarray(tensor.numpy())
+
+    def place_of(self, tensor: Any) -> str:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"the kernel returned {type(tensor).__name__}, not a torch.Tensor")
+        return str(tensor.device)
+
+    def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return flat.as_strided(shape, strides, offset)
+
+    def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
+        return {"dtype": getattr(torch, dtype.name), "device": self.device}
+
+    def gradients(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        wrt: Sequence[int],
+        cotangent: Any,
+    ) -> Sequence[Any]:
+        leaves = [inputs[position].requires_grad_() for position in wrt]
+        output = function(*inputs)
+        if not output.requires_grad:
+            detail = "The result is cut off from autograd. Give the backward with --kernel-grad."
+            raise Unsupported("no_backward", detail)
+        # An input that autograd never reaches gets zeros, which is what training would see.
+        return torch.autograd.grad(output, leaves, cotangent, materialize_grads=True)  # type: ignore[no-any-return]
+
+    def missing_kernel(self, error: Exception) -> str | None:
+        found = isinstance(error, RuntimeError) and _NO_KERNEL.search(str(error))
+        return next(filter(None, found.groups()), "") if found else None

@@ -1,0 +1,147 @@
+"""Runs one call on an open backend."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ampcheck._backends.builtin import Builtin
+from ampcheck._backends.registry import same_place
+from ampcheck._errors import described, line_in
+from ampcheck._formats import FORMATS, Array, format_of
+from ampcheck._ops import OPS
+from ampcheck._results import Status, Verdict
+from ampcheck._tensors import gradient_name, named_outputs
+from ampcheck._worker.layouts import lay_out
+from ampcheck._worker.messages import Answer, Call
+from ampcheck.backend import Backend, Fallback, Unsupported
+
+Kernel = Callable[..., Any]
+
+
+def execute(backend: Backend, call: Call) -> Answer | Verdict:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Fallback)
+            answer = _answer(backend, call)
+    except Unsupported as refusal:
+        return Verdict(Status.UNSUPPORTED, refusal.reason, refusal.detail)
+    except (Exception, SystemExit) as error:
+        return _diagnosis(backend, call, error)
+    for each in caught:
+        if isinstance(each.message, Fallback):
+            answer.caveats[each.message.reason] = each.message.detail
+    return answer
+
+
+class _Uploads:
+    """Puts tensors on the place, and later tells whether the kernel wrote to them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.caveats: dict[str, str] = {}
+        self._sent: dict[str, tuple[Any, Array]] = {}
+
+    def put(self, name: str, array: Array, layout: str = "contiguous") -> Any:
+        if storage := lay_out(array, layout):
+            flat = self.put(name, storage.flat)
+            view = self.backend.strided(flat, array.shape, storage.strides, storage.offset)
+            if view is not None:
+                return view
+            self.caveats["layout_ignored"] = "The library has no layouts: it ran contiguous."
+        tensor = self.backend.upload(array)
+        self._sent[name] = tensor, array
+        return tensor
+
+    def changed(self) -> list[str]:
+        return [
+            name
+            for name, (tensor, sent) in self._sent.items()
+            if not _identical(self.backend.download(tensor), sent)
+        ]
+
+
+def _identical(now: Array, sent: Array) -> bool:
+    # JAX narrows int64 on the way in, so only floats are compared by their bits.
+    return now.tobytes() == sent.tobytes() if format_of(sent) else np.array_equal(now, sent)
+
+
+def _answer(backend: Backend, call: Call) -> Answer:
+    forward, backward = _kernels(backend, call)
+    uploads = _Uploads(backend)
+    inputs = [uploads.put(name, array, call.layouts[name]) for name, array in call.inputs.items()]
+    keywords = call.attrs | ({} if inputs else backend.creation_keywords(FORMATS[call.dtype].dtype))
+    if call.cotangent is None:
+        tensors = named_outputs(backend.run(functools.partial(forward, **keywords), inputs))
+    else:
+        floats = {at: name for at, (name, x) in enumerate(call.inputs.items()) if format_of(x)}
+        cotangent = uploads.put("the cotangent", call.cotangent)
+        if backward:
+            found = backend.run(functools.partial(backward, **keywords), [cotangent, *inputs])
+        else:
+            found = backend.gradients(
+                lambda *arrays: named_outputs(forward(*arrays, **keywords))["out"],
+                inputs,
+                list(floats),
+                cotangent,
+            )
+        found = list(found) if isinstance(found, tuple | list) else [found]
+        if len(found) != len(floats):
+            wanted = ", ".join(floats.values())
+            raise TypeError(f"expected one gradient for each of {wanted}, but got {len(found)}")
+        tensors = dict(zip(map(gradient_name, floats.values()), found, strict=True))
+    if missing := [name for name, tensor in tensors.items() if tensor is None]:
+        raise TypeError(f"the kernel returned None for {missing[0]}")
+    places = {backend.place_of(tensor) for tensor in tensors.values()}
+    arrays = {name: backend.download(tensor) for name, tensor in tensors.items()}
+    if any(array.dtype.hasobject for array in arrays.values()):
+        raise TypeError("the kernel returned something that is not an array of numbers")
+    return Answer(arrays, uploads.caveats, _fault(call, places, uploads.changed()))
+
+
+def _fault(call: Call, places: set[str], changed: list[str]) -> Verdict | None:
+    if strays := [place for place in places if not same_place(place, call.place)]:
+        detail = f"The result is on {strays[0]}, not on {call.place}."
+        return Verdict(Status.FAIL, "wrong_device", detail)
+    if changed:
+        return Verdict(Status.FAIL, "input_modified", f"The kernel changed {', '.join(changed)}.")
+    return None
+
+
+def _kernels(backend: Backend, call: Call) -> tuple[Kernel, Kernel | None]:
+    forward, backward = backend.ops.get(call.op), None
+    if call.kernel:
+        forward = call.kernel.load()
+    elif isinstance(backend, Builtin):
+        forward, backward = backend.kernels(_op(call), FORMATS[call.out_dtype])
+    if forward is None:
+        detail = "ampcheck has no binding for this op in this library. Name one with --kernel."
+        raise Unsupported("no_binding", detail)
+    return forward, call.kernel_grad.load() if call.kernel_grad else backward
+
+
+def _op(call: Call) -> Any:
+    if call.reference is None:
+        return OPS[call.op]
+    from ampcheck._spec.users_op import users_op
+
+    return users_op(call.op, call.reference.load(), tuple(call.inputs))
+
+
+def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
+    inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
+    if inner is not None:
+        kernel = f"{call.dtype} kernel" + (f" `{inner}`" if inner else "")
+        if call.cotangent is None:
+            detail = f"The library has no {kernel} here. Run this op in fp32 or on another place."
+            return Verdict(Status.UNSUPPORTED, "no_kernel", detail)
+        detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
+        return Verdict(Status.UNSUPPORTED, "no_backward", detail)
+    code = (call.kernel_grad if call.cotangent is not None else None) or call.kernel
+    where = code and line_in(code.module, error)
+    detail = f"{where}: {described(error)}" if where else described(error)
+    if code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
+        detail += " (Without --backend, a kernel gets NumPy or CuPy arrays.)"
+    return Verdict(Status.ERROR, "exception", detail)

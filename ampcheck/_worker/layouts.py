@@ -1,0 +1,32 @@
+"""Lays an array's values out in memory as a spec asks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._formats import Array, Shape, format_of
+
+
+@dataclass(frozen=True)
+class Storage:
+    flat: Array
+    strides: Shape  # in elements
+    offset: int
+
+
+def lay_out(array: Array, layout: str) -> Storage | None:
+    """None where the layout is the contiguous one."""
+    if layout == "contiguous" or not array.size:
+        return None
+    axes = list(range(array.ndim))
+    fastest_first = {"transposed": axes, "channels_last": [1, *axes[:1:-1], 0]}
+    strides, size = [0] * array.ndim, 2 if layout == "strided" else 1
+    for axis in fastest_first.get(layout, axes[::-1]):
+        strides[axis], size = size, size * array.shape[axis]
+    offset = int(layout == "offset")
+    # NaN in the gaps gives away a kernel that ignores the layout.
+    flat = np.full(size + offset, np.nan if format_of(array) else 0).astype(array.dtype)
+    indices: tuple[Array, ...] = np.indices(array.shape, sparse=True)
+    steps = zip(indices, strides, strict=True)
+    flat[sum((index * stride for index, stride in steps), start=offset)] = array
+    return Storage(flat, tuple(strides), offset)

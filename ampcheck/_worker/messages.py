@@ -1,0 +1,55 @@
+"""What the auditor and a worker say to each other. A Verdict in reply means there is no result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampcheck._formats import Array
+from ampcheck._results import Verdict
+from ampcheck._usercode import CodeRef
+
+
+@dataclass(frozen=True)
+class Open:
+    """Imports the library and opens the place. The reply is the backend's description."""
+
+    place: str
+
+
+@dataclass(frozen=True)
+class Load:
+    """Imports a user's function. The reply is None, or an InputError."""
+
+    code: CodeRef
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Copies a tensor to the place and back. The reply is True while the place still works."""
+
+    place: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """Runs the op forward or, with a cotangent, backward. The reply is an Answer."""
+
+    place: str
+    op: str
+    inputs: dict[str, Array]
+    layouts: dict[str, str]
+    attrs: dict[str, Any]
+    dtype: str
+    out_dtype: str
+    reference: CodeRef | None = None
+    kernel: CodeRef | None = None
+    kernel_grad: CodeRef | None = None
+    cotangent: Array | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    tensors: dict[str, Array]
+    # Reason -> detail, for ways in which the run was not what the case asked for.
+    caveats: dict[str, str] = field(default_factory=dict)
+    # A fault that fails every tensor, whatever its values.
+    fault: Verdict | None = None

@@ -1,0 +1,75 @@
+"""One spawned worker process. Forking would hang PyTorch and JAX."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ampcheck._results import Status, Verdict
+
+
+class Lost(Exception):
+    """The worker crashed or hung, and is gone."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.verdict = Verdict(Status.ERROR, reason, detail)
+
+
+class Process:
+    def __init__(self, backend: str) -> None:
+        # The worker imports what we import. -P keeps a stray numpy.py in the folder out of it.
+        paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ampcheck._worker", backend],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # JAX would otherwise take most of a GPU from the other backends.
+            env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "PYTHONPATH": paths},
+            start_new_session=True,  # so that it and its own children end together
+        )
+        self._thread = ThreadPoolExecutor(1)  # a pipe has no portable timeout
+
+    def ask(self, request: Any, timeout: float) -> Any:
+        try:
+            return self._thread.submit(self._exchange, request).result(timeout)
+        except TimeoutError:
+            self.stop()
+            detail = f"No answer within {timeout:g} s. If it is merely slow, raise --timeout."
+            raise Lost("timeout", detail) from None
+        except (EOFError, OSError, pickle.UnpicklingError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            self.stop()
+            raise Lost("crash", f"The process died {_cause(self._process.returncode)}.") from None
+
+    def _exchange(self, request: Any) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)
+
+    def stop(self) -> None:
+        if hasattr(os, "killpg"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+        self._thread.shutdown(wait=False)
+        for pipe in (self._process.stdin, self._process.stdout):
+            with contextlib.suppress(OSError):
+                assert pipe
+                pipe.close()
+
+
+def _cause(status: int) -> str:
+    if status >= 0:
+        return f"with exit status {status}"
+    hint = ", perhaps out of memory" if -status == 9 else ""
+    return f"of signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,0 +1,101 @@
+"""The protocol for backends. Register a subclass under the entry-point group `ampcheck.backends`.
+
+A backend is a transport, which moves bits to a library's arrays and back, and a table of that
+library's ops. It lives in a worker process. docs/backends.md walks through one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["Backend", "Fallback", "Unavailable", "Unsupported"]
+
+
+class _Explained(Exception):
+    def __init__(self, reason: str, detail: str) -> None:
+        """`reason` is a short, stable code. `detail` tells a person what to do."""
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+
+class Unavailable(_Explained):
+    """Raise it from `Backend.__init__`: the place or library is not on this machine."""
+
+
+class Unsupported(_Explained):
+    """Raise it from an op: the place is there, but has no kernel for this call."""
+
+
+class Fallback(_Explained, UserWarning):
+    """Pass it to `warnings.warn` in an op: the result is not from the kernel that was asked for."""
+
+
+class Backend(ABC):
+    """One library on one place. Only `upload`, `download` and `place_of` must be written."""
+
+    #: The kinds of place that it runs on. `cuda` covers `cuda:1` too.
+    places: ClassVar[tuple[str, ...]] = ("cpu",)
+
+    #: Op name -> function, called like a `--kernel`: inputs by position, attributes by keyword.
+    ops: Mapping[str, Callable[..., Any]] = {}
+
+    def __init__(self, place: str) -> None:
+        """Opens the place, or raises Unavailable."""
+        self.place = place
+        self.kind, _, number = place.partition(":")
+        self.index = int(number or 0)
+
+    def describe(self) -> dict[str, Any]:
+        """Versions, the device and precision flags, as JSON values."""
+        return {}
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Any:
+        """A copy of a contiguous array on the place, bit for bit. bf16 is `ml_dtypes.bfloat16`."""
+
+    @abstractmethod
+    def download(self, tensor: Any) -> NDArray[Any]:
+        """The inverse of `upload`."""
+
+    @abstractmethod
+    def place_of(self, tensor: Any) -> str:
+        """Where the tensor lies, such as `cpu` or `cuda:0`."""
+
+    def strided(
+        self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        """A view of the 1-D tensor `flat`, counted in elements. None if there are no such views."""
+        return None
+
+    def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
+        """The library's own `dtype` and `device`, for an op without inputs."""
+        return {"dtype": dtype, "device": self.place}
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Calls the op. A compiling backend compiles here."""
+        return function(*inputs)
+
+    def gradients(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        wrt: Sequence[int],
+        cotangent: Any,
+    ) -> Sequence[Any]:
+        """The gradients of the tensor `function(*inputs)` for the inputs at the positions `wrt`."""
+        raise Unsupported(
+            "no_autodiff",
+            "This backend has no autodiff, so no gradient was checked. "
+            "Pass --kernel-grad to audit a backward of your own.",
+        )
+
+    def missing_kernel(self, error: Exception) -> str | None:
+        """If the library raised `error` to say that it lacks a kernel: the name of that kernel.
+
+        An empty string if the library names none, and None for any other error.
+        """
+        return None
