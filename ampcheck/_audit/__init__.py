@@ -1,0 +1,1 @@
+"""Plans the checks, runs them and collects the results."""

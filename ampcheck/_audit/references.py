@@ -1,0 +1,77 @@
+"""Makes a check's inputs and its reference, and vets a user's own formula."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from ampcheck._audit.plan import Check
+from ampcheck._errors import InputError, described, line_in
+from ampcheck._formats import FORMATS, Array, Shape
+from ampcheck._judge.measure import same
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.traced import Untraceable
+from ampcheck._oracle.untraced import UntracedReference
+from ampcheck._spec.generate import make_cotangent, make_inputs
+from ampcheck._spec.tensors import misfit_of
+
+
+def reference_for(check: Check) -> Reference:
+    case, seed = check.case, check.selection.seed
+    out_format = FORMATS[case.out_dtype] if case.out_dtype else check.format
+
+    @functools.cache
+    def draw_cotangent(shape: Shape) -> Array:
+        if misfit := misfit_of(case.cotangent, shape):
+            raise InputError(f"{check.source}: cotangent: {misfit[1]}")
+        return make_cotangent(case, shape, out_format, seed)
+
+    inputs = make_inputs(case, check.format, seed)
+    reference = Reference(case.op, inputs, case.attrs, check.format, out_format, draw_cotangent)
+    return _vetted(reference, check) if check.spec.reference else reference
+
+
+def _vetted(traced: Reference, check: Check) -> Reference:
+    """The traced reference if it agrees with plain NumPy, else an untraced one or an InputError."""
+    assert check.spec.reference
+    file = check.spec.reference.module
+    tolerance = functools.partial(check.case.tolerance, check.format.name)
+    fields = {field.name: getattr(traced, field.name) for field in dataclasses.fields(traced)}
+    plain = UntracedReference(**fields, with_gradients=tolerance("grad:") != "auto")
+    try:
+        outputs = plain.outputs_for(plain.wide_inputs)
+        if not outputs or any(each.dtype.kind not in "fiub" for each in outputs.values()):
+            raise TypeError("it must return an array of real numbers, or a tuple of them")
+    except (Exception, SystemExit) as error:
+        where = line_in(file, error) or check.spec.reference
+        message = f"{where}: the reference fails on case {check.case.name!r}: {described(error)}"
+        raise InputError(message) from None
+    try:
+        _require_agreement(traced, outputs)
+    except InputError:
+        raise
+    except Exception as error:
+        if tolerance("out") != "auto":
+            return plain
+        cause = str(error) if isinstance(error, Untraceable) else described(error)
+        where = line_in(file, error) or check.spec.reference
+        raise InputError(
+            f"{where}: {cause}, so no budget can be derived. "
+            "Rewrite it, or give the spec a tolerance: {forward: {ulp: 1}, grad: {ulp: 2}}"
+        ) from None
+    return traced
+
+
+def _require_agreement(traced: Reference, outputs: dict[str, Array]) -> None:
+    """A traced array is no view of another, so a formula that writes through views differs."""
+    for name, plain in outputs.items():
+        estimate = traced.tight[name]
+        with np.errstate(all="ignore"):
+            value = estimate.value * 1.0
+            agree = plain.shape == value.shape and np.all(
+                same(plain, value) | (np.abs(plain - value) <= estimate.error)
+            )
+        if not agree:
+            raise Untraceable(
+                "traced and plain runs differ (random numbers, or writing to a view?)"
+            )

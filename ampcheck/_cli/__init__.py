@@ -1,0 +1,35 @@
+"""The commands: parse, call, print. Each imports its numerics late, so that --help is quick."""
+
+from typing import Any
+
+import click
+
+from ampcheck import __version__
+from ampcheck._cli.auditing import report, run
+from ampcheck._cli.doctor import doctor
+from ampcheck._cli.specs import list_, new, schema, validate
+from ampcheck._errors import InputError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            from ampcheck._reports.text import printable
+
+            click.echo(printable(str(error)), err=True)
+            ctx.exit(2)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, report, list_, validate, new, schema, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="ampcheck")
+def main() -> None:
+    """Audit tensor ops in fp16 and bf16 against derived error budgets.
+
+    Start with: ampcheck run mean --dtype bf16
+    """

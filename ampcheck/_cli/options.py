@@ -1,0 +1,103 @@
+"""The options that select what to audit."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ampcheck._spec import limits
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _spelled(kind: str) -> Callable[[Any, Any, tuple[str, ...]], list[str]]:
+    """A callback that maps each spelling to its name. `fp16,bf16` is two."""
+
+    def callback(_: Any, __: Any, texts: tuple[str, ...]) -> list[str]:
+        if not texts:
+            return []
+        from ampcheck._backends.registry import backend_name, place_name
+        from ampcheck._spec.scalars import dtype_name
+
+        name_of = {"dtype": dtype_name, "place": place_name, "backend": backend_name}[kind]
+        try:
+            return list(dict.fromkeys(name_of(w.strip()) for t in texts for w in t.split(",")))
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _repeatable(kind: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    return click.option(
+        f"--{kind}", f"{kind}s", multiple=True, metavar=metavar, callback=_spelled(kind), help=text
+    )
+
+
+def _seconds(_: Any, __: Any, value: float) -> float:
+    if not 0 < value <= 1e6:
+        raise click.BadParameter("must be more than 0 and at most 1e6 seconds")
+    return value
+
+
+names = click.argument("names", nargs=-1, metavar="[OP | SPEC.yaml | DIR]...")
+dtypes = _repeatable("dtype", "DTYPE", "fp16, bf16 or fp32; repeatable. Default: the spec's.")
+places = _repeatable("place", "PLACE", "cpu, cuda or cuda:N; repeatable. Default: the spec's.")
+backends = _repeatable(
+    "backend",
+    "NAME",
+    "builtin (default), numpy, cupy, torch, jax, jax-jit, paddle or onnxruntime; repeatable.",
+)
+specs_dir = click.option(
+    "--specs",
+    "specs_dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Look here before the bundled specs. Default: ./specs",
+)
+max_elements = click.option(
+    "--max-elements",
+    type=click.IntRange(1, 2**48),
+    default=limits.ELEMENTS,
+    metavar="N",
+    help=f"The largest tensor a spec may ask for. Default: {limits.ELEMENTS}",
+)
+timeout = click.option(
+    "--timeout",
+    default=limits.SECONDS,
+    metavar="SECONDS",
+    callback=_seconds,
+    help=f"How long one kernel call may take. Default: {limits.SECONDS:g}",
+)
+
+_AUDIT = [
+    names,
+    dtypes,
+    places,
+    backends,
+    click.option(
+        "--kernel", metavar="FILE.py:FUNC", help="Audit this in place of the backend's op."
+    ),
+    click.option(
+        "--kernel-grad", metavar="FILE.py:FUNC", help="Its backward, in place of autodiff."
+    ),
+    click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases."),
+    click.option("--seed", type=int, default=0, metavar="N", help="Seeds the inputs. Default: 0"),
+    specs_dir,
+    click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too."),
+    click.option(
+        "--json",
+        "json_path",
+        type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+        help="Save the results; - is standard output.",
+    ),
+    timeout,
+    max_elements,
+]
+
+
+def audit_options(command: Command) -> Command:
+    for option in reversed(_AUDIT):
+        command = option(command)
+    return command

@@ -1,0 +1,39 @@
+"""Writes output files whole or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from ampcheck._errors import InputError
+
+
+def require_writable(path: Path) -> None:
+    """Finds out before a long run, not after it."""
+    if _is_stream(path):
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        if _is_stream(path):
+            path.write_text(text, encoding="utf-8")
+            return
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe, which must be written to and not replaced."""
+    return path.exists() and not path.is_file()

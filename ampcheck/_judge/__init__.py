@@ -1,0 +1,1 @@
+"""Compares a kernel's tensor with the reference, and gives the verdict."""

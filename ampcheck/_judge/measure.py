@@ -1,0 +1,79 @@
+"""Distances and budgets, per element. Arrays here are flat float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._formats import Array, Format
+from ampcheck._spec.schema import Tolerance
+
+
+def same(got: Array, expected: Array) -> Array:
+    return np.asarray((got == expected) | (np.isnan(got) & np.isnan(expected)))
+
+
+def distance(got: Array, expected: Array, fmt: Format) -> Array:
+    """|got - expected|, with 0 for matching NaN or inf and inf for a mismatch.
+
+    An overflow to inf counts as the value just past the largest, so that near the boundary either
+    side can be right.
+    """
+    gap: Array = np.abs(got - expected)
+    odd = ~np.isfinite(gap)
+    if odd.any():
+        got, expected = got[odd], expected[odd]
+        to_overflow = 2.0 ** (fmt.max_exponent + 1) - np.sign(got) * expected
+        mismatch = np.where(np.isinf(got) & np.isfinite(expected), to_overflow, np.inf)
+        gap[odd] = np.where(same(got, fmt.nearest(expected)), 0, mismatch)
+    return gap
+
+
+def share(gap: Array, budget: Array) -> Array:
+    """The share of the budget used: at most 1 where the element is within it."""
+    return np.where(gap == 0, 0.0, np.where(np.isfinite(budget), gap / budget, np.inf))
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A budget from the oracle's error bound."""
+
+    expected: Array
+    error: Array
+    format: Format
+
+    def budget(self, got: Array) -> Array:
+        """The bound, and half an ULP for the last rounding.
+
+        Below a power of two the gaps are half as wide, so the ULP is that of the side `got` is on.
+        """
+        magnitude = np.abs(self.expected)
+        below = np.maximum(magnitude - self.error, 0) * (1 - 2.0**-53)
+        edge = np.where(np.abs(got) < magnitude, below, magnitude + self.error)
+        return np.asarray(self.error + self.format.ulp(edge) / 2)
+
+    def used(self, got: Array) -> Array:
+        used = share(distance(got, self.expected, self.format), self.budget(got))
+        # With no error before the last rounding, even a tie has just one right answer.
+        tie = (used == 1) & (self.error == 0)
+        used[tie] = np.where(got[tie] == self.format.nearest(self.expected[tie]), 1, 1 + 2.0**-20)
+        return used
+
+
+@dataclass(frozen=True)
+class Stated:
+    """A budget from the spec's explicit tolerance."""
+
+    expected: Array
+    tolerance: Tolerance
+    format: Format
+
+    def used(self, got: Array) -> Array:
+        if self.tolerance == "exact":
+            return np.where(same(got, self.format.nearest(self.expected)), 0.0, np.inf)
+        limit = self.tolerance
+        assert not isinstance(limit, str)
+        finite = np.where(np.isfinite(self.expected), self.expected, 0)
+        budget = (limit.ulp or 0) * self.format.ulp(finite)
+        budget = budget + (limit.atol or 0) + (limit.rtol or 0) * np.abs(finite)
+        gap = distance(got, self.expected, self.format)
+        return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), budget)

@@ -1,0 +1,1 @@
+"""Ways to show results. They read results and nothing else."""

@@ -1,0 +1,77 @@
+"""The pages of `ampcheck doctor`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ampcheck._reports.findings import print_diagnostics, print_findings
+from ampcheck._reports.text import STYLES, grouped, new_table, plain
+from ampcheck._results import Result, Status, Verdict
+from ampcheck._tensors import is_gradient
+
+_LEGEND = (
+    "FB: forward and backward. F: forward, with no backward to look for. F only: forward, but the "
+    "backward kernel is missing. via fp32: no 16-bit kernel ran. This says what runs, not what is "
+    "right: `ampcheck run` says that."
+)
+
+
+def print_machine(
+    console: Console,
+    environment: Mapping[str, Any],
+    refusals: Mapping[tuple[str, str], Verdict | None],
+) -> None:
+    versions = ", ".join(
+        f"{key} {environment[key]}" for key in ("ampcheck", "python", "numpy", "ml_dtypes")
+    )
+    console.print(plain(f"{versions}\n{environment['platform']}, {environment['cpus']} CPUs\n"))
+    table = Table.grid(padding=(0, 2))
+    for _ in range(3):
+        table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for (backend, place), refusal in refusals.items():
+        if refusal is None:
+            facts = environment["backends"][backend][place].items()
+            state, said = Text("ready", "green"), ", ".join(f"{k} {v}" for k, v in facts)
+        elif refusal.reason == "other_place":
+            continue
+        else:
+            state, said = Text("no", "yellow"), f"{refusal.reason}: {refusal.detail}"
+        table.add_row(plain(backend), plain(place), state, plain(said))
+    console.print(table)
+
+
+def print_support(console: Console, results: Sequence[Result]) -> None:
+    ran = [result for result in results if result.verdict.status is not Status.SKIPPED]
+    for backend, own in grouped(ran, lambda r: r.backend).items():
+        columns = sorted(grouped(own, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
+        table = new_table(backend, *(f"{place} {dtype}" for place, dtype in columns))
+        for op, rows in grouped(own, lambda r: r.op).items():
+            cells = grouped(rows, lambda r: (r.place, r.dtype))
+            table.add_row(plain(op), *(_cell(cells[column]) for column in columns))
+        console.print()
+        console.print(table)
+    if ran:
+        console.print(f"\n{_LEGEND}\n")
+    print_findings(console, [r for r in ran if r.verdict.status is Status.ERROR], brief=True)
+    print_diagnostics(console, [r for r in ran if r.verdict.status is Status.UNSUPPORTED])
+
+
+def _cell(results: Sequence[Result]) -> Text:
+    if not results:
+        return Text("-")
+    forward = results[0].verdict
+    backward = next((r.verdict for r in results if is_gradient(r.tensor)), None)
+    if forward.status in (Status.UNSUPPORTED, Status.ERROR):
+        word = "error" if forward.status is Status.ERROR else (forward.reason or "")
+        return Text(word.replace("_", " "), STYLES[forward.status])
+    how = " via fp32" if any("fp32_fallback" in r.verdict.caveats for r in results) else ""
+    if backward is None or backward.reason in ("no_autodiff", "no_reference_gradient"):
+        return Text(f"F{how}", "green")
+    if backward.status in (Status.UNSUPPORTED, Status.ERROR):
+        word = "F, B error" if backward.status is Status.ERROR else "F only"
+        return Text(word + how, "bold yellow")
+    return Text(f"FB{how}", "green")

@@ -1,0 +1,108 @@
+"""The tables of `ampcheck run`: one line per case."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ampcheck._reports.text import (
+    fixed,
+    grouped,
+    label,
+    new_table,
+    percent,
+    plain,
+    scientific,
+    styled,
+)
+from ampcheck._results import Result, Status
+from ampcheck._tensors import is_gradient
+
+_BACKENDS_PER_TABLE = 3  # what fits 80 columns
+
+
+def print_tables(console: Console, results: Sequence[Result]) -> None:
+    shown = [result for result in results if is_about_the_op(result)]
+    for (op, dtype, place), group in grouped(shown, lambda r: (r.op, r.dtype, r.place)).items():
+        backends = list(grouped(group, lambda r: r.backend))
+        if len(backends) == 1:
+            if all(result.verdict.status is Status.UNSUPPORTED for result in group):
+                continue  # the diagnostics say it in one line
+            kernel = f"{group[0].kernel} with " if group[0].kernel else ""
+            title = f"{op}, {dtype}, {kernel}{backends[0]} on {place}"
+            _print(console, title, _in_full(group))
+            continue
+        for start in range(0, len(backends), _BACKENDS_PER_TABLE):
+            table = _side_by_side(group, backends[start : start + _BACKENDS_PER_TABLE])
+            _print(console, f"{op}, {dtype}, on {place}: max ULPs (out, grad) and verdict", table)
+
+
+def is_about_the_op(result: Result) -> bool:
+    """False for a missing place or missing autodiff, which the diagnostics state just once."""
+    return result.verdict.status is not Status.SKIPPED and result.verdict.reason != "no_autodiff"
+
+
+def _print(console: Console, title: str, table: Table) -> None:
+    console.print(plain(title, "bold"))
+    console.print(table)
+    console.print()
+
+
+def _in_full(results: Sequence[Result]) -> Table:
+    table = new_table(
+        "case", "max abs", "max rel", "ULPs", "grad abs", "budget", "verdict", numbers=5
+    )
+    for column in table.columns[1:]:
+        column.no_wrap = True
+    for case, rows in grouped(results, lambda r: r.case).items():
+        outputs, gradients = _split(rows)
+        table.add_row(
+            plain(case),
+            scientific(_most(outputs, "max_abs")),
+            scientific(_most(outputs, "max_rel")),
+            fixed(_most(outputs, "max_ulp")),
+            scientific(_most(gradients, "max_abs")),
+            percent(_most(rows, "budget_used")),
+            _verdict(rows),
+        )
+    return table
+
+
+def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
+    table = new_table("case", *backends)
+    for case, rows in grouped(results, lambda r: r.case).items():
+        cells = []
+        for own in map(grouped(rows, lambda r: r.backend).__getitem__, backends):
+            ulps = [_most(part, "max_ulp") for part in _split(own)]
+            figures = (
+                "" if ulps == [None, None] else "".join(f"{_brief(each):>4} " for each in ulps)
+            )
+            cells.append(Text(figures) + _verdict(own) if own else Text("-"))
+        table.add_row(plain(case), *cells)
+    return table
+
+
+def _brief(ulps: float | None) -> str:
+    if ulps is None or ulps == float("inf"):
+        return fixed(ulps)
+    return f"{ulps:.1f}" if ulps < 99 else f"{ulps:.0f}" if ulps < 9999 else ">1e4"
+
+
+def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:
+    gradients = [row for row in rows if is_gradient(row.tensor)]
+    return [row for row in rows if not is_gradient(row.tensor)], gradients
+
+
+def _most(rows: Sequence[Result], figure: str) -> float | None:
+    figures = [getattr(row.verdict, figure) for row in rows]
+    return max((each for each in figures if each is not None), default=None)
+
+
+def _verdict(rows: Sequence[Result]) -> Text:
+    """The worst verdict, marked `grad` if the outputs do not share it."""
+    worst = max(rows, key=lambda r: (r.verdict.status.severity, r.verdict.reason is not None))
+    word = label(worst.verdict)
+    if not is_gradient(worst.tensor):
+        return styled(worst.verdict)
+    return styled(worst.verdict, "no grad" if word == "unsupported" else f"{word} grad")

@@ -1,0 +1,107 @@
+"""Pieces that all terminal reports share."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, Verdict
+
+Key = TypeVar("Key", bound=Hashable)
+
+STYLES = {
+    Status.PASS: "green",
+    Status.WARN: "yellow",
+    Status.FAIL: "bold red",
+    Status.ERROR: "bold magenta",
+    Status.UNSUPPORTED: "cyan",
+    Status.SKIPPED: "dim",
+}
+# A pass with one of these reasons says less than a plain one, and never looks like one.
+_PASS_LABELS = {BLIND: "blind", NOTHING_JUDGED: "unjudged", "fp32_fallback": "via fp32"}
+
+
+def make_console(stderr: bool = False) -> Console:
+    """A console that prints strings as they are: no markup, emoji codes or highlighting."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """Control characters from a spec or a kernel must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def print_wrapped(console: Console, text: str, indent: str = "  ") -> None:
+    """Wraps between words only, so that a path or an option stays whole."""
+    lines = textwrap.wrap(
+        printable(text),
+        max(console.width, 20),
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def new_table(first: str, *others: str, numbers: int = 0) -> Table:
+    """The first column folds when space is short. The next `numbers` ones are right-aligned."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(plain(first), overflow="fold")
+    for position, header in enumerate(others):
+        justify = "right" if position < numbers else "left"
+        table.add_column(plain(header), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    return table
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    groups: dict[Key, list[Result]] = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups
+
+
+def label(verdict: Verdict) -> str:
+    if verdict.status is Status.PASS and verdict.reason:
+        return _PASS_LABELS.get(verdict.reason, "pass*")
+    return verdict.status.value
+
+
+def styled(verdict: Verdict, text: str | None = None) -> Text:
+    qualified = verdict.status is Status.PASS and verdict.reason
+    return Text(text or label(verdict), "blue" if qualified else STYLES[verdict.status])
+
+
+def scientific(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1e}" if value and math.isfinite(value) else f"{value:g}"
+
+
+def fixed(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.0e}"
+
+
+def percent(share: float | None) -> str:
+    if share is None or math.isinf(share):
+        return fixed(share)
+    if share >= 10:
+        return f"{fixed(share) if share >= 100 else round(share)}x"
+    # A row that is over its budget must not read 100%.
+    return f"{math.ceil(100 * share) if share > 1 else round(100 * share)}%"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
