@@ -13,8 +13,7 @@ from ampcheck._formats import BF16, Array, Shape
 from ampcheck.backend import Backend, Unavailable, Unsupported
 
 _NO_KERNEL = re.compile(
-    r"of kernel `(\w+)` is not registered|The kernel `(\w+)` is not registered"
-    r"|of kernel `(\w+)` is not\s+registered|Check data type error for op: (\w+)"
+    r"kernel `(\w+)` is not\s+registered|Check data type error for op: (\w+)"
     r"|The data type of '\w+' in (\w+) must be"
 )
 

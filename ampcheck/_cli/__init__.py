@@ -1,5 +1,7 @@
 """The commands: parse, call, print. Each imports its numerics late, so that --help is quick."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -13,6 +15,8 @@ from ampcheck._errors import InputError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal
         try:
             return super().invoke(ctx)
         except InputError as error:

@@ -68,7 +68,7 @@ def _judge_exactly(row: Row) -> Verdict:
         figures,
         status=status,
         reason=reason,
-        detail=f"{detail} {_tally(wrong)}",
+        detail=f"{detail}{_tally(wrong)}",
         budget_used=np.inf,
         worst=_element(row, expected, wrong, gap),
     )
@@ -92,7 +92,7 @@ def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
             reason = BLIND
     elif isinstance(budget, Stated):
         status, reason, culprits = Status.FAIL, "over_tolerance", outside
-        detail = f"Beyond the spec's tolerance. {_tally(outside)}"
+        detail = f"Beyond the spec's tolerance.{_tally(outside)}"
     else:
         status, reason, detail, culprits = _excused(row, tight, outside, used)
     return Verdict(
@@ -128,11 +128,11 @@ def _excused(
     for excuse in EXCUSES:
         left = pending & ~excuse.covers(row, pending)
         if not left.any():
-            return Status.WARN, excuse.reason, f"{excuse.detail} {_tally(pending)}", pending
+            return Status.WARN, excuse.reason, f"{excuse.detail}{_tally(pending)}", pending
         pending = left
     at = int(np.argmax(np.where(pending, used, -1)))
     reason, detail = _fault(row.got[at], float(row.format.nearest(tight.expected[at])), tight, at)
-    return Status.FAIL, reason, f"{detail} {_tally(pending)}", pending
+    return Status.FAIL, reason, f"{detail}{_tally(pending)}", pending
 
 
 def _fault(got: float, rounded: float, tight: Derived, at: int) -> tuple[str, str]:
@@ -148,4 +148,6 @@ def _fault(got: float, rounded: float, tight: Derived, at: int) -> tuple[str, st
 
 
 def _tally(marked: Array) -> str:
-    return f"({int(marked.sum()):,} of {marked.size:,} elements)"
+    if marked.size == 1:
+        return ""
+    return f" ({int(marked.sum()):,} of {marked.size:,} elements)"

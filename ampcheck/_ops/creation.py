@@ -19,5 +19,6 @@ def _spaced(start: float, stop: float, num: int) -> Shape:
 @op(_spaced, differentiable=False)
 def linspace(*, start: float, stop: float, num: int) -> Tensor:
     """Evenly spaced values from start to stop, both included."""
-    step = (stop - start) / max(num - 1, 1)
-    return start + np.arange(num) * step
+    # Of the two customary forms, this has more roundings than start + i * step, so it admits both.
+    along = np.arange(num) / max(num - 1, 1)
+    return start * (np.ones_like(start) - along) + stop * along

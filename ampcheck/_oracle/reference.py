@@ -48,13 +48,13 @@ class Reference:
 
     @cached_property
     def twin(self) -> dict[str, Array]:
-        return self._run(Stepwise(self.format))
+        return self.run(Stepwise(self.format))
 
     @cached_property
     def overflowed_in_fp32(self) -> dict[str, Array] | None:
         """The formula's results in fp32, if any step of it overflows there."""
         watch = OverflowWatch()
-        tensors = self._run(watch)
+        tensors = self.run(watch)
         return tensors if watch.overflowed else None
 
     @cached_property
@@ -148,7 +148,8 @@ class Reference:
             for name, each in tensors.items()
         }
 
-    def _run(self, arithmetic: Float32) -> dict[str, Array]:
+    def run(self, arithmetic: Float32) -> dict[str, Array]:
+        """The formula really run, with its results rounded to their formats."""
         inputs = {name: arithmetic.constant(x) for name, x in self.wide_inputs.items()}
         run = Evaluation(self.op.formula, arithmetic, inputs, self.attrs)
         tensors = run.outputs

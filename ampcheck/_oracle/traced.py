@@ -163,6 +163,11 @@ def constant(arithmetic: Arithmetic, values: Any) -> Traced:
     return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values))))
 
 
+def detached(x: Traced) -> Traced:
+    """x with its error but without its gradient."""
+    return Traced(x.arithmetic, Node(x.node.data))
+
+
 def lifted(*operands: Any) -> list[Traced]:
     """Makes constants of the operands that are not traced yet."""
     arithmetic = next(operand.arithmetic for operand in operands if isinstance(operand, Traced))

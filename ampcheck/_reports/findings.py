@@ -1,11 +1,12 @@
 """What follows the tables: the findings, the diagnostics and the totals."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
+from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import counted, grouped, label, plain, print_wrapped, printable, styled
 from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, worst_of
 from ampcheck._tensors import is_gradient
@@ -49,35 +50,30 @@ def _print_finding(console: Console, result: Result, others: int) -> None:
 
 
 def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
-    """What was not checked, or checked less than it seems: each cause once."""
-
-    def cause(result: Result) -> tuple[str, str | None, str, str, str | None]:
-        verdict = result.verdict
-        detail = _PASS_NOTES.get(verdict.reason or "", verdict.detail)
-        return label(verdict), verdict.reason, result.backend, result.place, detail
-
-    notes = [r for r in results if r.verdict.status not in _FINDINGS and r.verdict.reason]
-    if notes:
-        console.print("Diagnostics", style="bold")
-    groups = grouped(notes, cause)
-    for (_, reason, backend, place, detail), group in sorted(groups.items(), key=_gaps_first):
-        verdict = group[0].verdict
-        scope = (
-            f": {_listed(group)}" if reason in ("no_kernel", "no_backward", "no_binding") else ""
-        )
-        heading = f" {backend} on {place}{scope} ({counted(len(group), 'result')}, {reason})"
-        console.print(styled(verdict) + plain(heading))
-        print_wrapped(console, detail or "")
-    if notes:
-        console.print()
+    """What was not checked, then what was checked less than it seems: each cause once."""
+    gaps = [r for r in results if r.verdict.status in (Status.SKIPPED, Status.UNSUPPORTED)]
+    notes = [r for r in results if r.verdict.status is Status.PASS and r.verdict.reason]
+    if not gaps and not notes:
+        return
+    console.print("Diagnostics", style="bold")
+    for group in grouped(gaps, lambda r: (r.backend, r.place, r.verdict.detail)).values():
+        first = group[0]
+        ops = f": {_listed(r.op for r in group)}" if is_about_the_op(first) else ""
+        _print_diagnostic(console, group, f"{first.backend} on {first.place}{ops}")
+    for group in grouped(notes, lambda r: r.verdict.reason).values():
+        _print_diagnostic(console, group, f"in {_listed(r.backend for r in group)}")
+    console.print()
 
 
-def _gaps_first(item: tuple[object, list[Result]]) -> bool:
-    return item[1][0].verdict.status is Status.PASS
+def _print_diagnostic(console: Console, group: Sequence[Result], scope: str) -> None:
+    verdict = min((result.verdict for result in group), key=lambda each: len(each.caveats))
+    heading = f" {scope} ({counted(len(group), 'result')}, {verdict.reason})"
+    console.print(styled(verdict) + plain(heading))
+    print_wrapped(console, _PASS_NOTES.get(verdict.reason or "", verdict.detail or ""))
 
 
-def _listed(results: Sequence[Result]) -> str:
-    return ", ".join(dict.fromkeys(result.op for result in results))
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
 
 
 def print_totals(console: Console, results: Sequence[Result]) -> None:

@@ -13,7 +13,7 @@ from ampcheck._errors import unknown
 from ampcheck._ops import Op
 from ampcheck._spec.document import Document, KeyPath
 from ampcheck._spec.scalars import typed
-from ampcheck._spec.schema import CaseEntry
+from ampcheck._spec.schema import CaseEntry, unknown_key
 from ampcheck._spec.wording import cause_of
 
 # Other libraries' names for our attributes, for the did-you-mean.
@@ -48,6 +48,8 @@ def variants(
 
 def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> Any:
     if key not in op.attrs:
+        if ":" in key or key.endswith(")"):
+            raise document.error(where, unknown_key(key, []))
         message = unknown(f"{op.name} attribute", key, op.attrs)
         if _SYNONYMS.get(key) in op.attrs:
             message = f"unknown {op.name} attribute {key!r}. Did you mean {_SYNONYMS[key]!r}?"

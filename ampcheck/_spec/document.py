@@ -18,6 +18,7 @@ from ampcheck._spec import limits
 KeyPath = Sequence[str | int]
 
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
+_TOO_DEEP = f"nested deeper than the limit of {limits.NESTING} levels"
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -85,6 +86,8 @@ class Document:
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, content: bytes) -> InputError:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # the parser reads ahead of our own count
+            return self._refusal(line, _TOO_DEEP)
         message = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark:
             message += f" ({error.context}, from line {error.context_mark.line + 1})"
@@ -121,7 +124,7 @@ class Document:
     def _count(self, values: int, depth: int, line: int) -> None:
         self._values_read += values
         if depth > limits.NESTING:
-            raise self._refusal(line, f"nested deeper than the limit of {limits.NESTING} levels")
+            raise self._refusal(line, _TOO_DEEP)
         if self._values_read > limits.VALUES:
             message = f"over the limit of {limits.VALUES:,} values, with aliases expanded"
             raise self._refusal(line, message)

@@ -46,7 +46,7 @@ class _Model(BaseModel):
         data = cls._respelled(data)
         for key, value in data.items():
             if key not in cls.model_fields:
-                raise KeyProblem(key, _unknown_key(key, list(cls.model_fields)))
+                raise KeyProblem(key, unknown_key(key, list(cls.model_fields)))
             if value is None:
                 raise KeyProblem(key, f"{key} has no value")
         return data
@@ -56,7 +56,7 @@ class _Model(BaseModel):
         return data
 
 
-def _unknown_key(key: str, known: list[str]) -> str:
+def unknown_key(key: str, known: list[str]) -> str:
     if key.endswith(")"):
         return "a list is written in square brackets: [2, 3], not (2, 3)"
     if ":" in key:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import warnings
@@ -57,6 +58,8 @@ def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
             inbox.put(pickle.load(requests))
+    if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # and whatever the kernel started
     os._exit(0)
 
 

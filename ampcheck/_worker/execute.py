@@ -12,6 +12,7 @@ from ampcheck._backends.registry import same_place
 from ampcheck._errors import described, line_in
 from ampcheck._formats import FORMATS, Array, format_of
 from ampcheck._ops import OPS
+from ampcheck._oracle.traced import Untraceable
 from ampcheck._results import Status, Verdict
 from ampcheck._tensors import gradient_name, named_outputs
 from ampcheck._worker.layouts import lay_out
@@ -131,9 +132,12 @@ def _op(call: Call) -> Any:
 
 
 def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
+    if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
+        detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
+        return Verdict(Status.UNSUPPORTED, "no_binding", detail)
     inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
     if inner is not None:
-        kernel = f"{call.dtype} kernel" + (f" `{inner}`" if inner else "")
+        kernel = f"{call.dtype} kernel" + (f" for `{inner}`" if inner else "")
         if call.cotangent is None:
             detail = f"The library has no {kernel} here. Run this op in fp32 or on another place."
             return Verdict(Status.UNSUPPORTED, "no_kernel", detail)

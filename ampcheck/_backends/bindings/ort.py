@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ampcheck._backends.bindings import require
 from ampcheck._backends.onnx_graph import Graph, Value
 
 
@@ -12,11 +13,20 @@ def _reduce(g: Graph, kind: str, x: Value, axis: Any = None, keepdims: bool = Fa
     return g.node(kind, x, *axes, keepdims=int(keepdims))
 
 
-def _var(g: Graph, x: Value, axis: Any, correction: float, keepdims: bool) -> Value:
-    deviations = g.Sub(x, _reduce(g, "ReduceMean", x, axis, True))
-    biased = _reduce(g, "ReduceMean", g.Mul(deviations, deviations), axis, keepdims)
+def _count(x: Value, axis: Any) -> int:
     axes = range(len(x.shape)) if axis is None else [axis] if isinstance(axis, int) else axis
-    count = math.prod(x.shape[each] for each in axes)
+    return math.prod(x.shape[each] for each in axes)
+
+
+def _mean(g: Graph, x: Value, axis: Any, keepdims: bool) -> Value:
+    require(_count(x, axis), "ONNX leaves the mean of no elements undefined")
+    return _reduce(g, "ReduceMean", x, axis, keepdims)
+
+
+def _var(g: Graph, x: Value, axis: Any, correction: float, keepdims: bool) -> Value:
+    deviations = g.Sub(x, _mean(g, x, axis, True))
+    biased = _reduce(g, "ReduceMean", g.Mul(deviations, deviations), axis, keepdims)
+    count = _count(x, axis)
     scale = count / (count - correction) if count > correction else math.inf
     return g.Mul(biased, g.scalar(scale)) if correction else biased
 
@@ -31,7 +41,7 @@ def _any(g: Graph, mask: Value) -> Value:
 
 GRAPHS: dict[str, Callable[..., Any]] = {
     "sum": lambda g, x, **attrs: _reduce(g, "ReduceSum", x, **attrs),
-    "mean": lambda g, x, **attrs: _reduce(g, "ReduceMean", x, **attrs),
+    "mean": _mean,
     "var": _var,
     "std": lambda g, x, **attrs: g.Sqrt(_var(g, x, **attrs)),
     "isnan": lambda g, x: g.IsNaN(x),

@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck._oracle.rules.elementwise import truth
 from ampcheck._oracle.rules.sums import as_rows, require_float
-from ampcheck._oracle.traced import HANDLERS, Traced, call, concrete, constant, handles
+from ampcheck._oracle.traced import HANDLERS, Traced, call, concrete, constant, detached, handles
 
 
 def _copy(x: Traced) -> Traced:
@@ -70,7 +70,9 @@ def _var(
     rows, shape = as_rows(x, axis, keepdims)
     count = rows.shape[-1]
     freedom = count - float(ddof if correction is None else correction)
-    deviations = rows - np.mean(rows, axis=-1, dtype=dtype, keepdims=True)
+    # The deviations sum to zero, so no gradient flows through the mean. Customary backward kernels
+    # leave that path out, and with it a chance for the mean's rounding to cancel.
+    deviations = rows - detached(np.mean(rows, axis=-1, dtype=dtype, keepdims=True))
     biased = np.mean(np.square(deviations), axis=-1).reshape(shape)
     return biased if freedom == count else biased * (count / freedom if freedom > 0 else math.inf)
 

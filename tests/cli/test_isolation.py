@@ -1,0 +1,97 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
+
+SPEC = """
+    op: sum
+    dtypes: [fp16]
+    places: [cpu]
+    kernel: k.py:kernel
+    cases:
+      - {name: before, inputs: {x: {values: [1]}}}
+      - {name: bad, inputs: {x: {values: [2]}}}
+      - {name: after, inputs: {x: {values: [3]}}}
+      - {name: last, inputs: {x: {values: [4]}}}
+"""
+KERNEL = """
+    import ctypes, os, subprocess, sys, time
+
+    def kernel(x, **attrs):
+        print(os.getpid(), file=open("pids", "a"), flush=True)
+        if x[0] == 2:
+            FAULT
+        return x.sum()
+"""
+# A background job starts with SIGINT ignored, and these tests may be one.
+IN_FOREGROUND = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "from ampcheck._cli import main; main()"
+)
+
+
+def pids():
+    return list(map(int, Path("pids").read_text().split())) if Path("pids").exists() else []
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("waited in vain")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "words"),
+    [
+        ("ctypes.string_at(0)", "crash", "Segmentation fault"),
+        ("os.abort()", "crash", "Abort"),
+        ("os._exit(0)", "crash", "exit status 0"),
+        ("time.sleep(600)", "timeout", "raise --timeout"),
+    ],
+)
+def test_a_lost_worker_costs_one_check(cli, fault, reason, words):
+    cli.write("k.py", KERNEL.replace("FAULT", fault))
+    ran = cli("run", cli.write("s.yaml", SPEC), "--timeout", 5)
+    statuses = [ran.outcomes[f"{case}/out"] for case in ("before", "bad", "after", "last")]
+    assert statuses == [("pass", None), ("error", reason), ("pass", None), ("pass", None)]
+    assert (ran.code, words in ran.said) == (1, True)
+    first, same, second, reused = pids()
+    assert first == same != second == reused
+    assert not any(map(alive, pids()))
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupt_leaves_no_process_and_keeps_the_results(cli, sent):
+    child = "print(subprocess.Popen(['sleep', '600']).pid, file=open('pids', 'a'), flush=True)"
+    cli.write("k.py", KERNEL.replace("FAULT", f"{child}; time.sleep(600)"))
+    process = subprocess.Popen(
+        [sys.executable, "-c", IN_FOREGROUND, "run", cli.write("s.yaml", SPEC), "--json", "r.json"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    wait_until(lambda: len(pids()) == 3)
+    process.send_signal(sent)
+    out, _ = process.communicate(timeout=60)
+    wait_until(lambda: not any(map(alive, pids())))
+    if sent != signal.SIGKILL:
+        saved = json.loads(Path("r.json").read_text())
+        assert (process.returncode, saved["complete"], "before" in out) == (130, False, True)
+        assert saved["results"][0]["id"] == "sum/before/builtin/cpu/fp16/out"

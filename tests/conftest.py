@@ -1,0 +1,33 @@
+import importlib.util
+import os
+
+import pytest
+from helpers import Cli
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for module in marker.args:
+            if importlib.util.find_spec(module) is None:
+                # CI installs them all, so there a missing one is a broken set-up and no skip.
+                stop = pytest.fail if os.environ.get("AMPCHECK_TEST_EVERYTHING") else pytest.skip
+                stop(f"{module} is not installed")
+    if item.get_closest_marker("gpu"):
+        from ampcheck._backends.cuda import open_cupy
+        from ampcheck.backend import Unavailable
+
+        try:
+            open_cupy(0)
+        except Unavailable as why:
+            pytest.skip(f"needs a GPU: {why.reason}")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return Cli(tmp_path)

@@ -1,0 +1,116 @@
+import functools
+import json
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+
+from ampcheck._audit.plan import Selection, plan
+from ampcheck._audit.runner import Auditor
+from ampcheck._cli import main
+from ampcheck._formats import BF16, FP16
+from ampcheck._judge.verdict import judge
+from ampcheck._ops import OPS, Op
+from ampcheck._oracle.reference import Reference
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "docs" / "examples"
+HALVES = [FP16, BF16]
+
+
+def reference(op, *inputs, fmt=FP16, cotangent=None, **attrs):
+    """The oracle for a catalogue op, an Op or a bare formula. Float inputs are rounded first."""
+    op = OPS[op] if isinstance(op, str) else op if isinstance(op, Op) else Op("test", op)
+    arrays = [np.asarray(x) for x in inputs]
+    arrays = [x if x.dtype.kind in "iub" else fmt.round(x) for x in arrays]
+    defaults = {name: parameter.default for name, parameter in op.attrs.items()}
+
+    def draw(shape):
+        values = np.random.default_rng(7).normal(size=shape) if cotangent is None else cotangent
+        return fmt.round(np.broadcast_to(values, shape))
+
+    return Reference(
+        op, dict(zip(op.inputs, arrays, strict=True)), defaults | attrs, fmt, fmt, draw
+    )
+
+
+def verdict(got, ref, tensor="out", tolerance="auto"):
+    return judge(ref.format.round(got), ref, tensor, tolerance)
+
+
+def outcome(got, ref, tensor="out", tolerance="auto"):
+    found = verdict(got, ref, tensor, tolerance)
+    return found.status, found.reason
+
+
+def normal(*shape, mean=0.0, std=1.0, seed=0):
+    return np.random.default_rng(seed).normal(mean, std, shape)
+
+
+def uniform(*shape, low=0.0, high=1.0, seed=0):
+    return np.random.default_rng(seed).uniform(low, high, shape)
+
+
+def audit(only=None, **selection):
+    """Verdicts by result id. `only` is a set of `op/case`."""
+    if only:
+        selection["names"] = sorted({name.partition("/")[0] for name in only})
+    chosen = Selection(**selection)
+    checks = [c for c in plan(chosen) if not only or f"{c.spec.op}/{c.case.name}" in only]
+    with Auditor(chosen) as auditor:
+        return {r.id: r.verdict for check in checks for r in auditor.results(check)}
+
+
+@functools.cache
+def catalogue(backend, *ops):
+    return audit(names=ops, backends=[backend], places=["cpu"])
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+    document: dict | None
+
+    @property
+    def rows(self):
+        return {row["id"]: row for row in self.document["results"]}
+
+    @property
+    def outcomes(self):
+        """(status, reason) by `case/tensor`, for a run with one backend, place and dtype."""
+        rows = self.document["results"]
+        return {f"{r['case']}/{r['tensor']}": (r["status"], r["reason"]) for r in rows}
+
+    @property
+    def said(self):
+        """All output, with the wrapping undone."""
+        return " ".join((self.out + self.err).split())
+
+
+@dataclass
+class Cli:
+    folder: Path
+
+    def __call__(self, *args):
+        saved = self.folder / "results.json"
+        saved.unlink(missing_ok=True)
+        words = list(map(str, args))
+        if words[0] in ("run", "report") and "--json" not in words:
+            words += ["--json", str(saved)]
+        result = CliRunner().invoke(main, words, catch_exceptions=False, env={"COLUMNS": "80"})
+        document = json.loads(saved.read_text(), parse_constant=_refuse) if saved.exists() else None
+        return Ran(result.exit_code, result.stdout, result.stderr, document)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return name
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
