@@ -1,9 +1,15 @@
 """Mistakes in what the user typed, worded for the user."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+# All but the newline, with the surrogates, non-characters and text-direction overrides.
+_CONTROLS = re.compile(
+    "[\\x00-\\t\\x0b-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff\\ufffe\\uffff]"
+)
 
 
 class InputError(Exception):
@@ -40,3 +46,8 @@ def shown_path(path: Path) -> str:
     """Relative to the working folder where the path lies inside it."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which must not reach a terminal or a report."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -10,7 +10,7 @@ from ampcheck import __version__
 from ampcheck._cli.auditing import report, run
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.specs import list_, new, schema, validate
-from ampcheck._errors import InputError
+from ampcheck._errors import InputError, printable
 
 
 class _Commands(click.Group):
@@ -20,8 +20,6 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except InputError as error:
-            from ampcheck._reports.text import printable
-
             click.echo(printable(str(error)), err=True)
             ctx.exit(2)
 

@@ -10,12 +10,12 @@ from ampcheck._audit.outcome import BAD_USAGE, INTERRUPTED, Outcome, outcome_of
 from ampcheck._audit.plan import Check, Selection, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._cli.progress import progress_of
-from ampcheck._errors import InputError
+from ampcheck._errors import InputError, printable
 from ampcheck._files import require_writable, write_whole
 from ampcheck._reports.findings import print_diagnostics, print_findings, print_totals
 from ampcheck._reports.summary import print_summary
 from ampcheck._reports.tables import print_tables
-from ampcheck._reports.text import make_console, printable
+from ampcheck._reports.text import make_console
 from ampcheck._results import Result, Run, to_json
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 from rich import progress
 
-from ampcheck._reports.text import make_console, printable
+from ampcheck._errors import printable
+from ampcheck._reports.text import make_console
 
 _LOG_SECONDS = 15
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ampcheck._errors import printable
 from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
@@ -30,11 +31,6 @@ _PASS_LABELS = {BLIND: "blind", NOTHING_JUDGED: "unjudged", "fp32_fallback": "vi
 def make_console(stderr: bool = False) -> Console:
     """A console that prints strings as they are: no markup, emoji codes or highlighting."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str) -> str:
-    """Control characters from a spec or a kernel must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -91,8 +91,11 @@ class Document:
         message = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark:
             message += f" ({error.context}, from line {error.context_mark.line + 1})"
-        if b"\t" in b"".join(content.splitlines()[line - 1 : line]):
+        nearby = b"".join(content.splitlines()[max(line - 2, 0) : line])
+        if b"\t" in nearby:
             message += ". Indent with spaces, not tabs."
+        if "\N{NO-BREAK SPACE}".encode() in nearby:
+            message += ". There is a no-break space here or on the line above: retype it."
         return self._refusal(line, message)
 
     def _node(self, event: Any, events: Iterator[Any], level: int) -> _Node:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
-from ampcheck._errors import shortened, unknown
+from ampcheck._errors import printable, shortened, unknown
 from ampcheck._formats import SPELLINGS
 
 _NON_FLOAT_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8")
@@ -56,7 +56,7 @@ def _input_dtype(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    if not text.strip() or not text.isprintable() or len(text) > 200:
+    if not text.strip() or "\n" in text or printable(text) != text or len(text) > 200:
         raise ValueError(f"{shortened(text)!r} is no name: use 1 to 200 printable characters")
     return text
 
