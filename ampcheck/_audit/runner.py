@@ -150,7 +150,7 @@ def _qualified(verdict: Verdict, answer: Answer) -> Verdict:
     """Adds what the worker saw to what the numbers say."""
     if fault := answer.fault:
         verdict = dataclasses.replace(
-            verdict, status=fault.status, reason=fault.reason, detail=fault.detail
+            verdict, status=fault.status, reason=fault.reason, detail=fault.detail, worst=None
         )
     if not answer.caveats:
         return verdict

@@ -163,7 +163,7 @@ def constant(arithmetic: Arithmetic, values: Any) -> Traced:
     return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values))))
 
 
-def detached(x: Traced) -> Traced:
+def detached(x: Any) -> Traced:
     """x with its error but without its gradient."""
     return Traced(x.arithmetic, Node(x.node.data))
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from ampcheck._errors import printable
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import counted, grouped, label, plain, print_wrapped, printable, styled
+from ampcheck._reports.text import counted, grouped, label, plain, print_wrapped, styled
 from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, worst_of
 from ampcheck._tensors import is_gradient
 

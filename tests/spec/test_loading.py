@@ -64,7 +64,9 @@ def test_as_people_type_it(load, typed):
     assert load(typed) == load(CLEAN)
 
 
-@pytest.mark.parametrize("name", ["no", "007", "1e3", "nan", "2024-13-45", "1:30", "[red]é[/red]"])
+@pytest.mark.parametrize(
+    "name", ["no", "007", "1e3", "nan", "2024-13-45", "1:30", "👩\u200d💻", "[red]é[/red]"]
+)
 def test_names_stay_text(load, name):
     written = f"'{name}'" if name.startswith("[") else name
     assert load(CLEAN.replace("name: a", f"name: {written}")).cases[0].name == name
@@ -87,6 +89,7 @@ def test_names_stay_text(load, name):
         ("{forward: {atol: 0.001}}", "{atol: 0.001}", 3, "say what atol is for"),
         ("      x:", "      y:", 7, "unknown mean input 'y'"),
         ("      x:", "\tx:", 7, "spaces, not tabs"),
+        ("op: mean", "op:\u00a0mean", 2, "no-break space"),
         ("uniform", "unifrom", 7, "Did you mean 'uniform'?"),
         ("[2, 1000]", "(2, 1000)", 7, "square brackets"),
         ("[2, 1000]", "[2, -1]", 7, "greater than or equal to 0"),
