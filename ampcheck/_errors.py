@@ -35,11 +35,21 @@ def described(error: BaseException) -> str:
     return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 600)
 
 
+def _innermost(file: str, error: BaseException) -> traceback.FrameSummary | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    return next((frame for frame in reversed(frames) if frame.filename == file), None)
+
+
 def line_in(file: str, error: BaseException) -> str | None:
     """`file:line` of the innermost frame in `file` that the error passed through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == file]
-    return f"{shown_path(Path(file))}:{lines[-1]}" if lines else None
+    frame = _innermost(file, error)
+    return f"{shown_path(Path(file))}:{frame.lineno}" if frame else None
+
+
+def source_in(file: str, error: BaseException) -> str:
+    """The text of that line, ready to follow a message."""
+    frame = _innermost(file, error)
+    return f" in `{shortened(frame.line, 100)}`" if frame and frame.line else ""
 
 
 def shown_path(path: Path) -> str:

@@ -67,6 +67,7 @@ class Result:
     tensor: str
     verdict: Verdict
     kernel: str | None  # the user's function, if it ran in place of the backend's op
+    coverage: str  # `exhaustive` if the figures hold for every input value, else `sampled`
     source: str  # the case's `file:line`
     command: str  # repeats this check
 
@@ -98,7 +99,7 @@ def to_json(run: Run) -> str:
 
 def _row(result: Result) -> dict[str, Any]:
     fields = dataclasses.asdict(result)
-    trailer = {name: fields.pop(name) for name in ("kernel", "source", "command")}
+    trailer = {name: fields.pop(name) for name in ("coverage", "kernel", "source", "command")}
     verdict = fields.pop("verdict")
     return {"id": result.id, **fields, **verdict, **trailer}
 

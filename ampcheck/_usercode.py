@@ -55,8 +55,16 @@ class CodeRef:
 
 @functools.cache
 def _module(name: str, folder: Path) -> ModuleType:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # for the imports of its neighbours
+    # Its neighbours come first while it loads, as for a script, and last afterwards.
+    sys.path.insert(0, str(folder))
+    try:
+        return _imported(name)
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))
+
+
+def _imported(name: str) -> ModuleType:
     if not name.endswith(".py"):
         return importlib.import_module(name)
     # Two folders may each have a kernel.py.

@@ -28,6 +28,7 @@ class Selection:
     kernel_grad: str | None = None
     specs_dir: Path | None = None
     seed: int = 0
+    jobs: int | None = None
     max_elements: int = limits.ELEMENTS
     timeout: float = limits.SECONDS
 
@@ -49,6 +50,16 @@ class Check:
         return [
             (name, place) for name in self.selection.backends or ["builtin"] for place in places
         ]
+
+    @property
+    def exhaustive(self) -> bool:
+        """Whether the inputs are the whole domain: every value of a lone 16-bit operand."""
+        if len(self.case.inputs) != 1 or not self.case.op.pointwise:
+            return False
+        (x,) = self.case.inputs.values()
+        return (
+            x.values.exhaustive and not x.values.special and (x.dtype or self.format.name) != "fp32"
+        )
 
     @property
     def source(self) -> str:
@@ -95,16 +106,17 @@ def plan(selection: Selection) -> list[Check]:
         for spec in specs
         for dtype in selection.dtypes or spec.dtypes
         for case in spec.cases
-        if dtype in (case.dtypes or [dtype]) and _chosen(case, selection.cases)
+        if (case.dtypes is None or dtype in case.dtypes) and _chosen(case, selection.cases)
     ]
 
 
 def _chosen(case: Case, patterns: Sequence[str]) -> bool:
     # A name may itself hold brackets or stars, so it also matches as plain text.
+    names = (case.name, case.group, case.name.partition(":")[0])
     return not patterns or any(
         name == pattern or fnmatch.fnmatchcase(name, pattern)
         for pattern in patterns
-        for name in (case.name, case.group)
+        for name in names
     )
 
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ampcheck._audit.plan import Check
-from ampcheck._errors import InputError, described, line_in
+from ampcheck._errors import InputError, described, line_in, source_in
 from ampcheck._formats import FORMATS, Array, Shape
 from ampcheck._judge.measure import same
 from ampcheck._oracle.reference import Reference
@@ -18,17 +20,30 @@ from ampcheck._spec.tensors import misfit_of
 
 def reference_for(check: Check) -> Reference:
     case, seed = check.case, check.selection.seed
-    out_format = FORMATS[case.out_dtype] if case.out_dtype else check.format
+    out_formats = {name: FORMATS[dtype] for name, dtype in case.out_dtypes.items()}
 
     @functools.cache
     def draw_cotangent(shape: Shape) -> Array:
         if misfit := misfit_of(case.cotangent, shape):
             raise InputError(f"{check.source}: cotangent: {misfit[1]}")
-        return make_cotangent(case, shape, out_format, seed)
+        return make_cotangent(case, shape, out_formats.get("out", check.format), seed)
 
     inputs = make_inputs(case, check.format, seed)
-    reference = Reference(case.op, inputs, case.attrs, check.format, out_format, draw_cotangent)
+    reference = Reference(case.op, inputs, case.attrs, check.format, out_formats, draw_cotangent)
     return _vetted(reference, check) if check.spec.reference else reference
+
+
+def vet_all(checks: Sequence[Check]) -> None:
+    """Traces users' references, and reports the first mistake of each spec."""
+    mistakes: dict[Path, str] = {}
+    for check in checks:
+        try:
+            if check.spec.path not in mistakes:
+                reference_for(check)
+        except InputError as error:
+            mistakes[check.spec.path] = str(error)
+    if mistakes:
+        raise InputError("\n".join(mistakes.values()))
 
 
 def _vetted(traced: Reference, check: Check) -> Reference:
@@ -53,11 +68,15 @@ def _vetted(traced: Reference, check: Check) -> Reference:
     except Exception as error:
         if tolerance("out") != "auto":
             return plain
-        cause = str(error) if isinstance(error, Untraceable) else described(error)
+        cause = str(error)
+        if not isinstance(error, Untraceable):
+            # Plain arrays got through, so it is the traced arrays that it cannot take.
+            cause = f"it fails when inputs and float attributes are traced ({described(error)})"
         where = line_in(file, error) or check.spec.reference
         raise InputError(
-            f"{where}: {cause}, so no budget can be derived. "
-            "Rewrite it, or give the spec a tolerance: {forward: {ulp: 1}, grad: {ulp: 2}}"
+            f"{where}: {cause}{source_in(file, error)}, so no budget can be derived. "
+            f"Rewrite it, or give {check.source} a tolerance such as "
+            "{forward: {ulp: 1}, grad: {ulp: 2}}"
         ) from None
     return traced
 
@@ -73,5 +92,6 @@ def _require_agreement(traced: Reference, outputs: dict[str, Array]) -> None:
             )
         if not agree:
             raise Untraceable(
-                "traced and plain runs differ (random numbers, or writing to a view?)"
+                "traced and plain runs differ. It may draw random numbers, or write through a view "
+                "(write out[i, j] for out[i][j])"
             )

@@ -4,15 +4,18 @@ import dataclasses
 import os
 import platform
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from importlib.metadata import version
 from typing import Any, Self
 
 from ampcheck import __version__
 from ampcheck._audit.plan import Check, Selection
 from ampcheck._audit.references import reference_for
+from ampcheck._errors import InputError, described
 from ampcheck._formats import FORMATS
 from ampcheck._judge.verdict import judge
 from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.ties import settled
 from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
 from ampcheck._results import Result, Status, Verdict
 from ampcheck._tensors import gradient_name, is_gradient
@@ -42,8 +45,11 @@ class Auditor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for worker in self.workers.values():
-            worker.stop()
+            worker.close()
 
     def environment(self) -> dict[str, Any]:
         return {
@@ -70,6 +76,12 @@ class Auditor:
                     verdicts = _verdicts(check, reference, worker, place)
                 except MemoryError:
                     verdicts = dict.fromkeys(_tensors_of(check, None), _OUT_OF_MEMORY)
+                except (InputError, CancelledError):
+                    raise
+                except Exception as error:  # our own bug, which must not cost the other results
+                    detail = f"ampcheck itself failed here; please report it. {described(error)}"
+                    bug = Verdict(Status.ERROR, "internal_error", detail)
+                    verdicts = dict.fromkeys(_tensors_of(check, None), bug)
             code = check.kernel or check.kernel_grad
             for tensor, verdict in verdicts.items():
                 yield Result(
@@ -77,6 +89,7 @@ class Auditor:
                     tensor=tensor,
                     verdict=verdict,
                     kernel=str(code) if code else None,
+                    coverage="exhaustive" if check.exhaustive else "sampled",
                     source=check.source,
                     command=check.command(backend, place),
                 )
@@ -84,7 +97,7 @@ class Auditor:
 
 def _tensors_of(check: Check, reference: Reference | None) -> list[str]:
     """The outputs, then the gradients. Without a reference, as far as the op declares them."""
-    outputs, differentiable = ["out"], check.case.op.differentiable
+    outputs, differentiable = list(check.case.op.outputs), check.case.op.differentiable
     if reference:
         outputs = [name for name in reference.tight if not is_gradient(name)]
         differentiable = differentiable and reference.tight["out"].value.dtype.kind == "f"
@@ -92,20 +105,27 @@ def _tensors_of(check: Check, reference: Reference | None) -> list[str]:
     return outputs + [gradient_name(name) for name in floats if differentiable]
 
 
-def _verdicts(check: Check, reference: Reference, worker: Worker, place: str) -> dict[str, Verdict]:
-    call = Call(
+def call_for(check: Check, reference: Reference, place: str) -> Call:
+    op, attrs = check.case.op, check.case.attrs
+    return Call(
         place=place,
         op=check.spec.op,
         inputs=dict(reference.inputs),
         layouts={name: tensor.layout for name, tensor in check.case.inputs.items()},
-        attrs=check.case.attrs,
+        attrs={name: value for name, value in attrs.items() if name not in op.inputs},
+        scalars={name: value for name, value in attrs.items() if name in op.inputs},
+        told_dtype=op.told_dtype or not op.inputs,
         dtype=check.format.name,
-        out_dtype=reference.out_format.name,
+        out_dtypes=check.case.out_dtypes,
+        input_names=tuple(op.inputs),
         reference=check.spec.reference,
         kernel=check.kernel,
         kernel_grad=check.kernel_grad,
     )
-    tensors = _tensors_of(check, reference)
+
+
+def _verdicts(check: Check, reference: Reference, worker: Worker, place: str) -> dict[str, Verdict]:
+    call, tensors = call_for(check, reference, place), _tensors_of(check, reference)
     outputs = [name for name in tensors if not is_gradient(name)]
     gradients = [name for name in tensors if is_gradient(name)]
     forward = worker.run(call)
@@ -116,6 +136,8 @@ def _verdicts(check: Check, reference: Reference, worker: Worker, place: str) ->
         backward: Answer | Verdict = forward  # autodiff would run the same forward again
     else:
         backward = worker.run(dataclasses.replace(call, cotangent=reference.cotangent))
+    if isinstance(backward, Answer):
+        reference = settled(reference, backward.tensors)
     return verdicts | _judged(backward, gradients, check, reference)
 
 

@@ -15,25 +15,37 @@ from ampcheck._oracle.evaluate import Evaluation
 class Builtin(ArrayTransport):
     places = ("cpu", "cuda")
 
-    def kernels(self, op: Op, out: Format) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """Forward and backward, called like a `--kernel` and a `--kernel-grad`."""
+    def kernels(
+        self, op: Op, out: Callable[[str], Format]
+    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Forward and backward, called like a `--kernel` and a `--kernel-grad`.
+
+        `out` gives each output's format.
+        """
 
         def evaluated(inputs: Any, keywords: dict[str, Any]) -> Evaluation:
+            named = dict(zip(op.inputs, inputs, strict=True))
+            scalars = {name: x for name, x in named.items() if isinstance(x, float)}
             # Indices steer the formula, which runs on the host.
-            data = [x.astype(np.float32) if format_of(x) else self.download(x) for x in inputs]
-            attrs = {name: keywords[name] for name in op.attrs}
-            named = dict(zip(op.inputs, data, strict=True))
-            return Evaluation(op.formula, Float32(self.xp), named, attrs)
+            data = {
+                name: x.astype(np.float32) if format_of(x) else self.download(x)
+                for name, x in named.items()
+                if name not in scalars
+            }
+            attrs = {name: keywords[name] for name in op.attrs if name in keywords}
+            return Evaluation(op.formula, Float32(self.xp), data, attrs | scalars)
 
         def forward(*inputs: Any, **keywords: Any) -> dict[str, Any]:
             return {
-                name.removeprefix("out:"): value.astype(out.dtype) if format_of(value) else value
+                name.removeprefix("out:"): value.astype(out(name).dtype)
+                if format_of(value)
+                else value
                 for name, value in evaluated(inputs, keywords).outputs.items()
             }
 
         def backward(cotangent: Any, *inputs: Any, **keywords: Any) -> list[Any]:
             found = evaluated(inputs, keywords).gradients(cotangent.astype(np.float32))
-            floats = [x for x in inputs if format_of(x)]
+            floats = [x for x in inputs if not isinstance(x, float) and format_of(x)]
             return [g.astype(x.dtype) for g, x in zip(found.values(), floats, strict=True)]
 
         return forward, backward

@@ -21,7 +21,8 @@ class Value:
 
 
 class Graph:
-    INT32 = TensorProto.INT32
+    INT32, INT64 = TensorProto.INT32, TensorProto.INT64
+    type_of = staticmethod(helper.np_dtype_to_tensor_dtype)
 
     def __init__(self, fmt: Format) -> None:
         self.format = fmt
@@ -45,10 +46,17 @@ class Graph:
     def integers(self, values: Any) -> Value:
         return self.constant(np.array(values, np.int64, ndmin=1))
 
-    def node(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
-        name = f"value{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, [each.name for each in inputs], [name], **attrs))
-        return Value(name)
+    def node(self, kind: str, *inputs: Value | float, **attrs: Any) -> Value:
+        return self.several(1, kind, *inputs, **attrs)[0]
+
+    def several(
+        self, count: int, kind: str, *inputs: Value | float, **attrs: Any
+    ) -> tuple[Value, ...]:
+        """A node with `count` outputs. ONNX has no scalars, so a float becomes a constant."""
+        given = [(each if isinstance(each, Value) else self.scalar(each)).name for each in inputs]
+        names = [f"value{len(self.nodes)}_{number}" for number in range(count)]
+        self.nodes.append(helper.make_node(kind, given, names, **attrs))
+        return tuple(map(Value, names))
 
     def __getattr__(self, kind: str) -> "functools.partial[Value]":
         return functools.partial(self.node, kind)

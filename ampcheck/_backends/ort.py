@@ -73,12 +73,16 @@ class OnnxRuntime(Backend):
         return next(filter(None, found.groups()), "") if found else None
 
     def _run(self, build: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
-        dtypes = [attrs["dtype"]] if not inputs else map(_dtype, inputs)
+        tensors = [each for each in inputs if not isinstance(each, float)]
+        dtypes = map(_dtype, tensors)
         graph = Graph(next(SPELLINGS[each.name] for each in dtypes if each.name in SPELLINGS))
-        values = [graph.input(each.element_type(), tuple(each.shape())) for each in inputs]
-        built = build(graph, *values, **attrs)
+        values = [graph.input(each.element_type(), tuple(each.shape())) for each in tensors]
+        unused = iter(values)
+        built = build(
+            graph, *(x if isinstance(x, float) else next(unused) for x in inputs), **attrs
+        )
         session = self._session(graph, built if isinstance(built, tuple) else (built,))
-        feed = {value.name: tensor for value, tensor in zip(values, inputs, strict=True)}
+        feed = {value.name: tensor for value, tensor in zip(values, tensors, strict=True)}
         return session.run_with_ort_values(None, feed)
 
     def _session(self, graph: Graph, outputs: Any) -> Any:

@@ -85,6 +85,12 @@ _AUDIT = [
     click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases."),
     click.option("--seed", type=int, default=0, metavar="N", help="Seeds the inputs. Default: 0"),
     specs_dir,
+    click.option(
+        "--jobs",
+        type=click.IntRange(1, 256),
+        metavar="N",
+        help="Checks to run at once. Default: 1, or 2 for a long run.",
+    ),
     click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too."),
     click.option(
         "--json",

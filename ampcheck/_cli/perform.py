@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ampcheck._audit.crew import Crew, default_jobs
 from ampcheck._audit.outcome import BAD_USAGE, INTERRUPTED, Outcome, outcome_of
 from ampcheck._audit.plan import Check, Selection, plan
-from ampcheck._audit.runner import Auditor
 from ampcheck._cli.progress import progress_of
 from ampcheck._errors import InputError, printable
 from ampcheck._files import require_writable, write_whole
@@ -54,16 +54,16 @@ def audit(selection: Selection, checks: Sequence[Check]) -> tuple[Run, Outcome |
     cut_short = None
     # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Auditor(selection) as auditor:
+    with Crew(selection, selection.jobs or default_jobs(len(checks))) as crew:
         try:
             with progress_of(len(checks)) as advance:
-                for check in checks:
-                    results.extend(auditor.results(check))
-                    advance(f"{check.spec.op} {check.format.name}")
+                for found in crew.results(checks):
+                    results += found
+                    advance(f"{found[0].op} {found[0].dtype}")
         except KeyboardInterrupt:
             cut_short = Outcome(INTERRUPTED, "Interrupted: these are the results so far.")
         except InputError as error:
             cut_short = Outcome(BAD_USAGE, str(error))
         finally:
             signal.signal(signal.SIGTERM, previous)
-    return Run(auditor.environment(), results, complete=cut_short is None), cut_short
+    return Run(crew.environment(), results, complete=cut_short is None), cut_short

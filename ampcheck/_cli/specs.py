@@ -13,13 +13,17 @@ from ampcheck._errors import InputError, shown_path
 @options.names
 @options.specs_dir
 @options.max_elements
-def list_(names: tuple[str, ...], specs_dir: Path | None, max_elements: int) -> None:
+@click.option("--sets", is_flag=True, help="List the case sets that a spec can pull in.")
+def list_(names: tuple[str, ...], specs_dir: Path | None, max_elements: int, sets: bool) -> None:
     """List the specs, or the cases of those you name."""
-    from ampcheck._reports.listing import print_cases, print_specs
+    from ampcheck._reports.listing import print_cases, print_sets, print_specs
     from ampcheck._reports.text import make_console
     from ampcheck._spec.find import find_specs
     from ampcheck._spec.load import load_specs
 
+    if sets:
+        print_sets(make_console())
+        return
     specs = load_specs(find_specs(names, specs_dir), max_elements)
     (print_cases if names else print_specs)(make_console(), specs)
 
@@ -37,11 +41,10 @@ def validate(names: tuple[str, ...], specs_dir: Path | None, max_elements: int) 
     from ampcheck._reports.text import counted
 
     checks = plan(Selection(names, specs_dir=specs_dir, max_elements=max_elements))
-    for check in checks:
-        if check.spec.reference:
-            from ampcheck._audit.references import reference_for
+    if own := [check for check in checks if check.spec.reference]:
+        from ampcheck._audit.references import vet_all
 
-            reference_for(check)
+        vet_all(own)
     cases = {(check.spec.path, check.case.name) for check in checks}
     specs = {path for path, _ in cases}
     click.echo(f"Valid: {counted(len(specs), 'spec')}, {counted(len(cases), 'case')}.")

@@ -5,34 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import Array, Format, widen
-from ampcheck._judge.measure import Derived, distance, same
-from ampcheck._oracle.reference import Estimate, Reference
+from ampcheck._formats import FP16, Array
+from ampcheck._judge.measure import distance
+from ampcheck._judge.row import Row
+from ampcheck._oracle.reference import Reference
 from ampcheck._tensors import is_gradient
 
 # How many times the stepwise twin's L2 error a kernel may have.
 TWIN_MARGIN = 4
-
-
-@dataclass(frozen=True)
-class Row:
-    """The judged elements of one tensor, flat."""
-
-    reference: Reference
-    tensor: str
-    judged: Array  # a mask in the tensor's shape
-    got: Array
-
-    @property
-    def format(self) -> Format:
-        return self.reference.format_of(self.tensor)
-
-    def pick(self, values: Array) -> Array:
-        return widen(values[self.judged])
-
-    def budget_of(self, estimates: dict[str, Estimate]) -> Derived:
-        estimate = estimates[self.tensor]
-        return Derived(self.pick(estimate.value), self.pick(estimate.error), self.format)
 
 
 @dataclass(frozen=True)
@@ -49,7 +29,7 @@ def _nowhere(row: Row) -> Array:
 
 def _right_for(row: Row, other: Reference | None) -> Array:
     """Where the kernel is right for other inputs or attributes."""
-    if other is None:
+    if other is None or other.tight[row.tensor].value.shape != row.judged.shape:
         return _nowhere(row)
     right = row.budget_of(other.tight).used(row.got) <= 1
     if is_gradient(row.tensor):
@@ -59,8 +39,10 @@ def _right_for(row: Row, other: Reference | None) -> Array:
 
 def _flushed(row: Row, _: Array) -> Array:
     covered = _right_for(row, row.reference.with_flushed_inputs)
-    if row.format.is_subnormal(row.got).any():
-        return covered  # it does not flush its results, so their zeros have another cause
+    # fp16's subnormals are large enough to matter. A kernel that returns one does not flush them,
+    # so its zeros have another cause.
+    if row.format is FP16 and FP16.is_subnormal(row.got).any():
+        return covered
     for reference in filter(None, (row.reference, row.reference.with_flushed_inputs)):
         tight = row.budget_of(reference.tight)
         covered |= (row.got == 0) & (
@@ -79,9 +61,10 @@ def _fp32_overflow(row: Row, _: Array) -> Array:
     overflowed = row.reference.overflowed_in_fp32
     if overflowed is None:
         return _nowhere(row)
-    theirs = row.pick(overflowed[row.tensor])
-    alike = same(row.got, theirs) | ~(np.isfinite(row.got) | np.isfinite(theirs))
-    return np.asarray(alike & np.isfinite(row.budget_of(row.reference.tight).expected))
+    # Where the formula itself goes wrong, kernels go wrong each in their own way.
+    tight = row.budget_of(row.reference.tight)
+    spoiled = tight.used(row.pick(overflowed[row.tensor])) > 1
+    return np.asarray(spoiled & np.isfinite(tight.expected))
 
 
 def _sequential(row: Row, _: Array) -> Array:
@@ -94,10 +77,9 @@ def _stepwise(row: Row, pending: Array) -> Array:
     Worst cases add up, so the loose budget alone would admit garbage.
     """
     fine, loose = row.budget_of(row.reference.sequential), row.budget_of(row.reference.loose)
-    twin = row.pick(row.reference.twin[row.tensor])
+    twins = np.array([row.pick(twin[row.tensor]) for twin in row.reference.twins])
     # A twin that overflows excuses nothing.
-    twin_gap = np.where(np.isfinite(twin), distance(twin, fine.expected, row.format), 0)
-    twin_gap[~np.isfinite(twin_gap)] = 0
+    twin_gap = np.nan_to_num(np.abs(twins - fine.expected), nan=0, posinf=0).max(axis=0)
     unbounded = ~np.isfinite(loose.error)
     stand_in = TWIN_MARGIN * twin_gap[unbounded].max(initial=0)
     budget = np.fmax(np.where(unbounded, stand_in, loose.error), fine.budget(row.got))
@@ -114,11 +96,11 @@ def _stepwise(row: Row, pending: Array) -> Array:
     return np.asarray(within & (l2(gap) <= allowed))
 
 
+FLUSHED = Excuse("flushed_subnormals", "Subnormal values are treated as zero.", _flushed)
+SCALAR_ROUNDED = Excuse("scalar_rounded", "A Python scalar is rounded to 16 bits.", _scalar_rounded)
+OVERFLOW = Excuse("fp32_overflow", "The usual formula overflows even in fp32.", _fp32_overflow)
+SEQUENTIAL = Excuse("sequential_sum", "As inexact as one fp32 accumulator.", _sequential)
+STEPWISE = Excuse("stepwise_rounding", "As inexact as rounding after each step.", _stepwise)
+
 # Conventions come first, so that they are named and not lost in the loose budget.
-EXCUSES = (
-    Excuse("flushed_subnormals", "Subnormal values are treated as zero.", _flushed),
-    Excuse("scalar_rounded", "A Python scalar is rounded to 16 bits before use.", _scalar_rounded),
-    Excuse("fp32_overflow", "The usual formula overflows here even in fp32.", _fp32_overflow),
-    Excuse("sequential_sum", "As inexact as a long sum with one fp32 accumulator.", _sequential),
-    Excuse("stepwise_rounding", "As inexact as rounding to 16 bits after each step.", _stepwise),
-)
+EXCUSES = (FLUSHED, SCALAR_ROUNDED, OVERFLOW, SEQUENTIAL, STEPWISE)

@@ -66,6 +66,7 @@ class Stated:
     expected: Array
     tolerance: Tolerance
     format: Format
+    doubt: Array | float = 0.0  # the reference's own error
 
     def used(self, got: Array) -> Array:
         if self.tolerance == "exact":
@@ -74,6 +75,6 @@ class Stated:
         assert not isinstance(limit, str)
         finite = np.where(np.isfinite(self.expected), self.expected, 0)
         budget = (limit.ulp or 0) * self.format.ulp(finite)
-        budget = budget + (limit.atol or 0) + (limit.rtol or 0) * np.abs(finite)
+        budget = budget + self.doubt + (limit.atol or 0) + (limit.rtol or 0) * np.abs(finite)
         gap = distance(got, self.expected, self.format)
         return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), budget)

@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 
 from ampcheck._formats import Array, widen
-from ampcheck._judge.excuses import EXCUSES, Row
+from ampcheck._judge.exact import judge_exactly
+from ampcheck._judge.excuses import EXCUSES
 from ampcheck._judge.measure import Derived, Stated, distance
+from ampcheck._judge.row import Row, tally
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import BLIND, NOTHING_JUDGED, Element, Status, Verdict
+from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
 from ampcheck._spec.schema import Tolerance
 
 # A row that lets an error of this share through is blind.
@@ -30,7 +32,7 @@ def judge(got: Array, reference: Reference, tensor: str, tolerance: Tolerance = 
         return Verdict(Status.PASS, NOTHING_JUDGED, detail, judged=0, unjudged=got.size, blind=0)
     row = Row(reference, tensor, judged, widen(got[judged]))
     with np.errstate(all="ignore"):
-        verdict = _judge_floats(row, tolerance) if is_float else _judge_exactly(row)
+        verdict = _judge_floats(row, tolerance) if is_float else judge_exactly(row, got)
     return dataclasses.replace(verdict, judged=count, unjudged=got.size - count)
 
 
@@ -46,38 +48,12 @@ def _misfit(got: Array, reference: Reference, tensor: str) -> Verdict | None:
     return None
 
 
-def _element(row: Row, expected: Array, among: Array, badness: Array) -> Element:
-    at = int(np.argmax(np.where(among, badness, -1)))
-    index = np.unravel_index(np.flatnonzero(row.judged)[at], row.judged.shape)
-    return Element(tuple(map(int, index)), float(row.got[at]), float(expected[at]))
-
-
-def _judge_exactly(row: Row) -> Verdict:
-    expected = row.pick(row.reference.tight[row.tensor].value)
-    gap = np.abs(row.got - expected)
-    # A comparison of two values that rounding can swap has no wrong answer.
-    wrong = gap > row.pick(row.reference.tight[row.tensor].error)
-    figures = Verdict(Status.PASS, max_abs=float(gap.max()), budget_used=0.0, blind=0)
-    if not wrong.any():
-        return dataclasses.replace(figures, worst=_element(row, expected, ~wrong, gap))
-    status, reason, detail = Status.FAIL, "not_exact", "The result must be exact."
-    flushed = row.reference.with_flushed_inputs
-    if flushed and (row.got == row.pick(flushed.tight[row.tensor].value))[wrong].all():
-        status, reason, detail = Status.WARN, EXCUSES[0].reason, EXCUSES[0].detail
-    return dataclasses.replace(
-        figures,
-        status=status,
-        reason=reason,
-        detail=f"{detail}{_tally(wrong)}",
-        budget_used=np.inf,
-        worst=_element(row, expected, wrong, gap),
-    )
-
-
 def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
     tight = row.budget_of(row.reference.tight)
     expected, fmt = tight.expected, row.format
-    budget: Derived | Stated = tight if tolerance == "auto" else Stated(expected, tolerance, fmt)
+    budget: Derived | Stated = tight
+    if tolerance != "auto":
+        budget = Stated(expected, tolerance, fmt, tight.error if row.reference.approximate else 0.0)
     used = budget.used(row.got)
     outside = used > 1
     gap = distance(row.got, expected, fmt)
@@ -92,7 +68,7 @@ def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
             reason = BLIND
     elif isinstance(budget, Stated):
         status, reason, culprits = Status.FAIL, "over_tolerance", outside
-        detail = f"Beyond the spec's tolerance.{_tally(outside)}"
+        detail = f"Beyond the spec's tolerance.{tally(outside)}"
     else:
         status, reason, detail, culprits = _excused(row, tight, outside, used)
     return Verdict(
@@ -104,7 +80,7 @@ def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
         max_ulp=float((gap / fmt.ulp(expected)).max()),
         budget_used=float(used.max()),
         blind=int((zero_passes & nonzero).sum()),
-        worst=_element(row, expected, culprits, used),
+        worst=row.element(expected, culprits, used),
     )
 
 
@@ -128,11 +104,11 @@ def _excused(
     for excuse in EXCUSES:
         left = pending & ~excuse.covers(row, pending)
         if not left.any():
-            return Status.WARN, excuse.reason, f"{excuse.detail}{_tally(pending)}", pending
+            return Status.WARN, excuse.reason, f"{excuse.detail}{tally(pending)}", pending
         pending = left
     at = int(np.argmax(np.where(pending, used, -1)))
     reason, detail = _fault(row.got[at], float(row.format.nearest(tight.expected[at])), tight, at)
-    return Status.FAIL, reason, f"{detail}{_tally(pending)}", pending
+    return Status.FAIL, reason, f"{detail}{tally(pending)}", pending
 
 
 def _fault(got: float, rounded: float, tight: Derived, at: int) -> tuple[str, str]:
@@ -145,9 +121,3 @@ def _fault(got: float, rounded: float, tight: Derived, at: int) -> tuple[str, st
     if not tight.error.any():
         return "not_exact", "The result must be exact."
     return "over_budget", "More error than rounding explains."
-
-
-def _tally(marked: Array) -> str:
-    if marked.size == 1:
-        return ""
-    return f" ({int(marked.sum()):,} of {marked.size:,} elements)"

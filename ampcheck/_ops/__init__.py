@@ -1,6 +1,19 @@
 """The catalogue: each op is a formula in plain NumPy. Nothing here knows of the oracle."""
 
-from ampcheck._ops import creation, indexing, predicates, reductions
-from ampcheck._ops.registry import OPS, Op
+from ampcheck._ops import (  # noqa: F401  (each registers its ops)
+    activations,
+    binary,
+    contractions,
+    creation,
+    indexing,
+    losses,
+    normalisation,
+    ordering,
+    predicates,
+    reductions,
+    unary,
+    windows,
+)
+from ampcheck._ops.registry import OPS, Op, Variant
 
-__all__ = ["OPS", "Op", "creation", "indexing", "predicates", "reductions"]
+__all__ = ["OPS", "Op", "Variant"]

@@ -1,11 +1,11 @@
-"""Ops that make a tensor from attributes alone."""
+"""Ops that make a tensor from attributes alone, and the cast."""
 
 import math
 
 import numpy as np
 
 from ampcheck._formats import Shape
-from ampcheck._ops.registry import Tensor, op
+from ampcheck._ops.registry import Tensor, op, pointwise
 from ampcheck._ops.shapes import require
 
 
@@ -22,3 +22,33 @@ def linspace(*, start: float, stop: float, num: int) -> Tensor:
     # Of the two customary forms, this has more roundings than start + i * step, so it admits both.
     along = np.arange(num) / max(num - 1, 1)
     return start * (np.ones_like(start) - along) + stop * along
+
+
+def _powers(start: float, stop: float, num: int, base: float) -> Shape:
+    require(0 < base < math.inf, "base", "base must be positive")
+    return _spaced(start, stop, num)
+
+
+@op(_powers, differentiable=False)
+def logspace(*, start: float, stop: float, num: int, base: float = 10.0) -> Tensor:
+    """base to the powers of a linspace."""
+    return base ** linspace(start=start, stop=stop, num=num)
+
+
+def _stepped(start: float, stop: float, step: float) -> Shape:
+    require(step and math.isfinite(step), "step", "step must be finite and not 0")
+    require(0 <= (stop - start) / step < math.inf, "stop", "step must lead from start to stop")
+    return (math.ceil((stop - start) / step),)
+
+
+@op(_stepped, differentiable=False)
+def arange(*, start: float = 0.0, stop: float, step: float = 1.0) -> Tensor:
+    """start, start + step, and so on, short of stop."""
+    count = math.ceil((float(stop) - float(start)) / float(step))
+    return start + np.arange(count) * step
+
+
+@pointwise(told_dtype=True)
+def cast(x: Tensor) -> Tensor:
+    """Round an input of one `dtype` to the dtype under test, or to `out_dtype`."""
+    return x

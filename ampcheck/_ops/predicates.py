@@ -2,23 +2,23 @@
 
 import numpy as np
 
-from ampcheck._ops.registry import Tensor, op
-from ampcheck._ops.shapes import elementwise, reduction
+from ampcheck._ops.registry import Tensor, op, pointwise
+from ampcheck._ops.shapes import reduction
 
 
-@op(elementwise, differentiable=False)
+@pointwise(differentiable=False)
 def isnan(x: Tensor) -> Tensor:
     """Which elements are NaN."""
     return np.isnan(x)
 
 
-@op(elementwise, differentiable=False)
+@pointwise(differentiable=False)
 def isinf(x: Tensor) -> Tensor:
     """Which elements are infinite."""
     return np.isinf(x)
 
 
-@op(elementwise, differentiable=False)
+@pointwise(differentiable=False)
 def isfinite(x: Tensor) -> Tensor:
     """Which elements are neither NaN nor infinite."""
     return np.isfinite(x)

@@ -1,9 +1,12 @@
-"""Reductions over some or all axes."""
+"""Reductions over some or all axes, and scans along one."""
+
+from typing import Any
 
 import numpy as np
 
-from ampcheck._ops.registry import Axes, Tensor, op
-from ampcheck._ops.shapes import reduction
+from ampcheck._formats import Shape
+from ampcheck._ops.registry import Axes, Tensor, Variant, op
+from ampcheck._ops.shapes import Operand, along_axis, filled_reduction, reduction, require
 
 
 @op(reduction)
@@ -32,3 +35,88 @@ def std(
 ) -> Tensor:
     """Standard deviation."""
     return np.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+
+
+@op(reduction)
+def nansum(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Sum of all but the NaNs."""
+    return np.nansum(x, axis=axis, keepdims=keepdims)
+
+
+@op(reduction)
+def nanmean(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Mean of all but the NaNs."""
+    return np.nanmean(x, axis=axis, keepdims=keepdims)
+
+
+def _unreduced(reduced: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """A reduction's result, or its cotangent, shaped to broadcast against x."""
+    return reduced if keepdims or axis is None else np.expand_dims(reduced, axis)
+
+
+def _prod_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return _unreduced(g, x, **attrs) * (_unreduced(out, x, **attrs) / x)
+
+
+@op(reduction, variants=(Variant(backward=_prod_from_output),))
+def prod(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Product."""
+    return np.prod(x, axis=axis, keepdims=keepdims)
+
+
+def _logsumexp_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return _unreduced(g, x, **attrs) * np.exp(x - _unreduced(out, x, **attrs))
+
+
+@op(filled_reduction, variants=(Variant(backward=_logsumexp_from_output),))
+def logsumexp(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x)))."""
+    largest = np.max(x, axis=axis, keepdims=True)
+    shift = np.where(np.isfinite(largest), largest, 0.0)
+    result = np.log(np.sum(np.exp(x - shift), axis=axis, keepdims=True)) + shift
+    return result if keepdims else np.squeeze(result, axis)
+
+
+@op(filled_reduction, optional=("ord",))
+def vector_norm(
+    x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: int | float = 2
+) -> Tensor:
+    """The Euclidean norm, or that of order `ord`."""
+    return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+
+
+def _diagonal(x: Operand) -> Shape:
+    require(len(x.shape) == 2, x.name, f"{x.name} must be a matrix")
+    return ()
+
+
+@op(_diagonal)
+def trace(x: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    return np.trace(x)
+
+
+@op(along_axis)
+def cumsum(x: Tensor, *, axis: int = -1) -> Tensor:
+    """Running sum."""
+    return np.cumsum(x, axis=axis)
+
+
+def _from_the_end(terms: Tensor, axis: int) -> Tensor:
+    return np.flip(np.cumsum(np.flip(terms, axis), axis=axis), axis)
+
+
+def _cumprod_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return _from_the_end(g * out, axis) / x
+
+
+@op(along_axis, variants=(Variant(backward=_cumprod_from_output),))
+def cumprod(x: Tensor, *, axis: int = -1) -> Tensor:
+    """Running product."""
+    return np.cumprod(x, axis=axis)
+
+
+@op(along_axis)
+def logcumsumexp(x: Tensor, *, axis: int = -1) -> Tensor:
+    """Running logsumexp."""
+    return np.logaddexp.accumulate(x, axis=axis)

@@ -1,19 +1,31 @@
 """What an op is, and the table of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 from ampcheck._formats import Array, Shape
+from ampcheck._ops.shapes import elementwise
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 # Annotations for a formula's parameters. Inputs go by position, attributes by keyword.
 Tensor = Any
+TensorOrScalar = Annotated[Any, "scalar"]
 Index = Annotated[Array, "int64"]
+Mask = Annotated[Array, "bool"]
 Axes = int | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another customary algorithm. Rounding its steps to 16 bits is a `warn` too."""
+
+    formula: Callable[..., Any] | None = None
+    # (cotangent, saved output, *inputs, **attrs) -> the gradients, in place of autodiff
+    backward: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -23,11 +35,27 @@ class Op:
     formula: Callable[..., Any]
     # (operands, **attrs) -> the result's shape. Raises Misfit.
     shape: Callable[..., Shape] | None = None
+    # The same for the formula's largest intermediate, where that can dwarf inputs and result.
+    scratch: Callable[..., Shape] | None = None
     # A form that is right where the customary one is wrong even in float64. It gives values only.
     exact: Callable[..., Any] | None = None
+    variants: tuple[Variant, ...] = ()
     differentiable: bool = True
+    # Each result is known to depend on the operands at one position only.
+    pointwise: bool = False
     # Whether a NaN from inputs that hold none is the op's value, not an accident of the formula.
     defines_nan: bool = True
+    defines_inf: bool = True  # the same for inf, which may be an overflow of float64
+    outputs: tuple[str, ...] = ("out",)
+    # Attributes that a kernel gets only when a case sets them, so that older kernels keep working.
+    optional: tuple[str, ...] = ()
+    # The kernel is told the result's `dtype` and `device`, as an op without inputs always is.
+    told_dtype: bool = False
+    # For ops that choose among elements: (*inputs, **attrs) -> per float input, a number for each
+    # element. Equal values with the same number are tied, and may share their gradient freely.
+    rivals: Callable[..., Sequence[Array] | None] | None = None
+    # For index outputs: (indices, *inputs, **attrs) -> (the values they select, which are valid).
+    picks: Callable[..., tuple[Array, Array]] | None = None
 
     @cached_property
     def inputs(self) -> dict[str, inspect.Parameter]:
@@ -47,6 +75,12 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+
+def pointwise(
+    shape: Callable[..., Shape] = elementwise, **traits: Any
+) -> Callable[[Formula], Formula]:
+    return op(shape, pointwise=True, **traits)
 
 
 def op(shape: Callable[..., Shape], **traits: Any) -> Callable[[Formula], Formula]:

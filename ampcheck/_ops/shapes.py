@@ -66,3 +66,32 @@ def reduction(
     if keepdims:
         return tuple(1 if each in axes else size for each, size in enumerate(x.shape))
     return tuple(size for each, size in enumerate(x.shape) if each not in axes)
+
+
+def filled_reduction(x: Operand, axis: int | Iterable[int] | None = None, **attrs: Any) -> Shape:
+    """A reduction that has no value for no elements."""
+    filled = all(x.shape[each] for each in axes_of(x, axis))
+    require(filled, x.name, f"{x.name} is empty along a reduced axis, where this op has no value")
+    return reduction(x, axis, **attrs)
+
+
+def along_axis(x: Operand, axis: int, **_: Any) -> Shape:
+    axis_of(x, axis)
+    return x.shape
+
+
+def per_channel(x: Operand, *parameters: Operand, **_: Any) -> Shape:
+    require(len(x.shape) > 1, x.name, f"{x.name} must be [batch, channels, ...]")
+    for parameter in parameters:
+        shaped(parameter, x.shape[1:2])
+    return x.shape
+
+
+def shaped(x: Operand, shape: Shape) -> None:
+    message = f"{x.name} must have the shape {list(shape)}, not {list(x.shape)}"
+    require(x.shape == shape, x.name, message)
+
+
+def ranked(x: Operand, rank: int) -> None:
+    axes = "one axis" if rank == 1 else f"{rank} axes"
+    require(len(x.shape) == rank, x.name, f"{x.name} must have {axes}, not {len(x.shape)}")

@@ -1,7 +1,7 @@
 """float64 arithmetic that carries a running error bound beside each value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,14 @@ class Bounded:
         return self.value.dtype
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bounds:
     """Bounds the error of a kernel that computes in fp32, or does worse in the ways named."""
 
     stored: Format | None = None  # each step's result is rounded to this format
     sequential: bool = False  # sums may use a single fp32 accumulator
+    breaks_ties: bool = False  # tied gradients are shared out just as `builtin` does
+    met_a_tie: bool = field(default=False, init=False)
 
     def constant(self, values: Array) -> Bounded:
         if values.dtype.kind != "f":
@@ -51,10 +53,12 @@ class Bounds:
         values = [operand.value for operand in operands]
         errors = [_flushable(operand) if step.roundings else operand.error for operand in operands]
         parts = []
-        if step.interval:
+        if step.interval and not (step.shares_a_tie and self.breaks_ties):
             centre, radius = step.interval(*values)
             result = np.asarray(centre, np.float64)
-            parts += [radius] if np.any(radius) else []
+            if np.any(radius):
+                parts.append(radius)
+                self.met_a_tie |= step.shares_a_tie
         else:
             result = np.asarray(step.compute(np, *values))
         if result.dtype.kind == "f":
@@ -70,7 +74,8 @@ class Bounds:
 
     def _own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
         magnitude = np.abs(result)
-        error = step.fp32_roundings * _rounding(magnitude, FP32)
+        scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
+        error = step.fp32_roundings * _rounding(scale, FP32)
         if self.stored not in (None, FP32):
             assert self.stored
             error = error + step.roundings * _rounding(magnitude, self.stored)

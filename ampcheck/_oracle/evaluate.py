@@ -9,7 +9,7 @@ from ampcheck._oracle import rules  # noqa: F401  (fills the table of handlers)
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.backward import gradients
 from ampcheck._oracle.substitutes import tracing_in
-from ampcheck._oracle.traced import Node, Traced, constant
+from ampcheck._oracle.traced import Node, Traced, constant, scalar
 from ampcheck._tensors import gradient_name, named_outputs
 
 
@@ -22,28 +22,33 @@ class Evaluation:
         arithmetic: Arithmetic,
         inputs: Mapping[str, Any],
         attrs: Mapping[str, Any],
+        backward: Callable[..., Any] | None = None,
     ) -> None:
-        self._arithmetic = arithmetic
+        self._arithmetic, self._backward = arithmetic, backward
+        self._inputs, self._attrs = inputs, attrs
         self._leaves = {
             name: Node(data, differentiable=True)
             for name, data in inputs.items()
             if data.dtype.kind == "f"
         }
-        arguments = [
-            Traced(arithmetic, self._leaves[name]) if name in self._leaves else data.copy()
-            for name, data in inputs.items()
-        ]
-        # Kernels compute with float attributes too, and linspace has nothing else to trace.
-        keywords = {
-            name: constant(arithmetic, value) if isinstance(value, float) else value
-            for name, value in attrs.items()
-        }
         with np.errstate(all="ignore"), tracing_in(arithmetic):
-            returned = named_outputs(formula(*arguments, **keywords))
+            returned = named_outputs(formula(**self._arguments()))
             self._outputs = {
                 name: value if isinstance(value, Traced) else constant(arithmetic, value)
                 for name, value in returned.items()
             }
+
+    def _arguments(self) -> dict[str, Any]:
+        """Fresh ones each time, because a formula may write to its arguments."""
+        inputs = {
+            name: Traced(self._arithmetic, self._leaves[name]) if name in self._leaves else x.copy()
+            for name, x in self._inputs.items()
+        }
+        # Kernels compute with float attributes too, and linspace has nothing else to trace.
+        return inputs | {
+            name: scalar(self._arithmetic, value) if isinstance(value, float) else value
+            for name, value in self._attrs.items()
+        }
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -55,9 +60,12 @@ class Evaluation:
 
     def gradients(self, cotangent: Any) -> dict[str, Any]:
         """The gradient of the first output with respect to each float input."""
-        seed = Traced(self._arithmetic, Node(cotangent))
+        seed, out = Traced(self._arithmetic, Node(cotangent)), self._outputs["out"]
         with np.errstate(all="ignore"):
-            found = gradients(self._outputs["out"], seed, list(self._leaves.values()))
+            if self._backward:
+                found = list(named_outputs(self._backward(seed, out, **self._arguments())).values())
+            else:
+                found = gradients(out, seed, list(self._leaves.values()))
         return {
             gradient_name(name): gradient.node.data
             for name, gradient in zip(self._leaves, found, strict=True)

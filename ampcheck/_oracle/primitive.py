@@ -65,6 +65,8 @@ class Primitive:
     roundings: int = 1
     # A library function is less accurate in fp32 than one correct rounding.
     fp32_roundings: int = 1
+    # Near its zeros, a function that sums terms of this size is only as accurate as they are.
+    fp32_scale: float = 0.0
     domain: tuple[float, float] | None = None
     # Accumulations only: terms per result, and (*operands) -> a one-accumulator fp32 sum's error.
     terms: int | Array | None = None
@@ -74,3 +76,5 @@ class Primitive:
     selects: bool = False
     # What stands for `compute` when errors are bounded: (*operands) -> (value, error).
     interval: Callable[..., tuple[Any, Any]] | None = None
+    # The interval is one element's share of a tie, so the shares together must add up.
+    shares_a_tie: bool = False

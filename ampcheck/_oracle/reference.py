@@ -3,17 +3,19 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ampcheck._formats import Array, Format, Shape, format_of, widen
-from ampcheck._ops import Op
+from ampcheck._ops import Op, Variant
 from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
 from ampcheck._oracle.bounds import Bounded, Bounds
 from ampcheck._oracle.evaluate import Evaluation
+from ampcheck._oracle.lazy import lazy
 from ampcheck._tensors import gradient_name
+
+_THE_FORMULA = Variant()
 
 
 @dataclass(frozen=True)
@@ -30,41 +32,56 @@ class Reference:
     inputs: Mapping[str, Array]  # already rounded: the kernel gets these very bits
     attrs: Mapping[str, Any]
     format: Format
-    out_format: Format
+    out_formats: Mapping[str, Format]  # where an output is not in `format`
     draw_cotangent: Callable[[Shape], Array]
 
-    @cached_property
+    # Whether `tight` holds the error of the reference itself, which a stated tolerance must admit.
+    approximate: ClassVar[bool] = False
+
+    @lazy
     def tight(self) -> dict[str, Estimate]:
         """Every output and gradient, with the error of a kernel that computes in fp32."""
-        return self._estimates(Bounds())
+        return self._estimates(self._tight_bounds)
 
-    @cached_property
+    @lazy
+    def _tight_bounds(self) -> Bounds:
+        return Bounds()
+
+    @lazy
     def sequential(self) -> dict[str, Estimate]:
         return self._estimates(Bounds(sequential=True))
 
-    @cached_property
+    @lazy
     def loose(self) -> dict[str, Estimate]:
-        return self._estimates(Bounds(self.format, sequential=True))
+        """The widest bound among the op's customary algorithms, each rounded after every step."""
+        bounds = Bounds(self.format, sequential=True)
+        widest = self._estimates(bounds)
+        for variant in self.op.variants:
+            for name, other in self._traced(variant, bounds).items():
+                widest[name] = Estimate(
+                    widest[name].value, np.fmax(widest[name].error, other.error)
+                )
+        return widest
 
-    @cached_property
-    def twin(self) -> dict[str, Array]:
-        return self.run(Stepwise(self.format))
+    @lazy
+    def twins(self) -> list[dict[str, Array]]:
+        return [self.run(Stepwise(self.format), each) for each in (_THE_FORMULA, *self.op.variants)]
 
-    @cached_property
+    @lazy
     def overflowed_in_fp32(self) -> dict[str, Array] | None:
         """The formula's results in fp32, if any step of it overflows there."""
         watch = OverflowWatch()
         tensors = self.run(watch)
         return tensors if watch.overflowed else None
 
-    @cached_property
+    @lazy
     def with_flushed_inputs(self) -> "Reference | None":
         inputs = {name: _flushed(array) for name, array in self.inputs.items()}
         if all(inputs[name] is array for name, array in self.inputs.items()):
             return None
         return dataclasses.replace(self, inputs=inputs)
 
-    @cached_property
+    @lazy
     def with_rounded_scalars(self) -> "Reference | None":
         attrs = {
             name: float(self.format.nearest(value)) if isinstance(value, float) else value
@@ -78,48 +95,75 @@ class Reference:
         )
         return None if lost or attrs == self.attrs else dataclasses.replace(self, attrs=attrs)
 
-    @cached_property
+    @lazy
     def cotangent(self) -> Array:
         return self.draw_cotangent(self.tight["out"].value.shape)
 
     def format_of(self, tensor: str) -> Format:
         """A gradient has its input's format."""
         formats = {gradient_name(name): format_of(array) for name, array in self.inputs.items()}
-        return formats.get(tensor) or self.out_format
+        return formats.get(tensor) or self.out_formats.get(tensor, self.format)
 
     def defined(self, tensor: str) -> Array:
-        """Where the tensor has a true value to compare with."""
+        """Where the tensor has one true value to compare with."""
         value = self.tight[tensor].value
-        for name, array in self.inputs.items():
+        for name, array in self.wide_inputs.items():
             if tensor == gradient_name(name):
-                return np.asarray(np.isfinite(value) & np.isfinite(widen(array)))
-        if self.op.defines_nan or not np.isnan(value).any():
-            return np.ones(value.shape, bool)
-        # A NaN that comes from no NaN input may be an accident of how the formula is written.
-        return ~(np.isnan(value) & np.isnan(self._without_nan_inputs[tensor]))
+                return np.asarray(np.isfinite(value) & np.isfinite(array) & ~self.tied(tensor))
+        # A NaN or inf that comes from no such input may be an accident of how the formula is written.
+        defined = np.ones(value.shape, bool)
+        for trusted, is_odd in ((self.op.defines_nan, np.isnan), (self.op.defines_inf, np.isinf)):
+            if not trusted and is_odd(value).any():
+                tamed = {
+                    name: np.where(is_odd(x), 1.0, x) if x.dtype.kind == "f" else x
+                    for name, x in self.wide_inputs.items()
+                }
+                defined &= ~(is_odd(value) & is_odd(self.outputs_for(tamed)[tensor]))
+        return defined
 
-    @cached_property
-    def _without_nan_inputs(self) -> dict[str, Array]:
-        inputs = {
-            name: np.where(np.isnan(array), 1.0, array) if array.dtype.kind == "f" else array
-            for name, array in self.wide_inputs.items()
-        }
-        return self.outputs_for(inputs)
+    def tied(self, tensor: str) -> Array:
+        """Where a gradient depends on how a tie is shared out, which no one element can show."""
+        estimate = self.tight[tensor]
+        if not self._tight_bounds.met_a_tie:
+            return np.zeros(estimate.value.shape, bool)
+        untied = self._with_ties_broken[tensor].error
+        return np.asarray(estimate.error > 2 * untied + self.format.ulp(estimate.value))
+
+    @lazy
+    def _with_ties_broken(self) -> dict[str, Estimate]:
+        return self._estimates(Bounds(breaks_ties=True))
 
     def outputs_for(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = self._bounded(self.op.exact or self.op.formula, Bounds(), inputs).outputs
+        outputs = self._bounded(Variant(self.op.exact), Bounds(), inputs).outputs
         return {name: bounded.value for name, bounded in outputs.items()}
 
-    @cached_property
+    @lazy
     def wide_inputs(self) -> dict[str, Array]:
         return {name: widen(x) if format_of(x) else x for name, x in self.inputs.items()}
 
-    def _bounded(self, formula: Any, bounds: Bounds, inputs: Mapping[str, Array]) -> Evaluation:
+    def evaluation(self, arithmetic: Float32, variant: Variant = _THE_FORMULA) -> Evaluation:
+        inputs = {
+            name: arithmetic.constant(x) if x.dtype.kind == "f" else x
+            for name, x in self.wide_inputs.items()
+        }
+        formula = variant.formula or self.op.formula
+        return Evaluation(formula, arithmetic, inputs, self.attrs, variant.backward)
+
+    def run(self, arithmetic: Float32, variant: Variant = _THE_FORMULA) -> dict[str, Array]:
+        """The formula really run, with its results rounded to their formats."""
+        run = self.evaluation(arithmetic, variant)
+        tensors = run.outputs
+        if self.op.differentiable and run.differentiable:
+            tensors |= run.gradients(arithmetic.constant(widen(self.cotangent)))
+        return {name: self.format_of(name).nearest(values) for name, values in tensors.items()}
+
+    def _bounded(self, variant: Variant, bounds: Bounds, inputs: Mapping[str, Array]) -> Evaluation:
         data = {name: Bounded(x) if x.dtype.kind == "f" else x for name, x in inputs.items()}
-        return Evaluation(formula, bounds, data, self.attrs)
+        formula = variant.formula or self.op.formula
+        return Evaluation(formula, bounds, data, self.attrs, variant.backward)
 
     def _estimates(self, bounds: Bounds) -> dict[str, Estimate]:
-        modelled = self._traced(self.op.formula, bounds)
+        modelled = self._traced(_THE_FORMULA, bounds)
         if self.op.exact is None:
             return modelled
         # The customary formula sets the budgets, so that a finer reference does not shrink them.
@@ -128,17 +172,17 @@ class Reference:
                 exact.value,
                 np.where(np.isfinite(modelled[name].value), modelled[name].error, exact.error),
             )
-            for name, exact in self._traced(self.op.exact, bounds).items()
+            for name, exact in self._traced(Variant(self.op.exact), bounds).items()
         }
 
-    def _traced(self, formula: Any, bounds: Bounds) -> dict[str, Estimate]:
-        run = self._bounded(formula, bounds, self.wide_inputs)
+    def _traced(self, variant: Variant, bounds: Bounds) -> dict[str, Estimate]:
+        run = self._bounded(variant, bounds, self.wide_inputs)
         tensors = run.outputs
-        if run.differentiable:
+        if self.op.differentiable and run.differentiable:
             out = tensors["out"].value
             # Nothing has a slope where its result is NaN or has left the format. The NaN spreads
             # to just the gradient elements that depend on such a result.
-            alive = np.isfinite(self.out_format.nearest(out))
+            alive = np.isfinite(self.format_of("out").nearest(out))
             cotangent = np.where(alive, widen(self.draw_cotangent(out.shape)), np.nan)
             tensors |= run.gradients(Bounded(cotangent))
         return {
@@ -147,15 +191,6 @@ class Reference:
             )
             for name, each in tensors.items()
         }
-
-    def run(self, arithmetic: Float32) -> dict[str, Array]:
-        """The formula really run, with its results rounded to their formats."""
-        inputs = {name: arithmetic.constant(x) for name, x in self.wide_inputs.items()}
-        run = Evaluation(self.op.formula, arithmetic, inputs, self.attrs)
-        tensors = run.outputs
-        if run.differentiable:
-            tensors |= run.gradients(arithmetic.constant(widen(self.cotangent)))
-        return {name: self.format_of(name).nearest(values) for name, values in tensors.items()}
 
 
 def _flushed(array: Array) -> Array:

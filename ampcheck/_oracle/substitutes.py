@@ -59,6 +59,8 @@ class _Module:
 def _substitute(value: Any) -> Any:
     if isinstance(value, ModuleType):
         return _Module(value) if value.__name__ in ("numpy", "scipy", "scipy.special") else value
+    if isinstance(value, np.ufunc):
+        return functools.partial(_magnifying, value) if value.__name__ in _MAGNIFYING else value
     if callable(value) and str(getattr(value, "__module__", "")).startswith(("numpy", "scipy")):
         route = _ROUTES.get(getattr(value, "__name__", ""))
         return functools.partial(route, value) if route else value
@@ -87,11 +89,20 @@ def _allocated(original: Any, *args: Any, **kwargs: Any) -> Any:
     return constant(arithmetic, array) if arithmetic and array.dtype.kind == "f" else array
 
 
+def _magnifying(original: Any, x: Any, **options: Any) -> Any:
+    """A kernel builds its tables in fp32, and these functions magnify their argument's rounding."""
+    arithmetic = _ARITHMETIC.get()
+    if arithmetic and isinstance(x, np.ndarray) and x.dtype.kind == "f" and not options:
+        x = constant(arithmetic, x)
+    return original(x, **options)
+
+
 def _handled(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     function = functools.partial(call, original.__name__) if isinstance(x, Traced) else original
     return function(x, *args, **kwargs)
 
 
+_MAGNIFYING = ("sin", "cos", "tan", "exp")
 _ROUTES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("array", "asarray", "asanyarray", "ascontiguousarray"), _converted),
     **dict.fromkeys(("zeros", "ones", "empty", "full"), _allocated),

@@ -46,6 +46,7 @@ class Node:
     differentiable: bool = False
     step: Primitive | None = None
     operands: tuple["Node", ...] = ()
+    literal: float | None = None  # a float attribute, before any arithmetic rounded it
     serial: int = field(default_factory=_serial_numbers.__next__)
 
 
@@ -118,7 +119,7 @@ class Traced(NDArrayOperatorsMixin):
         return int(concrete(self).__index__())
 
     def __float__(self) -> float:
-        return float(self.__array__())
+        return float(self.__array__()) if self.node.literal is None else self.node.literal
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.node.differentiable:
@@ -161,6 +162,10 @@ def concrete(value: Any) -> Any:
 
 def constant(arithmetic: Arithmetic, values: Any) -> Traced:
     return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values))))
+
+
+def scalar(arithmetic: Arithmetic, value: float) -> Traced:
+    return Traced(arithmetic, Node(arithmetic.constant(np.asarray(value)), literal=value))
 
 
 def detached(x: Any) -> Traced:

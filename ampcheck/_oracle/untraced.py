@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from ampcheck._formats import Array, widen
+from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._tensors import gradient_name, named_outputs
 
@@ -16,24 +16,26 @@ DIFFERENCED_ELEMENTS = 4096
 
 @dataclass(frozen=True)
 class UntracedReference(Reference):
+    approximate = True
+
     with_gradients: bool = False
 
-    @cached_property
+    @lazy
     def tight(self) -> dict[str, Estimate]:
-        tensors = self.outputs_for(self.wide_inputs)
-        out = tensors["out"]
+        outputs = self.outputs_for(self.wide_inputs)
+        tensors = {name: Estimate(value, np.zeros(value.shape)) for name, value in outputs.items()}
         for name, x in self.wide_inputs.items():
-            wanted = self.with_gradients and x.dtype.kind == out.dtype.kind == "f"
+            wanted = self.with_gradients and x.dtype.kind == outputs["out"].dtype.kind == "f"
             if wanted and x.size <= DIFFERENCED_ELEMENTS:
-                tensors[gradient_name(name)] = self._differenced(name, out)
-        return {name: Estimate(value, np.zeros(value.shape)) for name, value in tensors.items()}
+                tensors[gradient_name(name)] = self._differenced(name, outputs["out"])
+        return tensors
 
     def outputs_for(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         with np.errstate(all="ignore"):
-            returned = self.op.formula(*(x.copy() for x in inputs.values()), **self.attrs)
+            returned = self.op.formula(**{k: x.copy() for k, x in inputs.items()}, **self.attrs)
         return {name: np.asarray(value) for name, value in named_outputs(returned).items()}
 
-    def _differenced(self, name: str, out: Array) -> Array:
+    def _differenced(self, name: str, out: Array) -> Estimate:
         x, cotangent = self.wide_inputs[name], widen(self.draw_cotangent(out.shape))
 
         def slope(index: tuple[int, ...], step: float) -> float:
@@ -42,12 +44,14 @@ class UntracedReference(Reference):
             change = self.outputs_for({**self.wide_inputs, name: moved})["out"] - out
             return float(np.sum(cotangent * change) / step)
 
-        gradient = np.empty(x.shape)
         with np.errstate(all="ignore"):
-            for index in np.ndindex(x.shape):
-                step = 2.0**-20 * max(abs(float(x[index])), 2.0**-6)
-                right, left = slope(index, step), slope(index, -step)
-                # The two sides disagree at a kink, which has no one slope to compare with.
-                smooth = abs(right - left) <= 0.01 * (abs(right) + abs(left)) + 1e-6
-                gradient[index] = (right + left) / 2 if smooth else np.nan
-        return gradient
+            steps = 2.0**-20 * np.maximum(np.abs(x), 2.0**-6)
+            right, left = (
+                np.reshape([slope(at, side * steps[at]) for at in np.ndindex(x.shape)], x.shape)
+                for side in (1, -1)
+            )
+            # float64's own rounding of the outputs, which dividing by the step magnifies.
+            noise = 2.0**-50 * np.linalg.norm(np.nan_to_num(cotangent * out).ravel()) / steps
+            # The two sides disagree at a kink, which has no one slope to compare with.
+            smooth = np.abs(right - left) <= 0.01 * (np.abs(right) + np.abs(left)) + 1e-6
+            return Estimate(np.where(smooth, (right + left) / 2, np.nan), noise)

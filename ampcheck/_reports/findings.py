@@ -8,12 +8,21 @@ from rich.text import Text
 
 from ampcheck._errors import printable
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import counted, grouped, label, plain, print_wrapped, styled
+from ampcheck._reports.text import (
+    counted,
+    grouped,
+    is_qualified,
+    label,
+    plain,
+    print_wrapped,
+    styled,
+)
 from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, worst_of
 from ampcheck._tensors import is_gradient
 
 _FINDINGS = (Status.WARN, Status.FAIL, Status.ERROR)
 _PASS_NOTES = {
+    "": "Some elements have no defined value, such as a gradient at NaN, and were not judged.",
     BLIND: "Passed, but all zeros or a 5% error would pass too.",
     NOTHING_JUDGED: "Empty, or without a defined value: only shape and dtype were checked.",
 }
@@ -53,7 +62,7 @@ def _print_finding(console: Console, result: Result, others: int) -> None:
 def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
     """What was not checked, then what was checked less than it seems: each cause once."""
     gaps = [r for r in results if r.verdict.status in (Status.SKIPPED, Status.UNSUPPORTED)]
-    notes = [r for r in results if r.verdict.status is Status.PASS and r.verdict.reason]
+    notes = [r for r in results if is_qualified(r.verdict)]
     if not gaps and not notes:
         return
     console.print("Diagnostics", style="bold")
@@ -68,7 +77,7 @@ def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
 
 def _print_diagnostic(console: Console, group: Sequence[Result], scope: str) -> None:
     verdict = min((result.verdict for result in group), key=lambda each: len(each.caveats))
-    heading = f" {scope} ({counted(len(group), 'result')}, {verdict.reason})"
+    heading = f" {scope} ({counted(len(group), 'result')}, {verdict.reason or 'partly judged'})"
     console.print(styled(verdict) + plain(heading))
     print_wrapped(console, _PASS_NOTES.get(verdict.reason or "", verdict.detail or ""))
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from ampcheck._errors import shown_path
-from ampcheck._reports.text import new_table, plain
+from ampcheck._reports.text import new_table, plain, print_wrapped
 from ampcheck._spec.cases import Spec, Tensor
 from ampcheck._spec.find import is_bundled
+from ampcheck._spec.sets import case_sets, members
 
 
 def print_specs(console: Console, specs: Sequence[Spec]) -> None:
@@ -25,7 +26,8 @@ def print_cases(console: Console, specs: Sequence[Spec]) -> None:
         table = new_table("case", "inputs", "attributes")
         for case in spec.cases:
             inputs = [f"{name} {_described(tensor)}" for name, tensor in case.inputs.items()]
-            changed = {k: v for k, v in case.attrs.items() if v != case.op.attrs[k].default}
+            defaults = {key: parameter.default for key, parameter in case.op.attrs.items()}
+            changed = {k: v for k, v in case.attrs.items() if k not in defaults or v != defaults[k]}
             attrs = [f"{key}={value}" for key, value in changed.items()]
             table.add_row(plain(case.name), plain("\n".join(inputs)), plain(" ".join(attrs)))
         console.print(table)
@@ -36,3 +38,11 @@ def _described(tensor: Tensor) -> str:
     layout = None if tensor.layout == "contiguous" else tensor.layout
     words = [str(list(tensor.shape)), tensor.dtype, tensor.values.source, layout]
     return " ".join(filter(None, words))
+
+
+def print_sets(console: Console) -> None:
+    for name, each in case_sets().items():
+        console.print(name, style="bold")
+        print_wrapped(console, each.about)
+        parts = ", ".join(each.sets or members([name]))
+        print_wrapped(console, f"{'Sets' if each.sets else 'Cases'}: {parts}")

@@ -9,6 +9,7 @@ from rich.text import Text
 from ampcheck._reports.text import (
     fixed,
     grouped,
+    is_qualified,
     label,
     new_table,
     percent,
@@ -19,6 +20,7 @@ from ampcheck._reports.text import (
 from ampcheck._results import Result, Status
 from ampcheck._tensors import is_gradient
 
+_EXHAUSTIVE_MARK = " [all]"
 _BACKENDS_PER_TABLE = 3  # what fits 80 columns
 
 
@@ -36,6 +38,10 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
         for start in range(0, len(backends), _BACKENDS_PER_TABLE):
             table = _side_by_side(group, backends[start : start + _BACKENDS_PER_TABLE])
             _print(console, f"{op}, {dtype}, on {place}: max ULPs (out, grad) and verdict", table)
+    if any(result.coverage == "exhaustive" and result.verdict.measured for result in shown):
+        console.print(
+            f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input value. The rest is sampled.\n"
+        )
 
 
 def is_about_the_op(result: Result) -> bool:
@@ -58,7 +64,7 @@ def _in_full(results: Sequence[Result]) -> Table:
     for case, rows in grouped(results, lambda r: r.case).items():
         outputs, gradients = _split(rows)
         table.add_row(
-            plain(case),
+            _name(case, rows),
             scientific(_most(outputs, "max_abs")),
             scientific(_most(outputs, "max_rel")),
             fixed(_most(outputs, "max_ulp")),
@@ -79,8 +85,12 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
                 "" if ulps == [None, None] else "".join(f"{_brief(each):>4} " for each in ulps)
             )
             cells.append(Text(figures) + _verdict(own) if own else Text("-"))
-        table.add_row(plain(case), *cells)
+        table.add_row(_name(case, rows), *cells)
     return table
+
+
+def _name(case: str, rows: Sequence[Result]) -> Text:
+    return plain(case) + Text(_EXHAUSTIVE_MARK if rows[0].coverage == "exhaustive" else "", "bold")
 
 
 def _brief(ulps: float | None) -> str:
@@ -101,7 +111,7 @@ def _most(rows: Sequence[Result], figure: str) -> float | None:
 
 def _verdict(rows: Sequence[Result]) -> Text:
     """The worst verdict, marked `grad` if the outputs do not share it."""
-    worst = max(rows, key=lambda r: (r.verdict.status.severity, r.verdict.reason is not None))
+    worst = max(rows, key=lambda r: (r.verdict.status.severity, is_qualified(r.verdict)))
     word = label(worst.verdict)
     if not is_gradient(worst.tensor):
         return styled(worst.verdict)

@@ -67,15 +67,18 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key
     return groups
 
 
+def is_qualified(verdict: Verdict) -> bool:
+    return verdict.status is Status.PASS and bool(verdict.reason or verdict.unjudged)
+
+
 def label(verdict: Verdict) -> str:
-    if verdict.status is Status.PASS and verdict.reason:
-        return _PASS_LABELS.get(verdict.reason, "pass*")
+    if is_qualified(verdict):
+        return _PASS_LABELS.get(verdict.reason or "", "pass*")
     return verdict.status.value
 
 
 def styled(verdict: Verdict, text: str | None = None) -> Text:
-    qualified = verdict.status is Status.PASS and verdict.reason
-    return Text(text or label(verdict), "blue" if qualified else STYLES[verdict.status])
+    return Text(text or label(verdict), "blue" if is_qualified(verdict) else STYLES[verdict.status])
 
 
 def scientific(value: float | None) -> str:

@@ -34,7 +34,9 @@ def variants(
         choices[key] = [(text, (*at, "sweep", key, index)) for index, text in enumerate(texts)]
     for key, options in choices.items():
         choices[key] = [(_value(op, key, text, document, where), where) for text, where in options]
-    defaults = {key: parameter.default for key, parameter in op.attrs.items()}
+    defaults = {
+        key: parameter.default for key, parameter in op.attrs.items() if key not in op.optional
+    }
     for key, default in defaults.items():
         if default is inspect.Parameter.empty and key not in choices:
             raise document.error((*at, "attrs"), f"{op.name} needs the attribute {key!r}")
@@ -42,7 +44,7 @@ def variants(
         chosen = dict(zip(choices, combination, strict=True))
         attrs = defaults | {key: value for key, (value, _) in chosen.items()}
         label = ",".join(f"{key}={_label(attrs[key])}" for key in entry.sweep)
-        name = f"{entry.name}:{label}" if label else entry.name
+        name = f"{entry.name}:{label}" if label else str(entry.name)
         yield name, attrs, {key: where for key, (_, where) in chosen.items()}
 
 

@@ -22,15 +22,15 @@ class Tensor:
 @dataclass(frozen=True)
 class Case:
     name: str
-    group: str  # the name in the file, which the cases of one sweep share
+    group: str  # the name in the file, which the cases of one sweep or template share
     line: int
     op: Op
     inputs: dict[str, Tensor]  # in the op's order
-    attrs: dict[str, Any]  # with defaults filled in
+    attrs: dict[str, Any]  # with defaults filled in, and the inputs that are Python scalars
     cotangent: Values
     tolerances: tuple[Tolerances, ...]  # the most specific first
     dtypes: list[str] | None
-    out_dtype: str | None
+    out_dtypes: dict[str, str]  # by tensor, where it is not the dtype under test
 
     def tolerance(self, dtype: str, tensor: str) -> Tolerance:
         direction = "grad" if is_gradient(tensor) else "forward"

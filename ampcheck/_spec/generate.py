@@ -31,6 +31,11 @@ def make_cotangent(case: Case, shape: Shape, fmt: Format, seed: int) -> Array:
     return _make(Tensor(shape, case.cotangent), fmt, _stream(seed, case, None))
 
 
+def planted_at(source: Values, size: int) -> list[int]:
+    words = {"first": 0, "middle": size // 2, "last": -1}
+    return [words[each] if isinstance(each, str) else each for each in source.special_at]
+
+
 def _stream(seed: int, case: Case, tensor: str | None) -> np.random.Generator:
     key = json.dumps([seed, case.op.name, case.name, tensor]).encode()
     return np.random.default_rng(int.from_bytes(hashlib.sha256(key).digest()))
@@ -45,8 +50,10 @@ def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Ar
         flat = np.resize(fmt.patterns(), size)
     else:
         flat = fmt.round(_draw(source, size, random))
+    if source.shuffle:
+        flat = flat[random.permutation(size)]
     if source.special:
-        at = source.special_at or random.choice(size, len(source.special), replace=False)
+        at = planted_at(source, size) or random.choice(size, len(source.special), replace=False)
         flat[at] = fmt.round(source.special) if fmt else source.special
     return flat.reshape(tensor.shape)
 
@@ -55,7 +62,7 @@ def _draw(source: Values, size: int, random: np.random.Generator) -> Array:
     if source.uniform:
         return random.uniform(*source.uniform, size)
     if source.integers:
-        return random.integers(*source.integers, size)
+        return random.integers(int(source.integers[0]), int(source.integers[1]), size)
     if source.constant is not None:
         return np.full(size, source.constant)
     if source.values is not None:

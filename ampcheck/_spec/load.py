@@ -1,24 +1,23 @@
 """From a spec file to checked cases. Every mistake is an InputError with `file:line`."""
 
-import inspect
 import math
-import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from ampcheck._backends.registry import place_name
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._ops import OPS, Op
-from ampcheck._ops.shapes import Misfit
 from ampcheck._spec import limits
-from ampcheck._spec.attributes import variants
 from ampcheck._spec.cases import Case, Spec
-from ampcheck._spec.document import Document, KeyPath
+from ampcheck._spec.document import Document
+from ampcheck._spec.expand import cases_of
 from ampcheck._spec.schema import CaseEntry, SpecFile
+from ampcheck._spec.sets import members, require_known
 from ampcheck._spec.tensors import TensorChecks
-from ampcheck._spec.users_op import users_op
+from ampcheck._spec.users_op import required_parameters, users_op
 from ampcheck._spec.wording import as_input_error
 from ampcheck._usercode import CodeRef
 
@@ -57,7 +56,7 @@ def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
     cases: dict[str, Case] = {}
     for index, entry in enumerate(written.cases):
         op = _op(written, entry, code["reference"], document)
-        for case in _cases(written, entry, op, checks, ("cases", index)):
+        for case in cases_of(entry, op, written.tolerance, checks, ("cases", index)):
             if (first := cases.setdefault(case.name, case)) is not case:
                 message = f"duplicate case {case.name!r}, first used on line {first.line}"
                 raise document.error(("cases", index, "name"), message)
@@ -74,9 +73,10 @@ def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
 def _check_case_count(written: SpecFile, document: Document) -> None:
     count = 0
     for index, entry in enumerate(written.cases):
-        count += math.prod(map(len, entry.sweep.values()))
+        require_known(entry, document, ("cases", index))
+        count += max(len(members(entry.sets)), 1) * math.prod(map(len, entry.sweep.values()))
         if count > limits.CASES:
-            message = f"over the limit of {limits.CASES:,} cases in one spec, with sweeps expanded"
+            message = f"over the limit of {limits.CASES:,} cases in one spec, with sets and sweeps expanded"
             raise document.error(("cases", index, "sweep"), message)
 
 
@@ -101,7 +101,8 @@ def _code(written: SpecFile, key: str, document: Document) -> CodeRef | None:
 def _op(written: SpecFile, entry: CaseEntry, reference: CodeRef | None, document: Document) -> Op:
     if reference:
         try:
-            return users_op(written.op, reference.load(), tuple(entry.inputs))
+            function = reference.load()
+            return users_op(written.op, function, _inputs_of(function, entry))
         except InputError as error:
             raise document.error(("reference",), str(error)) from None
     if written.op not in OPS:
@@ -110,47 +111,10 @@ def _op(written: SpecFile, entry: CaseEntry, reference: CodeRef | None, document
     return OPS[written.op]
 
 
-def _role(parameter: inspect.Parameter) -> str:
-    if parameter.annotation is parameter.empty:
-        return "any"
-    is_annotated = typing.get_origin(parameter.annotation) is typing.Annotated
-    return str(typing.get_args(parameter.annotation)[1]) if is_annotated else "float"
-
-
-def _cases(
-    written: SpecFile, entry: CaseEntry, op: Op, checks: TensorChecks, at: KeyPath
-) -> Iterator[Case]:
-    document = checks.document
-    for name in entry.inputs:
-        if name not in op.inputs:
-            message = unknown(f"{op.name} input", name, op.inputs)
-            raise document.error((*at, "inputs", name), message)
-    for name in op.inputs:
-        if name not in entry.inputs:
-            raise document.error((*at, "inputs"), f"{op.name} needs the input {name!r}")
-    checked = {
-        name: checks.input(name, entry.inputs[name], _role(parameter), (*at, "inputs", name))
-        for name, parameter in op.inputs.items()
-    }
-    cotangent = checks.values(entry.cotangent, (*at, "cotangent"))
-    for name, attrs, written_at in variants(entry, op, document, at):
-        if op.shape:
-            try:
-                shape = op.shape(*(operand for _, operand in checked.values()), **attrs)
-            except Misfit as misfit:
-                where = written_at.get(misfit.culprit, (*at, "inputs", misfit.culprit))
-                raise document.error(where, str(misfit)) from None
-            checks.size(shape, "the result", at)
-            checks.fills(cotangent, shape, (*at, "cotangent"))
-        yield Case(
-            name=name,
-            group=entry.name,
-            line=document.line(at),
-            op=op,
-            inputs={name: tensor for name, (tensor, _) in checked.items()},
-            attrs=attrs,
-            cotangent=cotangent,
-            tolerances=(entry.tolerance, written.tolerance),
-            dtypes=entry.dtypes,
-            out_dtype=entry.out_dtype,
-        )
+def _inputs_of(reference: Callable[..., Any], entry: CaseEntry) -> tuple[str, ...]:
+    """Beside `sets`, a parameter that gets a value from nowhere else is an input too."""
+    if not entry.sets:
+        return tuple(entry.inputs)
+    given = {*entry.attrs, *entry.sweep}
+    needed = [name for name in required_parameters(reference) if name not in given]
+    return tuple(dict.fromkeys([*entry.inputs, *needed]))

@@ -1,9 +1,9 @@
 """Scalar types that read YAML text as people type it."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
 
 from ampcheck._errors import printable, shortened, unknown
 from ampcheck._formats import SPELLINGS
@@ -66,6 +66,19 @@ def _real(value: Any) -> Any:
     return float(truth) if isinstance(truth, bool) else number(value)
 
 
+def _word_or_whole(*words: str) -> PlainValidator:
+    def validate(value: Any) -> Any:
+        whole = number(value)
+        if isinstance(whole, int) or (isinstance(whole, float) and whole.is_integer()):
+            return int(whole)
+        if value in words:
+            return value
+        choices = f"{', '.join(words[:-1])} or {words[-1]}"
+        raise ValueError(f"{shortened(str(value))!r} must be a whole number, or {choices}")
+
+    return PlainValidator(validate, json_schema_input_type=int | Literal[words])
+
+
 # Editors read YAML 1.2 or 1.1, to which nan, inf and perhaps 1e-3 are strings.
 _NUMBER_TEXT = r"^[-+]?(\.?([iI]nf|INF|[nN]a[nN]|NAN)|[0-9_.]+([eE][-+]?[0-9]+)?)$"
 _NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": _NUMBER_TEXT}]}
@@ -78,6 +91,13 @@ Element = Annotated[
     WithJsonSchema({"anyOf": [*_NUMBER_SCHEMA["anyOf"], {"type": "boolean"}]}),
 ]
 Whole = Annotated[int, BeforeValidator(number)]
+Size = Annotated[
+    int | Literal["batch", "length"],
+    _word_or_whole("batch", "length"),
+]
+Position = Annotated[
+    int | Literal["first", "middle", "last"], _word_or_whole("first", "middle", "last")
+]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": ["string", "number"]})]
 Dtype = Annotated[
     str,

@@ -16,7 +16,18 @@ from pydantic import (
 from ampcheck._errors import unknown
 from ampcheck._formats import SPELLINGS
 from ampcheck._spec import limits
-from ampcheck._spec.scalars import Dtype, Element, InputDtype, Name, Real, Whole, listed, number
+from ampcheck._spec.scalars import (
+    Dtype,
+    Element,
+    InputDtype,
+    Name,
+    Position,
+    Real,
+    Size,
+    Whole,
+    listed,
+    number,
+)
 
 FORMAT = 1
 SOURCES = ("uniform", "normal", "constant", "values", "integers", "exhaustive", "file")
@@ -154,15 +165,16 @@ class Values(_Model):
     values: Annotated[
         list[Element] | None, BeforeValidator(_flat, json_schema_input_type=list[Any])
     ] = Field(default=None, description="Repeated to fill the shape.")
-    integers: tuple[Whole, Whole] | None = Field(
+    integers: tuple[Size, Size] | None = Field(
         default=None, description="[low, high], high excluded"
     )
     exhaustive: bool = Field(default=False, description="Every bit pattern of the dtype.")
+    shuffle: bool = Field(default=False, description="Put the values in a random order.")
     file: str | None = Field(default=None, description="A .npy file, relative to the spec.")
     special: Annotated[list[Real], _many(Real)] = Field(
         default=[], description="Planted among the others."
     )
-    special_at: Annotated[list[Whole], _many(Whole)] = Field(
+    special_at: Annotated[list[Position], _many(Position)] = Field(
         default=[], description="The flat position of each special value; random if left out."
     )
 
@@ -183,10 +195,6 @@ class Values(_Model):
             raise KeyProblem("uniform", "uniform is [low, high], both finite, with low <= high")
         if self.normal and not (math.isfinite(sum(self.normal)) and self.normal[1] >= 0):
             raise KeyProblem("normal", "normal is [mean, std], both finite, with std >= 0")
-        if self.integers and not -(2**53) <= self.integers[0] < self.integers[1] <= 2**53:
-            raise KeyProblem(
-                "integers", "integers is [low, high] with low < high; high is excluded"
-            )
         if self.special_at and len(self.special_at) != len(self.special):
             raise KeyProblem("special_at", "special_at needs one position for each special value")
         return self
@@ -195,21 +203,31 @@ class Values(_Model):
 class Input(Values):
     """An input tensor. `shape` may be left out beside `values`, `exhaustive` and `file`."""
 
-    shape: Annotated[list[Annotated[Whole, Field(ge=0)]] | None, _many(Whole)] = Field(
-        default=None, max_length=limits.RANK
-    )
+    shape: Annotated[list[Size] | None, _many(Size)] = Field(default=None, max_length=limits.RANK)
     dtype: InputDtype | None = Field(default=None, description="If not the dtype under test.")
     layout: Literal["contiguous", "transposed", "strided", "channels_last", "offset"] = "contiguous"
 
+    scalar: Real | None = Field(default=None, description="A Python float in place of a tensor.")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a case set may choose its values."""
+        return not (self._sources or self.special or self.scalar is not None)
+
     @classmethod
     def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "scalar" in data and len(data) > 1:
+            raise KeyProblem("scalar", "a scalar takes no other key")
         if "shape" not in data and data.get("values") is not None:
             return {**data, "shape": _nesting(data["values"])}
         return data
 
 
 class CaseEntry(_Model):
-    name: Name
+    name: Name | None = Field(default=None, description="Optional beside `sets`.")
+    sets: Annotated[list[str], _many(str)] = Field(
+        default=[], description="Case sets that fill in `batch`, `length` and the inputs' values."
+    )
     inputs: dict[str, Input] = {}
     attrs: dict[str, Any] = {}
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
@@ -222,9 +240,19 @@ class CaseEntry(_Model):
     dtypes: Annotated[list[Dtype] | None, _many(Dtype)] = Field(
         default=None, min_length=1, description="Run this case in these dtypes only."
     )
-    out_dtype: Dtype | None = Field(
-        default=None, description="If the kernel returns its result wider."
-    )
+    out_dtype: Annotated[
+        dict[str, Dtype],
+        BeforeValidator(
+            lambda value: {"out": value} if isinstance(value, str) else value,
+            json_schema_input_type=dict[str, Dtype] | Dtype,
+        ),
+    ] = Field(default={}, description="If the kernel returns a result wider; by name for several.")
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if self.name is None and not self.sets:
+            raise ValueError("name is missing")
+        return self
 
 
 class SpecFile(_Model):

@@ -1,6 +1,7 @@
 """Checks a case's tensors against the op and the limits, without making them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from ampcheck._formats import FORMATS, Shape
 from ampcheck._ops.shapes import Operand
 from ampcheck._spec.cases import Tensor
 from ampcheck._spec.document import Document, KeyPath
-from ampcheck._spec.generate import read_tensor
+from ampcheck._spec.generate import planted_at, read_tensor
 from ampcheck._spec.schema import Input, Values
 
 PATTERNS = 2**16
@@ -23,6 +24,7 @@ class TensorChecks:
 
     def input(self, name: str, entry: Input, role: str, at: KeyPath) -> tuple[Tensor, Operand]:
         """`role` is `float`, the default dtype of an index or mask, or `any` in a user's op."""
+        role = "float" if role == "scalar" else role
         values = self.values(entry, at)
         stored = read_tensor(values.file) if values.file else None
         shape = self._shape(entry, None if stored is None else stored.shape, at)
@@ -45,6 +47,11 @@ class TensorChecks:
 
     def values(self, entry: Values, at: KeyPath) -> Values:
         """The entry with its file found and readable."""
+        if entry.integers:
+            low, high = self._numbers(entry.integers, (*at, "integers"))
+            if not -(2**53) <= low < high <= 2**53:
+                message = "integers is [low, high] with low < high; high is excluded"
+                raise self.document.error((*at, "integers"), message)
         if entry.file is None:
             return entry
         path = str((self.document.path.parent / entry.file).absolute())
@@ -68,10 +75,18 @@ class TensorChecks:
 
     def _shape(self, entry: Input, stored: Shape | None, at: KeyPath) -> Shape:
         if entry.shape is not None:
-            return tuple(entry.shape)
+            shape = self._numbers(entry.shape, (*at, "shape"))
+            if min(shape, default=0) < 0:
+                raise self.document.error((*at, "shape"), "a size must not be negative")
+            return shape
         if stored is None and not entry.exhaustive:
             raise self.document.error(at, "shape is missing. A 0-d tensor has shape: []")
         return (PATTERNS,) if stored is None else stored
+
+    def _numbers(self, sizes: Sequence[int | str], at: KeyPath) -> Shape:
+        if words := [each for each in sizes if isinstance(each, str)]:
+            raise self.document.error(at, f"{words[0]} has a size only in a case with `sets`")
+        return tuple(map(int, sizes))
 
     def _span(self, name: str, values: Values, dtype: str, at: KeyPath) -> tuple[int, int]:
         if values.source in ("uniform", "normal", "exhaustive"):
@@ -79,7 +94,7 @@ class TensorChecks:
             raise self.document.error(at, message)
         given: Any = read_tensor(values.file) if values.file else values.values or values.constant
         if values.integers:
-            given = [values.integers[0], values.integers[1] - 1]
+            given = [values.integers[0], int(values.integers[1]) - 1]
         numbers = np.append(np.asarray(given, np.float64), values.special)
         if not (np.isfinite(numbers) & (numbers == np.rint(numbers))).all():
             raise self.document.error(at, f"{name} is {dtype}, so its values must be whole numbers")
@@ -101,9 +116,10 @@ def misfit_of(values: Values, shape: Shape) -> tuple[str, str] | None:
         return "file", f"the file has the shape {list(stored)}, not {written}"
     if len(values.special) > size:
         return "special", f"{len(values.special)} special values do not fit the shape {written}"
-    if any(not -size <= position < size for position in values.special_at):
+    positions = planted_at(values, size)
+    if any(not -size <= position < size for position in positions):
         return "special_at", f"a position is outside the {size:,} elements of the shape {written}"
-    if len({position % size for position in values.special_at}) < len(values.special_at):
+    if len({position % size for position in positions}) < len(positions):
         return "special_at", "special_at names the same position twice"
     return None
 

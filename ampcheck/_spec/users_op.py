@@ -10,16 +10,22 @@ from ampcheck._ops import Op
 from ampcheck._oracle.substitutes import traceable
 
 
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise InputError("the reference must be a Python function with named parameters") from None
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    return [p.name for p in _parameters(function) if p.default is p.empty]
+
+
 @functools.cache
 def users_op(name: str, function: Callable[..., Any], inputs: tuple[str, ...]) -> Op:
     """The parameters that a case gives as `inputs` are tensors; all others are attributes."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        raise InputError("the reference must be a Python function with named parameters") from None
-    named = [
-        p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    named = _parameters(function)
     names = [parameter.name for parameter in named]
     for given in inputs:
         if given not in names:
@@ -28,18 +34,17 @@ def users_op(name: str, function: Callable[..., Any], inputs: tuple[str, ...]) -
     adapted = traceable(function)
 
     @functools.wraps(function)
-    def formula(*arrays: Any, **attrs: Any) -> Any:
-        given = dict(zip(tensors, arrays, strict=True)) | attrs
+    def formula(**given: Any) -> Any:
         positional = [given.pop(p.name) for p in named if p.kind is p.POSITIONAL_ONLY]
         return adapted(*positional, **given)
 
     # The user's annotations are dropped: they may be anything, and a spec's text speaks for itself.
     formula.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in tensors]
+        [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in tensors]
         + [
             inspect.Parameter(p.name, p.KEYWORD_ONLY, default=p.default)
             for p in named
             if p.name not in inputs
         ]
     )
-    return Op(name, formula, defines_nan=False)
+    return Op(name, formula, defines_nan=False, defines_inf=False)

@@ -1,5 +1,7 @@
 """A backend as the auditor sees it: a worker that is reused, and replaced when it is lost."""
 
+import threading
+from concurrent.futures import CancelledError
 from typing import Any
 
 from ampcheck._errors import InputError
@@ -19,6 +21,7 @@ class Worker:
         self.descriptions: dict[str, dict[str, Any]] = {}
         self._refusals: dict[Open | Load, Verdict] = {}
         self._prepared: set[Open | Load] = set()
+        self._starting, self._closed = threading.Lock(), False
         self._process: Process | None = Process(backend)
 
     def refusal(self, place: str, *code: CodeRef | None) -> Verdict | None:
@@ -37,13 +40,19 @@ class Worker:
         # After a fault on a device, its context may fail every later kernel.
         failed = isinstance(answer, Verdict) and answer.status is Status.ERROR
         if failed and call.place != "cpu" and not reply and not self._healthy(call.place):
-            self.stop()
+            self._stop()
         return answer
 
-    def stop(self) -> None:
-        if self._process:
-            self._process.stop()
-        self._process = None
+    def close(self) -> None:
+        """Ends the worker for good, even while another thread waits for it."""
+        with self._starting:
+            self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop()
         self._prepared.clear()
 
     def _healthy(self, place: str) -> bool:
@@ -61,9 +70,12 @@ class Worker:
             self.descriptions[step.place] = reply
 
     def _ask(self, request: Any, timeout: float) -> Any:
-        self._process = self._process or Process(self.backend)
+        with self._starting:
+            if self._closed:
+                raise CancelledError
+            process = self._process = self._process or Process(self.backend)
         try:
-            return self._process.ask(request, timeout)
+            return process.ask(request, timeout)
         except Lost as lost:
             self._process = None
             self._prepared.clear()

@@ -1,8 +1,8 @@
 """Runs one call on an open backend."""
 
-import functools
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import same_place
 from ampcheck._errors import described, line_in
-from ampcheck._formats import FORMATS, Array, format_of
+from ampcheck._formats import Array, format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._results import Status, Verdict
@@ -73,17 +73,31 @@ def _answer(backend: Backend, call: Call) -> Answer:
     forward, backward = _kernels(backend, call)
     uploads = _Uploads(backend)
     inputs = [uploads.put(name, array, call.layouts[name]) for name, array in call.inputs.items()]
-    keywords = call.attrs | ({} if inputs else backend.creation_keywords(FORMATS[call.dtype].dtype))
+    keywords = dict(call.attrs)
+    if call.told_dtype:
+        keywords |= backend.creation_keywords(call.format_of("out").dtype)
+
+    def with_scalars(arrays: Sequence[Any]) -> list[Any]:
+        """They are no arguments of what is compiled or differentiated, so stay Python floats."""
+        rest = iter(arrays)
+        return [call.scalars[n] if n in call.scalars else next(rest) for n in call.input_names]
+
+    def outputs(*arrays: Any) -> Any:
+        return forward(*with_scalars(arrays), **keywords)
+
     if call.cotangent is None:
-        tensors = named_outputs(backend.run(functools.partial(forward, **keywords), inputs))
+        tensors = named_outputs(backend.run(outputs, inputs))
     else:
         floats = {at: name for at, (name, x) in enumerate(call.inputs.items()) if format_of(x)}
         cotangent = uploads.put("the cotangent", call.cotangent)
         if backward:
-            found = backend.run(functools.partial(backward, **keywords), [cotangent, *inputs])
+            found = backend.run(
+                lambda g, *arrays: backward(g, *with_scalars(arrays), **keywords),
+                [cotangent, *inputs],
+            )
         else:
             found = backend.gradients(
-                lambda *arrays: named_outputs(forward(*arrays, **keywords))["out"],
+                lambda *arrays: named_outputs(outputs(*arrays))["out"],
                 inputs,
                 list(floats),
                 cotangent,
@@ -116,7 +130,7 @@ def _kernels(backend: Backend, call: Call) -> tuple[Kernel, Kernel | None]:
     if call.kernel:
         forward = call.kernel.load()
     elif isinstance(backend, Builtin):
-        forward, backward = backend.kernels(_op(call), FORMATS[call.out_dtype])
+        forward, backward = backend.kernels(_op(call), call.format_of)
     if forward is None:
         detail = "ampcheck has no binding for this op in this library. Name one with --kernel."
         raise Unsupported("no_binding", detail)
@@ -128,7 +142,7 @@ def _op(call: Call) -> Any:
         return OPS[call.op]
     from ampcheck._spec.users_op import users_op
 
-    return users_op(call.op, call.reference.load(), tuple(call.inputs))
+    return users_op(call.op, call.reference.load(), call.input_names)
 
 
 def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
@@ -146,6 +160,14 @@ def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
     code = (call.kernel_grad if call.cotangent is not None else None) or call.kernel
     where = code and line_in(code.module, error)
     detail = f"{where}: {described(error)}" if where else described(error)
-    if code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
+    if (
+        code
+        and isinstance(error, TypeError)
+        and re.search(r"(keyword|positional) arguments?\b", detail)
+    ):
+        names = [*call.input_names, *call.attrs, *["dtype", "device"] * call.told_dtype]
+        first = "cotangent, " if code is call.kernel_grad else ""
+        detail += f" (It is called as {code.function}({first}{', '.join(names)}).)"
+    elif code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
         detail += " (Without --backend, a kernel gets NumPy or CuPy arrays.)"
     return Verdict(Status.ERROR, "exception", detail)

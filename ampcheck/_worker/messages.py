@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._formats import Array
+from ampcheck._formats import FORMATS, Array, Format
 from ampcheck._results import Verdict
 from ampcheck._usercode import CodeRef
 
@@ -39,11 +39,17 @@ class Call:
     layouts: dict[str, str]
     attrs: dict[str, Any]
     dtype: str
-    out_dtype: str
+    out_dtypes: dict[str, str]
+    input_names: tuple[str, ...]  # in order: the tensors and the Python scalars
+    scalars: dict[str, float]
+    told_dtype: bool = False
     reference: CodeRef | None = None
     kernel: CodeRef | None = None
     kernel_grad: CodeRef | None = None
     cotangent: Array | None = None
+
+    def format_of(self, output: str) -> Format:
+        return FORMATS[self.out_dtypes.get(output, self.dtype)]
 
 
 @dataclass(frozen=True)

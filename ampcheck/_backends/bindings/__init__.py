@@ -1,5 +1,8 @@
 """One line per op and library: the library's own function, in 16 bits, with no upcast of ours."""
 
+from collections.abc import Callable
+from typing import Any
+
 from ampcheck.backend import Unsupported
 
 
@@ -7,3 +10,29 @@ def require(condition: object, limit: str) -> None:
     """Leaves a case out where the library's op means something else than NumPy's."""
     if not condition:
         raise Unsupported("no_binding", f"ampcheck has no binding for this case: {limit}.")
+
+
+def only_axis(x: Any, axis: Any) -> tuple[Any, int]:
+    """For a library whose op takes just one axis."""
+    require(not isinstance(axis, tuple) or len(axis) == 1, "this library's op takes one axis")
+    return (x.reshape([-1]), 0) if axis is None else (x, axis if isinstance(axis, int) else axis[0])
+
+
+def over_one_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapts function(x, axis, keepdims) to `axis=None`."""
+
+    def bound(x: Any, axis: Any, keepdims: bool) -> Any:
+        out = function(*only_axis(x, axis), keepdims)
+        return out.reshape([1] * x.ndim) if axis is None and keepdims else out
+
+    return bound
+
+
+def rope(concat: Callable[..., Any]) -> Callable[..., Any]:
+    """No framework has this as one op, so it is the expression that models use."""
+
+    def bound(x: Any, cos: Any, sin: Any) -> Any:
+        first, second = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        return concat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    return bound

@@ -1,10 +1,87 @@
-"""JAX's ops."""
+"""JAX's ops. Layers that live in Flax or Optax, such as the norms and losses, are not JAX's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax, nn
+from jax.scipy import special
 
-from ampcheck._backends.bindings import numpy_like
+from ampcheck._backends.bindings import numpy_like, require, rope
+from ampcheck._ops.windows import per_axis
 
-OPS: dict[str, Callable[..., Any]] = numpy_like.bindings(jnp)
+
+def _conv(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Any:
+    rank = x.ndim - 2
+    out = lax.conv_general_dilated(
+        x,
+        weight,
+        per_axis(stride, rank),
+        [(each, each) for each in per_axis(padding, rank)],
+        rhs_dilation=per_axis(dilation, rank),
+        feature_group_count=groups,
+    )
+    return out + bias.reshape(-1, *[1] * rank)
+
+
+def _pool(combine: Any, start: float, x: Any, kernel_size: Any, stride: Any, padding: Any) -> Any:
+    size, steps = (per_axis(each, x.ndim - 2) for each in (kernel_size, stride or kernel_size))
+    margins = [(each, each) for each in (0, 0, *per_axis(padding, x.ndim - 2))]
+    return lax.reduce_window(x, start, combine, (1, 1, *size), (1, 1, *steps), margins)
+
+
+def _avg_pool(x: Any, kernel_size: Any, **rest: Any) -> Any:
+    return _pool(lax.add, 0.0, x, kernel_size, **rest) / math.prod(
+        per_axis(kernel_size, x.ndim - 2)
+    )
+
+
+def _max_pool(x: Any, **attrs: Any) -> Any:
+    return _pool(lax.max, -math.inf, x, **attrs)
+
+
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
+    require(v.shape == k.shape, "JAX needs keys and values of one width")
+    heads = (each.reshape(-1, each.shape[-2], 1, each.shape[-1]) for each in (q, k, v))
+    return nn.dot_product_attention(*heads, scale=scale, is_causal=causal).reshape(q.shape)
+
+
+def _softplus(x: Any, beta: float) -> Any:
+    require(beta == 1, "JAX has no beta")
+    return nn.softplus(x)
+
+
+def _hardtanh(x: Any, min: float, max: float) -> Any:
+    require((min, max) == (-1, 1), "JAX's limits are -1 and 1")
+    return nn.hard_tanh(x)
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    **numpy_like.bindings(jnp),
+    **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "digamma", "logit")},
+    **{
+        name: getattr(nn, name)
+        for name in ["relu", "leaky_relu", "elu", "selu", "silu", "mish", "sigmoid", "log_sigmoid", "softmax", "log_softmax", "logsumexp"]
+    },
+    "rsqrt": lax.rsqrt,
+    "lgamma": special.gammaln,
+    "gelu": lambda x, approximate: nn.gelu(x, approximate == "tanh"),
+    "softplus": _softplus,
+    "hardtanh": _hardtanh,
+    "hardswish": nn.hard_swish,
+    "swiglu": lambda x, y: nn.silu(x) * y,
+    "logcumsumexp": lambda x, axis: lax.cumlogsumexp(x, axis % x.ndim),
+    "layer_norm": lambda x, weight, bias, eps: nn.standardize(x, epsilon=eps) * weight + bias,
+    "conv1d": _conv,
+    "conv2d": _conv,
+    "avg_pool2d": _avg_pool,
+    "avg_pool3d": _avg_pool,
+    "max_pool2d": _max_pool,
+    "max_pool3d": _max_pool,
+    "attention": _attention,
+    "rope": rope(jnp.concatenate),
+    "topk": lambda x, k, axis: lax.top_k(x, k, axis=axis),
+}

@@ -1,11 +1,13 @@
 """ONNX Runtime's ops, each as a graph. Where ONNX has no such op, the graph is an exporter's."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from ampcheck._backends.bindings import require
 from ampcheck._backends.onnx_graph import Graph, Value
+from ampcheck._ops.windows import per_axis
 
 
 def _reduce(g: Graph, kind: str, x: Value, axis: Any = None, keepdims: bool = False) -> Value:
@@ -39,16 +41,161 @@ def _any(g: Graph, mask: Value) -> Value:
     return g.Greater(_reduce(g, "ReduceSum", g.Cast(mask, to=g.INT32)), g.scalar(0, "int32"))
 
 
+def _arg(g: Graph, kind: str, x: Value, axis: int | None, keepdims: bool) -> Value:
+    require(axis is not None, "ONNX takes one axis")
+    return g.node(kind, x, axis=axis, keepdims=int(keepdims))
+
+
+def _norm(g: Graph, x: Value, axis: Any, keepdims: bool, ord: float = 2) -> Value:
+    require(ord in (1, 2), "ONNX has the norms of order 1 and 2")
+    return _reduce(g, f"ReduceL{ord:.0f}", x, axis, keepdims)
+
+
+def _softplus(g: Graph, x: Value, beta: float) -> Value:
+    require(beta == 1, "ONNX has no beta")
+    return g.Softplus(x)
+
+
+def _clip(g: Graph, x: Value, min: float | None, max: float | None) -> Value:
+    # A bound that is left out defaults to the largest finite value, so infinities are written out.
+    return g.Clip(x, -math.inf if min is None else min, math.inf if max is None else max)
+
+
+def _windows(rank: int, stride: Any, padding: Any) -> dict[str, Any]:
+    return {"strides": per_axis(stride, rank), "pads": per_axis(padding, rank) * 2}
+
+
+def _conv(g: Graph, x: Value, *rest: Value, dilation: Any, groups: int, **attrs: Any) -> Value:
+    rank = len(x.shape) - 2
+    return g.Conv(
+        x, *rest, dilations=per_axis(dilation, rank), group=groups, **_windows(rank, **attrs)
+    )
+
+
+def _pool(kind: str, g: Graph, x: Value, kernel_size: Any, stride: Any, padding: Any) -> Value:
+    size = per_axis(kernel_size, len(x.shape) - 2)
+    extra = {"count_include_pad": 1} if kind == "AveragePool" else {}
+    return g.node(
+        kind, x, kernel_shape=size, **_windows(len(size), stride or size, padding), **extra
+    )
+
+
+def _global_pool(g: Graph, x: Value, output_size: Any) -> Value:
+    require(set(per_axis(output_size, 1)) == {1}, "ONNX pools adaptively to size 1 only")
+    return g.GlobalAveragePool(x)
+
+
+def _as_heads(g: Graph, x: Value) -> Value:
+    return g.Reshape(x, g.integers([1, -1, *x.shape[-2:]]))
+
+
+def _attention(g: Graph, q: Value, k: Value, v: Value, causal: bool, scale: float | None) -> Value:
+    out = g.Attention(
+        *(_as_heads(g, each) for each in (q, k, v)), is_causal=int(causal), scale=scale
+    )
+    return g.Reshape(out, g.integers([*q.shape[:-1], v.shape[-1]]))
+
+
+def _rope(g: Graph, x: Value, cos: Value, sin: Value) -> Value:
+    tables = (g.Unsqueeze(each, g.integers(0)) for each in (cos, sin))
+    return g.Reshape(g.RotaryEmbedding(_as_heads(g, x), *tables), g.integers(x.shape))
+
+
+def _index_add(g: Graph, x: Value, index: Value, source: Value, axis: int) -> Value:
+    require(axis % len(x.shape) == 0, "ONNX scatters slices along the first axis only")
+    rows = g.Unsqueeze(g.Cast(index, to=g.INT64), g.integers(-1))
+    return g.ScatterND(x, rows, source, reduction="add")
+
+
+def _pad(g: Graph, x: Value, before: int, after: int, mode: str, value: float) -> Value:
+    return g.Pad(x, g.integers([before, after]), value, g.integers(-1), mode=mode)
+
+
+def _flip(g: Graph, x: Value, axis: Any) -> Value:
+    axes = range(len(x.shape)) if axis is None else per_axis(axis, 1)
+    starts, ends, steps = (g.integers([each] * len(axes)) for each in (-1, -(2**62), -1))
+    return g.Slice(x, starts, ends, g.integers(list(axes)), steps)
+
+
+def _node(kind: str, g: Graph, *inputs: Value | float, **attrs: Any) -> Value:
+    return g.node(kind, *inputs, **attrs)
+
+
+def _reduction(kind: str, g: Graph, x: Value, **attrs: Any) -> Value:
+    return _reduce(g, kind, x, **attrs)
+
+
+_CAPITALISED = """
+    abs sign floor ceil round sqrt reciprocal exp log sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh erf relu elu selu mish sigmoid add pow where equal less greater softmax concat
+"""
+_NODES = {name: name.capitalize() for name in _CAPITALISED.split()} | {
+    "negative": "Neg",
+    "hardswish": "HardSwish",
+    "gelu": "Gelu",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "maximum": "Max",
+    "minimum": "Min",
+    "less_equal": "LessOrEqual",
+    "greater_equal": "GreaterOrEqual",
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "log_softmax": "LogSoftmax",
+    "dot": "MatMul",
+    "matmul": "MatMul",
+    "index_select": "Gather",
+    "embedding": "Gather",
+    "take_along_axis": "GatherElements",
+    "cross_entropy": "SoftmaxCrossEntropyLoss",
+}
+_REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
+
 GRAPHS: dict[str, Callable[..., Any]] = {
-    "sum": lambda g, x, **attrs: _reduce(g, "ReduceSum", x, **attrs),
-    "mean": _mean,
-    "var": _var,
-    "std": lambda g, x, **attrs: g.Sqrt(_var(g, x, **attrs)),
-    "isnan": lambda g, x: g.IsNaN(x),
-    "isinf": lambda g, x: g.IsInf(x),
+    **{name: functools.partial(_node, kind) for name, kind in _NODES.items()},
+    **{name: functools.partial(_reduction, f"Reduce{kind}") for name, kind in _REDUCTIONS.items()},
+    "clip": _clip,
+    "hardtanh": _clip,
+    "leaky_relu": lambda g, x, negative_slope: g.LeakyRelu(x, alpha=negative_slope),
+    "prelu": lambda g, x, w: g.PRelu(x, g.Reshape(w, g.integers([-1] + [1] * (len(x.shape) - 2)))),
+    "silu": lambda g, x: g.Mul(x, g.Sigmoid(x)),
+    "softplus": _softplus,
+    "not_equal": lambda g, x, y: g.Not(g.Equal(x, y)),
     "isfinite": lambda g, x: g.Not(_not_finite(g, x)),
     "has_nan": lambda g, x: _any(g, g.IsNaN(x)),
     "has_inf": lambda g, x: _any(g, g.IsInf(x)),
     "all_finite": lambda g, x: g.Not(_any(g, _not_finite(g, x))),
-    "index_select": lambda g, x, index, axis: g.Gather(x, index, axis=axis),
+    "mean": _mean,
+    "var": _var,
+    "std": lambda g, x, **attrs: g.Sqrt(_var(g, x, **attrs)),
+    "argmax": lambda g, x, **attrs: _arg(g, "ArgMax", x, **attrs),
+    "argmin": lambda g, x, **attrs: _arg(g, "ArgMin", x, **attrs),
+    "vector_norm": _norm,
+    "cumsum": lambda g, x, axis: g.CumSum(x, g.scalar(axis, "int64")),
+    "layer_norm": lambda g, *inputs, eps: g.LayerNormalization(*inputs, epsilon=eps),
+    "rms_norm": lambda g, *inputs, eps: g.RMSNormalization(*inputs, epsilon=eps),
+    "group_norm": lambda g, *inputs, groups, eps: g.GroupNormalization(
+        *inputs, num_groups=groups, epsilon=eps
+    ),
+    "instance_norm": lambda g, *inputs, eps: g.InstanceNormalization(*inputs, epsilon=eps),
+    "addmm": lambda g, bias, x, y, **attrs: g.Gemm(x, y, bias, **attrs),
+    "linear": lambda g, x, weight, bias: g.Add(g.MatMul(x, g.Transpose(weight)), bias),
+    "conv1d": _conv,
+    "conv2d": _conv,
+    **{f"avg_pool{rank}d": functools.partial(_pool, "AveragePool") for rank in (2, 3)},
+    **{f"max_pool{rank}d": functools.partial(_pool, "MaxPool") for rank in (2, 3)},
+    **{f"adaptive_avg_pool{rank}d": _global_pool for rank in (2, 3)},
+    "attention": _attention,
+    "rope": _rope,
+    "index_add": _index_add,
+    "scatter_add": lambda g, *inputs, axis: g.ScatterElements(*inputs, axis=axis, reduction="add"),
+    "tile": lambda g, x, repetitions: g.Tile(x, g.integers(repetitions)),
+    "pad": _pad,
+    "flip": _flip,
+    "sort": lambda g, x, axis: g.several(
+        2, "TopK", x, g.integers(x.shape[axis]), axis=axis, largest=0
+    ),
+    "topk": lambda g, x, k, axis: g.several(2, "TopK", x, g.integers(k), axis=axis),
+    "cast": lambda g, x, dtype, device: g.Cast(x, to=g.type_of(dtype)),
 }

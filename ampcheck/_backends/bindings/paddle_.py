@@ -1,15 +1,42 @@
 """Paddle's ops."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import paddle
+from paddle.nn import functional
 
-from ampcheck._backends.bindings import require
+from ampcheck._backends.bindings import require, rope
+
+_SAME_NAME = """
+    abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp expm1 log log2 log10
+    log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma logit
+    nan_to_num clip isnan isinf isfinite isclose where lerp trace dot matmul addmm cumsum
+    logcumsumexp index_select
+"""
+_FUNCTIONAL = """
+    relu leaky_relu prelu elu selu silu mish sigmoid log_sigmoid softplus hardtanh hardswish softmax
+    log_softmax conv1d conv2d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
+    cosine_similarity cross_entropy mse_loss kl_div
+"""
+_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
+_OPERATORS |= {"floor_divide": "floordiv", "remainder": "mod", "pow": "pow"}
+_OPERATORS |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
+_OPERATORS |= {"greater": "gt", "greater_equal": "ge"}
+_REDUCTIONS = "sum mean var prod argmax argmin median nansum nanmean logsumexp"
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis, keepdims, **rest: function(x, axis=axis, keepdim=keepdims, **rest)
+
+
+def _of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(x: Any, y: Any) -> Any:
+        require(paddle.is_tensor(x) and paddle.is_tensor(y), "Paddle takes no Python scalar here")
+        return function(x, y)
+
+    return bound
 
 
 def _std(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
@@ -17,17 +44,77 @@ def _std(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
     return paddle.std(x, axis, bool(correction), keepdims)
 
 
+def _batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    running = (paddle.zeros(weight.shape, "float32") for _ in range(2))
+    return functional.batch_norm(x, *running, weight, bias, training=True, epsilon=eps)
+
+
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
+    heads = (each.reshape([-1, each.shape[-2], 1, each.shape[-1]]) for each in (q, k, v))
+    out = functional.scaled_dot_product_attention(*heads, is_causal=causal, scale=scale)
+    return out.reshape([*q.shape[:-1], v.shape[-1]])
+
+
+def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
+    rows = x.reshape([1, -1, x.shape[-1]])
+    out = functional.pad(rows, [before, after], mode.replace("edge", "replicate"), value, "NCL")
+    return out.reshape([*x.shape[:-1], -1])
+
+
 OPS: dict[str, Callable[..., Any]] = {
-    "sum": _reduction(paddle.sum),
-    "mean": _reduction(paddle.mean),
-    "var": _reduction(paddle.var),
-    "std": _std,
-    "linspace": lambda start, stop, num, dtype, device: paddle.linspace(start, stop, num, dtype),
-    "isnan": paddle.isnan,
-    "isinf": paddle.isinf,
-    "isfinite": paddle.isfinite,
+    **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
+    **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
+    **{name: getattr(operator, symbol) for name, symbol in _OPERATORS.items()},
+    **{name: _reduction(getattr(paddle, name)) for name in _REDUCTIONS.split()},
+    **{
+        name: _of_tensors(getattr(paddle, name))
+        for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
+    },
+    "gelu": lambda x, approximate: functional.gelu(x, approximate == "tanh"),
+    "swiglu": functional.swiglu,
     "has_nan": lambda x: paddle.isnan(x).any(),
     "has_inf": lambda x: paddle.isinf(x).any(),
     "all_finite": lambda x: paddle.isfinite(x).all(),
-    "index_select": lambda x, index, axis: paddle.index_select(x, index, axis),
+    "std": _std,
+    "max": _reduction(paddle.amax),
+    "min": _reduction(paddle.amin),
+    "vector_norm": lambda x, axis, keepdims, ord=2: paddle.linalg.vector_norm(
+        x, ord, axis, keepdims
+    ),
+    "cumprod": lambda x, axis: paddle.cumprod(x, axis),
+    "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
+        x, weight.shape, weight, bias, eps
+    ),
+    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
+    "group_norm": lambda x, weight, bias, groups, eps: functional.group_norm(
+        x, groups, eps, weight, bias
+    ),
+    "batch_norm": _batch_norm,
+    "instance_norm": lambda x, weight, bias, eps: functional.instance_norm(
+        x, weight=weight, bias=bias, eps=eps
+    ),
+    "normalize": lambda x, axis, eps: functional.normalize(x, axis=axis, epsilon=eps),
+    "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
+    "avg_pool2d": lambda x, **attrs: functional.avg_pool2d(x, exclusive=False, **attrs),
+    "avg_pool3d": lambda x, **attrs: functional.avg_pool3d(x, exclusive=False, **attrs),
+    "attention": _attention,
+    "rope": rope(paddle.concat),
+    "embedding": lambda weight, index: functional.embedding(index, weight),
+    "take_along_axis": lambda x, index, axis: paddle.take_along_axis(x, index, axis),
+    "index_add": lambda x, index, source, axis: paddle.index_add(x, index, axis, source),
+    "scatter_add": lambda x, index, source, axis: paddle.put_along_axis(
+        x, index, source, axis, "add"
+    ),
+    "concat": lambda x, y, axis: paddle.concat([x, y], axis),
+    "tile": lambda x, repetitions: paddle.tile(x, repetitions),
+    "pad": _pad,
+    "flip": lambda x, axis: paddle.flip(x, list(range(x.ndim)) if axis is None else axis),
+    "sort": lambda x, axis: (paddle.sort(x, axis), paddle.argsort(x, axis)),
+    "topk": paddle.topk,
+    "bce_with_logits": functional.binary_cross_entropy_with_logits,
+    "huber_loss": functional.smooth_l1_loss,
+    "linspace": lambda start, stop, num, dtype, device: paddle.linspace(start, stop, num, dtype),
+    "logspace": lambda device, **attrs: paddle.logspace(**attrs),
+    "arange": lambda start, stop, step, dtype, device: paddle.arange(start, stop, step, dtype),
+    "cast": lambda x, dtype, device: x.astype(dtype),
 }

@@ -1,13 +1,49 @@
 """PyTorch's ops."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
+
+from ampcheck._backends.bindings import over_one_axis, require, rope
+
+_SAME_NAME = """
+    abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp exp2 expm1 log log2
+    log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma
+    digamma logit nan_to_num clip sigmoid isnan isinf isfinite remainder pow floor_divide isclose
+    where lerp trace dot matmul addmm
+"""
+_FUNCTIONAL = """
+    relu leaky_relu prelu elu selu gelu silu mish softplus hardswish linear conv1d conv2d avg_pool2d
+    avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d mse_loss huber_loss
+"""
+_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
+_OPERATORS |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
+_OPERATORS |= {"greater": "gt", "greater_equal": "ge"}
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis, keepdims, **rest: function(x, dim=axis, keepdim=keepdims, **rest)
+
+
+def _over_named_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, axis, keepdims: function(
+        x, tuple(range(x.ndim)) if axis is None else axis, keepdims
+    )
+
+
+def _along(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *inputs, axis, **rest: function(*inputs, dim=axis, **rest)
+
+
+def _of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(x: Any, y: Any) -> Any:
+        require(torch.is_tensor(x) and torch.is_tensor(y), "PyTorch takes no Python scalar here")
+        return function(x, y)
+
+    return bound
 
 
 def _from_front(index: Any, length: int) -> Any:
@@ -15,17 +51,89 @@ def _from_front(index: Any, length: int) -> Any:
     return torch.where(index < 0, index + length, index) if (index < 0).any() else index
 
 
+def _indexed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, index, *rest, axis: function(x, axis, _from_front(index, x.shape[axis]), *rest)
+
+
+def _median(x: Any, axis: int, keepdims: bool) -> Any:
+    require(x.shape[axis] % 2, "PyTorch takes the lower of the middle pair, not their mean")
+    return torch.median(x, axis, keepdims).values
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    require(x.numel() > x.shape[1], "PyTorch refuses one value per channel")
+    return functional.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
+
+
+def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    require(x.shape[2:].numel() > 1, "PyTorch refuses one value per channel")
+    return functional.instance_norm(x, weight=weight, bias=bias, eps=eps)
+
+
+def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
+    if mode == "constant":
+        return functional.pad(x, (before, after), value=value)
+    require(x.ndim in (2, 3), "PyTorch reflects the last axis of 2 or 3 axes only")
+    return functional.pad(x, (before, after), "replicate" if mode == "edge" else mode)
+
+
 OPS: dict[str, Callable[..., Any]] = {
-    "sum": _reduction(torch.sum),
-    "mean": _reduction(torch.mean),
-    "var": _reduction(torch.var),
-    "std": _reduction(torch.std),
-    "linspace": lambda start, stop, num, **where: torch.linspace(start, stop, num, **where),
-    "isnan": torch.isnan,
-    "isinf": torch.isinf,
-    "isfinite": torch.isfinite,
+    **{name: getattr(torch, name) for name in _SAME_NAME.split()},
+    **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
+    **{name: getattr(operator, symbol) for name, symbol in _OPERATORS.items()},
+    **{
+        name: _of_tensors(getattr(torch, name))
+        for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
+    },
+    **{
+        name: _reduction(getattr(torch, name))
+        for name in ("sum", "mean", "var", "std", "nansum", "nanmean", "argmax", "argmin")
+    },
+    **{
+        name: _along(getattr(torch, name))
+        for name in ("cumsum", "cumprod", "logcumsumexp", "softmax", "log_softmax", "sort", "topk")
+    },
+    "log_sigmoid": functional.logsigmoid,
+    "hardtanh": lambda x, min, max: functional.hardtanh(x, min, max),
+    "swiglu": lambda x, y: functional.silu(x) * y,
     "has_nan": lambda x: torch.isnan(x).any(),
     "has_inf": lambda x: torch.isinf(x).any(),
     "all_finite": lambda x: torch.isfinite(x).all(),
-    "index_select": lambda x, i, axis: torch.index_select(x, axis, _from_front(i, x.shape[axis])),
+    "prod": over_one_axis(torch.prod),
+    "max": _over_named_axes(torch.amax),
+    "min": _over_named_axes(torch.amin),
+    "median": over_one_axis(_median),
+    "logsumexp": _over_named_axes(torch.logsumexp),
+    "vector_norm": _reduction(torch.linalg.vector_norm),
+    "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
+        x, weight.shape, weight, bias, eps
+    ),
+    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
+    "group_norm": lambda x, weight, bias, groups, eps: torch.group_norm(
+        x, groups, weight, bias, eps
+    ),
+    "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
+    "normalize": _along(functional.normalize),
+    "cosine_similarity": _along(functional.cosine_similarity),
+    "attention": lambda q, k, v, causal, scale: functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, scale=scale
+    ),
+    "rope": rope(torch.cat),
+    "index_select": _indexed(torch.index_select),
+    "take_along_axis": _indexed(torch.gather),
+    "index_add": _indexed(torch.index_add),
+    "scatter_add": _indexed(torch.scatter_add),
+    "embedding": lambda weight, i: functional.embedding(_from_front(i, len(weight)), weight),
+    "concat": lambda x, y, axis: torch.cat([x, y], axis),
+    "tile": lambda x, repetitions: torch.tile(x, repetitions),
+    "pad": _pad,
+    "flip": lambda x, axis: x.flip(tuple(range(x.ndim)) if axis is None else axis),
+    "cross_entropy": lambda x, target, **rest: functional.cross_entropy(x, target.long(), **rest),
+    "bce_with_logits": functional.binary_cross_entropy_with_logits,
+    "kl_div": functional.kl_div,
+    "linspace": lambda start, stop, num, **rest: torch.linspace(start, stop, num, **rest),
+    "logspace": lambda start, stop, num, **rest: torch.logspace(start, stop, num, **rest),
+    "arange": lambda start, stop, step, **rest: torch.arange(start, stop, step, **rest),
+    "cast": lambda x, dtype, device: x.to(dtype),
 }

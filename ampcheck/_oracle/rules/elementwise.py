@@ -1,5 +1,6 @@
 """NumPy's elementwise primitives. In a pullback, g is the cotangent and y the result."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -33,19 +34,25 @@ _SUBGRADIENT = Primitive(
 )
 
 
-def subgradient(chosen: Any, low: Any, high: Any) -> Traced:
+_TIE_SHARE = dataclasses.replace(_SUBGRADIENT, shares_a_tie=True)
+
+
+def subgradient(chosen: Any, low: Any, high: Any, tie: bool = False) -> Traced:
     """A slope that `builtin` takes as `chosen`, and that is right anywhere from low to high."""
-    return apply(_SUBGRADIENT, chosen, low, high)
+    return apply(_TIE_SHARE if tie else _SUBGRADIENT, chosen, low, high)
 
 
 def indicator(condition: Any) -> Any:
     return np.where(condition, 1.0, 0.0)
 
 
-def share_of_winner(g: Any, wins: Any, ties: Any) -> Any:
-    """The cotangent where an operand wins, and any part of it where it ties."""
-    low, high = indicator(wins), indicator(wins | ties)
-    return np.where(wins, g, np.where(ties, g * subgradient((low + high) / 2, low, high), 0.0))
+def _share_of_winner(tie: bool, g: Any, mine: Any, other: Any) -> Any:
+    """The cotangent where an operand is the larger, and any part of it where they are equal."""
+    wins, level = mine > other, mine == other
+    if not np.any(concrete(level)):
+        return np.where(wins, g, 0.0)
+    share = subgradient(0.5 * indicator(level), 0.0, indicator(level), tie)
+    return np.where(wins, g, np.where(level, g * share, 0.0))
 
 
 def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
@@ -66,6 +73,20 @@ def _tan_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Erro
     assert error is not None
     reaches_pole = error >= np.pi / 2 - np.abs(np.arctan(y))
     return np.where(reaches_pole & (error > 0), np.inf, probed(step, y, values, errors))
+
+
+def _wrapping_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """A remainder that is within its error of 0 or of the divisor may be anywhere between them."""
+    top, bottom = (0.0 if error is None else error for error in errors)
+    divisor = np.abs(values[1])
+    drift = np.fmax(top + np.ceil(np.abs(values[0]) / divisor) * bottom, 0)
+    wraps = (drift > 0) & (drift >= np.minimum(np.abs(y), divisor - np.abs(y)))
+    return np.where(wraps, divisor + bottom, drift)
+
+
+def _power_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """A negative base has no value just beside a whole exponent, so probe its magnitude."""
+    return probed(step, np.abs(y), [np.abs(values[0]), values[1]], errors)
 
 
 def _choice_spread(_: Primitive, __: Array, values: Sequence[Array], errors: Errors) -> Any:
@@ -109,14 +130,14 @@ define(
     spread=_quotient_spread,
     roundings=2,  # often a reciprocal and a product
 )
-define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
-define("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b))
+define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), spread=_wrapping_spread)
+define("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b), spread=_wrapping_spread)
 define("floor_divide")
 define("square", lambda g, y, x: g * (2 * x))
 define("sqrt", lambda g, y, x: g / (2 * y), domain=NOT_NEGATIVE)
 define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x)
 
-elementary("power", _power_base_pullback, _power_exponent_pullback)
+elementary("power", _power_base_pullback, _power_exponent_pullback, spread=_power_spread)
 elementary("cbrt", lambda g, y, x: g / (3 * y * y))
 elementary("exp", lambda g, y, x: g * y)
 elementary("exp2", lambda g, y, x: g * y * LN2)
@@ -148,12 +169,6 @@ exact("negative", lambda g, y, x: -g, spread=additive)
 exact("absolute", _absolute_pullback, spread=additive)
 exact("copysign", lambda g, y, a, b: g * np.sign(a) * np.sign(y))
 exact(
-    "maximum",
-    lambda g, y, a, b: share_of_winner(g, a > b, a == b),
-    lambda g, y, a, b: share_of_winner(g, b > a, a == b),
-    selects=True,
-)
-exact(
     "where",
     None,
     lambda g, y, condition, a, b: np.where(condition, g, 0.0),
@@ -176,6 +191,18 @@ for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
 
 def truth(x: Any) -> Any:
     return x if x.dtype == bool else x != 0
+
+
+@handles("maximum")
+def _maximum(a: Any, b: Any) -> Any:
+    # Against a constant, equality is a kink. Between two variables it is a tie.
+    tie = all(operand.node.differentiable for operand in lifted(a, b))
+    pullbacks = (
+        lambda g, y, a, b: _share_of_winner(tie, g, a, b),
+        lambda g, y, a, b: _share_of_winner(tie, g, b, a),
+    )
+    step = Primitive(lambda xp, a, b: xp.maximum(a, b), pullbacks, roundings=0, selects=True)
+    return apply(step, a, b)
 
 
 @handles("minimum")

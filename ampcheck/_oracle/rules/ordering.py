@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._oracle.primitive import Primitive
+from ampcheck._oracle.primitive import Primitive, additive
 from ampcheck._oracle.rules.elementwise import indicator, subgradient, truth
 from ampcheck._oracle.rules.sums import as_rows
-from ampcheck._oracle.traced import HANDLERS, Traced, apply, concrete, handles, lifted
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
 
 
 def _max_pullback(g: Any, y: Any, rows: Any) -> Any:
@@ -17,7 +17,7 @@ def _max_pullback(g: Any, y: Any, rows: Any) -> Any:
     ties = np.sum(chosen, axis=-1, keepdims=True)
     alone = chosen & (ties == 1)
     _, even_share = lifted(g, chosen / np.maximum(ties, 1))
-    tied_share = g * subgradient(even_share, indicator(alone), indicator(chosen))
+    tied_share = g * subgradient(even_share, indicator(alone), indicator(chosen), tie=True)
     return np.where(alone | np.isnan(concrete(y))[..., None], g, tied_share)
 
 
@@ -47,11 +47,26 @@ def _all(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
     return ~_any(~truth(x), axis, keepdims)
 
 
+def _swappable_pullback(g: Any, y: Any, rows: Any) -> Any:
+    """In sorted rows, a run of equal values may get each other's cotangents."""
+    values = concrete(rows)
+    run = np.cumsum(np.diff(values, prepend=np.nan) != 0) - 1
+    reach = np.bincount(run, np.abs(concrete(g)).ravel()) * (np.bincount(run) > 1)
+    reach = reach[run].reshape(values.shape)
+    _, none = lifted(g, np.zeros(values.shape))
+    return np.where(reach > 0, g + subgradient(none, -2 * reach, 2 * reach, tie=True), g)
+
+
+_SWAPPABLE = Primitive(lambda xp, a: a, [_swappable_pullback], additive, roundings=0)
+
+
 @handles("sort")
 def _sort(x: Any, axis: int | None = -1) -> Any:
     if axis is None:
         x, axis = x.ravel(), 0
-    return np.take_along_axis(x, np.argsort(concrete(x), axis, stable=True), axis)
+    rows = np.moveaxis(x, axis, -1)
+    rows = np.take_along_axis(rows, np.argsort(concrete(rows), stable=True), -1)
+    return call("moveaxis", apply(_SWAPPABLE, rows), -1, axis)
 
 
 @handles("median")

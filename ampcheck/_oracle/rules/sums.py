@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.primitive import Primitive, linear
-from ampcheck._oracle.rules.movement import positions
+from ampcheck._oracle.rules.movement import concatenate, positions
 from ampcheck._oracle.traced import Traced, Untraceable, apply, call, concrete, handles, lifted
 
 
@@ -120,5 +120,6 @@ def _add_at(target: Any, key: Any, values: Any) -> None:
     _, terms = lifted(target, values)
     key = tuple(map(concrete, key)) if isinstance(key, tuple) else concrete(key)
     where = np.asarray(positions(target)[key])
-    spread_out: Any = np.broadcast_to(terms, where.shape)
-    target.node = (target + _scatter_add(spread_out, where, target.shape)).node
+    # What the target holds is one more term of each sum.
+    every_term = concatenate([target, np.broadcast_to(terms, where.shape)], axis=None)
+    target.node = _scatter_add(every_term, np.append(positions(target), where), target.shape).node

@@ -1,0 +1,73 @@
+"""Elementwise functions of two or three operands, which broadcast and may be Python scalars."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Array
+from ampcheck._ops.registry import OPS, Mask, Op, Tensor, TensorOrScalar, pointwise
+from ampcheck._ops.shapes import elementwise
+
+
+def _binary(name: str, function: Callable[[Any, Any], Any], summary: str, **traits: Any) -> None:
+    def formula(x: TensorOrScalar, y: TensorOrScalar) -> Tensor:
+        return function(x, y)
+
+    formula.__doc__ = summary
+    OPS[name] = Op(name, formula, elementwise, pointwise=True, **traits)
+
+
+def _opposites(x: Any, y: Any) -> list[Array] | None:
+    """Each element competes with its opposite. A broadcast one has many, so has no one sum."""
+    if np.shape(x) != np.shape(y) or isinstance(x, float) or isinstance(y, float):
+        return None
+    return [np.arange(x.size).reshape(x.shape)] * 2
+
+
+_binary("add", np.add, "x + y.")
+_binary("subtract", np.subtract, "x - y.")
+_binary("multiply", np.multiply, "x · y.")
+_binary("divide", np.divide, "x / y.")
+_binary("floor_divide", np.floor_divide, "floor(x / y).", differentiable=False, defines_nan=False)
+_binary("remainder", np.remainder, "x mod y, with the sign of y.")
+_binary("pow", np.power, "x to the power y.")
+_binary("maximum", np.maximum, "The larger; NaN wins.", rivals=_opposites)
+_binary("minimum", np.minimum, "The smaller; NaN wins.", rivals=_opposites)
+_binary("fmax", np.fmax, "The larger; NaN loses.", rivals=_opposites)
+_binary("fmin", np.fmin, "The smaller; NaN loses.", rivals=_opposites)
+_binary("atan2", np.arctan2, "The angle of the point (y, x).")
+_binary("hypot", np.hypot, "sqrt(x² + y²).")
+_binary("logaddexp", np.logaddexp, "log(exp(x) + exp(y)).")
+
+_binary("equal", np.equal, "x == y.", differentiable=False)
+_binary("not_equal", np.not_equal, "x != y.", differentiable=False)
+_binary("less", np.less, "x < y.", differentiable=False)
+_binary("less_equal", np.less_equal, "x <= y.", differentiable=False)
+_binary("greater", np.greater, "x > y.", differentiable=False)
+_binary("greater_equal", np.greater_equal, "x >= y.", differentiable=False)
+
+
+@pointwise(differentiable=False)
+def isclose(x: Tensor, y: Tensor, *, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
+    """|x - y| <= atol + rtol · |y|."""
+    return (np.abs(x - y) <= atol + rtol * np.abs(y)) & np.isfinite(y) | (x == y)
+
+
+def _finite_only(result: Tensor, *operands: Tensor) -> Tensor:
+    """NaN where an operand is infinite, since there the customary forms disagree."""
+    for operand in operands:
+        result = np.where(np.isinf(operand), np.nan, result)
+    return result
+
+
+@pointwise(defines_nan=False)
+def lerp(x: Tensor, y: Tensor, weight: TensorOrScalar) -> Tensor:
+    """x + weight · (y - x)."""
+    return _finite_only(x + weight * (y - x), x, y, weight)
+
+
+@pointwise()
+def where(condition: Mask, x: TensorOrScalar, y: TensorOrScalar) -> Tensor:
+    """x where the condition holds, else y."""
+    return np.where(condition, x, y)

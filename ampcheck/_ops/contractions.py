@@ -1,0 +1,106 @@
+"""Matrix products, attention and rotary embeddings."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Shape
+from ampcheck._ops.normalisation import softmax
+from ampcheck._ops.registry import Tensor, op
+from ampcheck._ops.shapes import Operand, elementwise, ranked, require, shaped
+
+
+def _vectors(x: Operand, y: Operand) -> Shape:
+    ranked(x, 1)
+    shaped(y, x.shape)
+    return ()
+
+
+@op(_vectors)
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    """The dot product of two vectors."""
+    return x @ y
+
+
+def _product(x: Operand, y: Operand) -> Shape:
+    for each in (x, y):
+        require(each.shape, each.name, f"{each.name} must have at least one axis")
+    inner = y.shape[max(len(y.shape) - 2, 0)]
+    message = f"{x.name} {list(x.shape)} and {y.name} {list(y.shape)} differ in the inner axis"
+    require(x.shape[-1] == inner, y.name, message)
+    batch = elementwise(*(dataclasses.replace(each, shape=each.shape[:-2]) for each in (x, y)))
+    return (*batch, *x.shape[-2:-1], *y.shape[1:][-1:])
+
+
+@op(_product)
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """The matrix product, batched over the leading axes."""
+    return x @ y
+
+
+def _biased_product(bias: Operand, x: Operand, y: Operand, **_: Any) -> Shape:
+    ranked(x, 2)
+    ranked(y, 2)
+    product = Operand("x @ y", _product(x, y))
+    require(elementwise(product, bias) == product.shape, bias.name, "bias is larger than x @ y")
+    return product.shape
+
+
+@op(_biased_product, defines_nan=False)
+def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    """beta · bias + alpha · x @ y."""
+    return beta * bias + alpha * (x @ y)
+
+
+def _layer(x: Operand, weight: Operand, bias: Operand) -> Shape:
+    ranked(weight, 2)
+    shaped(bias, weight.shape[:1])
+    return _product(x, dataclasses.replace(weight, shape=weight.shape[::-1]))
+
+
+@op(_layer)
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """x @ weight.T + bias."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return (rows @ weight.T + bias).reshape(*x.shape[:-1], len(weight))
+
+
+def _heads(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
+    for each in (q, k, v):
+        filled = len(each.shape) > 1 and all(each.shape[-2:])
+        require(filled, each.name, f"{each.name} must be [..., length, width]")
+    shaped(k, (*q.shape[:-2], k.shape[-2], q.shape[-1]))
+    shaped(v, (*k.shape[:-1], v.shape[-1]))
+    return (*q.shape[:-1], v.shape[-1])
+
+
+def _scores(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
+    return (*q.shape[:-1], k.shape[-2])
+
+
+@op(_heads, scratch=_scores, defines_nan=False)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
+    scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if causal:
+        scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -np.inf)
+    return softmax(scores) @ v
+
+
+def _rotated(x: Operand, cos: Operand, sin: Operand) -> Shape:
+    even = len(x.shape) > 1 and x.shape[-1] % 2 == 0
+    require(even, x.name, f"{x.name} must be [..., length, an even width]")
+    for table in (cos, sin):
+        shaped(table, (x.shape[-2], x.shape[-1] // 2))
+    return x.shape
+
+
+@op(_rotated)
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding: turns element i together with element i + width/2."""
+    first, second = np.split(x, 2, axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

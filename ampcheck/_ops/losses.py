@@ -1,0 +1,75 @@
+"""Loss functions."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ampcheck._formats import Shape
+from ampcheck._ops.normalisation import log_softmax
+from ampcheck._ops.registry import Index, Tensor, Variant, op
+from ampcheck._ops.shapes import Operand, indexes, ranked, require, shaped
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
+    return (
+        losses if reduction == "none" else np.mean(losses) if reduction == "mean" else losses.sum()
+    )
+
+
+def _pairs(x: Operand, target: Operand, reduction: Reduction, **_: Any) -> Shape:
+    shaped(target, x.shape)
+    return x.shape if reduction == "none" else ()
+
+
+def _classes(x: Operand, target: Operand, reduction: Reduction) -> Shape:
+    ranked(x, 2)
+    require(x.shape[1], x.name, f"{x.name} must have at least one class")
+    shaped(target, x.shape[:1])
+    require(not target.span or target.span[0] >= 0, target.name, "a class cannot be negative")
+    indexes(target, x.shape[1])
+    return target.shape if reduction == "none" else ()
+
+
+def _from_log_softmax(
+    g: Tensor, out: Tensor, x: Tensor, target: Index, *, reduction: str
+) -> Tensor:
+    each = np.reshape(g / len(x) if reduction == "mean" else g, (-1, 1))
+    return np.exp(log_softmax(x)) * each - (np.arange(x.shape[1]) == target[:, None]) * each
+
+
+@op(_classes, defines_nan=False, variants=(Variant(backward=_from_log_softmax),))
+def cross_entropy(x: Tensor, target: Index, *, reduction: Reduction = "mean") -> Tensor:
+    """-log_softmax(x) at the target class; x is [batch, classes]."""
+    return _reduced(-log_softmax(x)[np.arange(len(x)), target], reduction)
+
+
+@op(_pairs, defines_nan=False)
+def bce_with_logits(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """Binary cross-entropy of sigmoid(x)."""
+    losses = (1 - target) * x + np.logaddexp(0.0, -x)
+    return _reduced(np.where(np.isinf(x), np.nan, losses), reduction)  # forms disagree at inf
+
+
+@op(_pairs)
+def mse_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """(x - target)²."""
+    return _reduced(np.square(x - target), reduction)
+
+
+@op(_pairs, defines_nan=False)
+def huber_loss(
+    x: Tensor, target: Tensor, *, delta: float = 1.0, reduction: Reduction = "mean"
+) -> Tensor:
+    """Quadratic within delta of the target, linear beyond."""
+    gap = np.abs(x - target)
+    return _reduced(np.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+
+
+@op(_pairs, defines_nan=False)
+def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """target · (log(target) - x), for log-probabilities x. `mean` is over all elements."""
+    # At a target of 0 the value is its limit, and the slope does not exist.
+    own = target * np.where(target == 0, np.sqrt(target), np.log(target))
+    return _reduced(own - target * x, reduction)

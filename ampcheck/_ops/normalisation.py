@@ -1,0 +1,128 @@
+"""Ops that divide by a statistic of their input. None has a value for a row that holds inf."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Shape
+from ampcheck._ops.registry import Tensor, Variant, op
+from ampcheck._ops.shapes import (
+    Operand,
+    along_axis,
+    axis_of,
+    filled_reduction,
+    per_channel,
+    require,
+    shaped,
+)
+
+_normalising = functools.partial(op, defines_nan=False)
+
+
+def _rows(x: Operand, axis: int, **_: Any) -> Shape:
+    filled_reduction(x, axis)
+    return along_axis(x, axis)
+
+
+def _softmax_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return out * (g - np.sum(g * out, axis=axis, keepdims=True))
+
+
+@_normalising(_rows, variants=(Variant(backward=_softmax_from_output),))
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x))."""
+    weights = np.exp(x - np.max(x, axis=axis, keepdims=True))
+    return weights / np.sum(weights, axis=axis, keepdims=True)
+
+
+def _log_softmax_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return g - np.exp(out) * np.sum(g, axis=axis, keepdims=True)
+
+
+@_normalising(_rows, variants=(Variant(backward=_log_softmax_from_output),))
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    """x - logsumexp(x)."""
+    shifted = x - np.max(x, axis=axis, keepdims=True)
+    return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
+
+
+def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
+    mean = np.mean(x, axis=axes, keepdims=True)
+    scale = 1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps)
+    # Kernels fold the mean into the bias, which rounds worse than (x - mean) · scale does.
+    return x * scale - mean * scale
+
+
+def _per_feature(x: Operand, *parameters: Operand, **_: Any) -> Shape:
+    filled_reduction(x, -1)
+    for parameter in parameters:
+        shaped(parameter, x.shape[-1:])
+    return x.shape
+
+
+@_normalising(_per_feature)
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """Standardise the last axis, then scale and shift."""
+    return _standardised(x, (-1,), eps) * weight + bias
+
+
+@_normalising(_per_feature)
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
+    """Divide the last axis by its root mean square, then scale."""
+    return x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + eps) * weight
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    shape = (-1, *[1] * (x.ndim - 2))
+    return x * weight.reshape(shape) + bias.reshape(shape)
+
+
+def _in_groups(x: Operand, *parameters: Operand, groups: int, eps: float) -> Shape:
+    shape = per_channel(x, *parameters)
+    message = f"groups must divide the {shape[1]} channels"
+    require(groups > 0 and shape[1] % groups == 0, "groups", message)
+    return shape
+
+
+@_normalising(_in_groups)
+def group_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, *, groups: int = 1, eps: float = 1e-5
+) -> Tensor:
+    """Standardise each sample's groups of channels; x is [batch, channels, ...]."""
+    grouped = x.reshape(len(x), groups, x.size // max(len(x) * groups, 1))
+    return _affine(_standardised(grouped, (-1,), eps).reshape(x.shape), weight, bias)
+
+
+@_normalising(per_channel)
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """Standardise each channel over the batch, as in training."""
+    return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias)
+
+
+def _spatial(x: Operand, *parameters: Operand, eps: float) -> Shape:
+    require(len(x.shape) > 2, x.name, f"{x.name} must be [batch, channels, at least one more axis]")
+    return per_channel(x, *parameters)
+
+
+@_normalising(_spatial)
+def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """Standardise each channel of each sample."""
+    return _affine(_standardised(x, tuple(range(2, x.ndim)), eps), weight, bias)
+
+
+@_normalising(_rows)
+def normalize(x: Tensor, *, axis: int = -1, eps: float = 1e-12) -> Tensor:
+    """x / max(‖x‖, eps)."""
+    return x / np.maximum(np.sqrt(np.sum(np.square(x), axis=axis, keepdims=True)), eps)
+
+
+def _paired_rows(x: Operand, y: Operand, axis: int, eps: float) -> Shape:
+    shaped(y, x.shape)
+    return filled_reduction(x, axis_of(x, axis))
+
+
+@_normalising(_paired_rows)
+def cosine_similarity(x: Tensor, y: Tensor, *, axis: int = -1, eps: float = 1e-8) -> Tensor:
+    """The dot product of normalize(x) and normalize(y)."""
+    return np.sum(normalize(x, axis=axis, eps=eps) * normalize(y, axis=axis, eps=eps), axis=axis)

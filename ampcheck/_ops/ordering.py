@@ -1,0 +1,91 @@
+"""Ops that choose elements by size. Among equal values, any choice is right."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ampcheck._formats import Array, Shape
+from ampcheck._ops.registry import Axes, Tensor, op
+from ampcheck._ops.shapes import Operand, along_axis, axis_of, filled_reduction, require
+
+
+class Chosen(NamedTuple):
+    values: Tensor
+    indices: Array
+
+
+def row_mates(x: Array, axis: Axes, **_: Any) -> list[Array]:
+    """Numbers the rows along `axis`."""
+    reduced = np.arange(x.ndim) if axis is None else np.atleast_1d(axis) % x.ndim
+    shape = [1 if each in reduced else size for each, size in enumerate(x.shape)]
+    return [np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), x.shape)]
+
+
+def _picked(indices: Array, x: Array, axis: int, **_: Any) -> tuple[Array, Array]:
+    """An index is valid if it is in range, and the first of its value in its row."""
+    order = np.argsort(indices, axis, stable=True)
+    first = np.empty(indices.shape, bool)
+    ascending = np.take_along_axis(indices, order, axis)
+    np.put_along_axis(first, order, np.diff(ascending, axis=axis, prepend=-1) != 0, axis)
+    valid = first & (indices >= 0) & (indices < x.shape[axis])
+    return np.take_along_axis(x, np.where(valid, indices, 0), axis), valid
+
+
+def _picked_one(indices: Array, x: Array, axis: int | None, keepdims: bool) -> tuple[Array, Array]:
+    rows = x.reshape(1, -1) if axis is None else np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis])
+    values, valid = _picked(indices.reshape(-1, 1), rows, -1)
+    return values.reshape(indices.shape), valid.reshape(indices.shape)
+
+
+@op(filled_reduction, rivals=row_mates)
+def max_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest value; NaN wins."""
+    return np.max(x, axis=axis, keepdims=keepdims)
+
+
+@op(filled_reduction, rivals=row_mates)
+def min_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest value; NaN wins."""
+    return np.min(x, axis=axis, keepdims=keepdims)
+
+
+@op(filled_reduction, rivals=row_mates)
+def median(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The middle value, or the mean of the middle pair."""
+    return np.median(x, axis=axis, keepdims=keepdims)
+
+
+@op(filled_reduction, differentiable=False, picks=_picked_one)
+def argmax(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the largest value is."""
+    return np.argmax(x, axis=axis, keepdims=keepdims)  # type: ignore[call-overload]
+
+
+@op(filled_reduction, differentiable=False, picks=_picked_one)
+def argmin(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the smallest value is."""
+    return np.argmin(x, axis=axis, keepdims=keepdims)  # type: ignore[call-overload]
+
+
+_CHOOSING: dict[str, Any] = {"rivals": row_mates, "picks": _picked}
+_CHOOSING["outputs"] = ("out", "out:indices")
+
+
+@op(along_axis, **_CHOOSING)
+def sort(x: Tensor, *, axis: int = -1) -> Chosen:
+    """Ascending values, NaN last, and their indices."""
+    indices = np.argsort(x, axis=axis, stable=True)
+    return Chosen(np.take_along_axis(x, indices, axis), indices)
+
+
+def _top(x: Operand, k: int, axis: int) -> Shape:
+    axis = axis_of(x, axis)
+    require(0 <= k <= x.shape[axis], "k", f"k must be from 0 to {x.shape[axis]}")
+    return (*x.shape[:axis], k, *x.shape[axis + 1 :])
+
+
+@op(_top, **_CHOOSING)
+def topk(x: Tensor, *, k: int, axis: int = -1) -> Chosen:
+    """The k largest values, descending, NaN first, and their indices."""
+    indices = np.take(np.argsort(x, axis=axis, stable=True), -1 - np.arange(k), axis)
+    return Chosen(np.take_along_axis(x, indices, axis), indices)

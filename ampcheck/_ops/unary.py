@@ -1,0 +1,89 @@
+"""Functions of one element."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ampcheck._ops import special
+from ampcheck._ops.registry import OPS, Op, Tensor, pointwise
+from ampcheck._ops.shapes import Operand, elementwise, require
+
+
+def _unary(name: str, function: Callable[[Any], Any], summary: str, **traits: Any) -> None:
+    def formula(x: Tensor) -> Tensor:
+        return function(x)
+
+    formula.__doc__ = summary
+    OPS[name] = Op(name, formula, elementwise, pointwise=True, **traits)
+
+
+_unary("abs", np.abs, "Absolute value.")
+_unary("negative", np.negative, "Negation.")
+_unary("square", np.square, "Square.")
+_unary("sqrt", np.sqrt, "Square root.")
+_unary("rsqrt", lambda x: 1 / np.sqrt(x), "Reciprocal of the square root.")
+_unary("reciprocal", lambda x: 1 / x, "Reciprocal.")
+_unary("exp", np.exp, "Exponential.")
+_unary("exp2", np.exp2, "Power of two.")
+_unary("expm1", np.expm1, "exp(x) - 1.")
+_unary("log", np.log, "Natural logarithm.")
+_unary("log2", np.log2, "Logarithm to base 2.")
+_unary("log10", np.log10, "Logarithm to base 10.")
+_unary("log1p", np.log1p, "log(1 + x).")
+_unary("sin", np.sin, "Sine.")
+_unary("cos", np.cos, "Cosine.")
+_unary("tan", np.tan, "Tangent.")
+_unary("asin", np.arcsin, "Inverse sine.")
+_unary("acos", np.arccos, "Inverse cosine.")
+_unary("atan", np.arctan, "Inverse tangent.")
+_unary("sinh", np.sinh, "Hyperbolic sine.")
+_unary("cosh", np.cosh, "Hyperbolic cosine.")
+_unary("tanh", np.tanh, "Hyperbolic tangent.")
+_unary("asinh", np.arcsinh, "Inverse hyperbolic sine.")
+_unary("acosh", np.arccosh, "Inverse hyperbolic cosine.")
+_unary("atanh", np.arctanh, "Inverse hyperbolic tangent.")
+_unary("erf", lambda x: special.erf(x), "Error function.")
+_unary("erfc", lambda x: special.erfc(x), "1 - erf(x).")
+_unary("erfinv", lambda x: special.erfinv(x), "Inverse error function.")
+_unary("logit", lambda x: np.log(x / (1 - x)), "log(x / (1 - x)).")
+# Libraries disagree at -inf and at the poles, where there is no limit to agree on.
+_unary(
+    "lgamma",
+    lambda x: np.where(x == -np.inf, np.nan, special.gammaln(x)),
+    "log|gamma(x)|.",
+    defines_nan=False,
+)
+_unary(
+    "digamma",
+    lambda x: np.where(x == 0, np.nan, special.psi(x)),
+    "The derivative of lgamma.",
+    defines_nan=False,
+)
+
+# Steps have no gradient worth auditing: it is zero wherever it exists.
+_unary("sign", np.sign, "-1, 0 or 1.", differentiable=False)
+_unary("floor", np.floor, "Round down.", differentiable=False)
+_unary("ceil", np.ceil, "Round up.", differentiable=False)
+_unary("round", np.rint, "Round to the nearest integer, ties to even.", differentiable=False)
+_unary("trunc", np.trunc, "Round toward zero.", differentiable=False)
+
+
+@pointwise()
+def nan_to_num(
+    x: Tensor, *, nan: float = 0.0, posinf: float = 65504.0, neginf: float = -65504.0
+) -> Tensor:
+    """Replace NaN and the infinities."""
+    return np.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+def bounded(x: Operand, min: float | None, max: float | None) -> tuple[int, ...]:
+    require(min is not None or max is not None, "min", "give min, max or both")
+    require(min is None or max is None or min <= max, "max", "max must not be below min")
+    return x.shape
+
+
+@pointwise(bounded)
+def clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
+    """Limit to [min, max]."""
+    return np.clip(x, min, max)

@@ -1,0 +1,102 @@
+"""Case sets: hard inputs that are declared once, in sets.yaml, and fill a spec's template."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from ampcheck._errors import unknown
+from ampcheck._formats import FORMATS
+from ampcheck._spec.document import Document, KeyPath
+from ampcheck._spec.schema import CaseEntry, Input, Values
+
+_WHOLE_TEMPLATE = Input(shape=["batch", "length"])
+_NO_SPECIALS: dict[str, Any] = {"special": [], "special_at": []}
+
+
+class SetCase(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    batch: int = 16
+    length: int = 67
+    values: Values = Values()
+    second: Values | None = None
+    indices: Values = Values(integers=(0, 1))
+    index_dtype: str | None = None
+    layout: str | None = None
+    cotangent: Values = Values()
+    dtypes: list[str] | None = None
+
+
+class CaseSet(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    about: str
+    cases: list[SetCase] = []
+    sets: list[str] = []
+
+
+@functools.cache
+def case_sets() -> dict[str, CaseSet]:
+    data = Document(Path(__file__).with_name("sets.yaml")).data
+    return TypeAdapter(dict[str, CaseSet]).validate_python(data)
+
+
+def members(names: list[str]) -> dict[str, SetCase]:
+    """The cases of these sets by name, each once."""
+    found: dict[str, SetCase] = {}
+    for each in map(case_sets().__getitem__, names):
+        found |= members(each.sets) | {case.name: case for case in each.cases}
+    return found
+
+
+def require_known(entry: CaseEntry, document: Document, at: KeyPath) -> None:
+    for index, name in enumerate(entry.sets):
+        if name not in case_sets():
+            raise document.error((*at, "sets", index), unknown("case set", name, case_sets()))
+
+
+def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[CaseEntry]:
+    """The entry itself, or one entry for each case of its sets. `roles` is by input, in order."""
+    if not entry.sets:
+        yield entry
+        return
+    template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
+    open_floats = [n for n, each in template.items() if each.is_open and _is_float(each, roles[n])]
+    for case in members(entry.sets).values():
+        inputs = {name: _filled(each, name, open_floats, case) for name, each in template.items()}
+        if any(x.layout == "channels_last" and len(x.shape or ()) < 3 for x in inputs.values()):
+            continue
+        dtypes = case.dtypes or entry.dtypes
+        own_cotangent = "cotangent" in entry.model_fields_set
+        yield entry.model_copy(
+            update={
+                "name": f"{entry.name}.{case.name}" if entry.name else case.name,
+                "inputs": entry.inputs | inputs,
+                "cotangent": entry.cotangent if own_cotangent else case.cotangent,
+                "dtypes": dtypes and [each for each in dtypes if each in (entry.dtypes or dtypes)],
+            }
+        )
+
+
+def _is_float(entry: Input, role: str) -> bool:
+    return entry.dtype in FORMATS if entry.dtype else role in ("float", "scalar", "any")
+
+
+def _filled(entry: Input, name: str, open_floats: list[str], case: SetCase) -> Input:
+    def sized(sizes: Any) -> Any:
+        return [getattr(case, each) if isinstance(each, str) else each for each in sizes]
+
+    update: dict[str, Any] = {"shape": entry.shape and sized(entry.shape)}
+    if entry.integers:
+        update["integers"] = tuple(sized(entry.integers))
+    if name in open_floats[:1]:
+        update |= dict(case.values) | {"layout": case.layout or entry.layout}
+    elif name in open_floats:
+        update |= dict(case.second) if case.second else dict(case.values) | _NO_SPECIALS
+    elif entry.is_open:
+        update |= dict(case.indices) | {"dtype": case.index_dtype or entry.dtype}
+    return entry.model_copy(update=update)

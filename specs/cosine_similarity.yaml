@@ -1,0 +1,9 @@
+op: cosine_similarity
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [reduction]
+  # Libraries have other kernels for an axis that is not the last.
+  - name: axis0
+    sets: [ordinary, long_rows]
+    inputs: {x: {shape: [length, batch]}, y: {shape: [length, batch]}}
+    attrs: {axis: 0}

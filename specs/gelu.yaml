@@ -1,0 +1,5 @@
+op: gelu
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [unary]   # `ampcheck list --sets` says what is in a set
+  - {name: tanh, sets: [unary], attrs: {approximate: tanh}}

@@ -1,0 +1,4 @@
+op: log
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [unary]   # `ampcheck list --sets` says what is in a set

@@ -1,0 +1,9 @@
+op: pow
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [binary]   # `ampcheck list --sets` says what is in a set
+  - {name: broadcast, sets: [ordinary], inputs: {y: {shape: [length]}}}
+  - {name: squared, sets: [every_pattern], inputs: {y: {scalar: 2}}}
+  - {name: cubed, sets: [ordinary], inputs: {y: {scalar: 3}}}
+  - {name: right, sets: [ordinary], inputs: {y: {scalar: 0.3}}}
+  - {name: left, sets: [ordinary], inputs: {x: {scalar: 0.3}}}

@@ -1,0 +1,4 @@
+op: round
+tolerance: {forward: auto}
+cases:
+  - sets: [unary]   # `ampcheck list --sets` says what is in a set

@@ -1,0 +1,15 @@
+op: scatter_add
+tolerance: {forward: auto, grad: exact}
+cases:
+  - sets: [movement]
+    inputs: {index: {shape: [7, length], integers: [0, batch]}, source: {shape: [7, length]}}
+  - name: rank1
+    sets: [repeats]
+    inputs: {x: {shape: [2]}, index: {shape: [length]}, source: {shape: [length]}}
+  - name: rank2
+    sets: [repeats]
+    inputs: {x: {shape: [2, batch]}, index: {shape: [length, batch]}, source: {shape: [length, batch]}}
+  - name: last_axis
+    sets: [repeats]
+    inputs: {x: {shape: [batch, 2]}, index: {shape: [batch, length]}}
+    attrs: {axis: -1}

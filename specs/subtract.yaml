@@ -1,0 +1,12 @@
+op: subtract
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [binary]   # `ampcheck list --sets` says what is in a set
+  # The gradient of a broadcast operand is a long sum.
+  - name: broadcast
+    sets: [ordinary, long_batch]
+    inputs: {y: {shape: [length], uniform: [0.5, 2]}}
+  # Python scalars that no 16-bit format holds, and one beyond fp16.
+  - {name: right, sets: [ordinary], inputs: {y: {scalar: 0.1}}}
+  - {name: left, sets: [ordinary], inputs: {x: {scalar: 0.3}}}
+  - {name: big_scalar, inputs: {x: {shape: [16, 67], normal: [0, 30000]}, y: {scalar: 1e5}}}

@@ -1,0 +1,4 @@
+op: swiglu
+tolerance: {forward: auto, grad: auto}
+cases:
+  - sets: [binary, every_pattern]

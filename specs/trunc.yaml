@@ -1,0 +1,4 @@
+op: trunc
+tolerance: {forward: auto}
+cases:
+  - sets: [unary]   # `ampcheck list --sets` says what is in a set
