@@ -40,16 +40,19 @@ class Format:
     def ulp(self, values: ArrayLike) -> Array:
         """The gap from each magnitude to the next larger one; the widest gap for inf and NaN."""
         binade = (widen(values).view(np.uint64) & _FLOAT64_EXPONENT_BITS).view(np.float64)
-        binade = np.clip(binade, self.smallest_normal, 2.0**self.max_exponent)
-        return np.asarray(binade * 2 * self.unit_roundoff)
+        ulp = np.array(binade.clip(self.smallest_normal, 2.0**self.max_exponent), copy=None)
+        ulp *= 2 * self.unit_roundoff
+        return ulp
 
     def nearest(self, values: ArrayLike) -> Array:
         """The nearest value of this format, as float64. Ties go to even, overflow to inf."""
         wide = widen(values)
         ulp = self.ulp(wide)
         with np.errstate(all="ignore"):
-            rounded = np.rint(wide / ulp) * ulp  # scaling by a power of two is exact
-            return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
+            rounded = np.asarray(np.rint(wide / ulp))
+            rounded *= ulp  # scaling by a power of two is exact
+            rounded[np.abs(rounded) > self.largest] *= np.inf
+        return rounded
 
     def round(self, values: ArrayLike) -> Array:
         """`nearest`, in this format's dtype. A bare cast rounds twice before ml_dtypes 0.7."""
@@ -91,5 +94,7 @@ def format_of(array: Array) -> Format | None:
 
 
 def widen(values: ArrayLike) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype == np.float64:
+        return values
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return np.asarray(values, dtype=np.float64)

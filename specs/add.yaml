@@ -9,4 +9,4 @@ cases:
   # Python scalars that no 16-bit format holds, and one beyond fp16.
   - {name: right, sets: [ordinary], inputs: {y: {scalar: 0.1}}}
   - {name: left, sets: [ordinary], inputs: {x: {scalar: 0.3}}}
-  - {name: big_scalar, inputs: {x: {shape: [16, 67], normal: [0, 30000]}, y: {scalar: 1e5}}}
+  - {name: big_scalar, inputs: {x: {shape: [16, 67], uniform: [-6e4, 6e4]}, y: {scalar: 1e5}}}

@@ -31,9 +31,7 @@ def reference(op, *inputs, fmt=FP16, cotangent=None, **attrs):
         values = np.random.default_rng(7).normal(size=shape) if cotangent is None else cotangent
         return fmt.round(np.broadcast_to(values, shape))
 
-    return Reference(
-        op, dict(zip(op.inputs, arrays, strict=True)), defaults | attrs, fmt, fmt, draw
-    )
+    return Reference(op, dict(zip(op.inputs, arrays, strict=True)), defaults | attrs, fmt, {}, draw)
 
 
 def verdict(got, ref, tensor="out", tolerance="auto"):

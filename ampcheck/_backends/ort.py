@@ -21,7 +21,7 @@ from ampcheck.backend import Backend, Fallback, Unavailable
 _CUDA = "CUDAExecutionProvider"
 _NO_KERNEL = re.compile(
     r"Could not find an implementation for (\w+)|Type Error: Type '.*?' .* of operator \((\w+)\)"
-    r"|fallback to CPU EP has been explicitly disabled"
+    r"|data type is not supported with (\w+)|fallback to CPU EP has been explicitly disabled"
 )
 
 

@@ -62,9 +62,8 @@ def _fp32_overflow(row: Row, _: Array) -> Array:
     if overflowed is None:
         return _nowhere(row)
     # Where the formula itself goes wrong, kernels go wrong each in their own way.
-    tight = row.budget_of(row.reference.tight)
-    spoiled = tight.used(row.pick(overflowed[row.tensor])) > 1
-    return np.asarray(spoiled & np.isfinite(tight.expected))
+    expected = row.budget_of(row.reference.tight).expected
+    return np.asarray(np.isnan(row.pick(overflowed[row.tensor])) & np.isfinite(expected))
 
 
 def _sequential(row: Row, _: Array) -> Array:

@@ -41,6 +41,14 @@ class Derived:
     error: Array
     format: Format
 
+    def of(self, elements: Array | slice) -> "Derived":
+        return Derived(self.expected[elements], self.error[elements], self.format)
+
+    def admits_zero(self) -> Array:
+        near = np.abs(self.expected) <= 2 * self.error + self.format.smallest_normal
+        near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
+        return np.asarray(near)
+
     def budget(self, got: Array) -> Array:
         """The bound, and half an ULP for the last rounding.
 
@@ -66,7 +74,13 @@ class Stated:
     expected: Array
     tolerance: Tolerance
     format: Format
-    doubt: Array | float = 0.0  # the reference's own error
+    doubt: Array  # the reference's own error
+
+    def of(self, elements: Array | slice) -> "Stated":
+        return Stated(self.expected[elements], self.tolerance, self.format, self.doubt[elements])
+
+    def admits_zero(self) -> Array:
+        return self.used(np.zeros(self.expected.shape)) <= 1
 
     def used(self, got: Array) -> Array:
         if self.tolerance == "exact":

@@ -53,14 +53,19 @@ def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
     expected, fmt = tight.expected, row.format
     budget: Derived | Stated = tight
     if tolerance != "auto":
-        budget = Stated(expected, tolerance, fmt, tight.error if row.reference.approximate else 0.0)
+        budget = Stated(
+            expected,
+            tolerance,
+            fmt,
+            tight.error if row.reference.approximate else np.zeros(expected.shape),
+        )
     used = budget.used(row.got)
     outside = used > 1
     gap = distance(row.got, expected, fmt)
     gap[outside & np.isinf(row.got)] = used[outside & np.isinf(row.got)] = np.inf
     scale = np.where(np.isfinite(expected), np.maximum(np.abs(expected), fmt.smallest_normal), 1)
-    zero_passes = budget.used(np.zeros_like(expected)) <= 1
-    nonzero = fmt.nearest(expected) != 0
+    zero_passes = budget.admits_zero()
+    nonzero = ~(np.abs(expected) <= fmt.ulp(0) / 2)
 
     status, reason, detail, culprits = Status.PASS, None, None, ~outside
     if not outside.any():
@@ -88,10 +93,12 @@ def _blindness(budget: Derived | Stated, zero_passes: Array, nonzero: Array) -> 
     if zero_passes.all():
         return "All zeros would pass too."
     expected, fmt = budget.expected, budget.format
-    if not (nonzero & np.isfinite(fmt.nearest(expected))).any():
+    if not (nonzero & (np.abs(expected) <= fmt.largest)).any():
         return None  # zeros, NaN and inf have no 5% error
     for factor in (1 + BLIND_ERROR, 1 - BLIND_ERROR):
-        if (budget.used(fmt.nearest(expected * factor)) <= 1).all():
+        # A sample settles it for most rows, at a fraction of the cost.
+        parts = (budget.of(slice(None, None, len(expected) // 64 + 1)), budget)
+        if all((part.used(fmt.nearest(part.expected * factor)) <= 1).all() for part in parts):
             return f"An error of {BLIND_ERROR:.0%} would pass too."
     return None
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import Array
-from ampcheck._ops.registry import OPS, Mask, Op, Tensor, TensorOrScalar, pointwise
+from ampcheck._ops.registry import OPS, Mask, Op, Tensor, TensorOrScalar, Variant, pointwise
 from ampcheck._ops.shapes import elementwise
 
 
@@ -29,7 +29,14 @@ _binary("add", np.add, "x + y.")
 _binary("subtract", np.subtract, "x - y.")
 _binary("multiply", np.multiply, "x · y.")
 _binary("divide", np.divide, "x / y.")
-_binary("floor_divide", np.floor_divide, "floor(x / y).", differentiable=False, defines_nan=False)
+_binary(
+    "floor_divide",
+    np.floor_divide,
+    "floor(x / y).",
+    variants=(Variant(lambda x, y: np.floor(x / y)),),
+    differentiable=False,
+    defines_nan=False,
+)
 _binary("remainder", np.remainder, "x mod y, with the sign of y.")
 _binary("pow", np.power, "x to the power y.")
 _binary("maximum", np.maximum, "The larger; NaN wins.", rivals=_opposites)
@@ -37,7 +44,9 @@ _binary("minimum", np.minimum, "The smaller; NaN wins.", rivals=_opposites)
 _binary("fmax", np.fmax, "The larger; NaN loses.", rivals=_opposites)
 _binary("fmin", np.fmin, "The smaller; NaN loses.", rivals=_opposites)
 _binary("atan2", np.arctan2, "The angle of the point (y, x).")
-_binary("hypot", np.hypot, "sqrt(x² + y²).")
+_binary(
+    "hypot", np.hypot, "sqrt(x² + y²).", variants=(Variant(lambda x, y: np.sqrt(x * x + y * y)),)
+)
 _binary("logaddexp", np.logaddexp, "log(exp(x) + exp(y)).")
 
 _binary("equal", np.equal, "x == y.", differentiable=False)
@@ -61,7 +70,9 @@ def _finite_only(result: Tensor, *operands: Tensor) -> Tensor:
     return result
 
 
-@pointwise(defines_nan=False)
+@pointwise(
+    defines_nan=False, variants=(Variant(lambda x, y, weight: (1 - weight) * x + weight * y),)
+)
 def lerp(x: Tensor, y: Tensor, weight: TensorOrScalar) -> Tensor:
     """x + weight · (y - x)."""
     return _finite_only(x + weight * (y - x), x, y, weight)

@@ -1,10 +1,12 @@
 """Loss functions."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from ampcheck._formats import Shape
+from ampcheck._ops import special
 from ampcheck._ops.normalisation import log_softmax
 from ampcheck._ops.registry import Index, Tensor, Variant, op
 from ampcheck._ops.shapes import Operand, indexes, ranked, require, shaped
@@ -45,20 +47,42 @@ def cross_entropy(x: Tensor, target: Index, *, reduction: Reduction = "mean") ->
     return _reduced(-log_softmax(x)[np.arange(len(x)), target], reduction)
 
 
-@op(_pairs, defines_nan=False)
+def _slopes_first(slopes: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Variant]:
+    """The customary backward scales the slopes by 1/n before it applies the cotangent."""
+
+    def backward(g: Tensor, _: Tensor, x: Tensor, reduction: Reduction, **rest: Any) -> Any:
+        share = 1 / max(x.size, 1) if reduction == "mean" else 1.0
+        return tuple(each * share * g for each in slopes(x, **rest))
+
+    return (Variant(backward=backward),)
+
+
+def _opposed(slope: Tensor) -> tuple[Tensor, Tensor]:
+    return slope, -slope
+
+
+@op(
+    _pairs,
+    defines_nan=False,
+    variants=_slopes_first(lambda x, target: (special.expit(x) - target, -x)),
+)
 def bce_with_logits(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """Binary cross-entropy of sigmoid(x)."""
     losses = (1 - target) * x + np.logaddexp(0.0, -x)
     return _reduced(np.where(np.isinf(x), np.nan, losses), reduction)  # forms disagree at inf
 
 
-@op(_pairs)
+@op(_pairs, variants=_slopes_first(lambda x, target: _opposed(2 * (x - target))))
 def mse_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """(x - target)²."""
     return _reduced(np.square(x - target), reduction)
 
 
-@op(_pairs, defines_nan=False)
+@op(
+    _pairs,
+    defines_nan=False,
+    variants=_slopes_first(lambda x, target, delta: _opposed(np.clip(x - target, -delta, delta))),
+)
 def huber_loss(
     x: Tensor, target: Tensor, *, delta: float = 1.0, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -70,6 +94,6 @@ def huber_loss(
 @op(_pairs, defines_nan=False)
 def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """target · (log(target) - x), for log-probabilities x. `mean` is over all elements."""
-    # At a target of 0 the value is its limit, and the slope does not exist.
-    own = target * np.where(target == 0, np.sqrt(target), np.log(target))
-    return _reduced(own - target * x, reduction)
+    losses = target * (np.log(np.where(target == 0, 1.0, target)) - x)
+    # At a target of 0 the value is its limit, 0, and the slope is infinite, as that of sqrt is.
+    return _reduced(losses - np.sqrt(np.where(target == 0, target, 0.0)), reduction)

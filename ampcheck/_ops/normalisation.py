@@ -54,6 +54,39 @@ def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
     return x * scale - mean * scale
 
 
+def _affine_backward(
+    g: Tensor, x: Tensor, weight: Tensor, axes: tuple[int, ...], eps: float
+) -> tuple[Tensor, Tensor]:
+    """The textbook backward, from saved statistics: x's gradient, and the terms of the weight's."""
+    scale = 1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps)
+    unit, weighted = (x - np.mean(x, axis=axes, keepdims=True)) * scale, g * weight
+    along, level = (np.mean(each, axis=axes, keepdims=True) for each in (weighted * unit, weighted))
+    return scale * (weighted - level - unit * along), g * unit
+
+
+def _layer_backward(
+    g: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> Any:
+    grad, terms = _affine_backward(g, x, weight, (-1,), eps)
+    return grad, *(np.sum(each, axis=tuple(range(x.ndim - 1))) for each in (terms, g))
+
+
+def _channel_backward(
+    g: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float, groups: int = 0
+) -> Any:
+    """With no groups, the statistics run over the batch."""
+    shape = (len(x), groups or len(weight), len(weight) // groups if groups else 1, -1)
+    axes = (2, 3) if groups else (0, 3)
+    grouped = weight.reshape(*shape[1:3], 1)
+    grad, terms = _affine_backward(g.reshape(shape), x.reshape(shape), grouped, axes, eps)
+    per_sample = (each.reshape(len(x), len(weight), -1).sum(-1) for each in (terms, g))
+    return grad.reshape(x.shape), *(each.sum(0) for each in per_sample)
+
+
+def _instance_backward(g: Tensor, out: Tensor, x: Tensor, **rest: Any) -> Any:
+    return _channel_backward(g, out, x, groups=x.shape[1], **rest)
+
+
 def _per_feature(x: Operand, *parameters: Operand, **_: Any) -> Shape:
     filled_reduction(x, -1)
     for parameter in parameters:
@@ -61,7 +94,7 @@ def _per_feature(x: Operand, *parameters: Operand, **_: Any) -> Shape:
     return x.shape
 
 
-@_normalising(_per_feature)
+@_normalising(_per_feature, variants=(Variant(backward=_layer_backward),))
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
     """Standardise the last axis, then scale and shift."""
     return _standardised(x, (-1,), eps) * weight + bias
@@ -85,7 +118,7 @@ def _in_groups(x: Operand, *parameters: Operand, groups: int, eps: float) -> Sha
     return shape
 
 
-@_normalising(_in_groups)
+@_normalising(_in_groups, variants=(Variant(backward=_channel_backward),))
 def group_norm(
     x: Tensor, weight: Tensor, bias: Tensor, *, groups: int = 1, eps: float = 1e-5
 ) -> Tensor:
@@ -94,7 +127,7 @@ def group_norm(
     return _affine(_standardised(grouped, (-1,), eps).reshape(x.shape), weight, bias)
 
 
-@_normalising(per_channel)
+@_normalising(per_channel, variants=(Variant(backward=_channel_backward),))
 def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
     """Standardise each channel over the batch, as in training."""
     return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias)
@@ -105,13 +138,22 @@ def _spatial(x: Operand, *parameters: Operand, eps: float) -> Shape:
     return per_channel(x, *parameters)
 
 
-@_normalising(_spatial)
+@_normalising(_spatial, variants=(Variant(backward=_instance_backward),))
 def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
     """Standardise each channel of each sample."""
     return _affine(_standardised(x, tuple(range(2, x.ndim)), eps), weight, bias)
 
 
-@_normalising(_rows)
+def _by_fused_norm(x: Tensor, *, axis: int, eps: float) -> Tensor:
+    return x / np.maximum(np.hypot.reduce(x, axis=axis, keepdims=True), eps)
+
+
+def _by_fused_norms(x: Tensor, y: Tensor, *, axis: int, eps: float) -> Tensor:
+    x, y = (_by_fused_norm(each, axis=axis, eps=eps) for each in (x, y))
+    return np.sum(x * y, axis=axis)
+
+
+@_normalising(_rows, variants=(Variant(_by_fused_norm),))
 def normalize(x: Tensor, *, axis: int = -1, eps: float = 1e-12) -> Tensor:
     """x / max(‖x‖, eps)."""
     return x / np.maximum(np.sqrt(np.sum(np.square(x), axis=axis, keepdims=True)), eps)
@@ -122,7 +164,7 @@ def _paired_rows(x: Operand, y: Operand, axis: int, eps: float) -> Shape:
     return filled_reduction(x, axis_of(x, axis))
 
 
-@_normalising(_paired_rows)
+@_normalising(_paired_rows, variants=(Variant(_by_fused_norms),))
 def cosine_similarity(x: Tensor, y: Tensor, *, axis: int = -1, eps: float = 1e-8) -> Tensor:
     """The dot product of normalize(x) and normalize(y)."""
     return np.sum(normalize(x, axis=axis, eps=eps) * normalize(y, axis=axis, eps=eps), axis=axis)

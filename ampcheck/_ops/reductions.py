@@ -116,7 +116,15 @@ def cumprod(x: Tensor, *, axis: int = -1) -> Tensor:
     return np.cumprod(x, axis=axis)
 
 
-@op(along_axis)
+def _logcumsumexp_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    def part(weights: Tensor) -> Tensor:
+        logs = np.flip(np.log(np.where(weights > 0, weights, 0.0)) - out, axis)
+        return np.exp(x + np.flip(np.logaddexp.accumulate(logs, axis=axis), axis))
+
+    return part(g) - part(-g)
+
+
+@op(along_axis, variants=(Variant(backward=_logcumsumexp_from_output),))
 def logcumsumexp(x: Tensor, *, axis: int = -1) -> Tensor:
     """Running logsumexp."""
     return np.logaddexp.accumulate(x, axis=axis)

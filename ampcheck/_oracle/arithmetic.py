@@ -44,6 +44,13 @@ class Stepwise(Float32):
         super().__init__()
         self.format = fmt
 
+    def constant(self, values: Array) -> Any:
+        if values.dtype.kind != "f":
+            return values
+        # A constant that would turn into 0 or inf stays in fp32, as a careful kernel keeps it.
+        rounded = self.format.nearest(values)
+        return _narrowed(np.where(np.isfinite(rounded) & (rounded != 0), rounded, values))
+
     def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
         result = super().apply(step, operands)
         if step.roundings and result.dtype.kind == "f":
@@ -52,16 +59,18 @@ class Stepwise(Float32):
 
 
 class OverflowWatch(Float32):
-    """fp32 that notes whether a step's result was too large for it."""
+    """fp32 in which an overflow turns into NaN, and so marks all that depends on it."""
 
     overflowed = False
 
     def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
         result = super().apply(step, operands)
-        if step.roundings and not self.overflowed and not np.isfinite(result).all():
-            wide = step.compute(np, *(operand.astype(np.float64) for operand in operands))
-            self.overflowed = bool((np.isfinite(wide) & ~np.isfinite(result)).any())
-        return result
+        if not step.roundings or np.isfinite(result).all():
+            return result
+        wide = step.compute(np, *(operand.astype(np.float64) for operand in operands))
+        lost = ~np.isfinite(result) & np.isfinite(wide)
+        self.overflowed |= bool(lost.any())
+        return np.where(lost, np.float32(np.nan), result)
 
 
 def _narrowed(array: Any) -> Any:

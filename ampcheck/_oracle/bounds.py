@@ -70,7 +70,9 @@ class Bounds:
         if not parts:
             return Bounded(result)
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
-        return Bounded(result, np.where(np.isfinite(result), sum(parts[1:], parts[0]), 0.0))
+        error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
+        whole = np.shape(error) == result.shape and finite.all()
+        return Bounded(result, np.asarray(error) if whole else np.where(finite, error, 0.0))
 
     def _own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
         magnitude = np.abs(result)
@@ -92,6 +94,8 @@ class Bounds:
 def _rounding(magnitude: Array, fmt: Format) -> Any:
     """The most that one rounding loses. Underflow is gradual, and never loses more than all."""
     unit = FP32_ROUNDING if fmt is FP32 else fmt.unit_roundoff
+    if magnitude.min(initial=np.inf) >= fmt.smallest_normal:
+        return unit * magnitude
     return np.minimum(unit * np.maximum(magnitude, fmt.smallest_normal), magnitude)
 
 

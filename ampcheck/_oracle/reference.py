@@ -13,7 +13,7 @@ from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
 from ampcheck._oracle.bounds import Bounded, Bounds
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.lazy import lazy
-from ampcheck._tensors import gradient_name
+from ampcheck._tensors import gradient_name, is_gradient
 
 _THE_FORMULA = Variant()
 
@@ -61,6 +61,11 @@ class Reference:
                 widest[name] = Estimate(
                     widest[name].value, np.fmax(widest[name].error, other.error)
                 )
+        # Backward kernels differ more than forward ones in how they order their factors.
+        for name, each in widest.items():
+            if is_gradient(name):
+                spare = self.format.unit_roundoff * np.abs(each.value) * (each.error > 0)
+                widest[name] = Estimate(each.value, each.error + spare)
         return widest
 
     @lazy
@@ -69,7 +74,7 @@ class Reference:
 
     @lazy
     def overflowed_in_fp32(self) -> dict[str, Array] | None:
-        """The formula's results in fp32, if any step of it overflows there."""
+        """If a step overflows in fp32: the results, with NaN in all that depend on such a step."""
         watch = OverflowWatch()
         tensors = self.run(watch)
         return tensors if watch.overflowed else None
@@ -87,11 +92,12 @@ class Reference:
             name: float(self.format.nearest(value)) if isinstance(value, float) else value
             for name, value in self.attrs.items()
         }
-        # A scalar that turns into inf or 0 is lost, not rounded.
+        # An attribute that turns into inf or 0 is lost, not rounded. For an operand, that is the
+        # documented rule of type promotion.
         lost = any(
             new != self.attrs[name] and (new == 0 or np.isinf(new))
             for name, new in attrs.items()
-            if isinstance(new, float)
+            if isinstance(new, float) and name not in self.op.inputs
         )
         return None if lost or attrs == self.attrs else dataclasses.replace(self, attrs=attrs)
 
@@ -110,7 +116,7 @@ class Reference:
         for name, array in self.wide_inputs.items():
             if tensor == gradient_name(name):
                 return np.asarray(np.isfinite(value) & np.isfinite(array) & ~self.tied(tensor))
-        # A NaN or inf that comes from no such input may be an accident of how the formula is written.
+        # A NaN or inf that comes from no such input may be an accident of the formula.
         defined = np.ones(value.shape, bool)
         for trusted, is_odd in ((self.op.defines_nan, np.isnan), (self.op.defines_inf, np.isinf)):
             if not trusted and is_odd(value).any():
@@ -143,7 +149,7 @@ class Reference:
 
     def evaluation(self, arithmetic: Float32, variant: Variant = _THE_FORMULA) -> Evaluation:
         inputs = {
-            name: arithmetic.constant(x) if x.dtype.kind == "f" else x
+            name: x.astype(np.float32) if x.dtype.kind == "f" else x
             for name, x in self.wide_inputs.items()
         }
         formula = variant.formula or self.op.formula
@@ -154,7 +160,7 @@ class Reference:
         run = self.evaluation(arithmetic, variant)
         tensors = run.outputs
         if self.op.differentiable and run.differentiable:
-            tensors |= run.gradients(arithmetic.constant(widen(self.cotangent)))
+            tensors |= run.gradients(self.cotangent.astype(np.float32))
         return {name: self.format_of(name).nearest(values) for name, values in tensors.items()}
 
     def _bounded(self, variant: Variant, bounds: Bounds, inputs: Mapping[str, Array]) -> Evaluation:

@@ -40,7 +40,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             _print(console, f"{op}, {dtype}, on {place}: max ULPs (out, grad) and verdict", table)
     if any(result.coverage == "exhaustive" and result.verdict.measured for result in shown):
         console.print(
-            f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input value. The rest is sampled.\n"
+            f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input. The rest is sampled.\n"
         )
 
 

@@ -48,6 +48,8 @@ def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Ar
         flat = np.asarray(_draw(source, size, random)).astype(tensor.dtype)
     elif source.exhaustive:
         flat = np.resize(fmt.patterns(), size)
+        if source.quiet_nans:
+            flat[np.isnan(widen(flat))] = fmt.round(np.nan)
     else:
         flat = fmt.round(_draw(source, size, random))
     if source.shuffle:

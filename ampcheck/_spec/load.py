@@ -76,7 +76,7 @@ def _check_case_count(written: SpecFile, document: Document) -> None:
         require_known(entry, document, ("cases", index))
         count += max(len(members(entry.sets)), 1) * math.prod(map(len, entry.sweep.values()))
         if count > limits.CASES:
-            message = f"over the limit of {limits.CASES:,} cases in one spec, with sets and sweeps expanded"
+            message = f"over the limit of {limits.CASES:,} cases, with sets and sweeps expanded"
             raise document.error(("cases", index, "sweep"), message)
 
 

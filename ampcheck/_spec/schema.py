@@ -169,6 +169,7 @@ class Values(_Model):
         default=None, description="[low, high], high excluded"
     )
     exhaustive: bool = Field(default=False, description="Every bit pattern of the dtype.")
+    quiet_nans: bool = Field(default=False, description="With exhaustive: no signalling NaNs.")
     shuffle: bool = Field(default=False, description="Put the values in a random order.")
     file: str | None = Field(default=None, description="A .npy file, relative to the spec.")
     special: Annotated[list[Real], _many(Real)] = Field(

@@ -19,7 +19,11 @@ every_pattern:
 pairs:
   about: For two operands. Every bit pattern against a shuffle of them, all pairs of edge values, and ties.
   cases:
-    - {name: pattern_pairs, batch: 256, length: 256, values: *all, second: {exhaustive: true, shuffle: true}}
+    - name: pattern_pairs   # C's fmax, pow and hypot treat a signalling NaN otherwise than a quiet one
+      batch: 256
+      length: 256
+      values: {exhaustive: true, quiet_nans: true}
+      second: {exhaustive: true, quiet_nans: true, shuffle: true}
     - name: edge_pairs   # 13 and 14 values meet in every way within 182 elements
       values: {values: [0, -0.0, 1, -1, 0.5, 2, -3, 300, 1e-4, 6e4, inf, -inf, nan]}
       second: {values: [0, -0.0, 1, -1, 0.5, 2, -3, 300, 1e-4, 6e4, inf, -inf, nan, -6e4]}
@@ -89,7 +93,7 @@ magnitudes:
     - {name: outlier, values: {special: [300, -400], special_at: [first, last]}}
     - {name: near_eps, values: {normal: [0, 3e-3]}}
     - {name: tiny_square, values: {normal: [0, 1e-4]}}
-    - {name: huge, values: {normal: [0, 1e15]}, dtypes: [bf16, fp32]}
+    - {name: huge, values: {normal: [0, 1e25]}, second: {normal: [0, 1]}, dtypes: [bf16, fp32]}
 
 repeats:
   about: Indices that repeat a few and thousands of times, in int64 and int32. They are 0 or 1.

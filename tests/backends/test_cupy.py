@@ -1,5 +1,6 @@
 """The CUDA path, as far as it can be tested against the installed CuPy without a GPU."""
 
+import dataclasses
 import inspect
 import sys
 import types
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import audit, catalogue
 
+from ampcheck._audit import runner
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.survey import probes
@@ -17,7 +19,6 @@ from ampcheck._backends.cuda import describe_cupy, open_cupy
 from ampcheck._oracle.rules import special
 from ampcheck._results import Verdict
 from ampcheck._worker.execute import execute
-from ampcheck._worker.messages import Call
 from ampcheck.backend import Unavailable
 
 needs_cupy = pytest.mark.needs("cupy")
@@ -88,13 +89,9 @@ def test_no_such_device_and_missing_toolkit(monkeypatch):
 
 
 def call_for(check, place, backward=False):
-    reference, case = reference_for(check), check.case
-    layouts = {name: tensor.layout for name, tensor in case.inputs.items()}
-    cotangent = reference.cotangent if backward else None
-    dtype, out = check.format.name, reference.out_format.name
-    return Call(
-        place, case.op.name, reference.inputs, layouts, case.attrs, dtype, out, cotangent=cotangent
-    )
+    reference = reference_for(check)
+    call = runner.call_for(check, reference, place)
+    return dataclasses.replace(call, cotangent=reference.cotangent) if backward else call
 
 
 def test_no_kernel_and_no_backward(monkeypatch):

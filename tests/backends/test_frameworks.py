@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from helpers import HALVES, audit, uniform
 
+from ampcheck._audit.plan import Selection
+from ampcheck._audit.runner import Auditor
+from ampcheck._audit.survey import probes
 from ampcheck._backends.registry import backend_class
 from ampcheck._worker.layouts import lay_out
 
@@ -160,3 +163,18 @@ def test_frameworks_on_a_gpu(name):
         pytest.skip(f"{name} was built without CUDA")
     assert [key for key, v in found.items() if v.status in ("error", "skipped")] == []
     assert found[f"isnan/every_pattern/{name}/cuda/fp16/out"].status == "pass"
+
+
+@on("numpy", "torch", "jax", "paddle", "onnxruntime")
+def test_every_binding_means_what_the_formula_means(name):
+    """In fp32, where nearly every kernel exists, a wrong binding cannot hide as `unsupported`."""
+    chosen = Selection(backends=[name], places=["cpu"], dtypes=["fp32"])
+    with Auditor(chosen) as auditor:
+        results = [result for check in probes(chosen) for result in auditor.results(check)]
+    odd = {
+        result.op: result.verdict.detail
+        for result in results
+        if result.verdict.status in ("fail", "error") or result.verdict.reason == "no_kernel"
+    }
+    assert odd == {}
+    assert sum(result.verdict.measured for result in results) > 70

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, catalogue
+from helpers import ROOT
 
 CPU_BF16 = ("--place", "cpu", "--dtype", "bf16")
 SPEC = "op: mean\ncases:\n  - {name: NAME, inputs: {x: {shape: [4096], constant: 1}}}\n"
@@ -49,10 +49,6 @@ def test_results_keep_the_shape_of_format_1(cli):
         "expected": 4096,
     }
     assert ran.rows["sum/overflow/numpy/cpu/fp16/out"]["worst"]["got"] == "inf"
-
-
-def test_builtin_fails_nowhere():
-    assert [key for key, v in catalogue("builtin").items() if v.status in ("fail", "error")] == []
 
 
 def test_every_key_of_a_spec_runs(cli):

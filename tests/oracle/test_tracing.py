@@ -106,7 +106,7 @@ def test_budgets_hold_real_runs(name):
         ref = traced(name, fmt)
         for tensor, got in ref.run(Float32()).items():
             assert outcome(got, ref, tensor)[0] == "pass", (fmt.name, tensor)
-            assert outcome(ref.twin[tensor], ref, tensor)[0] != "fail", (fmt.name, tensor)
+            assert outcome(ref.twins[0][tensor], ref, tensor)[0] != "fail", (fmt.name, tensor)
 
 
 def test_every_handler_is_a_real_name():

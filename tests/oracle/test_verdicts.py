@@ -106,7 +106,7 @@ def test_the_twin_keeps_garbage_out_of_the_loose_budget():
 
 def test_a_twin_that_overflows_excuses_nothing():
     ref = reference("std", [300.0, -300.0], correction=0)
-    assert np.isinf(ref.twin["out"])
+    assert np.isinf(ref.twins[0]["out"])
     assert outcome(np.inf, ref) == ("fail", "not_finite")
     assert outcome(300, ref) == PASS
 

@@ -92,9 +92,9 @@ def test_names_stay_text(load, name):
         ("op: mean", "op:\u00a0mean", 2, "no-break space"),
         ("uniform", "unifrom", 7, "Did you mean 'uniform'?"),
         ("[2, 1000]", "(2, 1000)", 7, "square brackets"),
-        ("[2, 1000]", "[2, -1]", 7, "greater than or equal to 0"),
-        ("[2, 1000]", "[2, 1.5]", 7, "shape must be a whole number"),
-        ("[2, 1000]", "[2, true]", 7, "shape must be a whole number"),
+        ("[2, 1000]", "[2, -1]", 7, "must not be negative"),
+        ("[2, 1000]", "[2, 1.5]", 7, "must be a whole number"),
+        ("[2, 1000]", "[2, true]", 7, "must be a whole number"),
         ("shape: [2, 1000], ", "", 7, "shape is missing"),
         ("[-0.5, 1000.0]", "[1, 0]", 7, "low <= high"),
         ("[-0.5, 1000.0]", "[0, 1], constant: 0", 7, "one source of values"),
@@ -196,7 +196,11 @@ def test_the_format_1_sample_opens_whole():
     assert long.tolerance("fp16", "grad:x") == long.tolerance("bf16", "out") == "auto"
     assert own.tolerance("bf16", "grad:x") == "exact"
     assert own.tolerance("bf16", "out") == Limit(atol=1e-3, rtol=1e-2)
-    assert (own.out_dtype, own.dtypes, own.inputs["x"].layout) == ("fp32", ["bf16"], "offset")
+    assert (own.out_dtypes["out"], own.dtypes, own.inputs["x"].layout) == (
+        "fp32",
+        ["bf16"],
+        "offset",
+    )
 
     def x(name):
         return make_inputs(cases[name], FP16, 0)["x"]

@@ -11,6 +11,8 @@ from jax.scipy import special
 from ampcheck._backends.bindings import numpy_like, require, rope
 from ampcheck._ops.windows import per_axis
 
+_NN = "relu leaky_relu elu selu silu mish sigmoid log_sigmoid softmax log_softmax logsumexp"
+
 
 def _conv(
     x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
@@ -64,7 +66,19 @@ OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "digamma", "logit")},
     **{
         name: getattr(nn, name)
-        for name in ["relu", "leaky_relu", "elu", "selu", "silu", "mish", "sigmoid", "log_sigmoid", "softmax", "log_softmax", "logsumexp"]
+        for name in [
+            "relu",
+            "leaky_relu",
+            "elu",
+            "selu",
+            "silu",
+            "mish",
+            "sigmoid",
+            "log_sigmoid",
+            "softmax",
+            "log_softmax",
+            "logsumexp",
+        ]
     },
     "rsqrt": lax.rsqrt,
     "lgamma": special.gammaln,

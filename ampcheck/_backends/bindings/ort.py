@@ -126,8 +126,8 @@ def _reduction(kind: str, g: Graph, x: Value, **attrs: Any) -> Value:
 
 
 _CAPITALISED = """
-    abs sign floor ceil round sqrt reciprocal exp log sin cos tan asin acos atan sinh cosh tanh asinh
-    acosh atanh erf relu elu selu mish sigmoid add pow where equal less greater softmax concat
+    abs sign floor ceil round sqrt reciprocal exp log sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh erf relu elu selu mish sigmoid add pow where equal less greater softmax concat
 """
 _NODES = {name: name.capitalize() for name in _CAPITALISED.split()} | {
     "negative": "Neg",

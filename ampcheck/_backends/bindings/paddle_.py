@@ -8,11 +8,12 @@ import paddle
 from paddle.nn import functional
 
 from ampcheck._backends.bindings import require, rope
+from ampcheck.backend import Unsupported
 
 _SAME_NAME = """
     abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp expm1 log log2 log10
-    log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma logit
-    nan_to_num clip isnan isinf isfinite isclose where lerp trace dot matmul addmm cumsum
+    log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma
+    logit clip isnan isinf isfinite isclose where lerp trace dot matmul addmm cumsum
     logcumsumexp index_select
 """
 _FUNCTIONAL = """
@@ -37,6 +38,12 @@ def _of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(x, y)
 
     return bound
+
+
+def _nan_to_num(x: Any, **attrs: float) -> Any:
+    if x.dtype != paddle.float32:  # it says so with a bare assert
+        raise Unsupported("no_kernel", "paddle.nan_to_num takes fp32 and fp64 only.")
+    return paddle.nan_to_num(x, **attrs)
 
 
 def _std(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
@@ -70,6 +77,7 @@ OPS: dict[str, Callable[..., Any]] = {
         name: _of_tensors(getattr(paddle, name))
         for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
     },
+    "nan_to_num": _nan_to_num,
     "gelu": lambda x, approximate: functional.gelu(x, approximate == "tanh"),
     "swiglu": functional.swiglu,
     "has_nan": lambda x: paddle.isnan(x).any(),

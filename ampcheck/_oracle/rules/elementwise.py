@@ -46,13 +46,19 @@ def indicator(condition: Any) -> Any:
     return np.where(condition, 1.0, 0.0)
 
 
+def _only_where(taken: Any, g: Any) -> Any:
+    """A NaN cotangent marks a result without a slope, and goes to the untaken operand too."""
+    undefined = np.isnan(concrete(g))
+    return np.where(taken | undefined if undefined.any() else taken, g, 0.0)
+
+
 def _share_of_winner(tie: bool, g: Any, mine: Any, other: Any) -> Any:
     """The cotangent where an operand is the larger, and any part of it where they are equal."""
     wins, level = mine > other, mine == other
     if not np.any(concrete(level)):
-        return np.where(wins, g, 0.0)
+        return _only_where(wins, g)
     share = subgradient(0.5 * indicator(level), 0.0, indicator(level), tie)
-    return np.where(wins, g, np.where(level, g * share, 0.0))
+    return np.where(level, g * share, _only_where(wins, g))
 
 
 def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
@@ -131,13 +137,17 @@ define(
     roundings=2,  # often a reciprocal and a product
 )
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), spread=_wrapping_spread)
-define("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b), spread=_wrapping_spread)
-define("floor_divide")
+define(
+    "fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b), spread=_wrapping_spread
+)
+define("floor_divide", roundings=3)  # often (x - x mod y) / y
 define("square", lambda g, y, x: g * (2 * x))
 define("sqrt", lambda g, y, x: g / (2 * y), domain=NOT_NEGATIVE)
 define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x)
 
-elementary("power", _power_base_pullback, _power_exponent_pullback, spread=_power_spread)
+elementary(
+    "power", _power_base_pullback, _power_exponent_pullback, spread=_power_spread, roundings=2
+)
 elementary("cbrt", lambda g, y, x: g / (3 * y * y))
 elementary("exp", lambda g, y, x: g * y)
 elementary("exp2", lambda g, y, x: g * y * LN2)
@@ -171,8 +181,8 @@ exact("copysign", lambda g, y, a, b: g * np.sign(a) * np.sign(y))
 exact(
     "where",
     None,
-    lambda g, y, condition, a, b: np.where(condition, g, 0.0),
-    lambda g, y, condition, a, b: np.where(condition, 0.0, g),
+    lambda g, y, condition, a, b: _only_where(truth(condition), g),
+    lambda g, y, condition, a, b: _only_where(~truth(condition), g),
     spread=_choice_spread,
     selects=True,
 )

@@ -72,6 +72,19 @@ def _mean(x: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False
     return _total(rows, divisor=rows.shape[-1]).reshape(shape)
 
 
+@handles("hypot.reduce")
+def _length(x: Traced, axis: Any = 0, keepdims: bool = False) -> Any:
+    """The Euclidean norm as one step, which is how frameworks with a norm kernel round it."""
+    rows, shape = as_rows(x, axis, keepdims)
+    step = Primitive(
+        lambda xp, a: xp.sqrt(xp.sum(xp.square(a.astype(np.float64)), axis=-1)),
+        [lambda g, y, a: a * np.expand_dims(g / y, -1)],
+        linear,  # the triangle inequality
+        terms=rows.shape[-1],
+    )
+    return apply(step, rows).reshape(shape)
+
+
 @handles("cumsum")
 def _cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
     require_float(dtype)

@@ -1,0 +1,225 @@
+"""Every formula against witnesses that share no code with it."""
+
+import functools
+
+import mpmath
+import numpy as np
+import pytest
+from helpers import HALVES, catalogue, normal, outcome, reference, verdict
+
+from ampcheck._audit.plan import Selection, plan
+from ampcheck._audit.references import reference_for
+from ampcheck._formats import BF16, FP16, widen
+from ampcheck._judge.verdict import judge
+from ampcheck._ops import OPS
+from ampcheck._oracle.ties import settled
+from ampcheck._tensors import named_outputs
+from ampcheck.backend import Unsupported
+
+
+def test_every_op_has_a_spec_that_is_not_blind():
+    sighted = {}
+    for key, found in catalogue("builtin").items():
+        op, *_, dtype, tensor = key.split("/")
+        sighted[op, dtype, tensor] = sighted.get((op, dtype, tensor)) or not found.reason
+    assert {op for op, _, _ in sighted} == set(OPS)
+    assert [key for key, sees in sighted.items() if not sees] == []
+
+
+def test_builtin_fails_nowhere():
+    assert [
+        key for key, v in catalogue("builtin").items() if v.status not in ("pass", "warn")
+    ] == []
+
+
+@functools.cache
+def small_random_checks():
+    """In fp32, where random values neither tie nor sit on a kink."""
+
+    def suits(x):
+        drawn = x.values.source in ("normal", "uniform") and not x.values.special
+        return np.prod(x.shape) <= 10_000 and (drawn or x.dtype in ("int32", "int64", "bool"))
+
+    checks = plan(Selection(dtypes=["fp32"]))
+    return [check for check in checks if all(map(suits, check.case.inputs.values()))]
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("op", sorted(OPS))
+def test_against_pytorch_in_float64(op):
+    import torch
+
+    from ampcheck._backends.bindings import pytorch
+
+    compared = 0
+    for check in (each for each in small_random_checks() if each.spec.op == op):
+        ref, attrs = reference_for(check), dict(check.case.attrs)
+        tensors = {name: torch.tensor(x) for name, x in ref.wide_inputs.items()}
+        leaves = {
+            f"grad:{n}": x.requires_grad_() for n, x in tensors.items() if x.is_floating_point()
+        }
+        inputs = [tensors[name] if name in tensors else attrs.pop(name) for name in OPS[op].inputs]
+        if OPS[op].told_dtype or not inputs:
+            attrs |= {"dtype": torch.float64, "device": "cpu"}
+        try:
+            theirs = named_outputs(pytorch.OPS[op](*inputs, **attrs))
+        except Unsupported:
+            continue
+        if OPS[op].differentiable:
+            found = torch.autograd.grad(
+                theirs["out"], [*leaves.values()], torch.tensor(widen(ref.cotangent))
+            )
+            theirs |= dict(zip(leaves, found, strict=True))
+        assert theirs.keys() == ref.tight.keys()
+        for name, estimate in ref.tight.items():
+            value, judged = widen(theirs[name].detach().numpy()), ref.defined(name)
+            assert value.shape == estimate.value.shape
+            ours = widen(estimate.value)
+            with np.errstate(invalid="ignore"):
+                # A thousandth of what fp32 may lose.
+                close = np.abs(value - ours) <= 1e-3 * estimate.error + 1e-12 * np.abs(ours)
+            close |= (value == ours) | (np.isnan(value) & np.isnan(ours))
+            assert close[judged].all(), (check.case.name, name)
+            compared += judged.sum()
+    assert compared
+
+
+def sigmoid(x):
+    return 1 / (1 + mpmath.exp(-x))
+
+
+SAME_NAME = "sqrt exp expm1 log log10 log1p sin cos tan asin acos atan sinh cosh tanh"
+MPMATH = {
+    **{name: getattr(mpmath, name) for name in SAME_NAME.split()},
+    **{
+        name: getattr(mpmath, name) for name in ("asinh", "acosh", "atanh", "erf", "erfc", "erfinv")
+    },
+    "digamma": mpmath.digamma,
+    "lgamma": lambda x: mpmath.log(abs(mpmath.gamma(x))),
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mpmath.log(x, 2),
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+    "logit": lambda x: mpmath.log(x / (1 - x)),
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * mpmath.ncdf(x),
+    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
+    "log_sigmoid": lambda x: -mpmath.log1p(mpmath.exp(-x)),
+    "mish": lambda x: x * mpmath.tanh(mpmath.log1p(mpmath.exp(x))),
+    "elu": lambda x: x if x > 0 else mpmath.expm1(x),
+}
+
+
+@pytest.mark.parametrize("op", MPMATH)
+def test_unary_references_against_mpmath(op):
+    x = widen(BF16.patterns())[::97]
+    x = np.append(x[(np.abs(x) < 700) & (x != 0)], [-10, 0.99, -0.99])
+    values = reference(op, x, fmt=BF16).tight["out"].value
+    usable = np.isfinite(values)
+    with mpmath.workdps(60):
+        expected = [float(MPMATH[op](mpmath.mpf(each))) for each in BF16.nearest(x)[usable]]
+    assert len(expected) > 15
+    np.testing.assert_allclose(values[usable], expected, rtol=1e-11, atol=1e-300)
+
+
+ONES, ZEROS = np.ones(2), np.zeros(2)
+RIGHT_VALUES = [
+    ("mean", BF16, [np.ones(4096)], {}, "out", 1),
+    ("sum", FP16, [np.ones((4096, 2))], {"axis": 0}, "out", 4096),
+    ("cumsum", FP16, [np.ones(4096)], {}, "out", 4096),
+    ("var", FP16, [np.resize([1.0, -1], 70000)], {"correction": 0}, "out", 1),
+    ("std", FP16, [[300.0, -300]], {"correction": 0}, "out", 300),
+    ("std", FP16, [[1e-4, -1e-4]], {"correction": 0}, "out", 1.00017e-4),
+    ("matmul", BF16, [np.ones((2, 2))] * 2, {}, "out", 2),
+    ("linspace", FP16, [], {"start": -40000.0, "stop": 40000.0, "num": 5}, "out", 40000),
+    ("index_select", BF16, [ONES, np.ones(4096, int)], {}, "grad:x", 4096),
+    ("layer_norm", BF16, [np.resize([1.0, -1], (4096, 2)), ONES, ZEROS], {}, "grad:bias", 4096),
+    ("log_softmax", FP16, [np.zeros(70000)], {}, "out", -11.15625),
+    ("cross_entropy", FP16, [np.zeros((70000, 4)), np.zeros(70000, int)], {}, "out", 1.38629),
+    ("prod", FP16, [[300, 300, 0.01, 0.01]], {}, "out", 9.00385),
+    (
+        "group_norm",
+        FP16,
+        [np.resize([200.0, 201], (1, 2, 32, 32)), ONES, ZEROS],
+        {},
+        "out",
+        0.99998,
+    ),
+    ("gelu", BF16, [[np.inf, np.inf]], {}, "out", np.inf),
+    ("bce_with_logits", BF16, [[-6.0], [0.0]], {}, "out", 0.00247569),
+    ("sigmoid", BF16, [[6.25]], {}, "grad:x", 0.00192302),
+    ("gelu", FP16, [[200.0]], {"approximate": "tanh"}, "grad:x", 1),
+    ("exp2", BF16, [[10.0, 15]], {}, "out", 32768),
+    ("log", BF16, [[2.0**-130]], {}, "out", -90.1091),
+    ("max", FP16, [[1, np.nan, 2]], {}, "out", np.nan),
+    ("softplus", FP16, [[2.0]], {"beta": 2.0**-20}, "out", 726818),
+    ("median", FP16, [[1.0, 2, 4, 9]], {}, "out", 3),
+]
+
+
+@pytest.mark.parametrize(("op", "fmt", "inputs", "attrs", "tensor", "last"), RIGHT_VALUES)
+def test_the_right_value_of_each_known_fault(op, fmt, inputs, attrs, tensor, last):
+    value = reference(op, *inputs, fmt=fmt, cotangent=1, **attrs).tight[tensor].value
+    assert value.ravel()[-1] == pytest.approx(last, rel=5e-6, nan_ok=True)
+
+
+def test_the_right_values_inside_linspace():
+    assert reference("linspace", start=0.0, stop=1.0, num=70000).tight["out"].value[
+        35000
+    ] == pytest.approx(35000 / 69999)
+    assert reference("linspace", start=-1.0, stop=1.0, num=1001).tight["out"].value[
+        499
+    ] == pytest.approx(-0.002)
+
+
+def judged_with_ties(ref, **gradients):
+    got = {f"grad:{name}": ref.format.round(values) for name, values in gradients.items()}
+    return {judge(each, settled(ref, got), name).status for name, each in got.items()}
+
+
+@pytest.mark.parametrize("fmt", HALVES)
+def test_tied_gradients_keep_the_cotangents_sign_and_sum(fmt):
+    ref = reference("max", [[3.0, 1, 3, 3], [3, 0, 2, 1]], fmt=fmt, axis=-1, cotangent=[1, -2])
+    for right in ([1, 0, 0, 0], [0, 0, 0, 1], [1 / 3, 0, 1 / 3, 1 / 3], [0.25, 0, 0.75, 0]):
+        assert judged_with_ties(ref, x=[right, [-2, 0, 0, 0]]) == {"pass"}
+    for wrong in ([1, 0, 1, 1], [0, 0, 0, 0], [2, 0, -1, 0], [0.5, 0.5, 0, 0], [0.3, 0, 0.3, 0.3]):
+        assert judged_with_ties(ref, x=[wrong, [-2, 0, 0, 0]]) == {"fail"}
+
+
+def test_ties_between_two_inputs_and_in_a_sort():
+    ref = reference("maximum", [1.0, 2], [1.0, 0], cotangent=1)
+    assert judged_with_ties(ref, x=[0, 1], y=[1, 0]) == {"pass"}
+    assert "fail" in judged_with_ties(ref, x=[1, 1], y=[1, 0])
+    ref = reference("sort", [2.0, 1, 2], cotangent=[1, 2, -4])
+    assert judged_with_ties(ref, x=[2, 1, -4]) == judged_with_ties(ref, x=[-4, 1, 2]) == {"pass"}
+    assert judged_with_ties(ref, x=[2, 1, 2]) == {"fail"}
+
+
+@pytest.mark.parametrize("formula", [lambda x: x.max(), lambda x: np.sort(x)[-1]])
+def test_ties_in_a_users_op_are_unjudged(formula):
+    found = verdict([1, 0, 1], reference(formula, [3.0, 1, 3], cotangent=1), "grad:x")
+    assert (found.judged, found.unjudged) == (1, 2)
+
+
+def test_indices_are_judged_by_the_values_they_select():
+    def status(op, indices, tensor="out", **attrs):
+        ref = reference(op, [[3.0, 1, 3, 2]], axis=-1, **attrs)
+        return judge(np.array(indices, np.int32), ref, tensor).status
+
+    assert [status("argmax", [i]) for i in (0, 2, 3, 4, -2)] == ["pass"] * 2 + ["fail"] * 3
+    assert status("topk", [[2, 0]], "out:indices", k=2) == "pass"
+    assert status("topk", [[0, 0]], "out:indices", k=2) == "fail"
+    assert status("sort", [[1, 3, 2, 0]], "out:indices") == "pass"
+
+
+@pytest.mark.parametrize("op", ["logsumexp", "log_softmax"])
+def test_a_backward_that_reads_the_rounded_output_is_a_warning(op):
+    ref = reference(op, normal(4, 4099), fmt=BF16, cotangent=1, axis=-1)
+    x, out = widen(ref.inputs["x"]), BF16.nearest(ref.tight["out"].value)
+    got = np.exp(x - out[:, None]) if op == "logsumexp" else 1 - np.exp(out) * 4099
+    assert outcome(got, ref, "grad:x") == ("warn", "stepwise_rounding")
+
+
+def test_a_gradient_beside_a_nan_result_is_unjudged():
+    found = verdict([7, 1], reference("maximum", [1.0, 1], [np.nan, 0], cotangent=1), "grad:x")
+    assert (found.status, found.unjudged) == ("pass", 1)
