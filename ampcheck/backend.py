@@ -86,7 +86,10 @@ class Backend(ABC):
         wrt: Sequence[int],
         cotangent: Any,
     ) -> Sequence[Any]:
-        """The gradients of the tensor `function(*inputs)` for the inputs at the positions `wrt`."""
+        """The gradients of the tensor `function(*inputs)` for the inputs at the positions `wrt`.
+
+        None stands for an input that no gradient reaches.
+        """
         raise Unsupported(
             "no_autodiff",
             "This backend has no autodiff, so no gradient was checked. "

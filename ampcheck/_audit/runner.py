@@ -28,6 +28,10 @@ _NO_REFERENCE_GRADIENT = Verdict(
     "The reference cannot be traced. With an explicit grad tolerance, inputs of up to "
     f"{DIFFERENCED_ELEMENTS:,} elements are checked against central differences.",
 )
+_NO_GRADIENT = Verdict(
+    Status.UNSUPPORTED, "no_backward", "The library computes no gradient for this input."
+)
+_MISSING_OUTPUT = Verdict(Status.FAIL, "missing_output", "The kernel did not return it.")
 _OUT_OF_MEMORY = Verdict(
     Status.ERROR, "out_of_memory", "The reference does not fit in memory. Use a smaller case."
 )
@@ -160,7 +164,7 @@ def _judged(
         if name not in reference.tight:
             verdicts[name] = _NO_REFERENCE_GRADIENT
         elif name not in answer.tensors:
-            verdicts[name] = Verdict(Status.FAIL, "missing_output", "The kernel did not return it.")
+            verdicts[name] = _NO_GRADIENT if is_gradient(name) else _MISSING_OUTPUT
         else:
             tolerance = check.case.tolerance(check.format.name, name)
             verdict = judge(answer.tensors[name], reference, name, tolerance)

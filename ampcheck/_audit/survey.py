@@ -35,4 +35,5 @@ def probes(selection: Selection) -> list[Check]:
 
 
 def _is_small(check: Check) -> bool:
-    return all(1 < math.prod(tensor.shape) <= 4096 for tensor in check.case.inputs.values())
+    tensors = check.case.inputs.values()
+    return all(1 < math.prod(x.shape) <= 5000 and not x.values.special for x in tensors)

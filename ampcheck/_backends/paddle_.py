@@ -73,10 +73,9 @@ class Paddle(Backend):
             detail = "The result is cut off from autograd. Give the backward with --kernel-grad."
             raise Unsupported("no_backward", detail)
         # An output of the wrong dtype has failed already; its gradient is still worth judging.
-        found = paddle.grad([output], leaves, [cotangent.astype(output.dtype)], allow_unused=True)
-        return [
-            paddle.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)
-        ]
+        return list(
+            paddle.grad([output], leaves, [cotangent.astype(output.dtype)], allow_unused=True)
+        )
 
     def missing_kernel(self, error: Exception) -> str | None:
         found = _NO_KERNEL.search(str(error))

@@ -90,8 +90,7 @@ class Torch(Backend):
         if not output.requires_grad:
             detail = "The result is cut off from autograd. Give the backward with --kernel-grad."
             raise Unsupported("no_backward", detail)
-        # An input that autograd never reaches gets zeros, which is what training would see.
-        return torch.autograd.grad(output, leaves, cotangent, materialize_grads=True)  # type: ignore[no-any-return]
+        return list(torch.autograd.grad(output, leaves, cotangent, allow_unused=True))
 
     def missing_kernel(self, error: Exception) -> str | None:
         found = isinstance(error, RuntimeError) and _NO_KERNEL.search(str(error))

@@ -58,13 +58,13 @@ def median(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @op(filled_reduction, differentiable=False, picks=_picked_one)
 def argmax(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the largest value is."""
-    return np.argmax(x, axis=axis, keepdims=keepdims)  # type: ignore[call-overload]
+    return np.argmax(x, axis=axis, keepdims=keepdims)
 
 
 @op(filled_reduction, differentiable=False, picks=_picked_one)
 def argmin(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the smallest value is."""
-    return np.argmin(x, axis=axis, keepdims=keepdims)  # type: ignore[call-overload]
+    return np.argmin(x, axis=axis, keepdims=keepdims)
 
 
 _CHOOSING: dict[str, Any] = {"rivals": row_mates, "picks": _picked}

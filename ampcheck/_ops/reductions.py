@@ -82,7 +82,8 @@ def vector_norm(
     x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: int | float = 2
 ) -> Tensor:
     """The Euclidean norm, or that of order `ord`."""
-    return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+    axes = tuple(range(x.ndim)) if axis is None else axis
+    return np.linalg.vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
 
 
 def _diagonal(x: Operand) -> Shape:

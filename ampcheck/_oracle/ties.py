@@ -85,7 +85,7 @@ class _Settled(Reference):
         assert self.op.rivals
         inputs = {gradient_name(name): x for name, x in self.wide_inputs.items()}
         scopes = self.op.rivals(**self.wide_inputs, **self.attrs)
-        usable = all(np.shape(self.got.get(name)) == x.shape for name, x in inputs.items())
+        usable = all(n in self.got and self.got[n].shape == x.shape for n, x in inputs.items())
         if scopes is None or not usable:
             return {}
 

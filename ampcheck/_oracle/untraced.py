@@ -47,7 +47,9 @@ class UntracedReference(Reference):
         with np.errstate(all="ignore"):
             steps = 2.0**-20 * np.maximum(np.abs(x), 2.0**-6)
             right, left = (
-                np.reshape([slope(at, side * steps[at]) for at in np.ndindex(x.shape)], x.shape)
+                np.reshape(
+                    [slope(at, side * float(steps[at])) for at in np.ndindex(x.shape)], x.shape
+                )
                 for side in (1, -1)
             )
             # float64's own rounding of the outputs, which dividing by the step magnifies.

@@ -8,6 +8,7 @@ from ampcheck._errors import InputError, unknown
 from ampcheck._ops import OPS
 from ampcheck._spec.document import Document
 from ampcheck._spec.find import BUNDLED
+from ampcheck._spec.load import load_spec
 
 _SPEC = """\
 # Run it with `ampcheck run {name}`. A spec in ./specs takes the place of the bundled one.
@@ -26,6 +27,7 @@ cases:
 {case}    # sweep: {{attribute: [a, b]}} makes one case per value.
     # cotangent: {{constant: 1}} sets the gradient that flows in.
 """
+_SETS = "\n  # Ready-made hard inputs; `ampcheck list --sets` shows them all.\n"
 _REFERENCE = '''\
 import numpy as np
 
@@ -40,27 +42,39 @@ def starter_files(name: str, path: Path, own: bool) -> dict[Path, str]:
     if not own:
         if name not in OPS:
             raise InputError(f"{unknown('op', name, OPS)} For an op of your own, add --own.")
-        return {path: _SPEC.format(name=name, reference="", case=_first_case(name))}
+        bundled = BUNDLED / f"{name}.yaml"
+        text = _SPEC.format(name=name, reference="", case=_first_case(bundled))
+        return {path: text + _first_sets(bundled)}
     if not name.isidentifier():
         raise InputError(f"{name!r} cannot be the name of a Python function")
     source = path.with_name(f"{name}_reference.py")
     reference = f"reference: {source.name}:{name}   # this code runs when the spec is loaded\n"
     case = "    inputs:\n      x: {shape: [16, 256], normal: [0, 1]}\n    attrs: {scale: 0.5}\n"
     return {
-        path: _SPEC.format(name=name, reference=reference, case=case),
+        path: _SPEC.format(name=name, reference=reference, case=case)
+        + _SETS
+        + "  - sets: [ordinary, tails, long_rows]\n",
         source: _REFERENCE.format(name=name),
     }
 
 
-def _first_case(name: str) -> str:
-    """The bundled spec's first case, with every attribute written out."""
-    case = Document(BUNDLED / f"{name}.yaml").data["cases"][0]
-    attrs = {key: parameter.default for key, parameter in OPS[name].attrs.items()}
-    attrs |= case.get("attrs", {}) | {key: each[0] for key, each in case.get("sweep", {}).items()}
-    lines = [f"      {key}: {_flow(value)}" for key, value in case.get("inputs", {}).items()]
-    lines = ["    inputs:", *lines] if lines else []
-    lines += [f"    attrs: {_flow(attrs)}"] if attrs else []
+def _first_case(path: Path) -> str:
+    """The bundled spec's first case, with every input and attribute written out."""
+    case = load_spec(path).cases[0]
+    lines = ["    inputs:"] if case.inputs else []
+    for name, x in case.inputs.items():
+        source = x.values.model_dump(include={x.values.source}, exclude_none=True)
+        entry = {"shape": x.shape, **(source or {"normal": (0, 1)})}
+        lines.append(f"      {name}: {_flow(entry | ({'dtype': x.dtype} if x.dtype else {}))}")
+    lines += [f"    attrs: {_flow(case.attrs)}"] if case.attrs else []
     return "".join(f"{line}\n" for line in lines)
+
+
+def _first_sets(path: Path) -> str:
+    """So that the starter, which hides the bundled spec, keeps its hard inputs."""
+    entry = Document(path).data["cases"][0]
+    lines = [f"{key}: {_flow(value)}" for key, value in entry.items()]
+    return _SETS + "  - " + "\n    ".join(lines) + "\n" if "sets" in entry else ""
 
 
 def _flow(value: Any) -> str:

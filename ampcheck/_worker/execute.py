@@ -73,40 +73,16 @@ def _answer(backend: Backend, call: Call) -> Answer:
     forward, backward = _kernels(backend, call)
     uploads = _Uploads(backend)
     inputs = [uploads.put(name, array, call.layouts[name]) for name, array in call.inputs.items()]
-    keywords = dict(call.attrs)
-    if call.told_dtype:
-        keywords |= backend.creation_keywords(call.format_of("out").dtype)
-
-    def with_scalars(arrays: Sequence[Any]) -> list[Any]:
-        """They are no arguments of what is compiled or differentiated, so stay Python floats."""
-        rest = iter(arrays)
-        return [call.scalars[n] if n in call.scalars else next(rest) for n in call.input_names]
-
-    def outputs(*arrays: Any) -> Any:
-        return forward(*with_scalars(arrays), **keywords)
-
+    outputs = _bound(forward, backend, call)
     if call.cotangent is None:
         tensors = named_outputs(backend.run(outputs, inputs))
     else:
-        floats = {at: name for at, (name, x) in enumerate(call.inputs.items()) if format_of(x)}
         cotangent = uploads.put("the cotangent", call.cotangent)
         if backward:
-            found = backend.run(
-                lambda g, *arrays: backward(g, *with_scalars(arrays), **keywords),
-                [cotangent, *inputs],
-            )
+            found = backend.run(_bound(backward, backend, call), [cotangent, *inputs])
+            tensors = _named_gradients(found, call)
         else:
-            found = backend.gradients(
-                lambda *arrays: named_outputs(outputs(*arrays))["out"],
-                inputs,
-                list(floats),
-                cotangent,
-            )
-        found = list(found) if isinstance(found, tuple | list) else [found]
-        if len(found) != len(floats):
-            wanted = ", ".join(floats.values())
-            raise TypeError(f"expected one gradient for each of {wanted}, but got {len(found)}")
-        tensors = dict(zip(map(gradient_name, floats.values()), found, strict=True))
+            tensors = _by_autodiff(backend, call, outputs, inputs, cotangent)
     if missing := [name for name, tensor in tensors.items() if tensor is None]:
         raise TypeError(f"the kernel returned None for {missing[0]}")
     places = {backend.place_of(tensor) for tensor in tensors.values()}
@@ -114,6 +90,45 @@ def _answer(backend: Backend, call: Call) -> Answer:
     if any(array.dtype.hasobject for array in arrays.values()):
         raise TypeError("the kernel returned something that is not an array of numbers")
     return Answer(arrays, uploads.caveats, _fault(call, places, uploads.changed()))
+
+
+def _bound(kernel: Kernel, backend: Backend, call: Call) -> Kernel:
+    """The kernel as a function of tensors alone, so that Python scalars stay what they are."""
+    keywords = dict(call.attrs)
+    if call.told_dtype:
+        keywords |= backend.creation_keywords(call.format_of("out").dtype)
+
+    def of_tensors(*tensors: Any) -> Any:
+        split = len(tensors) - len(call.inputs)  # a backward has the cotangent first
+        given = dict(zip(call.inputs, tensors[split:], strict=True)) | call.scalars
+        return kernel(*tensors[:split], *(given[name] for name in call.input_names), **keywords)
+
+    return of_tensors
+
+
+def _named_gradients(found: Any, call: Call) -> dict[str, Any]:
+    floats = [name for name, x in call.inputs.items() if format_of(x)]
+    found = list(found) if isinstance(found, tuple | list) else [found]
+    if len(found) != len(floats):
+        raise TypeError(
+            f"expected a gradient for each of {', '.join(floats)}, but got {len(found)}"
+        )
+    return dict(zip(map(gradient_name, floats), found, strict=True))
+
+
+def _by_autodiff(
+    backend: Backend, call: Call, outputs: Kernel, inputs: Sequence[Any], cotangent: Any
+) -> dict[str, Any]:
+    floats = {at: x for at, x in enumerate(call.inputs.values()) if format_of(x)}
+    found = backend.gradients(
+        lambda *tensors: named_outputs(outputs(*tensors))["out"], inputs, list(floats), cotangent
+    )
+    # A library's op may lack the gradient of one input. A user's kernel that does not reach one
+    # trains it with zeros, and is judged on those.
+    if call.kernel:
+        pairs = zip(found, floats.values(), strict=True)
+        found = [backend.upload(np.zeros_like(x)) if g is None else g for g, x in pairs]
+    return {name: g for name, g in _named_gradients(found, call).items() if g is not None}
 
 
 def _fault(call: Call, places: set[str], changed: list[str]) -> Verdict | None:

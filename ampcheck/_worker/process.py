@@ -12,6 +12,11 @@ from typing import Any
 
 from ampcheck._results import Status, Verdict
 
+_DEFAULTS = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX takes most of a GPU from the other backends
+    "GLOG_minloglevel": "2",  # Paddle's warnings
+}
+
 
 class Lost(Exception):
     """The worker crashed or hung, and is gone."""
@@ -29,8 +34,7 @@ class Process:
             [sys.executable, "-P", "-m", "ampcheck._worker", backend],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # JAX would otherwise take most of a GPU from the other backends.
-            env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "PYTHONPATH": paths},
+            env={**_DEFAULTS, **os.environ, "PYTHONPATH": paths},
             start_new_session=True,  # so that it and its own children end together
         )
         self._thread = ThreadPoolExecutor(1)  # a pipe has no portable timeout

@@ -131,6 +131,8 @@ for _method in "getitem truediv rtruediv sub rsub mul rmul add radd gt lt neg".s
 
 
 def on_device(value):
+    if isinstance(value, tuple):
+        return tuple(map(on_device, value))
     return DeviceArray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
 
 

@@ -138,7 +138,7 @@ def test_an_untraceable_op_goes_on_with_a_tolerance(cli):
     for command in ("validate", "run"):
         ran = cli(command, own_op(cli, body))
         assert ran.code == 2
-        assert "my.py:4: solve() cannot be traced" in ran.said
+        assert "my.py:4: solve() cannot be traced in `return np.linalg.solve(" in ran.said
     kernels = ("--kernel", cli.write("k.py", SOLVER) + ":solve", "--kernel-grad", "k.py:grad")
     ran = cli("run", own_op(cli, body, "{forward: {ulp: 1}, grad: {ulp: 1}}"), *ONE, *kernels)
     assert ran.outcomes == {"a/out": PASS, "a/grad:x": PASS, "a/grad:y": ("fail", "over_tolerance")}
@@ -161,3 +161,57 @@ def test_a_reference_that_cannot_be_trusted_is_refused(cli, body, case, words):
     ran = cli("validate", own_op(cli, body, case=case))
     assert ran.code == 2
     assert words in ran.said
+
+
+def test_a_wrong_signature_is_told_the_right_one(cli, run_mean):
+    ran = run_mean("--kernel", cli.write("s.py", "def f(x): pass") + ":f")
+    assert "It is called as f(x, axis, keepdims)" in ran.said
+
+
+def test_a_reference_that_overflows_float64_judges_nothing(cli):
+    cli.write("k.py", "def f(x, y, beta): return x[0] * float('inf')")
+    spec = own_op(cli, "return np.log(np.exp(1000 * x).sum(-1))")
+    assert cli("run", spec, *ONE, "--kernel", "k.py:f").outcomes["a/out"] == (
+        "pass",
+        "nothing_judged",
+    )
+
+
+def test_a_partly_judged_row_says_so(cli):
+    ran = cli("run", own_op(cli, "return np.sqrt(x - 1.5)"), *ONE)
+    assert "pass*" in ran.said
+    assert "were not judged" in ran.said
+
+
+def test_tables_of_constants_get_a_budget(cli):
+    body = "np.cos(np.arange(3, dtype=np.{0}) * np.{0}(70000 / 3))"
+    product = f"(x * {body.format('float32')}).astype(x.dtype)"
+    cli.write("k.py", f"import numpy as np\ndef f(x, y, beta): return {product}")
+    ran = cli(
+        "run", own_op(cli, f"return x * {body.format('float64')}"), *ONE, "--kernel", "k.py:f"
+    )
+    assert ran.outcomes["a/out"][0] == "pass"
+
+
+def test_the_noise_of_central_differences_is_no_alarm(cli):
+    cli.write(
+        "k.py",
+        """
+        import numpy as np
+        def grad(g, x, y, beta):
+            slope = 8 / np.sqrt(np.pi) * np.exp(-16 * x.astype(float) ** 2)
+            return (g.astype(float) * slope).astype(x.dtype), 0 * y
+    """,
+    )
+    body = "import math; return np.vectorize(math.erf)(4 * x)"
+    spec = own_op(cli, body, "{forward: {ulp: 1}, grad: {ulp: 2}}")
+    ran = cli("run", spec, "--place", "cpu", "--dtype", "bf16", "--kernel-grad", "k.py:grad")
+    assert ran.outcomes["a/grad:x"][0] == "pass"
+
+
+def test_each_output_may_have_its_own_dtype(cli):
+    cli.write("k.py", "def f(x, y, beta): return x, x.astype('float32').sum(-1)")
+    spec = own_op(cli, "return x, x.sum(-1)", case=", out_dtype: {1: fp32}")
+    for kernel in ((), ("--kernel", "k.py:f")):
+        outcomes = cli("run", spec, *ONE, *kernel).outcomes
+        assert outcomes["a/out"] == outcomes["a/out:1"] == PASS

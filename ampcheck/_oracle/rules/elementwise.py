@@ -119,7 +119,10 @@ def _absolute_pullback(g: Any, y: Any, x: Any) -> Any:
 
 
 def _power_base_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
-    return np.where(p == 0, 0.0, g * (p * x ** (p - 1)))
+    lowered = x ** (p - 1)
+    if np.any(np.abs(concrete(p)) > 2**24):  # p is even, and p - 1 rounds to an even number too
+        lowered = np.where((x < 0) & (np.abs(p) > 2**24), -np.abs(lowered), lowered)
+    return np.where(p == 0, 0.0, g * (p * lowered))
 
 
 def _power_exponent_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
