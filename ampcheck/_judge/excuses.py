@@ -43,6 +43,9 @@ def _flushed(row: Row, _: Array) -> Array:
     # so its zeros have another cause.
     if row.format is FP16 and FP16.is_subnormal(row.got).any():
         return covered
+    if row.format is not FP16:  # flushing some steps and not others leaves errors of this size
+        expected = row.budget_of(row.reference.tight).expected
+        covered |= np.abs(row.got - expected) <= 4 * row.format.smallest_normal
     for reference in filter(None, (row.reference, row.reference.with_flushed_inputs)):
         tight = row.budget_of(reference.tight)
         covered |= (row.got == 0) & (

@@ -11,7 +11,7 @@ import numpy as np
 
 from ampcheck._formats import Shape
 from ampcheck._ops import special
-from ampcheck._ops.registry import Tensor, op, pointwise
+from ampcheck._ops.registry import Tensor, Variant, op, pointwise
 from ampcheck._ops.shapes import Operand, per_channel, require
 from ampcheck._ops.unary import bounded
 
@@ -89,13 +89,17 @@ def _sharpness(x: Operand, beta: float) -> Shape:
     return x.shape
 
 
-@pointwise(_sharpness)
+def _softplus_from_output(g: Tensor, out: Tensor, x: Tensor, *, beta: float = 1.0) -> Tensor:
+    return g * np.exp(beta * (x - out))
+
+
+@pointwise(_sharpness, variants=(Variant(backward=_softplus_from_output),))
 def softplus(x: Tensor, *, beta: float = 1.0) -> Tensor:
     """log(1 + exp(beta · x)) / beta."""
     return np.logaddexp(0.0, x) if beta == 1 else np.logaddexp(0.0, beta * x) / beta
 
 
-@pointwise()
+@pointwise(variants=(Variant(backward=lambda g, out, x: _softplus_from_output(g, -out, -x)),))
 def log_sigmoid(x: Tensor) -> Tensor:
     """log(sigmoid(x))."""
     return -softplus(-x)

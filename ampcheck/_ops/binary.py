@@ -25,10 +25,21 @@ def _opposites(x: Any, y: Any) -> list[Array] | None:
     return [np.arange(x.size).reshape(x.shape)] * 2
 
 
+def _scaled_hypot(x: Tensor, y: Tensor) -> Tensor:
+    longer, shorter = np.maximum(abs(x), abs(y)), np.minimum(abs(x), abs(y))
+    return longer * np.sqrt(1 + np.square(shorter / longer))
+
+
+_HYPOTS = (Variant(lambda x, y: np.sqrt(x * x + y * y)), Variant(_scaled_hypot))
+_FROM_LOGADDEXP = Variant(
+    backward=lambda g, out, x, y: {"x": g * np.exp(x - out), "y": g * np.exp(y - out)}
+)
+_OVER_THE_SQUARE = Variant(backward=lambda g, out, x, y: {"x": g / y, "y": -g * (1 / (y * y)) * x})
+
 _binary("add", np.add, "x + y.")
 _binary("subtract", np.subtract, "x - y.")
 _binary("multiply", np.multiply, "x · y.")
-_binary("divide", np.divide, "x / y.")
+_binary("divide", np.divide, "x / y.", variants=(_OVER_THE_SQUARE,))
 _binary(
     "floor_divide",
     np.floor_divide,
@@ -44,10 +55,8 @@ _binary("minimum", np.minimum, "The smaller; NaN wins.", rivals=_opposites)
 _binary("fmax", np.fmax, "The larger; NaN loses.", rivals=_opposites)
 _binary("fmin", np.fmin, "The smaller; NaN loses.", rivals=_opposites)
 _binary("atan2", np.arctan2, "The angle of the point (y, x).")
-_binary(
-    "hypot", np.hypot, "sqrt(x² + y²).", variants=(Variant(lambda x, y: np.sqrt(x * x + y * y)),)
-)
-_binary("logaddexp", np.logaddexp, "log(exp(x) + exp(y)).")
+_binary("hypot", np.hypot, "sqrt(x² + y²).", variants=_HYPOTS)
+_binary("logaddexp", np.logaddexp, "log(exp(x) + exp(y)).", variants=(_FROM_LOGADDEXP,))
 
 _binary("equal", np.equal, "x == y.", differentiable=False)
 _binary("not_equal", np.not_equal, "x != y.", differentiable=False)

@@ -20,8 +20,8 @@ def _spaced(start: float, stop: float, num: int) -> Shape:
 def linspace(*, start: float, stop: float, num: int) -> Tensor:
     """Evenly spaced values from start to stop, both included."""
     # Of the two customary forms, this has more roundings than start + i * step, so it admits both.
-    along = np.arange(num) / max(num - 1, 1)
-    return start * (np.ones_like(start) - along) + stop * along
+    along = np.arange(num) / np.full_like(start, max(num - 1, 1))
+    return start * (1 - along) + stop * along
 
 
 def _powers(start: float, stop: float, num: int, base: float) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._ops import special
-from ampcheck._ops.registry import OPS, Op, Tensor, pointwise
+from ampcheck._ops.registry import OPS, Op, Tensor, Variant, pointwise
 from ampcheck._ops.shapes import Operand, elementwise, require
 
 
@@ -39,7 +39,12 @@ _unary("acos", np.arccos, "Inverse cosine.")
 _unary("atan", np.arctan, "Inverse tangent.")
 _unary("sinh", np.sinh, "Hyperbolic sine.")
 _unary("cosh", np.cosh, "Hyperbolic cosine.")
-_unary("tanh", np.tanh, "Hyperbolic tangent.")
+_unary(
+    "tanh",
+    np.tanh,
+    "Hyperbolic tangent.",
+    variants=(Variant(backward=lambda g, out, x: (g + g * out) * (1 - out)),),
+)
 _unary("asinh", np.arcsinh, "Inverse hyperbolic sine.")
 _unary("acosh", np.arccosh, "Inverse hyperbolic cosine.")
 _unary("atanh", np.arctanh, "Inverse hyperbolic tangent.")

@@ -27,7 +27,7 @@ def gradients(output: Traced, cotangent: Traced, inputs: Sequence[Node]) -> list
                 share = call("where", np.isnan(share) & (incoming == 0), 0.0, share)
             if node in partly_unused or node.step.selects:
                 partly_unused.add(operand)
-            share = _unbroadcast(share, operand.data.shape)
+            share = unbroadcast(share, operand.data.shape)
             pending[operand] = pending[operand] + share if operand in pending else share
     return [
         pending[node] if node in pending else constant(arithmetic, np.zeros(node.data.shape))
@@ -44,7 +44,7 @@ def _latest_first(output: Node) -> list[Node]:
     return sorted(found, key=lambda node: node.serial, reverse=True)
 
 
-def _unbroadcast(share: Traced, shape: Shape) -> Any:
+def unbroadcast(share: Traced, shape: Shape) -> Any:
     """Sums over the axes along which the operand was repeated."""
     if share.shape == shape:
         return share

@@ -7,7 +7,7 @@ import numpy as np
 
 from ampcheck._oracle import rules  # noqa: F401  (fills the table of handlers)
 from ampcheck._oracle.arithmetic import Arithmetic
-from ampcheck._oracle.backward import gradients
+from ampcheck._oracle.backward import gradients, unbroadcast
 from ampcheck._oracle.substitutes import tracing_in
 from ampcheck._oracle.traced import Node, Traced, constant, scalar
 from ampcheck._tensors import gradient_name, named_outputs
@@ -58,12 +58,19 @@ class Evaluation:
     def differentiable(self) -> bool:
         return bool(self._leaves) and self._outputs["out"].dtype.kind == "f"
 
+    def _by_hand(self, returned: Any) -> list[Traced]:
+        """A written-out backward gives its gradients in order, or by name where some are spare."""
+        by_name = isinstance(returned, dict)
+        found = map(returned.get, self._leaves) if by_name else named_outputs(returned).values()
+        pairs = zip(found, self._leaves.values(), strict=True)
+        return [unbroadcast(gradient, leaf.data.shape) for gradient, leaf in pairs]
+
     def gradients(self, cotangent: Any) -> dict[str, Any]:
         """The gradient of the first output with respect to each float input."""
         seed, out = Traced(self._arithmetic, Node(cotangent)), self._outputs["out"]
         with np.errstate(all="ignore"):
             if self._backward:
-                found = list(named_outputs(self._backward(seed, out, **self._arguments())).values())
+                found = self._by_hand(self._backward(seed, out, **self._arguments()))
             else:
                 found = gradients(out, seed, list(self._leaves.values()))
         return {

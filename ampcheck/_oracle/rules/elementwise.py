@@ -25,6 +25,8 @@ def define(name: str, *pullbacks: Callable[..., Any] | None, **traits: Any) -> N
 exact = functools.partial(define, roundings=0)
 # Vendors document errors of a few ULPs for these, where arithmetic has half of one.
 elementary = functools.partial(define, fp32_roundings=2)
+# Eager frameworks build these from the others, as log2(x) is log(x) / log(2), rounding each step.
+derived = functools.partial(elementary, roundings=4)
 
 _SUBGRADIENT = Primitive(
     lambda xp, chosen, low, high: chosen,
@@ -151,28 +153,28 @@ define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x
 elementary(
     "power", _power_base_pullback, _power_exponent_pullback, spread=_power_spread, roundings=2
 )
-elementary("cbrt", lambda g, y, x: g / (3 * y * y))
+derived("cbrt", lambda g, y, x: g / (3 * y * y))
 elementary("exp", lambda g, y, x: g * y)
-elementary("exp2", lambda g, y, x: g * y * LN2)
-elementary("expm1", lambda g, y, x: g * (y + 1))
+derived("exp2", lambda g, y, x: g * y * LN2)
+derived("expm1", lambda g, y, x: g * (y + 1))
 elementary("log", lambda g, y, x: g / x, domain=NOT_NEGATIVE)
-elementary("log2", lambda g, y, x: g / (x * LN2), domain=NOT_NEGATIVE)
-elementary("log10", lambda g, y, x: g / (x * LN10), domain=NOT_NEGATIVE)
-elementary("log1p", lambda g, y, x: g / (1 + x), domain=(-1.0, math.inf))
+derived("log2", lambda g, y, x: g / (x * LN2), domain=NOT_NEGATIVE)
+derived("log10", lambda g, y, x: g / (x * LN10), domain=NOT_NEGATIVE)
+derived("log1p", lambda g, y, x: g / (1 + x), domain=(-1.0, math.inf))
 elementary("sin", lambda g, y, x: g * np.cos(x), spread=_wave_spread)
 elementary("cos", lambda g, y, x: -g * np.sin(x), spread=_wave_spread)
-elementary("tan", lambda g, y, x: g * (1 + y * y), spread=_tan_spread)
-elementary("arcsin", lambda g, y, x: g / np.sqrt(1 - x * x), domain=UNIT)
-elementary("arccos", lambda g, y, x: -g / np.sqrt(1 - x * x), domain=UNIT)
-elementary("arctan", lambda g, y, x: g / (1 + x * x))
-elementary("sinh", lambda g, y, x: g * np.cosh(x))
-elementary("cosh", lambda g, y, x: g * np.sinh(x))
+derived("tan", lambda g, y, x: g * (1 + y * y), spread=_tan_spread)
+derived("arcsin", lambda g, y, x: g / np.sqrt(1 - x * x), domain=UNIT)
+derived("arccos", lambda g, y, x: -g / np.sqrt(1 - x * x), domain=UNIT)
+derived("arctan", lambda g, y, x: g / (1 + x * x))
+derived("sinh", lambda g, y, x: g * np.cosh(x))
+derived("cosh", lambda g, y, x: g * np.sinh(x))
 elementary("tanh", lambda g, y, x: g * (1 - y * y))
-elementary("arcsinh", lambda g, y, x: g / np.sqrt(x * x + 1))
-elementary("arccosh", lambda g, y, x: g / np.sqrt(x * x - 1), domain=(1.0, math.inf))
-elementary("arctanh", lambda g, y, x: g / (1 - x * x), domain=UNIT)
-elementary("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
-elementary(
+derived("arcsinh", lambda g, y, x: g / np.sqrt(x * x + 1))
+derived("arccosh", lambda g, y, x: g / np.sqrt(x * x - 1), domain=(1.0, math.inf))
+derived("arctanh", lambda g, y, x: g / (1 - x * x), domain=UNIT)
+derived("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
+derived(
     "arctan2",
     lambda g, y, a, b: g * (b / (a * a + b * b)),
     lambda g, y, a, b: -g * (a / (a * a + b * b)),

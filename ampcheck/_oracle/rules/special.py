@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._oracle.rules.elementwise import UNIT, define
+from ampcheck._oracle.rules.elementwise import UNIT, derived
 from ampcheck._oracle.traced import HANDLERS, call, concrete, handles, lifted
 
 ROOT_PI = math.sqrt(math.pi)
@@ -19,7 +19,7 @@ def _library(xp: Any) -> Any:
 
 def _special(name: str, *pullbacks: Callable[..., Any], **traits: Any) -> None:
     traits.setdefault("compute", lambda xp, x: getattr(_library(xp), name)(x))
-    define(name, *pullbacks, fp32_roundings=4, **traits)
+    derived(name, *pullbacks, fp32_roundings=4, **traits)
 
 
 def _trigamma(xp: Any, x: Any) -> Any:
