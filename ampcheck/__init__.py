@@ -1,8 +1,10 @@
 """Audit fp16 and bf16 tensor kernels against derived error budgets.
 
-The public Python surface is `__version__` and `ampcheck.backend`. Every module whose name starts
-with an underscore is private and may change in any release.
+The public Python surface is `__all__` and the module `ampcheck.backend`. Every module whose name
+starts with an underscore is private and may change in any release.
 """
 
+from ampcheck._api import AuditError, AuditWarning, Row, assert_accurate, check
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["AuditError", "AuditWarning", "Row", "__version__", "assert_accurate", "check"]

@@ -12,7 +12,7 @@ _CONTROLS = re.compile(
 )
 
 
-class InputError(Exception):
+class InputError(ValueError):
     """A bad spec or command line. The message is complete; it is printed without a traceback."""
 
 

@@ -1,14 +1,11 @@
-"""The result record and its JSON form."""
+"""The result record."""
 
-import dataclasses
-import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-FORMAT = 1
+from ampcheck._tensors import is_gradient
 
 
 class Status(StrEnum):
@@ -23,9 +20,11 @@ class Status(StrEnum):
 
     @property
     def severity(self) -> int:
-        return list(Status).index(self)
+        return _SEVERITIES[self]
 
 
+_SEVERITIES = {status: rank for rank, status in enumerate(Status)}
+BUNDLED_MARK = "<bundled>/"
 BLIND, NOTHING_JUDGED = "blind", "nothing_judged"
 
 
@@ -49,7 +48,20 @@ class Verdict:
     unjudged: int | None = None
     blind: int | None = None
     worst: Element | None = None
+    next_worst: tuple[Element, ...] = ()
+    outside: int | None = None  # elements beyond the tight budget or the tolerance
+    varies: bool | None = None  # whether a second run gave other bits; only findings are rerun
+    # For an exhaustive case: (an input, the most ULPs in its range of inputs), ascending.
+    profile: tuple[tuple[float, float], ...] = ()
     caveats: tuple[str, ...] = ()  # ways in which the run was not what the case asked for
+
+    @property
+    def badness(self) -> tuple[int, float]:
+        return self.status.severity, self.budget_used or 0
+
+    @property
+    def is_finding(self) -> bool:
+        return self.status in (Status.WARN, Status.FAIL, Status.ERROR)
 
     @property
     def measured(self) -> bool:
@@ -66,14 +78,27 @@ class Result:
     dtype: str
     tensor: str
     verdict: Verdict
-    kernel: str | None  # the user's function, if it ran in place of the backend's op
-    coverage: str  # `exhaustive` if the figures hold for every input value, else `sampled`
-    source: str  # the case's `file:line`
-    command: str  # repeats this check
+    kernel: str | None = None  # the user's function, if it ran in place of the backend's op
+    coverage: str = (
+        "sampled"  # `exhaustive` if the figures hold for every input value, else `sampled`
+    )
+    length: int | None = None  # of the axis that the op works along
+    source: str = ""  # the case's `file:line`
+    command: str = ""  # repeats this check
 
     @property
     def id(self) -> str:
         return "/".join((self.op, self.case, self.backend, self.place, self.dtype, self.tensor))
+
+    @property
+    def direction(self) -> str:
+        return "grad" if is_gradient(self.tensor) else "forward"
+
+    @property
+    def spec_file(self) -> str | None:
+        """None for a bundled spec."""
+        file = self.source.rpartition(":")[0]
+        return None if file.startswith(BUNDLED_MARK) else file or None
 
 
 @dataclass(frozen=True)
@@ -81,33 +106,13 @@ class Run:
     environment: dict[str, Any]
     results: list[Result]
     complete: bool = True  # False if the run was cut short
+    all_cases: bool = False  # True if no case of its specs was left out
+
+    @property
+    def seeds(self) -> set[Any]:
+        parts = [self.environment, *self.environment.get("merged_with", [])]
+        return {part.get("seed") for part in parts}
 
 
 def worst_of(results: Iterable[Result]) -> Result:
-    return max(results, key=lambda r: (r.verdict.status.severity, r.verdict.budget_used or 0))
-
-
-def to_json(run: Run) -> str:
-    document = {
-        "format": FORMAT,
-        "complete": run.complete,
-        "environment": run.environment,
-        "results": [_row(result) for result in run.results],
-    }
-    return json.dumps(_strict(document), indent=1, allow_nan=False) + "\n"
-
-
-def _row(result: Result) -> dict[str, Any]:
-    fields = dataclasses.asdict(result)
-    trailer = {name: fields.pop(name) for name in ("coverage", "kernel", "source", "command")}
-    verdict = fields.pop("verdict")
-    return {"id": result.id, **fields, **verdict, **trailer}
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or inf, so they are written as strings."""
-    if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(each) for each in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return max(results, key=lambda result: result.verdict.badness)

@@ -53,6 +53,30 @@ class CodeRef:
         return found  # type: ignore[no-any-return]
 
 
+@dataclass(frozen=True)
+class LiveCode:
+    """A function that Python code handed over. It need not be importable, so runs in process."""
+
+    given: Callable[..., Any]
+
+    @property
+    def module(self) -> str:
+        return str(getattr(getattr(self.given, "__code__", None), "co_filename", "python"))
+
+    @property
+    def function(self) -> str:
+        return str(getattr(self.given, "__name__", type(self.given).__name__))
+
+    def __str__(self) -> str:
+        return f"{shown_path(Path(self.module))}:{self.function}"
+
+    def load(self) -> Callable[..., Any]:
+        return self.given
+
+
+Code = CodeRef | LiveCode
+
+
 @functools.cache
 def _module(name: str, folder: Path) -> ModuleType:
     # Its neighbours come first while it loads, as for a script, and last afterwards.

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ampcheck._results import Result, Status, Verdict
+from ampcheck._gate.review import Review
+from ampcheck._results import Status, Verdict
 
 OK, FINDINGS, BAD_USAGE, NOT_MEASURED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -14,23 +15,24 @@ class Outcome:
     message: str | None = None
 
 
-def outcome_of(
-    results: Sequence[Result], backends: Sequence[str], places: Sequence[str], strict: bool
-) -> Outcome:
+def outcome_of(review: Review, backends: Sequence[str] = (), places: Sequence[str] = ()) -> Outcome:
     """`backends` and `places` are those that the command line names."""
-    statuses = {result.verdict.status for result in results}
-    if statuses & {Status.FAIL, Status.ERROR}:
+    results = review.run.results
+    red = [result.verdict.status for result in results if result.id in review.red]
+    if red and review.has_baseline:
+        return Outcome(FINDINGS, "Worse than the baseline. To accept that: --update-baseline")
+    if {Status.FAIL, Status.ERROR} & set(red):
         return Outcome(FINDINGS)
     refusals = {
-        (result.backend, result.place): result.verdict
-        if result.verdict.status is Status.SKIPPED
-        else None
-        for result in results
+        (r.backend, r.place): r.verdict if r.verdict.status is Status.SKIPPED else None
+        for r in results
     }
     if results and (missing := unavailable(refusals, backends, places)):
         return Outcome(NOT_MEASURED, f"Asked for but not available: {', '.join(missing)}.")
-    if strict and statuses & {Status.WARN, Status.UNSUPPORTED}:
+    if red:
         return Outcome(FINDINGS, "With --strict, warn and unsupported count as failures.")
+    if not review.run.complete:
+        return Outcome(NOT_MEASURED, "A run was cut short, so these results are incomplete.")
     if not any(result.verdict.measured for result in results):
         return Outcome(NOT_MEASURED, "Nothing was measured.")
     return Outcome(OK)

@@ -2,17 +2,19 @@
 
 import fnmatch
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._formats import FORMATS, Format
+from ampcheck._results import BUNDLED_MARK
 from ampcheck._spec import limits
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.find import find_specs, is_bundled
 from ampcheck._spec.load import load_specs
-from ampcheck._usercode import CodeRef
+from ampcheck._usercode import Code, CodeRef, LiveCode
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Selection:
     places: Sequence[str] = ()
     backends: Sequence[str] = ()
     cases: Sequence[str] = ()
-    kernel: str | None = None
-    kernel_grad: str | None = None
+    kernel: str | Callable[..., Any] | None = None
+    kernel_grad: str | Callable[..., Any] | None = None
     specs_dir: Path | None = None
     seed: int = 0
     jobs: int | None = None
@@ -41,8 +43,8 @@ class Check:
     spec: Spec
     case: Case
     format: Format
-    kernel: CodeRef | None
-    kernel_grad: CodeRef | None
+    kernel: Code | None
+    kernel_grad: Code | None
 
     @property
     def targets(self) -> list[tuple[str, str]]:
@@ -64,9 +66,8 @@ class Check:
     @property
     def source(self) -> str:
         path = self.spec.path
-        return (
-            f"{f'bundled {path.name}' if is_bundled(path) else shown_path(path)}:{self.case.line}"
-        )
+        file = BUNDLED_MARK + path.name if is_bundled(path) else Path(shown_path(path)).as_posix()
+        return f"{file}:{self.case.line}"
 
     def command(self, backend: str, place: str) -> str:
         """The command line that repeats this check."""
@@ -76,7 +77,7 @@ class Check:
         options["place"] = place
         for name in ("kernel", "kernel_grad", "seed", "max_elements", "timeout"):
             if (value := getattr(chosen, name)) != getattr(defaults, name):
-                options[name.replace("_", "-")] = str(value)
+                options[name.replace("_", "-")] = str(LiveCode(value) if callable(value) else value)
         flags = (word for name, value in options.items() for word in (f"--{name}", value))
         return shlex.join(["ampcheck", "run", spec, *flags])
 
@@ -84,10 +85,7 @@ class Check:
 def plan(selection: Selection) -> list[Check]:
     paths = find_specs(selection.names, selection.specs_dir)
     specs = load_specs(paths, selection.max_elements)
-    kernel, kernel_grad = (
-        CodeRef.parse(text, Path.cwd()) if text else None
-        for text in (selection.kernel, selection.kernel_grad)
-    )
+    kernel, kernel_grad = _code(selection.kernel), _code(selection.kernel_grad)
     if (kernel or kernel_grad) and len({spec.op for spec in specs}) > 1:
         raise InputError(
             "a kernel implements one op. Name that op or its spec: run OP --kernel ..."
@@ -106,23 +104,29 @@ def plan(selection: Selection) -> list[Check]:
         for spec in specs
         for dtype in selection.dtypes or spec.dtypes
         for case in spec.cases
-        if (case.dtypes is None or dtype in case.dtypes) and _chosen(case, selection.cases)
+        if (case.dtypes is None or dtype in case.dtypes)
+        and matches(case.name, case.group, selection.cases)
     ]
 
 
-def _chosen(case: Case, patterns: Sequence[str]) -> bool:
+def _code(given: str | Callable[..., Any] | None) -> Code | None:
+    if callable(given):
+        return LiveCode(given)
+    return CodeRef.parse(given, Path.cwd()) if given else None
+
+
+def matches(case: str, group: str, patterns: Sequence[str]) -> bool:
     # A name may itself hold brackets or stars, so it also matches as plain text.
-    names = (case.name, case.group, case.name.partition(":")[0])
     return not patterns or any(
         name == pattern or fnmatch.fnmatchcase(name, pattern)
         for pattern in patterns
-        for name in names
+        for name in (case, group, case.partition(":")[0])
     )
 
 
 def _require_matches(patterns: Sequence[str], specs: Sequence[Spec]) -> None:
     cases = [case for spec in specs for case in spec.cases]
     for pattern in patterns:
-        if not any(_chosen(case, [pattern]) for case in cases):
+        if not any(matches(case.name, case.group, [pattern]) for case in cases):
             groups = dict.fromkeys(case.group for case in cases)
             raise InputError(f"{unknown('case', pattern, groups)} `ampcheck list OP` shows them.")

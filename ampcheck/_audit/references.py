@@ -62,7 +62,7 @@ def _vetted(traced: Reference, check: Check) -> Reference:
         message = f"{where}: the reference fails on case {check.case.name!r}: {described(error)}"
         raise InputError(message) from None
     try:
-        _require_agreement(traced, outputs)
+        require_agreement(traced, outputs)
     except InputError:
         raise
     except Exception as error:
@@ -81,7 +81,7 @@ def _vetted(traced: Reference, check: Check) -> Reference:
     return traced
 
 
-def _require_agreement(traced: Reference, outputs: dict[str, Array]) -> None:
+def require_agreement(traced: Reference, outputs: dict[str, Array]) -> None:
     """A traced array is no view of another, so a formula that writes through views differs."""
     for name, plain in outputs.items():
         estimate = traced.tight[name]

@@ -1,10 +1,23 @@
 """`ampcheck run` and `ampcheck report`."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ampcheck._cli.options import audit_options
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
+
+
+def _perform(**options: Any) -> None:
+    from ampcheck._audit.plan import Selection
+    from ampcheck._cli.perform import Job, perform
+
+    chosen = {each.name: options.pop(each.name) for each in dataclasses.fields(Selection)}
+    perform(Job(**options), Selection(**chosen))
 
 
 @click.command()
@@ -16,18 +29,33 @@ def run(**options: Any) -> None:
     or an error. 2: bad usage or a bad spec. 3: nothing was measured, or a place or backend that you
     named is not available.
     """
-    from ampcheck._cli.perform import audit_and_print
-
-    audit_and_print(summarise=False, **options)
+    _perform(summarise=False, **options)
 
 
 @click.command()
 @audit_options
+@click.option(
+    "--from",
+    "saved",
+    type=_FILE,
+    multiple=True,
+    help="Merge saved results and run nothing; repeatable.",
+)
+@click.option("--baseline", type=_FILE, help="Known findings, which are green.")
+@click.option(
+    "--update-baseline",
+    is_flag=True,
+    help=f"Record the findings in --baseline, or in {_DEFAULT_BASELINE}.",
+)
+@click.option("--junit", type=_FILE, help="Write JUnit XML.")
+@click.option("--markdown", type=_FILE, help="Write Markdown for a job summary.")
+@click.option("--html", type=_FILE, help="Write one self-contained HTML page.")
 def report(**options: Any) -> None:
-    """Audit everything and summarise it, for CI.
+    """Audit everything, summarise it, and gate CI.
 
-    The selection and the exit codes are those of `run`.
+    The selection and the exit codes are those of `run`. With --baseline, it exits 1 only for what
+    is new or worse.
     """
-    from ampcheck._cli.perform import audit_and_print
-
-    audit_and_print(summarise=True, **options)
+    if options["update_baseline"]:
+        options["baseline"] = options["baseline"] or _DEFAULT_BASELINE
+    _perform(summarise=True, **options)

@@ -1,51 +1,138 @@
-"""One audit from the command line: plan, run, save, print, exit."""
+"""One audit from the command line: get the results, save them, review them, print, exit."""
 
+import dataclasses
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from ampcheck._audit.crew import Crew, default_jobs
 from ampcheck._audit.outcome import BAD_USAGE, INTERRUPTED, Outcome, outcome_of
 from ampcheck._audit.plan import Check, Selection, plan
+from ampcheck._audit.saved import saved_results
 from ampcheck._cli.progress import progress_of
 from ampcheck._errors import InputError, printable
 from ampcheck._files import require_writable, write_whole
-from ampcheck._reports.findings import print_diagnostics, print_findings, print_totals
+from ampcheck._gate.baseline import Baseline, read_baseline, to_yaml
+from ampcheck._gate.review import Review, require_seed, review, updated
+from ampcheck._reports.findings import print_baseline, print_diagnostics, print_findings, totals
+from ampcheck._reports.github import annotating
+from ampcheck._reports.html import to_html
+from ampcheck._reports.junit import to_junit
+from ampcheck._reports.markdown import to_markdown
 from ampcheck._reports.summary import print_summary
 from ampcheck._reports.tables import print_tables
 from ampcheck._reports.text import make_console
-from ampcheck._results import Result, Run, to_json
+from ampcheck._results import Result, Run
+from ampcheck._results_file import to_json
+
+_STDOUT = Path("-")
 
 
-def audit_and_print(summarise: bool, strict: bool, json_path: Path | None, **chosen: Any) -> None:
-    selection = Selection(**chosen)
-    checks = plan(selection)
-    to_stdout = json_path == Path("-")
-    if json_path and not to_stdout:
-        require_writable(json_path)
-    run, cut_short = audit(selection, checks)
-    if to_stdout:
-        sys.stdout.write(to_json(run))
-    elif json_path and (run.results or run.complete):
+@dataclass(frozen=True)
+class Job:
+    """The options that are not part of the selection."""
+
+    summarise: bool
+    strict: bool
+    json_path: Path | None
+    saved: Sequence[Path] = ()
+    baseline: Path | None = None
+    update_baseline: bool = False
+    junit: Path | None = None
+    markdown: Path | None = None
+    html: Path | None = None
+
+
+def perform(job: Job, selection: Selection) -> NoReturn:
+    # All that can be refused is refused before the run.
+    checks = [] if job.saved else plan(selection)
+    baseline = _prepared(job, selection)
+    run, trouble = (
+        (saved_results(job.saved, selection), None) if job.saved else audit(selection, checks)
+    )
+    if job.json_path and (run.results or run.complete):
         # Saved before anything is printed, because the reader of a pipe may leave early.
-        try:
-            write_whole(json_path, to_json(run))
-        except InputError as error:
-            cut_short = Outcome(BAD_USAGE, str(error))
+        trouble = _saving(job.json_path, to_json(run)) or trouble
+    found = review(run, baseline, job.strict)
+    if job.update_baseline and job.baseline and not trouble:
+        found, trouble = _accepted(found, baseline, job.baseline, selection)
+    outcome = trouble or outcome_of(found, selection.backends, selection.places)
+    for path, render in ((job.junit, to_junit), (job.markdown, to_markdown), (job.html, to_html)):
+        if path:
+            trouble = _saving(path, render(found, outcome)) or trouble
+    _print(job, found, trouble or outcome, to_stderr=bool(trouble))
+    sys.exit((trouble or outcome).code)
 
-    console = make_console(stderr=to_stdout)
-    if run.results:
-        (print_summary if summarise else print_tables)(console, run.results)
-        print_findings(console, run.results, brief=summarise)
-        print_diagnostics(console, run.results)
-        print_totals(console, run.results)
-    outcome = cut_short or outcome_of(run.results, selection.backends, selection.places, strict)
-    if outcome.message:
-        said = make_console(stderr=True) if cut_short else console
-        said.print(printable(outcome.message), soft_wrap=True)
-    sys.exit(outcome.code)
+
+def _prepared(job: Job, selection: Selection) -> Baseline | None:
+    written = [
+        job.json_path,
+        job.junit,
+        job.markdown,
+        job.html,
+        job.update_baseline and job.baseline,
+    ]
+    paths = [path for path in written if isinstance(path, Path) and path != _STDOUT]
+    read = [*job.saved, *([job.baseline] if job.baseline and not job.update_baseline else [])]
+    taken = {path.resolve() for path in read}
+    for path in paths:
+        if path.resolve() in taken:
+            raise InputError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+        require_writable(path)
+    if job.baseline is None or (job.update_baseline and not job.baseline.exists()):
+        return None
+    baseline = read_baseline(job.baseline)
+    if not job.saved:
+        require_seed({selection.seed}, baseline)
+    return baseline
+
+
+def _accepted(
+    found: Review, old: Baseline | None, path: Path, selection: Selection
+) -> tuple[Review, Outcome | None]:
+    """Writes the baseline, unless the run lacks something that was asked for."""
+    baseline = updated(found.run, old)
+    accepted = dataclasses.replace(
+        review(found.run, baseline), fixed=found.fixed, stale=found.stale
+    )
+    outcome = outcome_of(accepted, selection.backends, selection.places)
+    if outcome.code:
+        return found, Outcome(outcome.code, f"{outcome.message} {path} was not updated.")
+    trouble = _saving(path, to_yaml(baseline))
+    return (found if trouble else accepted), trouble
+
+
+def _saving(path: Path, text: str) -> Outcome | None:
+    """A file that cannot be written must not cost the other outputs."""
+    try:
+        if path == _STDOUT:
+            sys.stdout.write(text)
+        else:
+            write_whole(path, text)
+    except InputError as error:
+        return Outcome(BAD_USAGE, str(error))
+    return None
+
+
+def _print(job: Job, found: Review, outcome: Outcome, to_stderr: bool) -> None:
+    console, results = make_console(stderr=job.json_path == _STDOUT), found.run.results
+    with annotating(console, found):
+        if results:
+            (print_summary if job.summarise else print_tables)(console, results)
+            print_findings(console, found, brief=job.summarise)
+            print_diagnostics(console, results)
+            console.print(totals(results))
+        if found.has_baseline:
+            print_baseline(console, found)
+        if job.update_baseline and not outcome.code:
+            console.print(printable(f"Wrote {job.baseline}."), soft_wrap=True)
+        if outcome.message:
+            said = make_console(stderr=True) if to_stderr else console
+            said.print(printable(outcome.message), soft_wrap=True)
 
 
 def audit(selection: Selection, checks: Sequence[Check]) -> tuple[Run, Outcome | None]:
@@ -66,4 +153,4 @@ def audit(selection: Selection, checks: Sequence[Check]) -> tuple[Run, Outcome |
             cut_short = Outcome(BAD_USAGE, str(error))
         finally:
             signal.signal(signal.SIGTERM, previous)
-    return Run(crew.environment(), results, complete=cut_short is None), cut_short
+    return Run(crew.environment(), results, not cut_short, not selection.cases), cut_short

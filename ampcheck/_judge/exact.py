@@ -7,7 +7,7 @@ import numpy as np
 from ampcheck._formats import Array, widen
 from ampcheck._judge.excuses import FLUSHED, SCALAR_ROUNDED, STEPWISE
 from ampcheck._judge.measure import same
-from ampcheck._judge.row import Row, tally
+from ampcheck._judge.row import SHOWN_ELEMENTS, Row, tally
 from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._results import Status, Verdict
 
@@ -18,9 +18,9 @@ def judge_exactly(row: Row, got: Array) -> Verdict:
     seen, expected, wrong = _compared(row, got, reference, estimate)
     gap = np.where(same(seen, expected), 0, np.nan_to_num(np.abs(seen - expected), nan=np.inf))
     shown = dataclasses.replace(row, got=seen)
-    figures = Verdict(Status.PASS, max_abs=float(gap.max()), budget_used=0.0, blind=0)
+    figures = Verdict(Status.PASS, max_abs=float(gap.max()), budget_used=0.0, blind=0, outside=0)
     if not wrong.any():
-        return dataclasses.replace(figures, worst=shown.element(expected, ~wrong, gap))
+        return dataclasses.replace(figures, worst=shown.worst(expected, ~wrong, gap, 1)[0])
     status, reason, detail = Status.FAIL, "not_exact", "The result must be exact."
     if reference.op.picks:
         reason = "wrong_index"
@@ -36,13 +36,16 @@ def judge_exactly(row: Row, got: Array) -> Verdict:
         if not pending.any():
             status, reason, detail, pending = Status.WARN, excuse.reason, excuse.detail, wrong
             break
+    worst = shown.worst(expected, pending, gap, SHOWN_ELEMENTS)
     return dataclasses.replace(
         figures,
         status=status,
         reason=reason,
         detail=f"{detail}{tally(pending)}",
         budget_used=np.inf,
-        worst=shown.element(expected, pending, gap),
+        worst=worst[0],
+        next_worst=worst[1:],
+        outside=int(wrong.sum()),
     )
 
 

@@ -9,6 +9,8 @@ from ampcheck._judge.measure import Derived
 from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._results import Element
 
+SHOWN_ELEMENTS = 5  # of a finding
+
 
 @dataclass(frozen=True)
 class Row:
@@ -28,11 +30,27 @@ class Row:
         estimate = estimates[self.tensor]
         return Derived(self.pick(estimate.value), self.pick(estimate.error), self.format)
 
-    def element(self, expected: Array, among: Array, badness: Array) -> Element:
-        """The worst of the marked elements."""
-        at = int(np.argmax(np.where(among, badness, -1)))
-        index = np.unravel_index(np.flatnonzero(self.judged)[at], self.judged.shape)
-        return Element(tuple(map(int, index)), float(self.got[at]), float(expected[at]))
+    def worst(
+        self, expected: Array, among: Array, badness: Array, count: int
+    ) -> tuple[Element, ...]:
+        """The worst of the marked elements, worst first."""
+        ranking, flat = np.where(among, badness, -1.0), np.flatnonzero(self.judged)
+        found: list[Element] = []
+        while len(found) < count and ranking[at := int(np.argmax(ranking))] >= 0:
+            index = tuple(map(int, np.unravel_index(flat[at], self.judged.shape)))
+            found.append(Element(index, float(self.got[at]), float(expected[at])))
+            ranking[at] = -1
+        return tuple(found)
+
+    def profile(self, ulps: Array) -> tuple[tuple[float, float], ...]:
+        """The most ULPs in each of 64 ranges of the one input, with the input that has them."""
+        (x,) = self.reference.inputs.values()
+        values, ranges = self.pick(x), x[self.judged].view(np.uint16) >> 10
+        most = np.zeros(64)
+        np.maximum.at(most, ranges, ulps)
+        peaks = np.flatnonzero((ulps == most[ranges]) & np.isfinite(values))
+        peaks = peaks[np.unique(ranges[peaks], return_index=True)[1]]
+        return tuple(sorted((float(values[at]), float(f"{ulps[at]:.3g}")) for at in peaks))
 
 
 def tally(marked: Array) -> str:

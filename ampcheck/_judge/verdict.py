@@ -8,7 +8,7 @@ from ampcheck._formats import Array, widen
 from ampcheck._judge.exact import judge_exactly
 from ampcheck._judge.excuses import EXCUSES
 from ampcheck._judge.measure import Derived, Stated, distance
-from ampcheck._judge.row import Row, tally
+from ampcheck._judge.row import SHOWN_ELEMENTS, Row, tally
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
 from ampcheck._spec.schema import Tolerance
@@ -17,7 +17,13 @@ from ampcheck._spec.schema import Tolerance
 BLIND_ERROR = 0.05
 
 
-def judge(got: Array, reference: Reference, tensor: str, tolerance: Tolerance = "auto") -> Verdict:
+def judge(
+    got: Array,
+    reference: Reference,
+    tensor: str,
+    tolerance: Tolerance = "auto",
+    profiled: bool = False,
+) -> Verdict:
     estimate = reference.tight[tensor]
     if misfit := _misfit(got, reference, tensor):
         return misfit
@@ -32,7 +38,7 @@ def judge(got: Array, reference: Reference, tensor: str, tolerance: Tolerance = 
         return Verdict(Status.PASS, NOTHING_JUDGED, detail, judged=0, unjudged=got.size, blind=0)
     row = Row(reference, tensor, judged, widen(got[judged]))
     with np.errstate(all="ignore"):
-        verdict = _judge_floats(row, tolerance) if is_float else judge_exactly(row, got)
+        verdict = _judge_floats(row, tolerance, profiled) if is_float else judge_exactly(row, got)
     return dataclasses.replace(verdict, judged=count, unjudged=got.size - count)
 
 
@@ -48,7 +54,7 @@ def _misfit(got: Array, reference: Reference, tensor: str) -> Verdict | None:
     return None
 
 
-def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
+def _judge_floats(row: Row, tolerance: Tolerance, profiled: bool) -> Verdict:
     tight = row.budget_of(row.reference.tight)
     expected, fmt = tight.expected, row.format
     budget: Derived | Stated = tight
@@ -76,16 +82,21 @@ def _judge_floats(row: Row, tolerance: Tolerance) -> Verdict:
         detail = f"Beyond the spec's tolerance.{tally(outside)}"
     else:
         status, reason, detail, culprits = _excused(row, tight, outside, used)
+    ulps = gap / fmt.ulp(expected)
+    worst = row.worst(expected, culprits, used, SHOWN_ELEMENTS if outside.any() else 1)
     return Verdict(
         status,
         reason,
         detail,
         max_abs=float(gap.max()),
         max_rel=float((gap / scale)[expected != 0].max(initial=0)),
-        max_ulp=float((gap / fmt.ulp(expected)).max()),
+        max_ulp=float(ulps.max()),
         budget_used=float(used.max()),
         blind=int((zero_passes & nonzero).sum()),
-        worst=row.element(expected, culprits, used),
+        worst=worst[0],
+        next_worst=worst[1:],
+        outside=int(outside.sum()),
+        profile=row.profile(ulps) if profiled else (),
     )
 
 

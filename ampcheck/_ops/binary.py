@@ -34,6 +34,12 @@ _HYPOTS = (Variant(lambda x, y: np.sqrt(x * x + y * y)), Variant(_scaled_hypot))
 _FROM_LOGADDEXP = Variant(
     backward=lambda g, out, x, y: {"x": g * np.exp(x - out), "y": g * np.exp(y - out)}
 )
+_FROM_FMOD = Variant(
+    backward=lambda g, out, x, y: {
+        "x": g,
+        "y": g * (x * np.sign(y) < 0) * (out != 0) - g * np.trunc(x / y),
+    }
+)
 _OVER_THE_SQUARE = Variant(backward=lambda g, out, x, y: {"x": g / y, "y": -g * (1 / (y * y)) * x})
 
 _binary("add", np.add, "x + y.")
@@ -48,7 +54,7 @@ _binary(
     differentiable=False,
     defines_nan=False,
 )
-_binary("remainder", np.remainder, "x mod y, with the sign of y.")
+_binary("remainder", np.remainder, "x mod y, with the sign of y.", variants=(_FROM_FMOD,))
 _binary("pow", np.power, "x to the power y.")
 _binary("maximum", np.maximum, "The larger; NaN wins.", rivals=_opposites)
 _binary("minimum", np.minimum, "The smaller; NaN wins.", rivals=_opposites)

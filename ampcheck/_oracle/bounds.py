@@ -44,7 +44,7 @@ class Bounds:
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
             return Bounded(values)
-        return Bounded(values, np.where(inexact, _rounding(np.abs(values), held), 0))
+        return Bounded(values, np.where(inexact, rounding(np.abs(values), held), 0))
 
     def values(self, data: Bounded) -> Array:
         return data.value
@@ -77,10 +77,10 @@ class Bounds:
     def _own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
         magnitude = np.abs(result)
         scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
-        error = step.fp32_roundings * _rounding(scale, FP32)
+        error = step.fp32_roundings * rounding(scale, FP32)
         if self.stored not in (None, FP32):
             assert self.stored
-            error = error + step.roundings * _rounding(magnitude, self.stored)
+            error = error + step.roundings * rounding(magnitude, self.stored)
         if step.terms is not None:
             # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
             growth = np.minimum(np.maximum(step.terms - 1, 0), 4 * np.sqrt(step.terms))
@@ -91,7 +91,7 @@ class Bounds:
         return error
 
 
-def _rounding(magnitude: Array, fmt: Format) -> Any:
+def rounding(magnitude: Array, fmt: Format) -> Any:
     """The most that one rounding loses. Underflow is gradual, and never loses more than all."""
     unit = FP32_ROUNDING if fmt is FP32 else fmt.unit_roundoff
     if magnitude.min(initial=np.inf) >= fmt.smallest_normal:

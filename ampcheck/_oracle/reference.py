@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._formats import Array, Format, Shape, format_of, widen
 from ampcheck._ops import Op, Variant
 from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
-from ampcheck._oracle.bounds import Bounded, Bounds
+from ampcheck._oracle.bounds import Bounded, Bounds, rounding
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.lazy import lazy
 from ampcheck._tensors import gradient_name, is_gradient
@@ -64,7 +64,7 @@ class Reference:
         # Backward kernels differ more than forward ones in how they order their factors.
         for name, each in widest.items():
             if is_gradient(name):
-                spare = self.format.unit_roundoff * np.abs(each.value) * (each.error > 0)
+                spare = rounding(np.abs(each.value), self.format) * (each.error > 0)
                 widest[name] = Estimate(each.value, each.error + spare)
         return widest
 

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ampcheck._errors import printable
+from ampcheck._gate.review import Review
+from ampcheck._reports.faults import Fault, baseline_totals, by_kernel, faults_of
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import (
     counted,
@@ -17,10 +19,10 @@ from ampcheck._reports.text import (
     print_wrapped,
     styled,
 )
-from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, worst_of
-from ampcheck._tensors import is_gradient
+from ampcheck._results import BLIND, NOTHING_JUDGED, Result, Status, Verdict
 
-_FINDINGS = (Status.WARN, Status.FAIL, Status.ERROR)
+Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
+
 _PASS_NOTES = {
     "": "Some elements have no defined value, such as a gradient at NaN, and were not judged.",
     BLIND: "Passed, but all zeros or a 5% error would pass too.",
@@ -28,67 +30,94 @@ _PASS_NOTES = {
 }
 
 
-def print_findings(console: Console, results: Sequence[Result], brief: bool = False) -> None:
-    """Every failure, worst first. Warnings and errors of one kind are one entry; so is, when
-    `brief`, each kind of failure."""
-
-    def kind(result: Result) -> tuple[object, ...]:
-        verdict = result.verdict
-        if verdict.status is Status.FAIL and not brief:
-            return (result.id,)
-        where = (result.op, result.backend, result.place, result.dtype, is_gradient(result.tensor))
-        return (*where, verdict.status, verdict.reason)
-
-    groups = grouped((r for r in results if r.verdict.status in _FINDINGS), kind).values()
-    if groups:
+def print_findings(console: Console, review: Review, brief: bool = False) -> None:
+    """Every failure, worst first. When `brief`, one entry per fault, and green warnings by kind."""
+    faults = faults_of(review, each_failure=not brief)
+    if faults:
         console.print("Findings", style="bold")
-    for group in sorted(groups, key=lambda group: -group[0].verdict.status.severity):
-        _print_finding(console, worst_of(group), len(group) - 1)
+    for fault in faults:
+        if fault.red or not brief:
+            _print_fault(console, fault)
+    mild = [result for fault in faults if brief and not fault.red for result in fault.results]
+    for (backend, place, reason), group in grouped(
+        mild, lambda r: (r.backend, r.place, r.verdict.reason)
+    ).items():
+        heading = f" {backend} on {place} ({counted(len(group), 'result')}, {reason})"
+        console.print(styled(group[0].verdict) + plain(heading))
+        print_wrapped(console, _listed(result.op for result in group))
+        console.print()
 
 
-def _print_finding(console: Console, result: Result, others: int) -> None:
-    verdict = result.verdict
-    more = f" and {others} more" if others else ""
-    console.print(styled(verdict) + plain(f" {result.id}{more}"), soft_wrap=True)
-    print_wrapped(console, f"{verdict.reason}: {verdict.detail}")
-    if worst := verdict.worst:
-        where = f"at {list(worst.index)}: " if worst.index else ""
-        print_wrapped(console, f"{where}got {worst.got:.8g}, expected {worst.expected:.8g}")
+def _print_fault(console: Console, fault: Fault) -> None:
+    more = f" ({fault.scope})" if len(fault.results) > 1 else ""
+    console.print(styled(fault.worst.verdict) + plain(f" {fault.worst.id}{more}"), soft_wrap=True)
+    for line in fault.lines:
+        print_wrapped(console, line)
     # Never wrapped, so that it can be copied.
-    console.print(f"  {printable(result.command)}", style="dim", soft_wrap=True)
+    console.print(f"  {printable(fault.worst.command)}", style="dim", soft_wrap=True)
     console.print()
+
+
+def print_baseline(console: Console, review: Review) -> None:
+    for title, ids in (("Fixed", review.fixed), ("Stale: these cases are gone", review.stale)):
+        if ids:
+            console.print(title, style="bold")
+            for line in by_kernel(ids):
+                console.print(plain(f"  {line}"), soft_wrap=True)
+    console.print(f"Against the baseline: {baseline_totals(review)}.")
+
+
+def gaps_of(results: Sequence[Result]) -> list[Note]:
+    """What was not checked: each cause once."""
+    gaps = (r for r in results if r.verdict.status in (Status.SKIPPED, Status.UNSUPPORTED))
+    # Missing kernels differ in the inner op that they name, and are still one cause.
+    by_cause = grouped(gaps, lambda r: (r.backend, r.place, r.verdict.reason))
+    return [_gap(group) for group in by_cause.values()]
+
+
+def _gap(group: list[Result]) -> Note:
+    first = group[0]
+    scope = f"{first.backend} on {first.place}"
+    if not is_about_the_op(first):
+        return _note(group, scope)
+    verdict, what, _ = _note(group, scope)
+    causes = grouped(group, lambda r: r.verdict.detail)
+    if len(causes) > 4:
+        ops = _listed(result.op for result in group)
+        return verdict, what, f"{ops}. For {first.op}: {first.verdict.detail}"
+    each = (f"{_listed(r.op for r in rows)}: {detail}" for detail, rows in causes.items())
+    return verdict, what, "\n".join(each)
+
+
+def _note(group: Sequence[Result], scope: str) -> Note:
+    verdict = min((result.verdict for result in group), key=lambda each: len(each.caveats))
+    what = f"{scope} ({counted(len(group), 'result')}, {verdict.reason or 'partly judged'})"
+    return verdict, what, _PASS_NOTES.get(verdict.reason or "", verdict.detail or "")
 
 
 def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
-    """What was not checked, then what was checked less than it seems: each cause once."""
-    gaps = [r for r in results if r.verdict.status in (Status.SKIPPED, Status.UNSUPPORTED)]
-    notes = [r for r in results if is_qualified(r.verdict)]
-    if not gaps and not notes:
-        return
-    console.print("Diagnostics", style="bold")
-    for group in grouped(gaps, lambda r: (r.backend, r.place, r.verdict.detail)).values():
-        first = group[0]
-        ops = f": {_listed(r.op for r in group)}" if is_about_the_op(first) else ""
-        _print_diagnostic(console, group, f"{first.backend} on {first.place}{ops}")
-    for group in grouped(notes, lambda r: r.verdict.reason).values():
-        _print_diagnostic(console, group, f"in {_listed(r.backend for r in group)}")
-    console.print()
-
-
-def _print_diagnostic(console: Console, group: Sequence[Result], scope: str) -> None:
-    verdict = min((result.verdict for result in group), key=lambda each: len(each.caveats))
-    heading = f" {scope} ({counted(len(group), 'result')}, {verdict.reason or 'partly judged'})"
-    console.print(styled(verdict) + plain(heading))
-    print_wrapped(console, _PASS_NOTES.get(verdict.reason or "", verdict.detail or ""))
+    """What was not checked, then what was checked less than it seems."""
+    qualified = grouped((r for r in results if is_qualified(r.verdict)), lambda r: r.verdict.reason)
+    notes = gaps_of(results)
+    notes += [
+        _note(group, f"in {_listed(r.backend for r in group)}") for group in qualified.values()
+    ]
+    if notes:
+        console.print("Diagnostics", style="bold")
+        for verdict, what, why in notes:
+            console.print(styled(verdict) + plain(f" {what}"))
+            for line in why.split("\n"):
+                print_wrapped(console, line)
+        console.print()
 
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def print_totals(console: Console, results: Sequence[Result]) -> None:
+def totals(results: Sequence[Result]) -> Text:
     first = {label(result.verdict): result.verdict for result in results}
     counts = Counter(label(result.verdict) for result in results)
     order = sorted(counts, key=lambda word: (first[word].status is not Status.PASS, word != "pass"))
     parts = [styled(first[word], f"{counts[word]:,} {word}") for word in order]
-    console.print(Text(f"{counted(len(results), 'result')}: ") + Text(", ").join(parts))
+    return Text(f"{counted(len(results), 'result')}: ") + Text(", ").join(parts)

@@ -1,43 +1,50 @@
 """The matrix of `ampcheck report`: op by dtype by place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import grouped, label, new_table, plain, styled
-from ampcheck._results import Result, Status, worst_of
+from ampcheck._results import Result, Status, Verdict, worst_of
+
+# One sighted pass says more than the blind ones beside it, but a hidden cast is never hidden.
+_PASS_RANKS = ("via fp32", "pass", "pass*", "blind", "unjudged")
 
 
 def print_summary(console: Console, results: Sequence[Result]) -> None:
-    for backend, own in grouped(results, lambda r: r.backend).items():
-        served = [result for result in own if result.verdict.reason != "other_place"]
-        if all(result.verdict.status is Status.SKIPPED for result in served):
-            continue
-        columns = sorted(grouped(served, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
-        table = new_table("op", *(f"{place} {dtype}" for place, dtype in columns))
-        for op, rows in grouped(served, lambda r: r.op).items():
-            cells = grouped(rows, lambda r: (r.place, r.dtype))
-            table.add_row(plain(op), *(_cell(cells[column]) for column in columns))
+    for backend, columns, rows in matrices(results):
+        table = new_table("op", *columns)
+        for op, cells in rows.items():
+            table.add_row(plain(op), *cells)
         console.print(plain(f"{backend}: the worst verdict, and how many results have it", "bold"))
         console.print(table)
         console.print()
 
 
-def _cell(results: Sequence[Result]) -> Text:
-    if not results:
-        return Text("-")
-    rows = [result for result in results if is_about_the_op(result)]
-    if not rows:
-        return styled(results[0].verdict)
+def matrices(results: Sequence[Result]) -> Iterator[tuple[str, list[str], dict[str, list[Text]]]]:
+    """For each backend that ran: its name, its columns, and each op's cells."""
+    for backend, own in grouped(results, lambda r: r.backend).items():
+        served = [result for result in own if result.verdict.reason != "other_place"]
+        if all(result.verdict.status is Status.SKIPPED for result in served):
+            continue
+        columns = sorted(grouped(served, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
+        rows = {}
+        for op, of_op in grouped(served, lambda r: r.op).items():
+            cells = grouped(of_op, lambda r: (r.place, r.dtype))
+            rows[op] = [styled(*cell_of(cells[c])) if cells[c] else Text("-") for c in columns]
+        yield backend, [f"{place} {dtype}" for place, dtype in columns], rows
+
+
+def cell_of(results: Sequence[Result]) -> tuple[Verdict, str]:
+    """The verdict that stands for these results, and its text."""
+    rows = [result for result in results if is_about_the_op(result)] or results
     verdict = worst_of(rows).verdict
     if verdict.status is Status.PASS:
-        # One sighted pass says more than the blind ones beside it. Without one, say so.
-        ranks = ("via fp32", "pass", "pass*", "blind", "unjudged")
-        return styled(min((row.verdict for row in rows), key=lambda v: ranks.index(label(v))))
-    count = sum(label(row.verdict) == label(verdict) for row in rows)
-    if verdict.status is Status.UNSUPPORTED and count == len(rows):
-        return styled(verdict)
+        verdict = min((row.verdict for row in rows), key=lambda v: _PASS_RANKS.index(label(v)))
+    count = sum(row.verdict.status is verdict.status for row in rows)
+    if not verdict.is_finding and count == len(rows):
+        return verdict, label(verdict)
     word = "no grad" if verdict.reason == "no_backward" else label(verdict)
-    return styled(verdict, f"{word} {count}/{len(rows)}")
+    return verdict, f"{word} {count}/{len(rows)}"

@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ampcheck._gate.review import review
 from ampcheck._reports.findings import print_diagnostics, print_findings
 from ampcheck._reports.text import STYLES, grouped, new_table, plain
-from ampcheck._results import Result, Status, Verdict
+from ampcheck._results import Result, Run, Status, Verdict
 from ampcheck._tensors import is_gradient
 
 _LEGEND = (
@@ -56,7 +57,8 @@ def print_support(console: Console, results: Sequence[Result]) -> None:
         console.print(table)
     if ran:
         console.print(f"\n{_LEGEND}\n")
-    print_findings(console, [r for r in ran if r.verdict.status is Status.ERROR], brief=True)
+    errors = [result for result in ran if result.verdict.status is Status.ERROR]
+    print_findings(console, review(Run({}, errors)), brief=True)
     print_diagnostics(console, [r for r in ran if r.verdict.status is Status.UNSUPPORTED])
 
 

@@ -60,13 +60,17 @@ def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> A
     if annotation is inspect.Parameter.empty:
         return value
     try:
-        # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
-        strict = annotation is not bool and bool in map(type, _leaves(value))
-        return _adapter(annotation).validate_python(value, strict=strict)
+        return converted(annotation, value)
     except ValidationError as error:
         raise document.error(
             where, cause_of(dict(error.errors()[0]) | {"input": text}, key)
         ) from None
+
+
+def converted(annotation: Any, value: Any) -> Any:
+    # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
+    strict = annotation is not bool and bool in map(type, _leaves(value))
+    return _adapter(annotation).validate_python(value, strict=strict)
 
 
 @functools.cache

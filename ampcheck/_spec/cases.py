@@ -31,6 +31,7 @@ class Case:
     tolerances: tuple[Tolerances, ...]  # the most specific first
     dtypes: list[str] | None
     out_dtypes: dict[str, str]  # by tensor, where it is not the dtype under test
+    length: int | None  # of the axis that the op works along, if it has one
 
     def tolerance(self, dtype: str, tensor: str) -> Tolerance:
         direction = "grad" if is_gradient(tensor) else "forward"

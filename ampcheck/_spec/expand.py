@@ -1,12 +1,14 @@
 """From one entry of a spec to its checked cases."""
 
 import inspect
+import math
 import typing
 from collections.abc import Iterator
+from typing import Any
 
 from ampcheck._errors import unknown
 from ampcheck._ops import Op
-from ampcheck._ops.shapes import Misfit, Operand
+from ampcheck._ops.shapes import Misfit, Operand, axes_of
 from ampcheck._spec.attributes import variants
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.document import KeyPath
@@ -24,7 +26,7 @@ def cases_of(
             message = unknown(f"{op.name} input", name, op.inputs)
             raise document.error((*at, "inputs", name), message)
     roles = {name: _role(parameter) for name, parameter in op.inputs.items()}
-    for entry in expanded(written, roles):
+    for entry, set_length in expanded(written, roles):
         tensors, scalars, operands = _inputs(entry, op, roles, checks, at)
         cotangent = checks.values(entry.cotangent, (*at, "cotangent"))
         for name, attrs, written_at in variants(entry, op, document, at):
@@ -49,11 +51,20 @@ def cases_of(
                 cotangent=cotangent,
                 tolerances=(entry.tolerance, tolerance),
                 dtypes=entry.dtypes,
+                length=_length(op, operands, attrs, set_length),
                 out_dtypes={
                     key if key.partition(":")[0] == "out" else f"out:{key}": dtype
                     for key, dtype in entry.out_dtype.items()
                 },
             )
+
+
+def _length(
+    op: Op, operands: list[Operand], attrs: dict[str, Any], of_set: int | None
+) -> int | None:
+    if op.pointwise or of_set or not (op.shape and "axis" in attrs):
+        return None if op.pointwise else of_set
+    return math.prod(operands[0].shape[axis] for axis in axes_of(operands[0], attrs["axis"]))
 
 
 def _role(parameter: inspect.Parameter) -> str:

@@ -46,7 +46,7 @@ def _many(item: Any) -> Any:
     return BeforeValidator(listed, json_schema_input_type=list[item] | item)
 
 
-class _Model(BaseModel):
+class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -77,7 +77,7 @@ def unknown_key(key: str, known: list[str]) -> str:
     return unknown("key", key, known)
 
 
-class Limit(_Model):
+class Limit(Model):
     """Either `ulp`, or `atol` and `rtol`: |got - expected| <= atol + rtol * |expected|."""
 
     ulp: Real | None = None
@@ -111,7 +111,7 @@ def _tolerance(value: Any) -> Any:
 _Tolerance = Annotated[Tolerance, PlainValidator(_tolerance, json_schema_input_type=Tolerance)]
 
 
-class Directions(_Model):
+class Directions(Model):
     forward: _Tolerance | None = Field(default=None, description="For the outputs.")
     grad: _Tolerance | None = Field(default=None, description="For the gradients.")
 
@@ -156,7 +156,7 @@ def _nesting(value: Any) -> list[int]:
     return [len(value), *(inner[0] if inner else [])]
 
 
-class Values(_Model):
+class Values(Model):
     """Where a tensor's values come from. With no source named, they are normal: [0, 1]."""
 
     uniform: tuple[Real, Real] | None = Field(default=None, description="[low, high]")
@@ -224,7 +224,7 @@ class Input(Values):
         return data
 
 
-class CaseEntry(_Model):
+class CaseEntry(Model):
     name: Name | None = Field(default=None, description="Optional beside `sets`.")
     sets: Annotated[list[str], _many(str)] = Field(
         default=[], description="Case sets that fill in `batch`, `length` and the inputs' values."
@@ -256,7 +256,7 @@ class CaseEntry(_Model):
         return self
 
 
-class SpecFile(_Model):
+class SpecFile(Model):
     """An ampcheck spec: one op, and the cases to audit it on."""
 
     model_config = ConfigDict(

@@ -59,10 +59,10 @@ def require_known(entry: CaseEntry, document: Document, at: KeyPath) -> None:
             raise document.error((*at, "sets", index), unknown("case set", name, case_sets()))
 
 
-def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[CaseEntry]:
-    """The entry itself, or one entry for each case of its sets. `roles` is by input, in order."""
+def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[tuple[CaseEntry, int | None]]:
+    """The entry itself, or an entry and its length for each case of its sets."""
     if not entry.sets:
-        yield entry
+        yield entry, None
         return
     template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
     open_floats = [n for n, each in template.items() if each.is_open and _is_float(each, roles[n])]
@@ -72,7 +72,7 @@ def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[CaseEntry]:
             continue
         dtypes = case.dtypes or entry.dtypes
         own_cotangent = "cotangent" in entry.model_fields_set
-        yield entry.model_copy(
+        filled = entry.model_copy(
             update={
                 "name": f"{entry.name}.{case.name}" if entry.name else case.name,
                 "inputs": entry.inputs | inputs,
@@ -80,6 +80,7 @@ def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[CaseEntry]:
                 "dtypes": dtypes and [each for each in dtypes if each in (entry.dtypes or dtypes)],
             }
         )
+        yield filled, case.length
 
 
 def _is_float(entry: Input, role: str) -> bool:

@@ -1,30 +1,33 @@
 """A backend as the auditor sees it: a worker that is reused, and replaced when it is lost."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
 from ampcheck._errors import InputError
 from ampcheck._results import Status, Verdict
-from ampcheck._usercode import CodeRef
+from ampcheck._usercode import Code
 from ampcheck._worker.messages import Answer, Call, Load, Open, Ping
 from ampcheck._worker.process import Lost, Process
+from ampcheck._worker.server import InProcess
 
 # Importing a framework or building an extension is slow, and is no hang of a kernel.
 STARTUP_SECONDS = 300
 
 
 class Worker:
-    def __init__(self, backend: str, timeout: float) -> None:
+    def __init__(self, backend: str, timeout: float, isolated: bool = True) -> None:
         self.backend = backend
         self.timeout = timeout
         self.descriptions: dict[str, dict[str, Any]] = {}
         self._refusals: dict[Open | Load, Verdict] = {}
         self._prepared: set[Open | Load] = set()
         self._starting, self._closed = threading.Lock(), False
-        self._process: Process | None = Process(backend)
+        self._start: Callable[[str], Process | InProcess] = Process if isolated else InProcess
+        self._process: Process | InProcess | None = self._start(backend)
 
-    def refusal(self, place: str, *code: CodeRef | None) -> Verdict | None:
+    def refusal(self, place: str, *code: Code | None) -> Verdict | None:
         """Opens the place and loads the code. Returns why nothing can run there, if that is so."""
         steps: list[Open | Load] = [Open(place), *map(Load, filter(None, code))]
         for step in steps:
@@ -73,7 +76,7 @@ class Worker:
         with self._starting:
             if self._closed:
                 raise CancelledError
-            process = self._process = self._process or Process(self.backend)
+            process = self._process = self._process or self._start(self.backend)
         try:
             return process.ask(request, timeout)
         except Lost as lost:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ampcheck._formats import FORMATS, Array, Format
 from ampcheck._results import Verdict
-from ampcheck._usercode import CodeRef
+from ampcheck._usercode import Code, CodeRef
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Open:
 class Load:
     """Imports a user's function. The reply is None, or an InputError."""
 
-    code: CodeRef
+    code: Code
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Call:
     scalars: dict[str, float]
     told_dtype: bool = False
     reference: CodeRef | None = None
-    kernel: CodeRef | None = None
-    kernel_grad: CodeRef | None = None
+    kernel: Code | None = None
+    kernel_grad: Code | None = None
     cotangent: Array | None = None
 
     def format_of(self, output: str) -> Format:

@@ -78,7 +78,7 @@ def _length(x: Traced, axis: Any = 0, keepdims: bool = False) -> Any:
     rows, shape = as_rows(x, axis, keepdims)
     step = Primitive(
         lambda xp, a: xp.sqrt(xp.sum(xp.square(a.astype(np.float64)), axis=-1)),
-        [lambda g, y, a: a * np.expand_dims(g / y, -1)],
+        [lambda g, y, a: np.expand_dims(g, -1) * (a / np.expand_dims(y, -1))],
         linear,  # the triangle inequality
         terms=rows.shape[-1],
     )

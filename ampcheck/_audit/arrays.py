@@ -1,0 +1,131 @@
+"""Judges arrays that the user already has."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ampcheck._audit.references import require_agreement
+from ampcheck._backends.registry import backend_class
+from ampcheck._errors import InputError, unknown
+from ampcheck._formats import FORMATS, FP32, Array, Shape, format_of
+from ampcheck._judge.verdict import judge
+from ampcheck._ops import OPS, Op
+from ampcheck._ops.shapes import Misfit, Operand
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.ties import settled
+from ampcheck._oracle.traced import Untraceable
+from ampcheck._oracle.untraced import UntracedReference
+from ampcheck._results import Result, Run
+from ampcheck._spec.attributes import converted
+from ampcheck._spec.scalars import dtype_name
+from ampcheck._spec.users_op import users_op
+from ampcheck._tensors import gradient_name, is_gradient, named_outputs
+
+
+def run_of_arrays(
+    got: Any,
+    named: str | Callable[..., Any],
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any],
+    cotangent: Any,
+    gradients: Mapping[str, Any],
+    out_dtype: str | None,
+) -> Run:
+    if (cotangent is None) != (not gradients):
+        raise InputError("give cotangent and gradients together")
+    op = _op(named, len(inputs))
+    op = dataclasses.replace(op, differentiable=op.differentiable and bool(gradients))
+    given = dict(zip(op.inputs, inputs, strict=True))
+    scalars = {name: float(x) for name, x in given.items() if type(x) in (int, float)}
+    arrays = {name: _on_host(x) for name, x in given.items() if name not in scalars}
+    outputs = [_on_host(each) for each in named_outputs(got).values()]
+    if wide := [name for name, x in arrays.items() if x.dtype == np.float64]:
+        raise InputError(f"{wide[0]} is float64. Pass the inputs as the kernel got them.")
+    formats = [fmt for fmt in map(format_of, [*arrays.values(), *outputs]) if fmt]
+    fmt = next((each for each in formats if each is not FP32), FP32)
+    keywords = _attributes(op, attrs)
+    _require_fit(op, arrays, keywords)
+
+    def draw_cotangent(shape: Shape) -> Array:
+        incoming = _on_host(cotangent)
+        if incoming.shape != shape:
+            raise InputError(
+                f"the cotangent has the shape {list(incoming.shape)}, not {list(shape)}"
+            )
+        return incoming
+
+    out_formats = {"out": FORMATS[dtype_name(str(out_dtype))]} if out_dtype else {}
+    fields = (op, arrays, keywords | scalars, fmt, out_formats, draw_cotangent)
+    reference = Reference(*fields)
+    if callable(named):
+        try:
+            require_agreement(
+                reference, UntracedReference(*fields).outputs_for(reference.wide_inputs)
+            )
+        except Untraceable as error:
+            raise InputError(f"{error}, so no budget can be derived") from error
+    names = [name for name in reference.tight if not is_gradient(name)]
+    if not 0 < len(outputs) <= len(names):
+        raise InputError(f"{op.name} has {len(names)} outputs, and {len(outputs)} were given")
+    tensors = dict(zip(names, outputs, strict=False))
+    for name, gradient in gradients.items():
+        if gradient_name(name) not in reference.tight or gradient is None:
+            known = [each.removeprefix("grad:") for each in reference.tight if is_gradient(each)]
+            missing = f"the gradient of {name} is None"
+            raise InputError(missing if name in known else unknown("gradient", name, known))
+        tensors[gradient_name(name)] = _on_host(gradient)
+    reference = settled(reference, {name: x for name, x in tensors.items() if is_gradient(name)})
+    results = [
+        Result(op.name, "arrays", "python", "cpu", fmt.name, name, judge(x, reference, name))
+        for name, x in tensors.items()
+    ]
+    return Run({}, results)
+
+
+def _op(named: str | Callable[..., Any], count: int) -> Op:
+    if callable(named):
+        inputs = tuple(inspect.signature(named).parameters)[:count]
+        op = users_op(getattr(named, "__name__", "op"), named, inputs)
+    elif named in OPS:
+        op = OPS[named]
+    else:
+        raise InputError(unknown("op", named, OPS))
+    if len(op.inputs) != count:
+        raise InputError(f"{op.name} takes the inputs ({', '.join(op.inputs)}), and got {count}")
+    return op
+
+
+def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    for key in given:
+        if key not in op.attrs:
+            raise InputError(unknown(f"{op.name} attribute", key, op.attrs))
+    found = {}
+    for key, parameter in op.attrs.items():
+        if (value := given.get(key, parameter.default)) is parameter.empty:
+            raise InputError(f"{op.name} needs the attribute {key!r}")
+        typed = parameter.annotation is not parameter.empty
+        found[key] = converted(parameter.annotation, value) if typed else value
+    return found
+
+
+def _require_fit(op: Op, arrays: Mapping[str, Array], attrs: Mapping[str, Any]) -> None:
+    def operand(name: str) -> Operand:
+        x = arrays.get(name, np.zeros(()))
+        span = (int(x.min()), int(x.max())) if x.dtype.kind in "iu" and x.size else None
+        return Operand(name, x.shape, span)
+
+    try:
+        if op.shape:
+            op.shape(*map(operand, op.inputs), **attrs)
+    except Misfit as misfit:
+        raise InputError(str(misfit)) from None
+
+
+def _on_host(tensor: Any) -> Array:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
+    for name in libraries & {"torch", "paddle"}:
+        return backend_class(name)("cpu").download(tensor)
+    return np.asarray(tensor.get() if "cupy" in libraries else tensor)

@@ -1,0 +1,33 @@
+"""Saved results in place of a run."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from ampcheck._audit.plan import Selection, matches
+from ampcheck._errors import InputError, unknown
+from ampcheck._results import Result, Run
+from ampcheck._results_file import merged, read_run
+
+
+def saved_results(paths: Sequence[Path], selection: Selection) -> Run:
+    """The files' results, merged and narrowed to the selection."""
+    if selection.kernel or selection.kernel_grad:
+        raise InputError("--from runs nothing, so it takes no --kernel")
+    run = merged([read_run(path) for path in paths])
+    ops = dict.fromkeys(result.op for result in run.results)
+    for name in selection.names:
+        if name not in ops:
+            raise InputError(f"the saved results have an {unknown('op', name, ops)}")
+
+    def chosen(result: Result) -> bool:
+        wanted = (selection.names, selection.backends, selection.places, selection.dtypes)
+        own = (result.op, result.backend, result.place, result.dtype)
+        named = all(not names or each in names for names, each in zip(wanted, own, strict=True))
+        return named and matches(result.case, result.case.partition(".")[0], selection.cases)
+
+    return dataclasses.replace(
+        run,
+        results=list(filter(chosen, run.results)),
+        all_cases=run.all_cases and not selection.cases,
+    )

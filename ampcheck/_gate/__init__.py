@@ -1,0 +1,1 @@
+"""Decides which results are red, with or without a baseline of known findings."""

@@ -1,0 +1,153 @@
+"""The baseline: known findings, and which kernels were measured."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from ampcheck._errors import InputError
+from ampcheck._results import Result, Status
+from ampcheck._spec import limits
+from ampcheck._spec.document import Document
+from ampcheck._spec.scalars import Real, Whole, number
+from ampcheck._spec.schema import Model
+from ampcheck._spec.wording import as_input_error
+
+FORMAT = 1
+_HEADER = """\
+# Known findings. `ampcheck report --update-baseline` rewrites this file and keeps each `note`.
+# `error` is the share of the tight budget used, and `outside` counts the elements beyond it.
+"""
+_OrEmpty = BeforeValidator(lambda value: value or {})
+
+
+class Entry(Model):
+    status: Status
+    reason: str | None = None
+    error: Real | None = None
+    outside: Whole | None = None
+    varies: bool = False
+    spec: str | None = None  # unless it is bundled
+    note: str | None = None
+
+
+# `op/backend/place/dtype` -> its directions
+Kernels = Annotated[dict[str, list[Literal["forward", "grad"]]], _OrEmpty]
+
+
+class Baseline(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Whole
+    seed: Whole
+    note: str | None = None
+    findings: Annotated[dict[str, Entry], _OrEmpty] = {}
+    measured: Kernels = {}
+    unsupported: Kernels = {}
+
+
+def kernel_of(result_id: str) -> tuple[str, str]:
+    """(`op/backend/place/dtype`, direction). A case's name may hold slashes, so parse the ends."""
+    op, *_, backend, place, dtype, tensor = result_id.split("/")
+    return f"{op}/{backend}/{place}/{dtype}", "grad" if tensor.startswith("grad:") else "forward"
+
+
+def entry_for(result: Result, note: str | None) -> Entry:
+    verdict = result.verdict
+    return Entry.model_construct(
+        status=verdict.status,
+        reason=verdict.reason,
+        # Two digits, so that the last bits of an error make no diff.
+        error=None if verdict.budget_used is None else float(f"{verdict.budget_used:.2g}"),
+        outside=verdict.outside,
+        varies=bool(verdict.varies),
+        spec=result.spec_file,
+        note=note,
+    )
+
+
+def read_baseline(path: Path) -> Baseline:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. --update-baseline writes it.")
+    document = Document(path)
+    version = number(document.data.get("format")) if isinstance(document.data, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise document.error(
+            ["format"], f"format {version} is newer than {FORMAT}. Upgrade ampcheck."
+        )
+    if version != FORMAT or "findings" not in document.data:
+        raise document.error([], "this is not an ampcheck baseline")
+    try:
+        baseline = Baseline.model_validate(document.data)
+    except ValidationError as error:
+        raise as_input_error(error, document) from None
+    for key in baseline.findings:
+        if key.count("/") < 5:
+            raise document.error(["findings", key], "an id is op/case/backend/place/dtype/tensor")
+    return _with_comments_as_notes(baseline, document)
+
+
+def _comments(path: Path) -> Iterator[tuple[int, int | None, str]]:
+    """(line, its column if it has the line to itself, text) of each comment but our own."""
+    text = yaml.reader.Reader(path.read_bytes()).prefix(limits.FILE_BYTES).rstrip("\0")
+    if text.count("#") == _HEADER.count("#") and _HEADER.splitlines()[0] in text:
+        return  # the scanner is slow
+    end = 0
+    for token in yaml.scan(text):
+        for found in re.compile(r"#+ *([^\r\n]*)").finditer(text, end, token.start_mark.index):
+            before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
+            if found[0] not in _HEADER.splitlines() and found[1]:
+                column = None if before.strip() else len(before)
+                yield text.count("\n", 0, found.start()) + 1, column, found[1].strip()
+        end = max(end, token.end_mark.index)
+
+
+def _with_comments_as_notes(baseline: Baseline, document: Document) -> Baseline:
+    """People annotate YAML with comments, and a rewrite must not lose them."""
+    starts = {key: document.line(["findings", key]) for key in baseline.findings}
+    first = document.line(["findings"])
+    later = (document.line([key]) for key in document.data)
+    last = min((line for line in later if line > first), default=math.inf)
+    notes: dict[str | None, str | None] = {
+        key: each.note for key, each in baseline.findings.items()
+    }
+    notes[None] = baseline.note
+    for line, column, text in _comments(document.path):
+        above = [key for key, start in starts.items() if start <= line][-1:]
+        below = [key for key, start in starts.items() if start > line][:1]
+        # A comment on a line of its own introduces the next entry, unless it is indented into one.
+        owners = below + above if column is not None and column <= 2 else above + below
+        owner = owners[0] if owners and first < line < last else None
+        notes[owner] = " ".join(filter(None, [notes[owner], text]))
+    findings = {
+        key: e.model_copy(update={"note": notes[key]}) for key, e in baseline.findings.items()
+    }
+    return baseline.model_copy(update={"findings": findings, "note": notes[None]})
+
+
+def to_yaml(baseline: Baseline) -> str:
+    """One line to an entry, sorted, so that a diff shows just what changed."""
+    lines = [f"format: {FORMAT}", f"seed: {baseline.seed}"]
+    lines += [f"note: {_scalar(baseline.note)}"] if baseline.note else []
+    lines.append("findings:")
+    for key, entry in sorted(baseline.findings.items()):
+        fields = {name: value for name, value in entry if value is not None and value is not False}
+        written = ", ".join(f"{name}: {_scalar(value)}" for name, value in fields.items())
+        lines.append(f"  {_scalar(key)}: {{{written}}}")
+    for section in ("measured", "unsupported"):
+        lines.append(f"{section}:")
+        kernels = sorted(getattr(baseline, section).items())
+        lines += [f"  {_scalar(key)}: [{', '.join(sorted(each))}]" for key, each in kernels if each]
+    return _HEADER + "\n".join(lines) + "\n"
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, float):
+        return ".inf" if math.isinf(value) else f"{value:.10g}"
+    is_word = re.fullmatch(r"[a-z][\w./]*(:\w+)?", str(value), re.ASCII) and value != "null"
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)

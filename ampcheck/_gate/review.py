@@ -1,0 +1,159 @@
+"""Compares results with a baseline, and brings a baseline up to date."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampcheck._errors import InputError
+from ampcheck._gate.baseline import FORMAT, Baseline, Entry, entry_for, kernel_of
+from ampcheck._results import Result, Run, Status
+
+# How far an error may grow before it is news; further for a kernel whose results vary.
+GROWTH, GROWTH_IF_VARYING = 2, 16
+
+# Reasons that differ in degree only, and all those that come with an error to compare.
+_BY_DEGREE = ("over_budget", "over_tolerance", "stepwise_rounding", "sequential_sum")
+_NUMERIC = (*_BY_DEGREE, "not_finite", "flushed_subnormals", "scalar_rounded", "fp32_overflow")
+
+
+@dataclass(frozen=True)
+class Review:
+    run: Run
+    has_baseline: bool = False
+    red: dict[str, str] = field(default_factory=dict)  # id -> what changed; "" without a baseline
+    known: dict[str, str] = field(default_factory=dict)  # id -> its note
+    fixed: list[str] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)  # their case no longer exists
+
+
+def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> Review:
+    if baseline is None:
+        red = {Status.FAIL, Status.ERROR} | ({Status.WARN, Status.UNSUPPORTED} if strict else set())
+        return Review(run, red={r.id: "" for r in run.results if r.verdict.status in red})
+    require_seed(run.seeds, baseline)
+    found, varying = Review(run, True, stale=_stale(run, baseline)), _varying(baseline)
+    for result in _present(run):
+        entry, spread = baseline.findings.get(result.id), varying.get(kernel_of(result.id))
+        if change := _change(result, entry, spread, baseline, strict):
+            found.red[result.id] = change
+        elif result.verdict.is_finding or (entry and _is_gap(result)):
+            found.known[result.id] = (entry and entry.note) or ""
+        elif entry and spread is None and result.verdict.measured:
+            found.fixed.append(result.id)
+    return found
+
+
+def require_seed(seeds: set[Any], baseline: Baseline) -> None:
+    if seeds != {baseline.seed}:
+        used = " and ".join(sorted(map(str, seeds)))
+        raise InputError(f"the baseline is for --seed {baseline.seed}, and the results for {used}")
+
+
+def _present(run: Run) -> list[Result]:
+    """A place that is not on this machine says nothing about its entries."""
+    return [result for result in run.results if result.verdict.status is not Status.SKIPPED]
+
+
+def _is_gap(result: Result) -> bool:
+    """No 16-bit kernel ran."""
+    verdict = result.verdict
+    return verdict.status is Status.UNSUPPORTED or "fp32_fallback" in verdict.caveats
+
+
+def _varying(baseline: Baseline) -> dict[tuple[str, str], float]:
+    """For each kernel whose results vary from run to run, its largest known error."""
+    errors: dict[tuple[str, str], float] = defaultdict(lambda: 1.0)
+    for key, entry in baseline.findings.items():
+        errors[kernel_of(key)] = max(errors[kernel_of(key)], entry.error or 0)
+    return {kernel_of(k): errors[kernel_of(k)] for k, e in baseline.findings.items() if e.varies}
+
+
+def _change(
+    result: Result, entry: Entry | None, spread: float | None, baseline: Baseline, strict: bool
+) -> str | None:
+    """What makes the result red, if anything does."""
+    verdict, (kernel, direction) = result.verdict, kernel_of(result.id)
+    if _is_gap(result):
+        was_gap = entry and (entry.status is Status.UNSUPPORTED or entry.reason == verdict.reason)
+        if direction in baseline.measured.get(kernel, []) and not was_gap:
+            return "was measured, and now has no kernel"
+        recorded = was_gap or direction in baseline.unsupported.get(kernel, [])
+        if strict and verdict.status is Status.UNSUPPORTED and not recorded:
+            return "newly unsupported"
+    if not verdict.is_finding:
+        return None
+    used = verdict.budget_used
+    if spread is not None and verdict.reason in _BY_DEGREE:
+        # Luck decides which cases of such a kernel warn or fail, so only their size can be news.
+        before = max(entry.error or 1, 1) if entry else spread
+        return _grown(used, before, GROWTH_IF_VARYING)
+    if entry is None:
+        return "new finding"
+    if verdict.status.severity > entry.status.severity:
+        return f"was {entry.status}, now {verdict.status}"
+    # Without figures on both sides, another reason is another fault.
+    comparable = used is not None and entry.error is not None and verdict.reason in _NUMERIC
+    if not comparable and verdict.reason != entry.reason:
+        return f"was {entry.reason}, now {verdict.reason}"
+    if entry.outside is not None and (verdict.outside or 0) > GROWTH * entry.outside + 8:
+        return f"wrong elements grew from {entry.outside:,} to {verdict.outside:,}"
+    return _grown(used, entry.error, GROWTH)
+
+
+def _grown(now: float | None, before: float | None, factor: int) -> str | None:
+    if now is None or before is None or now <= factor * before:
+        return None
+    return f"error grew from {before:.3g} to {now:.3g} times the budget"
+
+
+def _stale(run: Run, baseline: Baseline) -> list[str]:
+    """Entries whose spec ran whole on their backend, place and dtype, and no longer has them."""
+    if not (run.complete and run.all_cases):
+        return []
+    ids = {result.id for result in run.results}
+    ran = {(kernel_of(result.id)[0], result.spec_file) for result in _present(run)}
+    return [
+        key
+        for key, entry in baseline.findings.items()
+        if key not in ids and (kernel_of(key)[0], entry.spec) in ran
+    ]
+
+
+def updated(run: Run, old: Baseline | None) -> Baseline:
+    """The run's findings, with the old notes and with all that the run did not look at."""
+    old = old or Baseline(format=FORMAT, seed=min(run.seeds, key=str))
+    require_seed(run.seeds, old)
+    results, stale, varying = _present(run), set(_stale(run, old)), _varying(old)
+    states: dict[tuple[str, str], bool] = {}  # whether a 16-bit kernel was measured
+    for result in results:
+        key, ran = kernel_of(result.id), result.verdict.measured and not _is_gap(result)
+        if ran or _is_gap(result):
+            # A few of a kernel's cases do not show that it is gone.
+            elsewhere = not run.all_cases and key[1] in old.measured.get(key[0], [])
+            states[key] = states.get(key, elsewhere) or ran
+    findings = {key: entry for key, entry in old.findings.items() if key not in stale}
+    # A lucky run does not show that a kernel has stopped varying, unless it passes everywhere.
+    faulty = {kernel_of(result.id) for result in results if result.verdict.is_finding}
+    for result in results:
+        before, key = findings.pop(result.id, None), kernel_of(result.id)
+        if result.verdict.is_finding or (_is_gap(result) and states[key]):
+            findings[result.id] = entry_for(result, before.note if before else None)
+        elif before and key in varying and key in faulty:
+            findings[result.id] = before
+
+    def kernels(section: dict[str, list[str]], state: bool) -> dict[str, list[str]]:
+        pairs = {(kernel, way) for kernel, ways in section.items() for way in ways} - set(states)
+        pairs |= {key for key, measured in states.items() if measured is state}
+        grouped = defaultdict(list)
+        for kernel, direction in sorted(pairs):
+            grouped[kernel].append(direction)
+        return dict(grouped)
+
+    sections = dict(old)
+    return old.model_copy(
+        update={
+            "findings": findings,
+            "measured": kernels(sections["measured"], True),
+            "unsupported": kernels(sections["unsupported"], False),
+        }
+    )

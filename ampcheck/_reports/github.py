@@ -1,0 +1,48 @@
+"""Annotations on the spec's line, under GitHub Actions."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from ampcheck._errors import printable
+from ampcheck._gate.review import Review
+from ampcheck._reports.faults import Fault, faults_of
+
+_MOST = 50  # GitHub shows no more for one job
+
+
+@contextlib.contextmanager
+def annotating(console: Console, review: Review) -> Iterator[None]:
+    """Inside, no printed line is taken for a workflow command. Afterwards come the annotations."""
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        yield
+        return
+    token = secrets.token_hex(8)
+    console.out(f"::stop-commands::{token}")
+    yield
+    console.out(f"::{token}::")
+    for fault in faults_of(review)[:_MOST]:
+        console.out(_annotation(fault))
+
+
+def _annotation(fault: Fault) -> str:
+    result = fault.worst
+    properties = {"title": f"{result.verdict.status} {result.id}"}
+    if result.spec_file:
+        root = os.environ.get("GITHUB_WORKSPACE", ".")
+        file = Path(os.path.relpath(result.spec_file, root)).as_posix()
+        properties = {"file": file, "line": result.source.rpartition(":")[2]} | properties
+    written = ",".join(
+        f"{key}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}"
+        for key, value in properties.items()
+    )
+    message = _escaped("\n".join([*fault.lines, result.command]))
+    return f"::{'error' if fault.red else 'warning'} {written}::{message}"
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("%", "%25").replace("\n", "%0A")

@@ -1,0 +1,77 @@
+"""One self-contained HTML page: the data is JSON, and page.js draws it as text nodes."""
+
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from ampcheck._audit.outcome import Outcome
+from ampcheck._gate.review import Review
+from ampcheck._reports.faults import baseline_totals, by_kernel
+from ampcheck._reports.findings import gaps_of, totals
+from ampcheck._reports.summary import cell_of
+from ampcheck._reports.tables import is_about_the_op
+from ampcheck._reports.text import grouped, label
+from ampcheck._results import Result, Status
+from ampcheck._results_file import dumps
+
+
+def to_html(review: Review, outcome: Outcome) -> str:
+    results = review.run.results
+    ran = [result for result in results if result.verdict.status is not Status.SKIPPED]
+    cells = grouped(ran, lambda r: (r.op, r.backend, r.place, r.dtype))
+    data = {
+        "green": not outcome.code,
+        "summary": [
+            totals(results).plain,
+            review.has_baseline and f"Against the baseline: {baseline_totals(review)}",
+            outcome.message,
+        ],
+        "environment": review.run.environment,
+        "lists": {
+            "Fixed": by_kernel(review.fixed),
+            "Stale": by_kernel(review.stale),
+            "Not checked": [f"{what}: {why}" for _, what, why in gaps_of(results)],
+        },
+        "cells": [_cell(key, rows, review) for key, rows in cells.items()],
+    }
+    parts = {name: (files(__name__) / f"page.{name}").read_text("utf-8") for name in ("css", "js")}
+    page = Template((files(__name__) / "page.html").read_text("utf-8"))
+    # With no `<` in it, nothing in the data can end its script element.
+    return page.substitute(parts, data=dumps(data).replace("<", "\\u003c"))
+
+
+def _cell(key: tuple[str, ...], results: list[Result], review: Review) -> dict[str, Any]:
+    verdict, text = cell_of(results)
+    # Rows that are unsupported for one cause are shown as one.
+    rows = grouped(
+        filter(is_about_the_op, results),
+        lambda r: r.verdict.detail if r.verdict.status is Status.UNSUPPORTED else r.id,
+    )
+    return {
+        "key": key,
+        "status": verdict.status,
+        "text": text,
+        "red": any(result.id in review.red for result in results),
+        "rows": [_row(group, review) for group in rows.values()],
+    }
+
+
+def _row(group: list[Result], review: Review) -> list[Any]:
+    """A list, since a hundred thousand rows of keys would triple the page. page.js names them."""
+    result, verdict = group[0], group[0].verdict
+    more: dict[str, Any] = {"profile": verdict.profile, "all": result.coverage == "exhaustive"}
+    if verdict.is_finding or verdict.status is Status.UNSUPPORTED:
+        elements = [each for each in (verdict.worst, *verdict.next_worst) if each]
+        more |= {
+            "detail": f"{verdict.reason}: {verdict.detail}",
+            "change": review.red.get(result.id),
+            "known": result.id in review.known and f"Known. {review.known[result.id]}",
+            "elements": [[e.index, f"{e.got:.8g}", f"{e.expected:.8g}"] for e in elements],
+            "command": result.command,
+        }
+    case = result.case + (f" and {len(group) - 1} more" if len(group) > 1 else "")
+    figures = [
+        None if x is None else float(f"{x:.3g}") for x in (verdict.max_ulp, verdict.budget_used)
+    ]
+    row = [case, result.tensor, verdict.status, label(verdict), *figures, result.length]
+    return [*row, {name: value for name, value in more.items() if value}]

@@ -1,0 +1,55 @@
+"""JUnit XML, as GitLab and Jenkins read it: a suite per op and a test per result."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from ampcheck._audit.outcome import FINDINGS, Outcome
+from ampcheck._errors import printable
+from ampcheck._gate.review import Review
+from ampcheck._reports.faults import described
+from ampcheck._reports.text import grouped
+from ampcheck._results import Result, Status
+
+
+def to_junit(review: Review, outcome: Outcome) -> str:
+    root = Element("testsuites", name="ampcheck")
+    for op, results in grouped(review.run.results, lambda r: r.op).items():
+        SubElement(root, "testsuite", name=printable(op)).extend(_case(r, review) for r in results)
+    if outcome.code not in (0, FINDINGS):
+        # A missing GPU or a run cut short has no row of its own, and must not look green.
+        suite = SubElement(root, "testsuite", name="ampcheck")
+        case = SubElement(suite, "testcase", classname="ampcheck", name="run", time="0")
+        SubElement(case, "error", message=printable(outcome.message or ""))
+    for suite in (*root, root):
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        suite.attrib |= {key: str(sum(1 for _ in suite.iter(tag))) for key, tag in tags.items()}
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+
+
+def _case(result: Result, review: Review) -> Element:
+    verdict = result.verdict
+    case = Element(
+        "testcase",
+        classname=printable(".".join((result.op, result.backend, result.place, result.dtype))),
+        name=printable(f"{result.case}/{result.tensor}"),
+        time="0",
+    )
+    if result.spec_file:
+        case.set("file", printable(result.spec_file))
+    summary = printable(f"{verdict.status} ({verdict.reason}): {verdict.detail}")
+    lines = [summary, *([described(verdict.worst)] if verdict.worst else []), result.command]
+    if result.id in review.red:
+        tag = "error" if verdict.status is Status.ERROR else "failure"
+        message = ": ".join(filter(None, [review.red[result.id], summary]))
+        # GitLab shows the text, and Jenkins the message too.
+        failure = SubElement(case, tag, message=message, type=printable(verdict.reason or ""))
+        failure.text = printable("\n".join([message, *lines[1:]]))
+    elif result.id in review.known:
+        note = review.known[result.id]
+        SubElement(case, "skipped", message=printable(f"known {summary} {note}".strip()))
+    elif not verdict.measured:
+        SubElement(case, "skipped", message=printable(f"{verdict.status} ({verdict.reason})"))
+    elif verdict.reason:
+        SubElement(case, "system-out").text = printable("\n".join(lines))
+    return case

@@ -1,0 +1,91 @@
+"""Results as JSON: written, read back and merged."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ampcheck._errors import InputError
+from ampcheck._results import Result, Run
+
+FORMAT = 1
+_TRAILER = ("coverage", "length", "kernel", "source", "command")
+
+
+def as_row(result: Result) -> dict[str, Any]:
+    fields = dict(vars(result))
+    trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
+    return {"id": result.id, **fields, **_plain(verdict), **trailer}
+
+
+def to_json(run: Run) -> str:
+    """One result to a line, which keeps a large file small and fit for grep."""
+    head = {"format": FORMAT, "complete": run.complete, "all_cases": run.all_cases}
+    lines = [
+        f'"{key}": {dumps(value)}'
+        for key, value in (head | {"environment": run.environment}).items()
+    ]
+    rows = ",\n".join(dumps(as_row(result)) for result in run.results)
+    return "{" + ",\n".join([*lines, f'"results": [\n{rows}\n]']) + "}\n"
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(_strict(value), allow_nan=False, default=str)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(each) for name, each in vars(value).items()}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or inf, so they are written as strings."""
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_run(path: Path) -> Run:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is cut off, or is not JSON: {error}") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT and "environment" in document:
+        raise InputError(f"{path} has format {version}, newer than {FORMAT}. Upgrade ampcheck.")
+    rows = document.get("results") if version == FORMAT else None
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{path} is not an ampcheck results file. `--json FILE` writes one.")
+    try:
+        # A row is flat: it holds the verdict's keys beside the result's own.
+        nested = [row | {"verdict": row} for row in rows]
+        return TypeAdapter(Run).validate_python(document | {"results": nested})
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part) for part in first["loc"] if part != "verdict")
+        raise InputError(f"{path} is damaged at {where}: {first['msg']}") from None
+
+
+def merged(runs: Sequence[Run]) -> Run:
+    """Of two results with one id the worse stands, and any result stands before `skipped`."""
+    chosen: dict[str, Result] = {}
+    for result in (result for run in runs for result in run.results):
+        rival = chosen.setdefault(result.id, result)
+        if result.verdict.badness > rival.verdict.badness:
+            chosen[result.id] = result
+    first, *others = (run.environment for run in runs)
+    return Run(
+        first | {"merged_with": [*first.get("merged_with", []), *others]} if others else first,
+        list(chosen.values()),
+        complete=all(run.complete for run in runs),
+        all_cases=all(run.all_cases for run in runs),
+    )

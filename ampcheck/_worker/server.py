@@ -1,0 +1,56 @@
+"""Answers a worker's requests."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ampcheck._backends.registry import backend_class
+from ampcheck._errors import InputError, described
+from ampcheck._results import Status, Verdict
+from ampcheck._worker.execute import execute
+from ampcheck._worker.messages import Call, Load, Open, Ping
+from ampcheck.backend import Backend, Unavailable
+
+
+class Server:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.backends: dict[str, Backend] = {}
+
+    def reply_to(self, request: Open | Load | Ping | Call) -> Any:
+        if isinstance(request, Call):
+            return execute(self.backends[request.place], request)
+        try:
+            if isinstance(request, Open):
+                return self._open(request.place)
+            if isinstance(request, Ping):
+                backend = self.backends[request.place]
+                return bool(backend.download(backend.upload(np.ones(1, np.float32))) == 1)
+            request.code.load()
+        except Unavailable as why:
+            return Verdict(Status.SKIPPED, why.reason, why.detail)
+        except InputError as error:
+            return error
+        except Exception as error:
+            return Verdict(Status.ERROR, "exception", described(error))
+        return None
+
+    def _open(self, place: str) -> dict[str, Any]:
+        with warnings.catch_warnings(action="ignore"):  # libraries chatter as they start
+            kind = backend_class(self.name)
+            if place.partition(":")[0] not in kind.places:
+                runs_on = " and ".join(kind.places)
+                raise Unavailable("other_place", f"{self.name} runs on {runs_on} only.")
+            self.backends[place] = kind(place)
+            return self.backends[place].describe()
+
+
+class InProcess(Server):
+    """Stands in for a worker process, for a function that cannot be sent to one."""
+
+    def ask(self, request: Any, timeout: float) -> Any:
+        return self.reply_to(request)
+
+    def stop(self) -> None:
+        self.backends.clear()
