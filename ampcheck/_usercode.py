@@ -95,7 +95,7 @@ def _imported(name: str) -> ModuleType:
     unique = f"_ampcheck_user_{hashlib.sha256(name.encode()).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(unique, name)
     assert spec is not None
-    assert spec.loader is not None
     sys.modules[unique] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the source: cached bytecode can miss an edit made within the same second.
+    exec(compile(Path(name).read_bytes(), name, "exec", dont_inherit=True), vars(module))
     return module

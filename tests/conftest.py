@@ -5,6 +5,8 @@ import pytest
 from helpers import Cli
 from hypothesis import settings
 
+pytest_plugins = ["pytester"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -30,4 +32,5 @@ def pytest_runtest_setup(item):
 def cli(tmp_path, monkeypatch):
     """Runs the command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     return Cli(tmp_path)

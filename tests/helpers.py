@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from ampcheck._formats import BF16, FP16
 from ampcheck._judge.verdict import judge
 from ampcheck._ops import OPS, Op
 from ampcheck._oracle.reference import Reference
+from ampcheck._results import Result, Run
+from ampcheck._results_file import to_json
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs" / "examples"
@@ -61,6 +64,16 @@ def audit(only=None, **selection):
         return {r.id: r.verdict for check in checks for r in auditor.results(check)}
 
 
+def saved(cli, verdicts, name="saved.json", spec="specs/s.yaml", complete=True, all_cases=True):
+    """A results file of verdicts by `case` or `op:case`."""
+    results = []
+    for key, found in verdicts.items():
+        op, case = key.split(":") if re.fullmatch(r"[^ :]+:\w+", key) else ("mean", key)
+        where = (op, case, "torch", "cpu", "bf16", "out")
+        results.append(Result(*where, found, source=f"{spec}:7", command="ampcheck run"))
+    return cli.write(name, to_json(Run({"seed": 0}, results, complete, all_cases)))
+
+
 @functools.cache
 def catalogue(backend, *ops):
     return audit(names=ops, backends=[backend], places=["cpu"])
@@ -97,7 +110,7 @@ class Cli:
         saved = self.folder / "results.json"
         saved.unlink(missing_ok=True)
         words = list(map(str, args))
-        if words[0] in ("run", "report") and "--json" not in words:
+        if words[0] in ("run", "report") and not {"--json", "--help"} & set(words):
             words += ["--json", str(saved)]
         result = CliRunner().invoke(main, words, catch_exceptions=False, env={"COLUMNS": "80"})
         document = json.loads(saved.read_text(), parse_constant=_refuse) if saved.exists() else None

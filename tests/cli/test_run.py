@@ -147,3 +147,8 @@ def test_an_ascii_pipe(cli):
     env = os.environ | {"PYTHONIOENCODING": "ascii", "NO_COLOR": "1", "PYTHONPATH": str(ROOT)}
     ran = subprocess.run(command, env=env, capture_output=True, check=True)
     assert rb"gr\xf6\xdfe" in ran.stdout
+
+
+def test_results_do_not_depend_on_the_jobs(cli):
+    args = ("report", "softmax", "max", "--backend", "builtin,numpy", *CPU_BF16)
+    assert cli(*args, "--jobs", 1).document == cli(*args, "--jobs", 3).document

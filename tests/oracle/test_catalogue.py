@@ -5,7 +5,7 @@ import functools
 import mpmath
 import numpy as np
 import pytest
-from helpers import HALVES, catalogue, normal, outcome, reference, verdict
+from helpers import HALVES, ROOT, catalogue, normal, outcome, reference, verdict
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
@@ -230,3 +230,8 @@ def test_a_backward_that_reads_the_rounded_output_is_a_warning(op):
 def test_a_gradient_beside_a_nan_result_is_unjudged():
     found = verdict([7, 1], reference("maximum", [1.0, 1], [np.nan, 0], cotangent=1), "grad:x")
     assert (found.status, found.unjudged) == ("pass", 1)
+
+
+def test_every_op_is_in_the_manual():
+    page = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+    assert [name for name in OPS if f"`{name}`" not in page] == []
