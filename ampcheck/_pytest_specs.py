@@ -18,10 +18,13 @@ from ampcheck._gate.review import require_seed, review
 from ampcheck._results import Run, Status
 from ampcheck._spec.document import Document
 
+_MEASURED = "ampcheck_measured"
+
 
 class SpecPlugin:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
+        self._measured: list[object] = []
         self.strict = option.ampcheck_strict
         named = option.ampcheck_backend, option.ampcheck_dtype, option.ampcheck_place
         backends, dtypes, places = ([w for each in kind for w in each.split(",")] for kind in named)
@@ -49,6 +52,25 @@ class SpecPlugin:
             # A broken spec must fail. Other tools' YAML, with its tags and templates, must not.
             is_spec = b"cases:" in file_path.read_bytes()
         return SpecFile.from_parent(parent, path=file_path, plugin=self) if is_spec else None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Reports reach xdist's controller too, where the tests themselves never run.
+        self._measured += [value for name, value in report.user_properties if name == _MEASURED]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        is_worker = hasattr(session.config, "workerinput")
+        if self._nothing_measured and not is_worker and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._nothing_measured:
+            terminalreporter.write_line(
+                "ampcheck: nothing was measured, which fails the run.", red=True
+            )
+
+    @property
+    def _nothing_measured(self) -> bool:
+        return bool(self._measured) and not any(self._measured)
 
     def pytest_unconfigure(self) -> None:
         if "auditor" in vars(self):
@@ -87,12 +109,14 @@ class CaseItem(pytest.Item):
         found = review(
             Run({"seed": plugin.selection.seed}, results), plugin.baseline, plugin.strict
         )
+        measured = any(result.verdict.measured for result in results)
+        self.user_properties.append((_MEASURED, measured))
         text, first = account(found), results[0].verdict
         if found.red or (first.status is Status.SKIPPED and self._was_asked_for()):
             pytest.fail(text, pytrace=False)
         if found.known:
             pytest.xfail(f"known finding. {' '.join(set(found.known.values()))}".strip())
-        if not any(result.verdict.measured for result in results):
+        if not measured:
             pytest.skip(f"{first.reason}: {first.detail}")
         if any(result.verdict.is_finding for result in results):
             self.warn(AuditWarning(text))

@@ -50,6 +50,9 @@ class Verdict:
     worst: Element | None = None
     next_worst: tuple[Element, ...] = ()
     outside: int | None = None  # elements beyond the tight budget or the tolerance
+    # One NaN makes `budget_used` infinite, so these two tell how the rest of the tensor fares.
+    unbounded: int | None = None
+    finite_budget_used: float | None = None
     varies: bool | None = None  # whether a second run gave other bits; only findings are rerun
     # For an exhaustive case: (an input, the most ULPs in its range of inputs), ascending.
     profile: tuple[tuple[float, float], ...] = ()

@@ -26,3 +26,15 @@ cases:
   - name: many_queries
     inputs: {q: {shape: [1, 1, 4099, 8]}, k: &few {shape: [1, 1, 3, 8]}, v: *few}
     cotangent: {constant: 1}
+  # The causal mask starts at the top left, whichever of q and k is longer.
+  - name: few_queries
+    inputs: {q: &short {shape: [1, 2, 5, 16]}, k: &long {shape: [1, 2, 19, 16]}, v: *long}
+    attrs: {causal: true}
+  - {name: few_keys, inputs: {q: *long, k: *short, v: *short}, attrs: {causal: true}}
+  # Scores near -40,000 show a mask that is a large number and not -inf.
+  - name: low_scores
+    inputs:
+      q: {shape: [1, 2, 19, 16], constant: 100}
+      k: {shape: [1, 2, 19, 16], constant: -100}
+      v: *long
+    attrs: {causal: true}

@@ -13,3 +13,9 @@ cases:
       x: {shape: [2, 3, length, 2]}
       weight: {shape: [3], normal: [1, 0.25]}
       bias: {shape: [3], normal: [0, 1]}
+  - name: own_eps
+    inputs:
+      x: {shape: [67, 4], normal: [0, 0.1]}
+      weight: {shape: [4], normal: [1, 0.25]}
+      bias: {shape: [4]}
+    attrs: {eps: 0.01}

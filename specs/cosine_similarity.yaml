@@ -7,3 +7,6 @@ cases:
     sets: [ordinary, long_rows]
     inputs: {x: {shape: [length, batch]}, y: {shape: [length, batch]}}
     attrs: {axis: 0}
+  - name: own_eps
+    inputs: {x: &small {shape: [16, 67], normal: [0, 0.01]}, y: *small}
+    attrs: {eps: 0.5}

@@ -18,3 +18,9 @@ cases:
       x: {shape: [1, 2, 32, 32], values: [200, 201], layout: channels_last}
       weight: {shape: [2], constant: 1}
       bias: {shape: [2], constant: 0}
+  - name: own_eps
+    inputs:
+      x: {shape: [4, 2, 67], normal: [0, 0.1]}
+      weight: {shape: [2], normal: [1, 0.25]}
+      bias: {shape: [2]}
+    attrs: {eps: 0.01}

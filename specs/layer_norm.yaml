@@ -11,3 +11,9 @@ cases:
       weight: {shape: [2], constant: 1}
       bias: {shape: [2], constant: 0}
     cotangent: {constant: 1}
+  - name: own_eps
+    inputs:
+      x: {shape: [16, 67], normal: [0, 0.1]}
+      weight: {shape: [67], normal: [1, 0.25]}
+      bias: {shape: [67]}
+    attrs: {eps: 0.01}

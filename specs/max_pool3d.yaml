@@ -14,3 +14,7 @@ cases:
     inputs: {x: {shape: [1, 1, 13, 13, 13], special: [9], special_at: [middle]}}
     attrs: {kernel_size: 7, stride: 1}
     cotangent: {constant: 1}
+  # The padding must lose to every value.
+  - name: low_values
+    inputs: {x: {shape: [1, 2, 5, 5, 5], uniform: [-6e4, -2e4]}}
+    attrs: {kernel_size: 3, stride: 3, padding: 1}

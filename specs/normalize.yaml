@@ -7,3 +7,4 @@ cases:
     sets: [ordinary, long_rows]
     inputs: {x: {shape: [length, batch]}}
     attrs: {axis: 0}
+  - {name: own_eps, inputs: {x: {shape: [16, 67], normal: [0, 0.01]}}, attrs: {eps: 0.5}}

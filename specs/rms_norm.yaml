@@ -4,3 +4,8 @@ cases:
   - sets: [reduction, long_batch]
     inputs:
       weight: {shape: [length], normal: [1, 0.25]}
+  - name: own_eps
+    inputs:
+      x: {shape: [16, 67], normal: [0, 0.1]}
+      weight: {shape: [67], normal: [1, 0.25]}
+    attrs: {eps: 0.01}

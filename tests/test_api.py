@@ -172,3 +172,11 @@ def test_the_plugin_fails_on_a_missing_place_and_a_bad_spec(suite, pytester):
     ran = suite("--ampcheck")
     ran.assert_outcomes(errors=1)
     ran.stdout.fnmatch_lines(["spec.yaml:5: unknown key*"])
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_the_plugin_fails_if_nothing_was_measured(suite, pytester, workers):
+    pytester.makefile(".yaml", spec=f"places: ['cuda:99']{SPEC}")
+    ran = suite("--ampcheck", workers)
+    ran.assert_outcomes(skipped=2)
+    assert ran.ret == pytest.ExitCode.TESTS_FAILED

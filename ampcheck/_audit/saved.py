@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ampcheck._audit.plan import Selection, matches
-from ampcheck._errors import InputError, unknown
+from ampcheck._errors import InputError
 from ampcheck._results import Result, Run
 from ampcheck._results_file import merged, read_run
 
@@ -15,10 +15,12 @@ def saved_results(paths: Sequence[Path], selection: Selection) -> Run:
     if selection.kernel or selection.kernel_grad:
         raise InputError("--from runs nothing, so it takes no --kernel")
     run = merged([read_run(path) for path in paths])
-    ops = dict.fromkeys(result.op for result in run.results)
-    for name in selection.names:
-        if name not in ops:
-            raise InputError(f"the saved results have an {unknown('op', name, ops)}")
+    # A forgotten shard must not go unnoticed. A missing place or backend is exit 3, as in a run.
+    for what, names in (("op", selection.names), ("dtype", selection.dtypes)):
+        present = dict.fromkeys(getattr(result, what) for result in run.results)
+        for name in names:
+            if name not in present:
+                raise InputError(f"the saved results have no {what} {name!r}")
 
     def chosen(result: Result) -> bool:
         wanted = (selection.names, selection.backends, selection.places, selection.dtypes)

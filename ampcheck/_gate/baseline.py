@@ -21,7 +21,7 @@ from ampcheck._spec.wording import as_input_error
 FORMAT = 1
 _HEADER = """\
 # Known findings. `ampcheck report --update-baseline` rewrites this file and keeps each `note`.
-# `error` is the share of the tight budget used, and `outside` counts the elements beyond it.
+# `error`: the share of the tight budget used. `outside`, `unbounded`: elements beyond it, or NaN.
 """
 _OrEmpty = BeforeValidator(lambda value: value or {})
 
@@ -31,7 +31,9 @@ class Entry(Model):
     reason: str | None = None
     error: Real | None = None
     outside: Whole | None = None
+    unbounded: Whole | None = None
     varies: bool = False
+    max_abs: Real | None = None  # only where it varies
     spec: str | None = None  # unless it is bundled
     note: str | None = None
 
@@ -57,13 +59,19 @@ def kernel_of(result_id: str) -> tuple[str, str]:
     return f"{op}/{backend}/{place}/{dtype}", "grad" if tensor.startswith("grad:") else "forward"
 
 
+def _two_digits(value: float | None) -> float | None:
+    """So that the last bits of an error make no diff."""
+    return None if value is None else float(f"{value:.2g}")
+
+
 def entry_for(result: Result, note: str | None) -> Entry:
     verdict = result.verdict
     return Entry.model_construct(
         status=verdict.status,
         reason=verdict.reason,
-        # Two digits, so that the last bits of an error make no diff.
-        error=None if verdict.budget_used is None else float(f"{verdict.budget_used:.2g}"),
+        error=_two_digits(verdict.finite_budget_used),
+        max_abs=_two_digits(verdict.max_abs) if verdict.varies else None,
+        unbounded=verdict.unbounded or None,
         outside=verdict.outside,
         varies=bool(verdict.varies),
         spec=result.spec_file,

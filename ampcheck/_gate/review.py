@@ -6,10 +6,13 @@ from typing import Any
 
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import FORMAT, Baseline, Entry, entry_for, kernel_of
-from ampcheck._results import Result, Run, Status
+from ampcheck._results import Result, Run, Status, Verdict
 
-# How far an error may grow before it is news; further for a kernel whose results vary.
-GROWTH, GROWTH_IF_VARYING = 2, 16
+# How far an error may grow before it is news.
+GROWTH = 2
+GROWTH_IF_VARYING = 8
+# Up to this many budgets, a varying kernel's record may just have been a lucky one.
+WITHIN_LUCK = 128
 
 # Reasons that differ in degree only, and all those that come with an error to compare.
 _BY_DEGREE = ("over_budget", "over_tolerance", "stepwise_rounding", "sequential_sum")
@@ -64,7 +67,8 @@ def _varying(baseline: Baseline) -> dict[tuple[str, str], float]:
     """For each kernel whose results vary from run to run, its largest known error."""
     errors: dict[tuple[str, str], float] = defaultdict(lambda: 1.0)
     for key, entry in baseline.findings.items():
-        errors[kernel_of(key)] = max(errors[kernel_of(key)], entry.error or 0)
+        if entry.reason in _BY_DEGREE:
+            errors[kernel_of(key)] = max(errors[kernel_of(key)], entry.error or 0)
     return {kernel_of(k): errors[kernel_of(k)] for k, e in baseline.findings.items() if e.varies}
 
 
@@ -82,28 +86,43 @@ def _change(
             return "newly unsupported"
     if not verdict.is_finding:
         return None
-    used = verdict.budget_used
-    if spread is not None and verdict.reason in _BY_DEGREE:
-        # Luck decides which cases of such a kernel warn or fail, so only their size can be news.
-        before = max(entry.error or 1, 1) if entry else spread
-        return _grown(used, before, GROWTH_IF_VARYING)
-    if entry is None:
-        return "new finding"
+    if spread is not None and verdict.reason in _BY_DEGREE and not verdict.unbounded:
+        return _beyond_luck(verdict, entry, spread)
+    return _worsening(verdict, entry) if entry else "new finding"
+
+
+def _worsening(verdict: Verdict, entry: Entry) -> str | None:
     if verdict.status.severity > entry.status.severity:
         return f"was {entry.status}, now {verdict.status}"
-    # Without figures on both sides, another reason is another fault.
-    comparable = used is not None and entry.error is not None and verdict.reason in _NUMERIC
-    if not comparable and verdict.reason != entry.reason:
+    if verdict.reason != entry.reason and not {verdict.reason, entry.reason} <= set(_NUMERIC):
         return f"was {entry.reason}, now {verdict.reason}"
-    if entry.outside is not None and (verdict.outside or 0) > GROWTH * entry.outside + 8:
-        return f"wrong elements grew from {entry.outside:,} to {verdict.outside:,}"
-    return _grown(used, entry.error, GROWTH)
+    # A figure that an entry lacks counts as the least, so that an edit cannot switch a check off.
+    for what, before, now, spare in (
+        ("NaN or infinite errors", entry.unbounded or 0, verdict.unbounded or 0, 0),
+        ("wrong elements", entry.outside or 0, verdict.outside or 0, 8),
+    ):
+        if now > GROWTH * before + spare:
+            return f"{what} grew from {before:,} to {now:,}"
+    grown = (verdict.finite_budget_used or 0) > GROWTH * max(entry.error or 0, 1)
+    return _growth(verdict, entry) if grown else None
 
 
-def _grown(now: float | None, before: float | None, factor: int) -> str | None:
-    if now is None or before is None or now <= factor * before:
-        return None
-    return f"error grew from {before:.3g} to {now:.3g} times the budget"
+def _beyond_luck(verdict: Verdict, entry: Entry | None, spread: float) -> str | None:
+    """Luck decides which cases of a varying kernel warn or fail, so only their size can be news.
+
+    The share of the budget swings widely where terms cancel. The absolute error is steadier.
+    """
+    if entry and entry.max_abs:
+        grown, bar = (verdict.max_abs or 0) > GROWTH_IF_VARYING * entry.max_abs, spread
+    else:
+        grown, bar = True, GROWTH_IF_VARYING * spread
+    grown &= (verdict.finite_budget_used or 0) > max(bar, WITHIN_LUCK)
+    return _growth(verdict, entry) if grown else None
+
+
+def _growth(verdict: Verdict, entry: Entry | None) -> str:
+    before = (entry and entry.error) or 1
+    return f"error grew from {before:.3g} to {verdict.finite_budget_used:.3g} times the budget"
 
 
 def _stale(run: Run, baseline: Baseline) -> list[str]:

@@ -96,6 +96,8 @@ def _judge_floats(row: Row, tolerance: Tolerance, profiled: bool) -> Verdict:
         worst=worst[0],
         next_worst=worst[1:],
         outside=int(outside.sum()),
+        unbounded=int(np.isinf(used).sum()),
+        finite_budget_used=float(used[np.isfinite(used)].max(initial=0)),
         profile=row.profile(ulps) if profiled else (),
     )
 

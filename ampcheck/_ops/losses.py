@@ -94,6 +94,6 @@ def huber_loss(
 @op(_pairs, defines_nan=False)
 def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """target · (log(target) - x), for log-probabilities x. `mean` is over all elements."""
-    losses = target * (np.log(np.where(target == 0, 1.0, target)) - x)
+    losses = target * np.log(np.where(target == 0, 1.0, target)) - target * x
     # At a target of 0 the value is its limit, 0, and the slope is infinite, as that of sqrt is.
     return _reduced(losses - np.sqrt(np.where(target == 0, target, 0.0)), reduction)

@@ -40,9 +40,11 @@ def matrices(results: Sequence[Result]) -> Iterator[tuple[str, list[str], dict[s
 def cell_of(results: Sequence[Result]) -> tuple[Verdict, str]:
     """The verdict that stands for these results, and its text."""
     rows = [result for result in results if is_about_the_op(result)] or results
-    verdict = worst_of(rows).verdict
+    # A few cases that a binding leaves out say nothing about the library, and only lower the count.
+    bound = [row for row in rows if row.verdict.reason != "no_binding"] or rows
+    verdict = worst_of(bound).verdict
     if verdict.status is Status.PASS:
-        verdict = min((row.verdict for row in rows), key=lambda v: _PASS_RANKS.index(label(v)))
+        verdict = min((row.verdict for row in bound), key=lambda v: _PASS_RANKS.index(label(v)))
     count = sum(row.verdict.status is verdict.status for row in rows)
     if not verdict.is_finding and count == len(rows):
         return verdict, label(verdict)

@@ -13,7 +13,7 @@ from ampcheck._spec.attributes import variants
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.document import KeyPath
 from ampcheck._spec.schema import CaseEntry, Tolerances
-from ampcheck._spec.sets import expanded
+from ampcheck._spec.sets import expanded, open_floats
 from ampcheck._spec.tensors import TensorChecks
 
 
@@ -26,6 +26,9 @@ def cases_of(
             message = unknown(f"{op.name} input", name, op.inputs)
             raise document.error((*at, "inputs", name), message)
     roles = {name: _role(parameter) for name, parameter in op.inputs.items()}
+    if written.sets:
+        # A set's whole numbers are floats, where a user's own `integers` would be indices.
+        roles |= {name: "float" for name in open_floats(written, roles) if roles[name] == "any"}
     for entry, set_length in expanded(written, roles):
         tensors, scalars, operands = _inputs(entry, op, roles, checks, at)
         cotangent = checks.values(entry.cotangent, (*at, "cotangent"))

@@ -65,9 +65,9 @@ def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[tuple[CaseE
         yield entry, None
         return
     template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
-    open_floats = [n for n, each in template.items() if each.is_open and _is_float(each, roles[n])]
+    floats = open_floats(entry, roles)
     for case in members(entry.sets).values():
-        inputs = {name: _filled(each, name, open_floats, case) for name, each in template.items()}
+        inputs = {name: _filled(each, name, floats, case) for name, each in template.items()}
         if any(x.layout == "channels_last" and len(x.shape or ()) < 3 for x in inputs.values()):
             continue
         dtypes = case.dtypes or entry.dtypes
@@ -83,20 +83,26 @@ def expanded(entry: CaseEntry, roles: Mapping[str, str]) -> Iterator[tuple[CaseE
         yield filled, case.length
 
 
+def open_floats(entry: CaseEntry, roles: Mapping[str, str]) -> list[str]:
+    """The float inputs whose values a set chooses."""
+    template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
+    return [name for name, x in template.items() if x.is_open and _is_float(x, roles[name])]
+
+
 def _is_float(entry: Input, role: str) -> bool:
     return entry.dtype in FORMATS if entry.dtype else role in ("float", "scalar", "any")
 
 
-def _filled(entry: Input, name: str, open_floats: list[str], case: SetCase) -> Input:
+def _filled(entry: Input, name: str, floats: list[str], case: SetCase) -> Input:
     def sized(sizes: Any) -> Any:
         return [getattr(case, each) if isinstance(each, str) else each for each in sizes]
 
     update: dict[str, Any] = {"shape": entry.shape and sized(entry.shape)}
     if entry.integers:
         update["integers"] = tuple(sized(entry.integers))
-    if name in open_floats[:1]:
+    if name in floats[:1]:
         update |= dict(case.values) | {"layout": case.layout or entry.layout}
-    elif name in open_floats:
+    elif name in floats:
         update |= dict(case.second) if case.second else dict(case.values) | _NO_SPECIALS
     elif entry.is_open:
         update |= dict(case.indices) | {"dtype": case.index_dtype or entry.dtype}

@@ -310,6 +310,29 @@ FAULTY = [
         lambda g, x, *_, eps, fmt: in_turn((g * unit_rows(x, eps)[0]).T, fmt.dtype),
         "weight",
     ),
+    Kernel("eps ignored", "rms_norm", lambda x, weight, eps, fmt: rms_norm()(x, weight, 1e-6, fmt)),
+    Kernel(
+        "mask from the bottom right",
+        "attention",
+        lambda q, k, v, causal, scale, fmt: (
+            softmax(scores(q, k, causal, scale, max(k.shape[-2] - q.shape[-2], 0))) @ v
+        ),
+    ),
+    Kernel(
+        "mask of -10,000",
+        "attention",
+        lambda q, k, v, causal, scale, fmt: (
+            softmax(
+                np.nan_to_num(
+                    scores(q, k, causal, scale),
+                    nan=np.nan,
+                    posinf=np.inf,
+                    neginf=-1e4 if causal else -np.inf,
+                )
+            )
+            @ v
+        ),
+    ),
     Kernel("ten times the eps", "rms_norm", rms_norm(factor=10)),
     Kernel(
         "squared before widening", "rms_norm", rms_norm(lambda x, fmt: average(narrow(x * x, fmt)))

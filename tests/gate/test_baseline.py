@@ -11,8 +11,12 @@ from ampcheck._results import Status, Verdict
 
 SAMPLES = ROOT / "tests/samples/format1"
 PASSED = Verdict(Status.PASS, budget_used=0.9)
-FAILED = Verdict(Status.FAIL, "over_budget", "Too much.", budget_used=40, outside=10)
-WARNED = Verdict(Status.WARN, "stepwise_rounding", "A bit.", budget_used=1.5, outside=10)
+FAILED = Verdict(
+    Status.FAIL, "over_budget", "Too much.", budget_used=40, finite_budget_used=40, outside=10
+)
+WARNED = Verdict(
+    Status.WARN, "stepwise_rounding", "A bit.", budget_used=1.5, finite_budget_used=1.5, outside=10
+)
 NO_KERNEL = Verdict(Status.UNSUPPORTED, "no_kernel", "None.")
 SKIPPED = Verdict(Status.SKIPPED, "no_driver", "None.")
 CRASHED = Verdict(Status.ERROR, "crash", "Died.")
@@ -20,6 +24,9 @@ CRASHED = Verdict(Status.ERROR, "crash", "Died.")
 
 def changed(verdict, **fields):
     return dataclasses.replace(verdict, **fields)
+
+
+WITH_NAN = changed(FAILED, reason="not_finite", budget_used=float("inf"), unbounded=1)
 
 
 def accept(cli, verdicts, **options):
@@ -36,7 +43,7 @@ def gate(cli, verdicts, *args, **options):
     ("before", "after", "code", "words"),
     [
         (FAILED, FAILED, 0, "1 known"),
-        (FAILED, changed(FAILED, budget_used=70), 0, "1 known"),
+        (FAILED, changed(FAILED, finite_budget_used=70), 0, "1 known"),
         (FAILED, WARNED, 0, "1 known"),
         (FAILED, PASSED, 0, "Fixed mean/a/torch/cpu/bf16/out"),
         (FAILED, SKIPPED, 0, "0 known, 0 fixed, 0 stale"),
@@ -47,8 +54,10 @@ def gate(cli, verdicts, *args, **options):
         (FAILED, CRASHED, 1, "was fail, now error"),
         (CRASHED, FAILED, 1, "was crash, now over_budget"),
         (FAILED, changed(FAILED, reason="input_modified"), 1, "now input_modified"),
-        (FAILED, changed(FAILED, budget_used=90), 1, "error grew from 40 to 90"),
-        (FAILED, changed(FAILED, budget_used=float("inf")), 1, "error grew"),
+        (FAILED, changed(FAILED, finite_budget_used=90), 1, "error grew from 40 to 90"),
+        (FAILED, WITH_NAN, 1, "NaN or infinite errors grew from 0 to 1"),
+        (WITH_NAN, WITH_NAN, 0, "1 known"),
+        (WITH_NAN, changed(WITH_NAN, finite_budget_used=900), 1, "error grew from 40 to 900"),
         (FAILED, changed(FAILED, outside=900), 1, "wrong elements grew from 10 to 900"),
         (PASSED, NO_KERNEL, 1, "was measured, and now has no kernel"),
         (FAILED, NO_KERNEL, 1, "was measured"),
@@ -74,13 +83,19 @@ def test_a_kernel_that_never_ran_is_red_only_under_strict(cli):
     assert (gate(cli, results).code, gate(cli, results, "--strict").code) == (0, 1)
 
 
+def test_deleting_a_figure_switches_no_check_off(cli):
+    path = accept(cli, {"a": FAILED})
+    path.write_text(path.read_text().replace("error: 40, ", ""))
+    assert gate(cli, {"a": FAILED}).code == 1
+
+
 def test_the_file_is_sorted_and_stable(cli):
     text = accept(cli, {"z": WARNED, "[a]/#b: 'c'": FAILED}).read_text()
     assert list(yaml.safe_load(text)["findings"]) == [
         "mean/[a]/#b: 'c'/torch/cpu/bf16/out",
         "mean/z/torch/cpu/bf16/out",
     ]
-    again = {"[a]/#b: 'c'": changed(FAILED, budget_used=40.001), "z": WARNED}
+    again = {"[a]/#b: 'c'": changed(FAILED, finite_budget_used=40.001), "z": WARNED}
     assert accept(cli, again).read_text() == text
 
 

@@ -34,6 +34,7 @@ def test_merging(cli):
         }
     assert cli("report", "sum", "--from", one, "--from", two).code == 0
     assert cli("report", "--from", two, "--place", "cuda").code == 3
+    assert cli("report", "--from", two, "--dtype", "fp16,bf16").code == 2
 
 
 @pytest.mark.parametrize(

@@ -235,3 +235,12 @@ def test_a_gradient_beside_a_nan_result_is_unjudged():
 def test_every_op_is_in_the_manual():
     page = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
     assert [name for name in OPS if f"`{name}`" not in page] == []
+
+
+def test_every_attribute_takes_two_values_in_the_specs():
+    """Or a kernel that ignores one would pass."""
+    seen = {(name, key): set() for name, op in OPS.items() for key in op.attrs}
+    for check in plan(Selection()):
+        for key in check.case.op.attrs:
+            seen[check.spec.op, key].add(check.case.attrs.get(key))
+    assert [key for key, values in seen.items() if len(values) < 2] == []

@@ -63,7 +63,7 @@ def test_an_own_op_gets_the_sets(cli):
     cli.write("my.py", "import numpy as np\ndef f(x, y, p=2): return np.mean((x - y) ** p, -1)")
     ran = cli("run", cli.write("s.yaml", "op: f\nreference: my.py:f\ncases: [{sets: rows}]"), *ONE)
     assert ran.code == 0
-    assert ran.outcomes["len4099/grad:y"] == ("pass", None)
+    assert ran.outcomes["len4099/grad:y"] == ran.outcomes["ties/grad:x"] == ("pass", None)
 
 
 def test_a_scalar_reaches_the_kernel_as_a_float_in_its_position(cli):

@@ -122,8 +122,9 @@ def _absolute_pullback(g: Any, y: Any, x: Any) -> Any:
 
 def _power_base_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
     lowered = x ** (p - 1)
-    if np.any(np.abs(concrete(p)) > 2**24):  # p is even, and p - 1 rounds to an even number too
-        lowered = np.where((x < 0) & (np.abs(p) > 2**24), -np.abs(lowered), lowered)
+    if np.any(np.abs(concrete(p)) > 2**24):
+        # Even in fp32, p - 1 then loses its parity, and with it the sign for a negative base.
+        lowered = np.where((x < 0) & (np.abs(p) > 2**24), np.nan, lowered)
     return np.where(p == 0, 0.0, g * (p * lowered))
 
 
