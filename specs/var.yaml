@@ -36,3 +36,6 @@ cases:
   - {name: nan_and_inf, inputs: {x: {shape: [8, 33], special: [nan, inf]}}, attrs: {axis: 1}}
   - {name: scalar, inputs: {x: {shape: []}}, sweep: {correction: [0, 1]}}
   - {name: empty, inputs: {x: {shape: [0, 3]}}, sweep: {axis: [0, 1]}}
+
+  # Ready-made hard inputs; `ampcheck list --sets` shows them all.
+  - {name: rows, sets: [tails, constants, magnitudes, special_values], attrs: {axis: -1}}

@@ -1,1 +1,9 @@
 """Per library, a transport and a table of bindings. Only workers import them, one each."""
+
+import re
+
+
+def kernel_named(pattern: re.Pattern[str], error: Exception) -> str | None:
+    """For `missing_kernel`: if the message matches, the first group that took part."""
+    found = pattern.search(str(error))
+    return next(filter(None, found.groups()), "") if found else None

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings import numpy_like
 from ampcheck._backends.cuda import describe_cupy, open_cupy
 from ampcheck._formats import Array, Shape
 from ampcheck.backend import Backend
 
-_NO_LOOP = re.compile(
+_NO_KERNEL = re.compile(
     r"ufunc '(\w+)' (?:not supported|did not contain a loop)"  # NumPy
     r"|Wrong type .* of arguments for (\w+)|([\w.]+) only supports"  # CuPy
     r"|Unsupported dtype|data type '\w' not understood|invalid data type for (einsum)"
@@ -50,8 +51,9 @@ class ArrayTransport(Backend):
             return function(*inputs)
 
     def missing_kernel(self, error: Exception) -> str | None:
-        found = isinstance(error, TypeError | ValueError) and _NO_LOOP.search(str(error))
-        return next(filter(None, found.groups()), "") if found else None
+        return (
+            kernel_named(_NO_KERNEL, error) if isinstance(error, TypeError | ValueError) else None
+        )
 
 
 class NumPy(ArrayTransport):

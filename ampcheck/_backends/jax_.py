@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.jax_ import OPS
 from ampcheck._backends.cuda import require_device
 from ampcheck._formats import Array
 from ampcheck.backend import Backend, Unavailable
 
 _NO_KERNEL = re.compile(
-    r"Unsupported dtype|Differentiation rule for '(\w+)' not implemented"
+    r"Unsupported dtype|is not supported by (\w+) on"
+    r"|Differentiation rule for '(\w+)' not implemented"
     r"|(Pure callback|IO callback)s? do(?:es)? not support JVP"
     r"|(\w+) does not accept dtype b?float16"
 )
@@ -79,8 +81,7 @@ class Jax(Backend):
         return self.run(backward, [cotangent, *inputs])  # type: ignore[no-any-return]
 
     def missing_kernel(self, error: Exception) -> str | None:
-        found = _NO_KERNEL.search(str(error))
-        return next(filter(None, found.groups()), "") if found else None
+        return kernel_named(_NO_KERNEL, error)
 
 
 class JaxJit(Jax):

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
 from ampcheck._formats import FP32, SPELLINGS, Array
@@ -69,8 +70,7 @@ class OnnxRuntime(Backend):
         return self.place  # `_session` lets no node run anywhere else
 
     def missing_kernel(self, error: Exception) -> str | None:
-        found = _NO_KERNEL.search(str(error))
-        return next(filter(None, found.groups()), "") if found else None
+        return kernel_named(_NO_KERNEL, error)
 
     def _run(self, build: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
         tensors = [each for each in inputs if not isinstance(each, float)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.paddle_ import OPS
 from ampcheck._backends.cuda import require_device
 from ampcheck._formats import BF16, Array, Shape
@@ -78,5 +79,4 @@ class Paddle(Backend):
         )
 
     def missing_kernel(self, error: Exception) -> str | None:
-        found = _NO_KERNEL.search(str(error))
-        return next(filter(None, found.groups()), "") if found else None
+        return kernel_named(_NO_KERNEL, error)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.pytorch import OPS
 from ampcheck._backends.cuda import require_device
 from ampcheck._formats import BF16, Array, Shape
@@ -93,5 +94,4 @@ class Torch(Backend):
         return list(torch.autograd.grad(output, leaves, cotangent, allow_unused=True))
 
     def missing_kernel(self, error: Exception) -> str | None:
-        found = isinstance(error, RuntimeError) and _NO_KERNEL.search(str(error))
-        return next(filter(None, found.groups()), "") if found else None
+        return kernel_named(_NO_KERNEL, error) if isinstance(error, RuntimeError) else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ampcheck._formats import Shape
 from ampcheck._ops.normalisation import softmax
-from ampcheck._ops.registry import Tensor, op
+from ampcheck._ops.registry import Tensor, Variant, op
 from ampcheck._ops.shapes import Operand, elementwise, ranked, require, shaped
 
 
@@ -80,15 +80,34 @@ def _scores(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
     return (*q.shape[:-1], k.shape[-2])
 
 
-@op(_heads, scratch=_scores, defines_nan=False)
+def _factor(q: Tensor, scale: float | None) -> Any:
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _weights(q: Tensor, k: Tensor, causal: bool, scale: float | None) -> Tensor:
+    scores = (q @ k.mT) * _factor(q, scale)
+    if causal:
+        scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -np.inf)
+    return softmax(scores)
+
+
+def _attention_from_output(
+    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None
+) -> Any:
+    """Tiled kernels get the softmax's row sums from the saved output."""
+    weights = _weights(q, k, causal, scale)
+    slopes = weights * (g @ v.mT - np.sum(g * out, axis=-1, keepdims=True)) * _factor(q, scale)
+    return slopes @ k, slopes.mT @ q, weights.mT @ g
+
+
+@op(
+    _heads, scratch=_scores, defines_nan=False, variants=(Variant(backward=_attention_from_output),)
+)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
 ) -> Tensor:
     """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
-    scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if causal:
-        scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -np.inf)
-    return softmax(scores) @ v
+    return _weights(q, k, causal, scale) @ v
 
 
 def _rotated(x: Operand, cos: Operand, sin: Operand) -> Shape:

@@ -48,10 +48,10 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
-    mean = np.mean(x, axis=axes, keepdims=True)
-    scale = 1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps)
-    # Kernels fold the mean into the bias, which rounds worse than (x - mean) · scale does.
-    return x * scale - mean * scale
+    # Kernels fold mean · scale into the bias. The factor 1 stands for that product's rounding,
+    # which is there even where the mean is exact.
+    mean = 1.0 * np.mean(x, axis=axes, keepdims=True)
+    return (x - mean) * (1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps))
 
 
 def _affine_backward(

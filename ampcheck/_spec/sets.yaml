@@ -83,6 +83,8 @@ constants:
     - {name: ties, values: {integers: [-2, 3]}}
     - {name: offset, values: {normal: [100, 1]}}
     - {name: two_levels, values: *steps}
+    # The mean is exact in 16 bits, so stepwise rounding is no excuse for E[x²] - E[x]².
+    - {name: exact_offset, length: 33, values: {values: [1999, 2000, 2001]}, second: {normal: [0, 1]}}
 
 magnitudes:
   about: Values whose squares, sums or exponentials leave the range, and tiny values beside eps.

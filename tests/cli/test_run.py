@@ -58,7 +58,9 @@ def test_every_key_of_a_spec_runs(cli):
 
 
 def test_fp32_is_a_control(cli):
-    ran = cli("report", "var", "isnan", "linspace", "--dtype", "fp32", "--place", "cpu", "--strict")
+    ran = cli(
+        "report", "mean", "isnan", "linspace", "--dtype", "fp32", "--place", "cpu", "--strict"
+    )
     assert ran.code == 0
     assert "op cpu fp32" in ran.said
 

@@ -12,6 +12,7 @@ from ampcheck._audit.references import reference_for
 from ampcheck._formats import BF16, FP16, widen
 from ampcheck._judge.verdict import judge
 from ampcheck._ops import OPS
+from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.ties import settled
 from ampcheck._tensors import named_outputs
 from ampcheck.backend import Unsupported
@@ -60,6 +61,8 @@ def test_against_pytorch_in_float64(op):
     for check in (each for each in small_random_checks() if each.spec.op == op):
         if op == "remainder" and "x" in check.case.attrs:
             continue  # PyTorch has no backward for a scalar dividend
+        if (op, check.case.name) == ("cosine_similarity", "own_eps"):
+            continue  # PyTorch's gradient is wrong there in every dtype: see docs/findings.md
         ref, attrs = reference_for(check), dict(check.case.attrs)
         tensors = {name: torch.tensor(x) for name, x in ref.wide_inputs.items()}
         leaves = {
@@ -244,3 +247,19 @@ def test_every_attribute_takes_two_values_in_the_specs():
         for key in check.case.op.attrs:
             seen[check.spec.op, key].add(check.case.attrs.get(key))
     assert [key for key, values in seen.items() if len(values) < 2] == []
+
+
+def test_below_eps_cosine_similarity_is_linear():
+    ref = reference("cosine_similarity", [0.25], [1.0], eps=0.5, cotangent=1)
+    assert (ref.tight["out"].value, ref.tight["grad:x"].value) == (0.5, [2])
+
+
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.variants])
+def test_each_variant_computes_the_same_op(op):
+    """A wrong one would widen the loose budget unnoticed."""
+    check = next(each for each in small_random_checks() if each.spec.op == op)
+    ref = reference_for(check)
+    for variant in OPS[op].variants:
+        for name, got in ref.run(Float32(), variant).items():
+            judged, expected = ref.defined(name), ref.tight[name].value
+            np.testing.assert_allclose(got[judged], expected[judged], rtol=1e-3, atol=1e-4)

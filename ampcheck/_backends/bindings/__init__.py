@@ -1,15 +1,38 @@
 """One line per op and library: the library's own function, in 16 bits, with no upcast of ours."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from ampcheck.backend import Unsupported
+
+# As operators, these take a Python scalar on either side.
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
 
 
 def require(condition: object, limit: str) -> None:
     """Leaves a case out where the library's op means something else than NumPy's."""
     if not condition:
         raise Unsupported("no_binding", f"ampcheck has no binding for this case: {limit}.")
+
+
+def of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(x: Any, y: Any) -> Any:
+        require(float not in (type(x), type(y)), "this library's op takes no Python scalar")
+        return function(x, y)
+
+    return bound
 
 
 def only_axis(x: Any, axis: Any) -> tuple[Any, int]:

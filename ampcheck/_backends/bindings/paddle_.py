@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn import functional
 
-from ampcheck._backends.bindings import require, rope
+from ampcheck._backends.bindings import OPERATORS, of_tensors, require, rope
 from ampcheck.backend import Unsupported
 
 _SAME_NAME = """
@@ -21,23 +21,11 @@ _FUNCTIONAL = """
     log_softmax conv1d conv2d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
     cosine_similarity cross_entropy mse_loss kl_div
 """
-_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
-_OPERATORS |= {"floor_divide": "floordiv", "remainder": "mod", "pow": "pow"}
-_OPERATORS |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
-_OPERATORS |= {"greater": "gt", "greater_equal": "ge"}
 _REDUCTIONS = "sum mean var prod argmax argmin median nansum nanmean logsumexp"
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis, keepdims, **rest: function(x, axis=axis, keepdim=keepdims, **rest)
-
-
-def _of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    def bound(x: Any, y: Any) -> Any:
-        require(paddle.is_tensor(x) and paddle.is_tensor(y), "Paddle takes no Python scalar here")
-        return function(x, y)
-
-    return bound
 
 
 def _nan_to_num(x: Any, **attrs: float) -> Any:
@@ -71,10 +59,13 @@ def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
 OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
     **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
-    **{name: getattr(operator, symbol) for name, symbol in _OPERATORS.items()},
+    **OPERATORS,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "pow": operator.pow,
     **{name: _reduction(getattr(paddle, name)) for name in _REDUCTIONS.split()},
     **{
-        name: _of_tensors(getattr(paddle, name))
+        name: of_tensors(getattr(paddle, name))
         for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
     },
     "nan_to_num": _nan_to_num,

@@ -1,13 +1,12 @@
 """PyTorch's ops."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ampcheck._backends.bindings import over_one_axis, require, rope
+from ampcheck._backends.bindings import OPERATORS, of_tensors, over_one_axis, require, rope
 
 _SAME_NAME = """
     abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp exp2 expm1 log log2
@@ -19,9 +18,6 @@ _FUNCTIONAL = """
     relu leaky_relu prelu elu selu gelu silu mish softplus hardswish linear conv1d conv2d avg_pool2d
     avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d mse_loss huber_loss
 """
-_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
-_OPERATORS |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
-_OPERATORS |= {"greater": "gt", "greater_equal": "ge"}
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,14 +32,6 @@ def _over_named_axes(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _along(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *inputs, axis, **rest: function(*inputs, dim=axis, **rest)
-
-
-def _of_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    def bound(x: Any, y: Any) -> Any:
-        require(torch.is_tensor(x) and torch.is_tensor(y), "PyTorch takes no Python scalar here")
-        return function(x, y)
-
-    return bound
 
 
 def _from_front(index: Any, length: int) -> Any:
@@ -80,9 +68,9 @@ def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
 OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
-    **{name: getattr(operator, symbol) for name, symbol in _OPERATORS.items()},
+    **OPERATORS,
     **{
-        name: _of_tensors(getattr(torch, name))
+        name: of_tensors(getattr(torch, name))
         for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
     },
     **{
