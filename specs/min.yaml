@@ -8,6 +8,7 @@ cases:
     inputs: {x: {shape: [length, batch]}}
     attrs: {axis: 0}
   - name: axes
-    inputs: {x: {shape: [3, 5, 3, 7]}}
-    sweep: {axis: [0, [1, 3], null], keepdims: [false, true]}
+    inputs: &rank4 {x: {shape: [3, 5, 3, 7]}}
+    sweep: &axes {axis: [0, [1, 3], null]}
+  - {name: keep, inputs: *rank4, sweep: *axes, attrs: {keepdims: true}}
   - {name: lone_nan, inputs: {x: {values: [1, nan, 2]}}}

@@ -8,7 +8,8 @@ cases:
     inputs: {x: {shape: [length, batch]}}
     attrs: {axis: 0}
   - name: axes
-    inputs: {x: {shape: [3, 5, 3, 7]}}
-    sweep: {axis: [0, [1, 3], null], keepdims: [false, true]}
+    inputs: &rank4 {x: {shape: [3, 5, 3, 7]}}
+    sweep: &axes {axis: [0, [1, 3], null]}
+  - {name: keep, inputs: *rank4, sweep: *axes, attrs: {keepdims: true}}
   - {name: many_nans, inputs: {x: {shape: [3, 4099], values: [1, nan, 0.5]}}, attrs: {axis: -1}}
   - {name: only_nans, inputs: {x: {values: [[nan, nan], [1, nan]]}}, attrs: {axis: -1}}

@@ -14,5 +14,6 @@ cases:
   - {name: zeros, inputs: {x: {values: [[2, 0, 3], [0, 5, 0], [1, 2, 3]]}}, attrs: {axis: -1}}
   - {name: long, inputs: {x: {shape: [3, 4099], uniform: [0.97, 1.03]}}, attrs: {axis: -1}}
   - name: axes
-    inputs: {x: {shape: [3, 5, 3, 2], uniform: [0.8, 1.25]}}
-    sweep: {axis: [1, null], keepdims: [false, true]}
+    inputs: &rank4 {x: {shape: [3, 5, 3, 2], uniform: [0.8, 1.25]}}
+    sweep: &axes {axis: [1, null]}
+  - {name: keep, inputs: *rank4, sweep: *axes, attrs: {keepdims: true}}

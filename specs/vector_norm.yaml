@@ -8,6 +8,7 @@ cases:
     inputs: {x: {shape: [length, batch]}}
     attrs: {axis: 0}
   - name: axes
-    inputs: {x: {shape: [3, 5, 3, 7]}}
-    sweep: {axis: [0, [1, 3], null], keepdims: [false, true]}
+    inputs: &rank4 {x: {shape: [3, 5, 3, 7]}}
+    sweep: &axes {axis: [0, [1, 3], null]}
+  - {name: keep, inputs: *rank4, sweep: *axes, attrs: {keepdims: true}}
   - {name: order, inputs: {x: {shape: [16, 257]}}, attrs: {axis: -1}, sweep: {ord: [1, 3, inf]}}

@@ -29,7 +29,29 @@ def var(
     return np.var(x, axis=axis, ddof=correction, keepdims=keepdims)
 
 
-@op(reduction)
+def _unreduced(reduced: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """A reduction's result, or its cotangent, shaped to broadcast against x."""
+    return reduced if keepdims or axis is None else np.expand_dims(reduced, axis)
+
+
+def _freedom(x: Tensor, axis: Axes, correction: float) -> Any:
+    count = np.prod(x.shape if axis is None else np.take(x.shape, axis))
+    return np.maximum(count - correction, 0.0)
+
+
+def _fused_std(x: Tensor, *, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    deviations = x - np.mean(x, axis=axis, keepdims=True)
+    length = np.hypot.reduce(deviations, axis=axis, keepdims=keepdims)
+    return length / np.sqrt(_freedom(x, axis, correction))
+
+
+def _std_from_output(g: Tensor, out: Tensor, x: Tensor, correction: float, **attrs: Any) -> Tensor:
+    deviations = x - np.mean(x, axis=attrs["axis"], keepdims=True)
+    slopes = 2 / _freedom(x, attrs["axis"], correction) * deviations
+    return _unreduced(g / (2 * out), x, **attrs) * slopes
+
+
+@op(reduction, variants=(Variant(_fused_std, _std_from_output),))
 def std(
     x: Tensor, *, axis: Axes = None, correction: int | float = 1, keepdims: bool = False
 ) -> Tensor:
@@ -47,11 +69,6 @@ def nansum(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def nanmean(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Mean of all but the NaNs."""
     return np.nanmean(x, axis=axis, keepdims=keepdims)
-
-
-def _unreduced(reduced: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    """A reduction's result, or its cotangent, shaped to broadcast against x."""
-    return reduced if keepdims or axis is None else np.expand_dims(reduced, axis)
 
 
 def _prod_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
