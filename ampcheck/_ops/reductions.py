@@ -41,8 +41,8 @@ def _freedom(x: Tensor, axis: Axes, correction: float) -> Any:
 
 def _fused_std(x: Tensor, *, axis: Axes, correction: float, keepdims: bool) -> Tensor:
     deviations = x - np.mean(x, axis=axis, keepdims=True)
-    length = np.hypot.reduce(deviations, axis=axis, keepdims=keepdims)
-    return length / np.sqrt(_freedom(x, axis, correction))
+    std = np.hypot.reduce(deviations, axis, keepdims=True) / np.sqrt(_freedom(x, axis, correction))
+    return std if keepdims else np.squeeze(std, axis)
 
 
 def _std_from_output(g: Tensor, out: Tensor, x: Tensor, correction: float, **attrs: Any) -> Tensor:
