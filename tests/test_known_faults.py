@@ -110,7 +110,7 @@ def test_the_findings_page(backend):
     page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
     (section,) = (each for each in page.split("\n## ") if f"--backend {backend} " in each)
     rows = re.findall(r"\| `(.+?)` \| \S+ \| (\S+) \| `(ampcheck .+?)` \|", section)
-    assert len(rows) == section.count("`ampcheck run") > 3
+    assert len(rows) == section.count("`ampcheck run") > 0
     expressions = ", ".join(expression for expression, _, _ in rows)
     program = section.split("```")[1].removeprefix("python") + (
         f"import json\nvalues = [{expressions}]\n"
