@@ -83,7 +83,9 @@ def _prepared(job: Job, selection: Selection) -> Baseline | None:
             raise InputError(f"{path} is named twice, and would be overwritten")
         taken.add(path.resolve())
         require_writable(path)
-    if job.baseline is None or (job.update_baseline and not job.baseline.exists()):
+    if job.baseline is None:
+        return None
+    if job.update_baseline and not (job.baseline.exists() and job.baseline.stat().st_size):
         return None
     baseline = read_baseline(job.baseline)
     if not job.saved:

@@ -61,12 +61,11 @@ def _scalar_rounded(row: Row, _: Array) -> Array:
 
 
 def _fp32_overflow(row: Row, _: Array) -> Array:
-    overflowed = row.reference.overflowed_in_fp32
-    if overflowed is None:
-        return _nowhere(row)
-    # Where the formula itself goes wrong, kernels go wrong each in their own way.
-    expected = row.budget_of(row.reference.tight).expected
-    return np.asarray(np.isnan(row.pick(overflowed[row.tensor])) & np.isfinite(expected))
+    # Where a customary algorithm goes wrong, kernels go wrong each in their own way.
+    spoiled = _nowhere(row)
+    for tensors in row.reference.overflowed_in_fp32:
+        spoiled |= np.isnan(row.pick(tensors[row.tensor]))
+    return np.asarray(spoiled & np.isfinite(row.budget_of(row.reference.tight).expected))
 
 
 def _sequential(row: Row, _: Array) -> Array:

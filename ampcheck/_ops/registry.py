@@ -21,7 +21,7 @@ Axes = int | tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class Variant:
-    """Another customary algorithm. Rounding its steps to 16 bits is a `warn` too."""
+    """Another customary algorithm. Its stepwise rounding and its fp32 overflow are a `warn` too."""
 
     formula: Callable[..., Any] | None = None
     # (cotangent, saved output, *inputs, **attrs) -> the gradients, in place of autodiff

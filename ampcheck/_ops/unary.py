@@ -22,7 +22,12 @@ _unary("abs", np.abs, "Absolute value.")
 _unary("negative", np.negative, "Negation.")
 _unary("square", np.square, "Square.")
 _unary("sqrt", np.sqrt, "Square root.")
-_unary("rsqrt", lambda x: 1 / np.sqrt(x), "Reciprocal of the square root.")
+_unary(
+    "rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    "Reciprocal of the square root.",
+    variants=(Variant(backward=lambda g, out, x: -0.5 * g * out**3),),
+)
 _unary("reciprocal", lambda x: 1 / x, "Reciprocal.")
 _unary("exp", np.exp, "Exponential.")
 _unary("exp2", np.exp2, "Power of two.")
@@ -39,8 +44,15 @@ _unary("tan", np.tan, "Tangent.")
 _unary("asin", np.arcsin, "Inverse sine.")
 _unary("acos", np.arccos, "Inverse cosine.")
 _unary("atan", np.arctan, "Inverse tangent.")
-_unary("sinh", np.sinh, "Hyperbolic sine.")
-_unary("cosh", np.cosh, "Hyperbolic cosine.")
+_unary(
+    "sinh", np.sinh, "Hyperbolic sine.", variants=(Variant(lambda x: (np.exp(x) - np.exp(-x)) / 2),)
+)
+_unary(
+    "cosh",
+    np.cosh,
+    "Hyperbolic cosine.",
+    variants=(Variant(lambda x: (np.exp(x) + np.exp(-x)) / 2),),
+)
 _unary(
     "tanh",
     np.tanh,

@@ -73,11 +73,11 @@ class Reference:
         return [self.run(Stepwise(self.format), each) for each in (_THE_FORMULA, *self.op.variants)]
 
     @lazy
-    def overflowed_in_fp32(self) -> dict[str, Array] | None:
-        """If a step overflows in fp32: the results, with NaN in all that depend on such a step."""
-        watch = OverflowWatch()
-        tensors = self.run(watch)
-        return tensors if watch.overflowed else None
+    def overflowed_in_fp32(self) -> list[dict[str, Array]]:
+        """The results of each customary algorithm that overflows in fp32, with NaN where it did."""
+        watches = [(OverflowWatch(), each) for each in (_THE_FORMULA, *self.op.variants)]
+        runs = [(self.run(watch, each), watch) for watch, each in watches]
+        return [tensors for tensors, watch in runs if watch.overflowed]
 
     @lazy
     def with_flushed_inputs(self) -> "Reference | None":

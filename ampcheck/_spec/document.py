@@ -81,7 +81,7 @@ class Document:
         if len(roots) > 1:
             raise self._refusal(roots[1].line, "a second YAML document. Keep one spec per file.")
         if not roots:
-            raise self._refusal(1, "the file is empty. `ampcheck new OP` writes a starter spec.")
+            raise self._refusal(1, "the file is empty")
         return roots[0]
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, content: bytes) -> InputError:

@@ -228,3 +228,9 @@ def test_a_teams_story(cli):
     assert fixed.code == 0
     assert "Fixed log_softmax/" in fixed.said
     assert "0 worse, 0 known" in fixed.said
+
+
+def test_an_empty_file_can_become_a_baseline(cli):
+    cli.write("ampcheck-baseline.yaml", "")
+    assert gate(cli, {"a": FAILED}).code == 2
+    assert len(read_baseline(accept(cli, {"a": FAILED})).findings) == 1

@@ -263,3 +263,14 @@ def test_each_variant_computes_the_same_op(op):
         for name, got in ref.run(Float32(), variant).items():
             judged, expected = ref.defined(name), ref.tight[name].value
             np.testing.assert_allclose(got[judged], expected[judged], rtol=1e-3, atol=1e-4)
+
+
+def test_fp32_overflow_in_another_customary_algorithm_is_a_warning():
+    assert outcome([np.inf], reference("hypot", [1e30], [1e30], fmt=BF16)) == (
+        "warn",
+        "fp32_overflow",
+    )
+    assert outcome([np.inf], reference("hypot", [300.0], [300.0], fmt=FP16)) == (
+        "fail",
+        "not_finite",
+    )
