@@ -35,7 +35,9 @@ _unary(
     "expm1", np.expm1, "exp(x) - 1.", variants=(Variant(backward=lambda g, out, x: g * out + g),)
 )
 _unary("log", np.log, "Natural logarithm.")
-_unary("log2", np.log2, "Logarithm to base 2.")
+_unary(
+    "log2", np.log2, "Logarithm to base 2.", variants=(Variant(lambda x: np.log(x) / np.log(2)),)
+)
 _unary("log10", np.log10, "Logarithm to base 10.")
 _unary("log1p", np.log1p, "log(1 + x).")
 _unary("sin", np.sin, "Sine.")
