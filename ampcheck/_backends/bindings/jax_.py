@@ -64,22 +64,7 @@ def _hardtanh(x: Any, min: float, max: float) -> Any:
 OPS: dict[str, Callable[..., Any]] = {
     **numpy_like.bindings(jnp),
     **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "digamma", "logit")},
-    **{
-        name: getattr(nn, name)
-        for name in [
-            "relu",
-            "leaky_relu",
-            "elu",
-            "selu",
-            "silu",
-            "mish",
-            "sigmoid",
-            "log_sigmoid",
-            "softmax",
-            "log_softmax",
-            "logsumexp",
-        ]
-    },
+    **{name: getattr(nn, name) for name in _NN.split()},
     "rsqrt": lax.rsqrt,
     "lgamma": special.gammaln,
     "gelu": lambda x, approximate: nn.gelu(x, approximate == "tanh"),
