@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from importlib.metadata import version
 
 import pytest
 from helpers import Cli
@@ -9,6 +10,14 @@ pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+VERSIONS = {
+    "numpy": ("numpy", "2.4."),
+    "torch": ("torch", "2.13."),
+    "jax": ("jax", "0.10."),
+    "paddle": ("paddlepaddle", "3.3."),
+    "onnxruntime": ("onnxruntime", "1.32."),
+}
 
 
 def pytest_runtest_setup(item):
@@ -34,3 +43,12 @@ def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     return Cli(tmp_path)
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.needs(name)) for name in VERSIONS])
+def backend(request):
+    """Each library, in the version whose faults the tests know."""
+    package, series = VERSIONS[request.param]
+    if not version(package).startswith(series):
+        pytest.skip(f"the faults are those of {package} {series}x")
+    return request.param

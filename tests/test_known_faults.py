@@ -8,19 +8,11 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib.metadata import version
 from math import inf, nan
 
 import pytest
 from helpers import ROOT, audit
 
-VERSIONS = {
-    "numpy": ("numpy", "2.4."),
-    "torch": ("torch", "2.13."),
-    "jax": ("jax", "0.10."),
-    "paddle": ("paddlepaddle", "3.3."),
-    "onnxruntime": ("onnxruntime", "1.32."),
-}
 FAIL, WARN, NOT_PASS, PASS = {"fail"}, {"warn"}, {"warn", "fail"}, {"pass"}
 UNSUPPORTED = {"unsupported"}
 
@@ -73,14 +65,6 @@ ROWS = [
         for dtype in ("fp16", "bf16")
     ),
 ]
-
-
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.needs(name)) for name in VERSIONS])
-def backend(request):
-    package, series = VERSIONS[request.param]
-    if not version(package).startswith(series):
-        pytest.skip(f"the faults are those of {package} {series}x")
-    return request.param
 
 
 def test_known_rows(backend):

@@ -41,7 +41,9 @@ def _seconds(_: Any, __: Any, value: float) -> float:
     return value
 
 
-names = click.argument("names", nargs=-1, metavar="[OP | SPEC.yaml | DIR]...")
+_NAMES = "[OP | SPEC.yaml | DIR]..."
+
+names = click.argument("names", nargs=-1, metavar=_NAMES)
 dtypes = _repeatable("dtype", "DTYPE", "fp16, bf16 or fp32; repeatable. Default: the spec's.")
 places = _repeatable("place", "PLACE", "cpu, cuda or cuda:N; repeatable. Default: the spec's.")
 backends = _repeatable(
@@ -71,8 +73,7 @@ timeout = click.option(
     help=f"How long one kernel call may take. Default: {limits.SECONDS:g}",
 )
 
-_AUDIT = [
-    names,
+_SELECTION = [
     dtypes,
     places,
     backends,
@@ -91,6 +92,10 @@ _AUDIT = [
         metavar="N",
         help="Checks to run at once. Default: 1, or 2 for a long run.",
     ),
+    timeout,
+    max_elements,
+]
+_GATING = [
     click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too."),
     click.option(
         "--json",
@@ -98,12 +103,22 @@ _AUDIT = [
         type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
         help="Save the results; - is standard output.",
     ),
-    timeout,
-    max_elements,
 ]
 
 
+def selection_options(metavar: str = _NAMES) -> Callable[[Command], Command]:
+    """One option for each field of a Selection."""
+    return _all_of(click.argument("names", nargs=-1, metavar=metavar), *_SELECTION)
+
+
 def audit_options(command: Command) -> Command:
-    for option in reversed(_AUDIT):
-        command = option(command)
-    return command
+    return _all_of(selection_options(), *_GATING)(command)
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate

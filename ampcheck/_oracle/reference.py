@@ -13,7 +13,7 @@ from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
 from ampcheck._oracle.bounds import Bounded, Bounds, rounding
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.lazy import lazy
-from ampcheck._tensors import gradient_name, is_gradient
+from ampcheck._tensors import gradient_name, is_gradient, named_outputs
 
 _THE_FORMULA = Variant()
 
@@ -142,6 +142,12 @@ class Reference:
     def outputs_for(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self._bounded(Variant(self.op.exact), Bounds(), inputs).outputs
         return {name: bounded.value for name, bounded in outputs.items()}
+
+    def plain_outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The formula on plain float64 arrays."""
+        with np.errstate(all="ignore"):
+            returned = self.op.formula(**{k: x.copy() for k, x in inputs.items()}, **self.attrs)
+        return {name: np.asarray(value) for name, value in named_outputs(returned).items()}
 
     @lazy
     def wide_inputs(self) -> dict[str, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from ampcheck._formats import Array, widen
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Estimate, Reference
-from ampcheck._tensors import gradient_name, named_outputs
+from ampcheck._tensors import gradient_name
 
 # Central differences run the formula twice for each element of an input.
 DIFFERENCED_ELEMENTS = 4096
@@ -31,9 +31,7 @@ class UntracedReference(Reference):
         return tensors
 
     def outputs_for(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        with np.errstate(all="ignore"):
-            returned = self.op.formula(**{k: x.copy() for k, x in inputs.items()}, **self.attrs)
-        return {name: np.asarray(value) for name, value in named_outputs(returned).items()}
+        return self.plain_outputs(inputs)
 
     def _differenced(self, name: str, out: Array) -> Estimate:
         x, cotangent = self.wide_inputs[name], widen(self.draw_cotangent(out.shape))

@@ -2,6 +2,8 @@
 
 import pytest
 from calibrate import alarms
+from cause_labels import CAUSES
+from causes import named_causes
 from correct_kernels import CORRECT
 from faulty_kernels import FAULTY
 
@@ -24,3 +26,14 @@ def test_faults_are_caught_and_correct_kernels_are_not(op):
             assert "fail" not in statuses, (kernel.name, seen)
             assert ("warn", True) not in seen, (kernel.name, seen)
     assert found
+
+
+def test_every_faulty_kernel_has_one_cause():
+    assert sorted(CAUSES) == sorted(kernel.name for kernel in FAULTY)
+
+
+@pytest.mark.parametrize("op", ["mean", "var", "sigmoid", "expm1", "embedding", "rms_norm"])
+def test_causes_are_named(op):
+    found = named_causes([kernel for kernel in FAULTY if kernel.op == op], seed=0)
+    named = {kernel.name: causes[0].code for kernel, causes in found}
+    assert named == {kernel.name: CAUSES[kernel.name] for kernel in FAULTY if kernel.op == op}

@@ -1,0 +1,133 @@
+"""Finds the lengths that a case can vary, without knowing the op, and cuts or rolls along them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck._explain.trial import COTANGENT, Trial
+from ampcheck._formats import Array, Shape, widen
+from ampcheck._ops.shapes import Operand
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Axes of several arrays that must keep one length, such as the inner axis of a product."""
+
+    members: tuple[tuple[str, int], ...]
+
+    def __str__(self) -> str:
+        name, axis = self.members[0]
+        return f"axis {axis} of {name}"
+
+    def length(self, trial: Trial) -> int:
+        name, axis = self.members[0]
+        return int(trial.arrays[name].shape[axis])
+
+    def cut(self, trial: Trial, start: int, stop: int) -> Trial | None:
+        """None if the op takes no such case."""
+        shorter = self._taken(trial, np.arange(start, stop))
+        if _fits(shorter):
+            return shorter
+        # Indices into this axis have to follow it.
+        arrays = {
+            name: (x - x.dtype.type(start)).clip(0, stop - start - 1) if x.dtype.kind in "iu" else x
+            for name, x in shorter.arrays.items()
+        }
+        shorter = shorter.but(arrays=arrays)
+        return shorter if _fits(shorter) else None
+
+    def rolled(self, trial: Trial, shift: int) -> Trial:
+        return self._taken(trial, np.roll(np.arange(self.length(trial)), shift))
+
+    def shuffled(self, trial: Trial, seed: int) -> Trial:
+        return self._taken(trial, np.random.default_rng(seed).permutation(self.length(trial)))
+
+    def _taken(self, trial: Trial, positions: Array) -> Trial:
+        arrays = dict(trial.arrays)
+        for name, axis in self.members:
+            arrays[name] = np.take(arrays[name], positions, axis)
+        return trial.but(arrays=arrays)
+
+
+@dataclass(frozen=True)
+class Count:
+    """An attribute that is the length of the result, as in an op without inputs."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def length(self, trial: Trial) -> int:
+        return int(trial.attrs[self.name])
+
+    def cut(self, trial: Trial, start: int, stop: int) -> Trial | None:
+        shorter = trial.but(attrs={**trial.attrs, self.name: stop})
+        return shorter if not start and _fits(shorter) else None
+
+
+def counts_of(trial: Trial) -> list[Count]:
+    counts = (Count(name) for name, value in trial.attrs.items() if type(value) is int)
+    return [] if trial.arrays else [each for each in counts if each.length(trial) > 1]
+
+
+def axes_of(trial: Trial) -> list[Axis]:
+    """Longest first. Axes belong together if the op takes them doubled, and takes no fewer so."""
+    shapes = {name: x.shape for name, x in trial.inputs.items()}
+    free = [(name, at) for name, shape in shapes.items() for at, n in enumerate(shape) if n > 1]
+    before, found = _result_shape(trial, shapes), []
+    while free and before is not None:
+        for members in _groups(free, shapes):
+            doubled = {
+                name: tuple(n * (1 + ((name, at) in members)) for at, n in enumerate(shape))
+                for name, shape in shapes.items()
+            }
+            if (after := _result_shape(trial, doubled)) is not None and len(after) == len(before):
+                length = shapes[members[0][0]][members[0][1]]
+                grown = [at for at, n in enumerate(before) if n == length and after[at] == 2 * n]
+                incoming = [(COTANGENT, at) for at in grown if COTANGENT in trial.arrays]
+                found.append(Axis((*members, *incoming)))
+                break
+        else:
+            members = (free[0],)
+        free = [each for each in free if each not in members]
+    return sorted(found, key=lambda axis: -axis.length(trial))
+
+
+def _groups(
+    free: list[tuple[str, int]], shapes: Mapping[str, Shape]
+) -> Iterator[tuple[tuple[str, int], ...]]:
+    """The first free axis, with ever more of those that are as long."""
+    (name, at), *others = free
+    alike = [(other, axis) for other, axis in others if shapes[other][axis] == shapes[name][at]]
+    groups = (each for size in range(len(shapes)) for each in itertools.combinations(alike, size))
+    return (((name, at), *group) for group in itertools.islice(groups, 64))
+
+
+def _fits(trial: Trial) -> bool:
+    return _result_shape(trial, {name: x.shape for name, x in trial.inputs.items()}) is not None
+
+
+def _result_shape(trial: Trial, shapes: Mapping[str, Shape]) -> Shape | None:
+    op, inputs = trial.original.op, trial.inputs
+    attrs: dict[str, Any] = {k: v for k, v in trial.attrs.items() if k not in op.inputs}
+
+    def operand(name: str) -> Operand:
+        x = inputs.get(name, np.zeros(()))
+        span = (int(x.min()), int(x.max())) if x.dtype.kind in "iu" and x.size else None
+        return Operand(name, shapes.get(name, ()), span)
+
+    try:
+        if op.shape:
+            return op.shape(*map(operand, op.inputs), **attrs)
+        # A user's op has no shape rule, so its formula has to be tried.
+        arrays = {
+            name: np.resize(x if x.dtype.kind in "iub" else widen(x), shapes[name])
+            for name, x in inputs.items()
+        }
+        return trial.original.plain_outputs(arrays)["out"].shape
+    except Exception:
+        return None

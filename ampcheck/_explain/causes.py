@@ -1,0 +1,80 @@
+"""Names a finding's likely cause. Nothing here knows an op by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._explain import conditions, mechanisms
+from ampcheck._explain.lab import Lab
+
+Experiment = Callable[[Lab], str | None]  # the evidence, if it finds any
+
+TITLES = {
+    "nondeterminism": "non-determinism",
+    "layout": "dependence on layout or position",
+    "flush": "flushed subnormals",
+    "accumulator": "a 16-bit accumulator",
+    "sequential": "a single fp32 accumulator",
+    "range": "intermediate overflow or underflow",
+    "rounded_output": "backward from a rounded output",
+    "cancellation": "cancellation",
+    "rounding": "truncation or double rounding",
+    "logic": "a logic error that fp32 shares",
+}
+
+# Each test counts on those above it having found nothing: the narrowest evidence comes first.
+_MECHANISMS: list[tuple[str, Experiment]] = [
+    ("flush", mechanisms.flushes),
+    ("rounding", mechanisms.rounds_scalars),
+    ("sequential", mechanisms.sums_in_turn),
+    ("accumulator", mechanisms.accumulates),
+    ("rounding", mechanisms.truncates),
+    ("range", mechanisms.leaves_range),
+    ("rounded_output", mechanisms.reads_rounded_output),
+    ("layout", conditions.depends_on_position),
+    ("logic", mechanisms.errs_on_ordinary_values),
+    ("cancellation", mechanisms.cancels_in_fp32),
+    ("range", mechanisms.vanishes_in_fp32),
+    ("cancellation", mechanisms.cancels),
+    ("rounding", mechanisms.rounds_twice),
+    ("logic", mechanisms.errs_in_fp32),
+]
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: str
+    evidence: str
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.code]
+
+
+def causes_of(lab: Lab) -> list[Cause]:
+    """The likeliest first. Empty if no experiment shows anything."""
+
+    def tried(*experiments: tuple[str, Experiment]) -> list[Cause]:
+        found = (Cause(code, evidence) for code, run in experiments if (evidence := run(lab)))
+        return [first] if (first := next(found, None)) else []
+
+    finding = lab.finding
+    with np.errstate(all="ignore"):
+        layout = tried(("layout", conditions.depends_on_layout))
+        if finding.got is None or not lab.culprits:
+            return layout or tried(("logic", mechanisms.errs_in_fp32))
+        numeric = finding.expected.dtype.kind == "f"
+        if finding.verdict.reason == "over_tolerance" and not lab.wrong.any():
+            return []
+        if varies := tried(("nondeterminism", conditions.varies)):
+            # One run of such a kernel proves little. Atomics in 16 bits are still worth naming.
+            return (tried(("accumulator", mechanisms.accumulates)) if numeric else []) + varies
+        if not numeric:
+            return layout or tried(
+                ("flush", mechanisms.flushes), ("logic", mechanisms.errs_in_fp32)
+            )
+        found = tried(*_MECHANISMS)
+        if found and found[0].code == "accumulator":
+            found += tried(("range", mechanisms.leaves_range))
+    return layout + [each for each in found if not (layout and each.code in ("logic", "layout"))]

@@ -1,0 +1,78 @@
+"""Experiments that give a kernel the same values again, where they must make no difference."""
+
+import numpy as np
+
+from ampcheck._explain.lab import Lab, outside
+from ampcheck._formats import Array
+from ampcheck._judge.measure import same
+from ampcheck._results import Status
+
+_RERUNS = 6
+_GROSS = 8  # times the budget: a smaller error may pass elsewhere by luck
+
+
+def varies(lab: Lab) -> str | None:
+    """The runs must differ by much of the error, or the variation is not what makes it."""
+    finding = lab.finding
+    runs = [finding.got, *(finding.but().got for _ in range(_RERUNS))]
+    values = np.array([run[lab.wrong] for run in runs if run is not None])
+    moved = ~same(values, values[0]).all(axis=0)
+    error = np.abs(values[0] - finding.expected[lab.wrong])
+    if not moved.any() or (moved & ~(np.ptp(values, axis=0) < error / 2)).mean() < 0.25:
+        return None
+    at = lab.culprits[0].index
+    seen = ", ".join(dict.fromkeys(f"{run[at]:.6g}" for run in runs if run is not None))
+    return f"In {len(values)} runs on the same bits, the worst element was {seen}."
+
+
+def depends_on_layout(lab: Lab) -> str | None:
+    finding = lab.finding
+    odd = [f"{name} {layout}" for name, layout in finding.layouts.items() if layout != "contiguous"]
+    if not odd:
+        return None
+    found, plain = (
+        finding.verdict,
+        finding.but(layouts=dict.fromkeys(finding.layouts, "contiguous")),
+    )
+    milder = plain.verdict.measured and plain.verdict.status.severity < found.status.severity
+    error = found.budget_used
+    if not milder or (error and error > 1 and error < 1.5 * (plain.verdict.budget_used or 0)):
+        return None
+    return (
+        f"With {' and '.join(odd)} the verdict is {found.status}. "
+        f"On the same values laid out contiguously it is {plain.verdict.status}."
+    )
+
+
+def depends_on_position(lab: Lab) -> str | None:
+    finding = lab.finding
+    if finding.original.op.pointwise:
+        return _elementwise(lab)
+    if (finding.verdict.budget_used or 0) < _GROSS:
+        return None
+    for axis in lab.axes:
+        for shift in {1, -1, axis.length(finding) // 2}:
+            moved = axis.rolled(finding, shift)
+            # It must be the same problem: the same results, but for their order.
+            if _alike(moved.expected, finding.expected) and moved.verdict.status is Status.PASS:
+                return f"The same values pass when they are rolled by {shift} along {axis}."
+    return None
+
+
+def _elementwise(lab: Lab) -> str | None:
+    """One set of operands must give one result, wherever and with whatever it stands."""
+    finding, worst = lab.finding, lab.culprits[0]
+    shape = finding.expected.shape
+    if any(x.shape != shape for x in finding.arrays.values()):
+        return None
+    for size, where in ((shape, "at other positions"), ((1,) * len(shape), "alone")):
+        arrays = {name: np.full(size, x[worst.index]) for name, x in finding.arrays.items()}
+        moved = finding.but(arrays=arrays)
+        if moved.got is not None and not (wrong := outside(moved)).all():
+            right = moved.got[~wrong][0]
+            return f"The operands that give {worst.got:.6g} here give {right:.6g} {where}, rightly."
+    return None
+
+
+def _alike(one: Array, other: Array) -> bool:
+    return np.allclose(np.sort(one, None), np.sort(other, None), 1e-9, 0, equal_nan=True)

@@ -1,0 +1,114 @@
+"""Runs the experiments on one finding."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._audit.plan import Check
+from ampcheck._explain.causes import Cause, causes_of
+from ampcheck._explain.lab import Lab, outside, tight_budget
+from ampcheck._explain.shrink import Shrinker, Threshold
+from ampcheck._explain.trial import Trial
+from ampcheck._formats import Array, widen
+from ampcheck._results import Element, Result, Verdict
+from ampcheck._worker.client import Worker
+
+# The experiments run the oracle some dozens of times, so a larger case is cut down first.
+_EXPERIMENT_ELEMENTS = 2**18
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Culprit:
+    element: Element
+    budget: float | None  # the tight one; None for exact results and stated tolerances
+    operands: dict[str, float]  # of the arrays that have one value at this element
+
+
+@dataclass(frozen=True)
+class Explanation:
+    finding: Trial
+    culprits: list[Culprit]
+    studied: Trial  # the finding, or a part of it that is about as wrong
+    causes: list[Cause]
+    in_fp32: Verdict | None
+    why_no_fp32: Verdict | None
+    smallest: Trial
+    thresholds: list[Threshold]
+    gave_up: bool  # the search for a smaller input ran out of trials
+
+    @property
+    def within_budget(self) -> bool:
+        """Whether only a stated tolerance makes this a finding."""
+        with np.errstate(all="ignore"):
+            return not self.finding.reference.approximate and not outside(self.finding).any()
+
+
+@contextlib.contextmanager
+def recurrence(result: Result, check: Check) -> Iterator[Trial | None]:
+    """The finding again, on a worker of its own. A kernel that varies gets a few tries."""
+    if result.verdict.reason in ("out_of_memory", "internal_error"):
+        yield None
+        return
+    with contextlib.closing(Worker(result.backend, check.selection.timeout)) as worker:
+        first = Trial.of(check, worker, result.place, result.tensor)
+        tries = (first.but() for _ in range(_TRIES))
+        expected = result.verdict.status
+        again = (t for t in tries if t.verdict.status is expected or t.verdict.is_finding)
+        yield next(again, None)
+
+
+def explained(finding: Trial) -> Explanation:
+    shrinker = Shrinker(finding)
+    lab = Lab(shrinker.halved(_EXPERIMENT_ELEMENTS))
+    hangs = finding.verdict.reason == "timeout"
+    causes = [] if hangs else causes_of(lab)
+    with np.errstate(all="ignore"):
+        # This answer is for the whole case, whatever part the experiments studied.
+        whole = lab if lab.finding is finding else Lab(finding)
+        in_fp32 = None if hangs else whole.in_fp32
+        refusal = None if hangs or in_fp32 else whole.wide.answer
+        smallest = shrinker.smallest()
+        return Explanation(
+            finding,
+            culprits_of(finding),
+            lab.finding,
+            causes,
+            in_fp32,
+            refusal if isinstance(refusal, Verdict) else None,
+            smallest,
+            list(shrinker.thresholds()),
+            shrinker.gave_up,
+        )
+
+
+def culprits_of(trial: Trial) -> list[Culprit]:
+    verdict = trial.verdict
+    if verdict.worst is None or trial.got is None:
+        return []
+    derived = trial.expected.dtype.kind == "f" and verdict.reason != "over_tolerance"
+    budgets = tight_budget(trial) if derived else None
+    aligned = {name: x for name, x in trial.arrays.items() if _lines_up(x, trial)}
+    return [
+        Culprit(
+            each,
+            float(budgets[each.index])
+            if budgets is not None and math.isfinite(each.expected)
+            else None,
+            {
+                name: float(widen(np.broadcast_to(x, trial.got.shape)[each.index]))
+                for name, x in aligned.items()
+            },
+        )
+        for each in (verdict.worst, *verdict.next_worst)
+    ]
+
+
+def _lines_up(x: Array, trial: Trial) -> bool:
+    shape = trial.expected.shape
+    if trial.original.op.pointwise and x.ndim <= len(shape):
+        return all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
+    return x.shape == shape

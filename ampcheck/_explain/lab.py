@@ -1,0 +1,151 @@
+"""The runs and measures that several experiments share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._explain.axes import Axis, axes_of
+from ampcheck._explain.trial import COTANGENT, Trial
+from ampcheck._formats import FP32, Array, format_of
+from ampcheck._judge.measure import Derived, distance
+from ampcheck._oracle.lazy import lazy
+from ampcheck._results import Element, Verdict
+from ampcheck._worker.messages import Answer
+
+
+@dataclass(frozen=True)
+class Lab:
+    finding: Trial
+
+    @lazy
+    def axes(self) -> list[Axis]:
+        return axes_of(self.finding)
+
+    @property
+    def culprits(self) -> list[Element]:
+        verdict = self.finding.verdict
+        return [verdict.worst, *verdict.next_worst] if verdict.worst else []
+
+    @lazy
+    def wrong(self) -> Array:
+        """The elements beyond the tight budget."""
+        return outside(self.finding)
+
+    @lazy
+    def wide(self) -> Trial:
+        return self.finding.in_format(FP32)
+
+    @lazy
+    def in_fp32(self) -> Verdict | None:
+        """The verdict on the kernel's fp32 result, rounded once. None if it has no such result."""
+        answer = self.wide.answer
+        if self.finding.format is FP32 or not isinstance(answer, Answer) or self._stays_narrow:
+            return None
+        fmt = self.finding.result_format
+        if (result := answer.tensors.get(self.finding.tensor)) is None:
+            return None
+        if format_of(result) not in (None, FP32):
+            return None
+        rounded = fmt.round(result) if format_of(result) else result
+        return self.finding.verdict_on(Answer({self.finding.tensor: rounded}, fault=answer.fault))
+
+    @property
+    def _stays_narrow(self) -> bool:
+        """Whether the kernel takes fp32 only to cast it down, as its results' few digits show."""
+        tame, fmt = self.tame_wide, self.finding.result_format
+        if tame.got is None or fmt is FP32 or tame.expected.dtype.kind != "f":
+            return False
+        inexact = np.isfinite(tame.got) & (
+            fmt.nearest(tame.expected) != FP32.nearest(tame.expected)
+        )
+        got = tame.got[inexact & (tame.got != np.rint(tame.got))]
+        return len(np.unique(got)) > 3 and bool((fmt.nearest(got) == got).all())
+
+    @property
+    def cured_by_fp32(self) -> bool:
+        return bool(self.in_fp32 and self.in_fp32.measured) and not self.shared_by_fp32
+
+    @lazy
+    def shared_by_fp32(self) -> bool:
+        """Whether the fault is there with no 16-bit number involved."""
+        if self.in_fp32 is None or not self.in_fp32.is_finding:
+            return self.finding.format is FP32
+        if self.wide.got is None or not self.culprits or self.finding.original.op.picks:
+            return True
+        # fp32 may have a lesser fault of its own, in other elements.
+        worst, fmt = self.culprits[0], self.finding.result_format
+        results = np.array([worst.got, fmt.nearest(self.wide.got[worst.index])])
+        narrow, wide = distance(results, np.full(2, worst.expected), fmt)
+        return bool(wide > 0 and wide >= narrow / 2)
+
+    def cut_to(self, length: int) -> Trial:
+        trial = self.finding
+        for axis in self.axes:
+            trial = axis.cut(trial, 0, min(axis.length(trial), length)) or trial
+        return trial
+
+    @lazy
+    def tame(self) -> Trial:
+        return tamed(self.finding)
+
+    @lazy
+    def tame_wide(self) -> Trial:
+        return tamed(self.wide)
+
+
+def tamed(trial: Trial, positive: bool = False) -> Trial:
+    """The same shapes, filled with random values of order 1."""
+    random = np.random.default_rng(0)
+    return trial.with_values(
+        lambda _, x: random.uniform(0.5, 1.5, x.shape) if positive else random.normal(size=x.shape)
+    )
+
+
+def scaled(trial: Trial, factor: float) -> Trial:
+    return trial.with_values(lambda name, x: x if name == COTANGENT else x * factor)
+
+
+def tight_budget(trial: Trial) -> Array:
+    assert trial.got is not None
+    error = trial.reference.tight[trial.tensor].error
+    return Derived(trial.expected, error, trial.result_format).budget(trial.got)
+
+
+def outside(trial: Trial) -> Array:
+    assert trial.got is not None
+    estimate = trial.reference.tight[trial.tensor]
+    budget = Derived(estimate.value.ravel(), estimate.error.ravel(), trial.result_format)
+    beyond = (budget.used(trial.got.ravel()) > 1).reshape(trial.got.shape)
+    return np.asarray(beyond & trial.reference.defined(trial.tensor) & np.isfinite(estimate.error))
+
+
+def error_norm(trial: Trial, got: Array | None = None) -> float:
+    """The L2 error over that of the result, where there is one. NaN if the kernel did not run."""
+    got = trial.got if got is None else got
+    if got is None:
+        return np.nan
+    counted = trial.reference.defined(trial.tensor)
+    counted = counted & (np.abs(trial.expected) <= trial.result_format.largest)
+    gaps = np.nan_to_num((got - trial.expected)[counted], nan=np.inf, posinf=np.inf, neginf=np.inf)
+    size = max(float(np.linalg.norm(trial.expected[counted])), trial.result_format.smallest_normal)
+    return float(np.linalg.norm(gaps) / size)
+
+
+def excess(trial: Trial) -> float:
+    """The kernel's error as a multiple of what rounding after each step costs."""
+    if trial.got is None:
+        return np.nan
+    twins = [] if trial.reference.approximate else trial.reference.twins
+    errors = [error_norm(trial, twin[trial.tensor]) for twin in twins]
+    errors.append(error_norm(trial, trial.expected + tight_budget(trial) / 2))
+    usual = max([each for each in errors if 0 < each < np.inf], default=1e-300)
+    return error_norm(trial) / usual
+
+
+def relative_error(trial: Trial, element: Element) -> float:
+    """Infinite where there is no result, or no finite one."""
+    if trial.got is None:
+        return np.inf
+    got, expected = trial.got[element.index], trial.expected[element.index]
+    error = 0.0 if got == expected else abs(got - expected) / abs(expected)
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))

@@ -1,0 +1,67 @@
+"""Writes a failing trial as a standalone script, and runs it to see that it shows the fault."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from ampcheck._errors import InputError, printable, shortened
+from ampcheck._explain.script.calls import Reproducer
+from ampcheck._explain.script.dialects import DIALECTS
+from ampcheck._explain.script.verdicts import comparison
+from ampcheck._explain.trial import Trial
+from ampcheck._worker.client import STARTUP_SECONDS
+
+
+def require_scriptable(backend: str, place: str, has_kernel: bool) -> str:
+    """The name of the backend's dialect."""
+    if backend == "builtin" and has_kernel:
+        return "numpy" if place == "cpu" else "cupy"
+    if backend not in DIALECTS:
+        known = ", ".join(DIALECTS)
+        raise InputError(
+            f"--script cannot spell a call to {backend}. It knows --kernel and {known}."
+        )
+    return backend
+
+
+def script_for(trial: Trial, result_id: str, path: Path) -> str:
+    call, verdict = trial.call, trial.verdict
+    name = require_scriptable(
+        trial.worker.backend, call.place, bool(call.kernel or call.kernel_grad)
+    )
+    reproducer = Reproducer(trial, DIALECTS[name], path.resolve().parent)
+    before, after = comparison(trial, DIALECTS[name], reproducer.variables)
+    body = "\n\n".join(filter(None, [reproducer.tensors(), before, reproducer.result(), after]))
+    about = f"{result_id}: {verdict.reason}. Exits 1 while the fault lives."
+    comments = textwrap.wrap(printable(about), 98, break_long_words=False, break_on_hyphens=False)
+    # The first two lines are where Python would take a name's "coding:" for an encoding.
+    heading = [
+        "#!/usr/bin/env python3",
+        "# Reduced by ampcheck from",
+        *(f"# {c}" for c in comments),
+    ]
+    return "\n".join([*heading, *reproducer.imports(body), "", body, ""])
+
+
+def failure_to_reproduce(path: Path, trial: Trial) -> str | None:
+    """Why the script does not show the fault. None if it does."""
+    hangs = trial.verdict.reason == "timeout"
+    try:
+        ran = subprocess.run(
+            [sys.executable, "-P", str(path.absolute())],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=trial.worker.timeout + (30 if hangs else STARTUP_SECONDS),
+        )
+    except subprocess.TimeoutExpired:
+        return None if hangs else "it did not finish"
+    if ran.returncode == 0:
+        return "it exits 0"
+    started, compared = (re.search(f"^{word} ", ran.stdout, re.M) for word in ("running", "got"))
+    if started and bool(compared) == trial.verdict.measured:
+        return None
+    return f"it stops with {shortened(ran.stderr.strip().rpartition(chr(10))[2], 200)!r}"

@@ -1,0 +1,114 @@
+"""How each library makes, lays out, differentiates and reads a tensor, as source templates."""
+
+import dataclasses
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    library: str
+    imports: tuple[str, ...]
+    bindings: str | None  # the module with the library's ops
+    dtype: str  # {name}
+    tensor: str  # {values}, {shape}, {dtype}, {device}
+    devices: tuple[str, str]  # for cpu, and for cuda with an {index}
+    version: str
+    # {x} with its axes in {order}, fastest last, made contiguous and put {back}. None: no layouts.
+    reordered: str | None = None
+    # {x} as every second element, and one element into its storage.
+    strided: str = "{library}.stack([{x}, {x} * nan], -1)[..., 0]"
+    offset: str = "{library}.concatenate([{x}.ravel()[:1], {x}.ravel()])[1:].reshape({x}.shape)"
+    # Statements that set `gradients`, from {floats}, a {call} on them and `cotangent`.
+    gradients: str | None = None
+    compiled: bool = False
+
+
+_NUMPY = Dialect(
+    "numpy",
+    ("import numpy",),
+    "numpy_like",
+    "numpy.{name}",
+    "numpy.array({values}, {dtype}).reshape({shape})",
+    ("'cpu'", ""),
+    "numpy.__version__",
+    "{x}.transpose({order}).copy().transpose({back})",
+)
+_CUPY = dataclasses.replace(
+    _NUMPY,
+    library="cupy",
+    imports=("import cupy", "import numpy"),
+    tensor=f"cupy.asarray({_NUMPY.tensor})",
+    devices=("", "'cuda:{index}'"),
+    version="cupy.__version__",
+)
+_JAX = Dialect(
+    "jax",
+    ("import jax",),
+    "jax_",
+    "jax.numpy.{name}",
+    "jax.numpy.array({values}, {dtype}, device={device}).reshape({shape})",
+    ("jax.devices('cpu')[0]", "jax.devices('cuda')[{index}]"),
+    "jax.__version__",
+    gradients=(
+        "output, pullback = jax.vjp(lambda {floats}: {call}, {floats})\n"
+        "gradients = pullback(cotangent.astype(output.dtype))"
+    ),
+)
+
+DIALECTS = {
+    "numpy": _NUMPY,
+    "cupy": _CUPY,
+    "jax": _JAX,
+    "jax-jit": dataclasses.replace(_JAX, compiled=True),
+    "torch": Dialect(
+        "torch",
+        ("import torch",),
+        "pytorch",
+        "torch.{name}",
+        "torch.tensor({values}, dtype={dtype}, device={device}).reshape({shape})",
+        ("'cpu'", "'cuda:{index}'"),
+        "torch.__version__",
+        # contiguous() would leave an axis of length 1 its stride, which kernels look at.
+        "{x}.permute({order}).clone(memory_format=torch.contiguous_format).permute({back})",
+        gradients=(
+            "leaves = [each.requires_grad_() for each in [{floats}]]\n"
+            "gradients = torch.autograd.grad({call}, leaves, cotangent, materialize_grads=True)"
+        ),
+    ),
+    "paddle": Dialect(
+        "paddle",
+        ("import paddle",),
+        "paddle_",
+        "paddle.{name}",
+        "paddle.to_tensor({values}, {dtype}, {device}).reshape({shape})",
+        ("'cpu'", "'gpu:{index}'"),
+        "paddle.__version__",
+        "{x}.transpose({order}).contiguous().transpose({back})",
+        offset="paddle.concat([{x}.flatten()[:1], {x}.flatten()])[1:].reshape({x}.shape)",
+        gradients=(
+            "for each in [{floats}]:\n    each.stop_gradient = False\n"
+            "gradients = paddle.grad({call}, [{floats}], cotangent, allow_unused=True)"
+        ),
+    ),
+    "onnxruntime": dataclasses.replace(
+        _NUMPY,
+        library="onnxruntime",
+        imports=("import numpy", "import onnx", "import onnxruntime"),
+        bindings=None,
+        devices=("'CPUExecutionProvider'", "('CUDAExecutionProvider', {{'device_id': {index}}})"),
+        version="onnxruntime.__version__",
+        reordered=None,
+    ),
+}
+
+ONNX_SESSION = """\
+def ort_value(array):
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    bits = array.view(f"u{array.itemsize}")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)
+
+
+def to_numpy(value):
+    bits = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    kind = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
+    return numpy.frombuffer(bits, kind).reshape(value.shape())"""

@@ -1,0 +1,25 @@
+"""An ONNX Runtime binding as source: its graph in ONNX's own text, and a session."""
+
+import onnx
+
+from ampcheck._backends.bindings.ort import GRAPHS
+from ampcheck._backends.onnx_graph import Graph
+from ampcheck._worker.messages import Call
+
+
+def onnx_statements(call: Call, provider: str) -> list[str]:
+    graph = Graph(call.format_of("out"))
+    values = {name: graph.input(graph.type_of(x.dtype), x.shape) for name, x in call.inputs.items()}
+    given, attrs = {**values, **call.scalars}, dict(call.attrs)
+    if call.told_dtype:
+        attrs |= {"dtype": call.format_of("out").dtype, "device": None}
+    built = GRAPHS[call.op](graph, *(given[name] for name in call.input_names), **attrs)
+    model = onnx.load_from_string(graph.model(built if isinstance(built, tuple) else (built,)))
+    feed = ", ".join(f"{value.name!r}: ort_value({name})" for name, value in values.items())
+    return [
+        f'model = onnx.parser.parse_model("""{onnx.printer.to_text(model)}""")',
+        "options = onnxruntime.SessionOptions()",
+        "options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL",
+        f"session = onnxruntime.InferenceSession(model.SerializeToString(), options, [{provider}])",
+        f"outputs = [to_numpy(each) for each in session.run_with_ort_values(None, {{{feed}}})]",
+    ]

@@ -1,0 +1,112 @@
+"""Spells a binding's call as source code, by running the binding on stand-ins."""
+
+import builtins
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_OPERATORS |= {"pow": "**", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+class Code:
+    """Source text, which attributes, calls and operators extend.
+
+    Only a question that steers the binding, such as a shape, runs anything: the op itself may be
+    the one that raises or crashes.
+    """
+
+    def __init__(self, text: str, script: "Script", compound: bool = False) -> None:
+        self._text, self._script, self._compound = text, script, compound
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _then(self, suffix: str) -> "Code":
+        return Code(_operand(self) + suffix, self._script)
+
+    def _value(self) -> Any:
+        return eval(self._text, self._script.namespace)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("shape", "ndim"):
+            return getattr(self._value(), name)
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if all(part.isidentifier() for part in self._text.split(".")):
+            getattr(self._value(), name)  # for hasattr
+        return self._then(f".{name}")
+
+    def __call__(self, *args: Any, **keywords: Any) -> "Code":
+        if in_place := self._text.endswith(".add.at"):
+            self._script.statements.append(f"out = {args[0]}")
+            args[0]._text = "out"
+        given = [*map(source, args), *(f"{key}={source(each)}" for key, each in keywords.items())]
+        call = self._then(f"({', '.join(given)})")
+        self._script.statements += [str(call)] * in_place
+        return call
+
+    def __getitem__(self, key: Any) -> "Code":
+        parts = key if isinstance(key, tuple) else (key,)
+        return self._then(f"[{', '.join(map(_subscript, parts))}]")
+
+    def __bool__(self) -> bool:
+        return bool(self._value())
+
+    def __len__(self) -> int:
+        return len(self._value())
+
+    def __iter__(self) -> Iterator["Code"]:
+        return (self[index] for index in range(len(self)))
+
+
+def _operator(symbol: str, step: int) -> Callable[[Code, Any], Code]:
+    def spelled(self: Code, other: Any) -> Code:
+        return Code(f" {symbol} ".join(map(_operand, (self, other)[::step])), self._script, True)
+
+    return spelled
+
+
+for _name, _symbol in _OPERATORS.items():
+    setattr(Code, f"__{_name}__", _operator(_symbol, 1))
+    setattr(Code, f"__r{_name}__", _operator(_symbol, -1))
+
+
+class Script:
+    """What a reproducer has defined so far, and the statements that the call adds."""
+
+    def __init__(self, preamble: str) -> None:
+        self.namespace: dict[str, Any] = {}
+        self.statements: list[str] = []
+        exec(preamble, self.namespace)
+
+    def bindings(self, module: str, library: str) -> dict[str, Any]:
+        """A private copy of a module of bindings, in which the library is a stand-in."""
+
+        def imported(name: str, scope: Any, local: Any, names: Any, level: int) -> Any:
+            real = builtins.__import__(name, scope, local, names, level)
+            is_library = name.partition(".")[0] == library
+            return Code(name if names else library, self) if is_library else real
+
+        spec: Any = importlib.util.find_spec(f"ampcheck._backends.bindings.{module}")
+        copy = {"__name__": module, "__builtins__": vars(builtins) | {"__import__": imported}}
+        exec(compile(Path(spec.origin).read_bytes(), spec.origin, "exec"), copy)
+        return copy
+
+
+def source(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(source, value))}{',' * (len(value) == 1)})"
+    return f"[{', '.join(map(source, value))}]" if isinstance(value, list) else repr(value)
+
+
+def _operand(value: Any) -> str:
+    bare = not value._compound if isinstance(value, Code) else not source(value).startswith("-")
+    return source(value) if bare else f"({source(value)})"
+
+
+def _subscript(key: Any) -> str:
+    if isinstance(key, slice):
+        return ":".join("" if each is None else source(each) for each in (key.start, key.stop))
+    return "..." if key is ... else source(key)

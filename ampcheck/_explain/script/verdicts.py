@@ -1,0 +1,74 @@
+"""The part of a reproducer that compares, prints and exits."""
+
+import math
+
+import numpy as np
+
+from ampcheck._explain.lab import tight_budget
+from ampcheck._explain.script.dialects import Dialect
+from ampcheck._explain.trial import Trial
+from ampcheck._results import Status
+from ampcheck._spec.schema import Limit
+
+
+def comparison(trial: Trial, dialect: Dialect, variables: str) -> tuple[str, str]:
+    """What goes before the call, and what after it. `variables` lists the script's tensors."""
+    verdict, before, right = trial.verdict, "", "got == expected"
+    if not verdict.measured:
+        return "", 'print("The call returned.")'
+    if verdict.reason == "input_modified":
+        state = f"str([each.tolist() for each in [{variables}]])"
+        before, got, expected = f"before = {state}", state, "before"
+    elif verdict.reason == "wrong_device":
+        where = "result.place" if dialect.library == "paddle" else "result.device"
+        got, expected = f'"cpu" if "cpu" in str({where}).lower() else "cuda"', repr(trial.place[:4])
+    elif verdict.reason == "wrong_dtype":
+        wanted = (
+            trial.result_format.dtype if trial.expected.dtype.kind == "f" else trial.expected.dtype
+        )
+        got, expected = 'str(result.dtype).split(".")[-1].lower()', repr(wanted.name)
+    elif verdict.worst is None:
+        got, expected = "list(result.shape)", repr(list(trial.expected.shape))
+    else:
+        index = verdict.worst.index
+        got = f"float(result{list(index) if index else ''})"
+        value = float(trial.expected[index])
+        expected, right = _expectation(trial, value, index)
+    lines = [
+        f"got, expected = {got}, {expected}",
+        'print("got", got, "expected", expected)',
+        f"sys.exit(0 if {right} else 1)",
+    ]
+    return before, "\n".join(lines)
+
+
+def _expectation(trial: Trial, value: float, index: tuple[int, ...]) -> tuple[str, str]:
+    if trial.expected.dtype.kind != "f":
+        return repr(value), "got == expected"
+    rounded = float(trial.result_format.nearest(value))
+    if math.isnan(value):
+        return "nan", "got != got"
+    if math.isinf(rounded):
+        return repr(rounded), "got == expected"
+    allowed = _allowed(trial, index)
+    if allowed is None:
+        return repr(rounded), "got == expected"
+    return repr(value), f"abs(got - expected) <= {allowed!r}"
+
+
+def _allowed(trial: Trial, index: tuple[int, ...]) -> float | None:
+    """The error that a mended kernel may have: for a `fail`, as much as would be a `warn`."""
+    assert trial.got is not None
+    expected, fmt = trial.expected[index], trial.result_format
+    tolerance = trial.check.case.tolerance(trial.format.name, trial.tensor)
+    if isinstance(tolerance, Limit):
+        relative = (tolerance.ulp or 0) * fmt.ulp(expected) + (tolerance.rtol or 0) * abs(expected)
+        return float(relative + (tolerance.atol or 0))
+    if tolerance == "exact" or not trial.reference.tight[trial.tensor].error[index]:
+        return None
+    gap, tight = abs(trial.got[index] - expected), float(tight_budget(trial)[index])
+    if trial.verdict.status is Status.FAIL:
+        loose = float(trial.reference.loose[trial.tensor].error[index])
+        if tight < loose < min(np.nan_to_num(gap, nan=np.inf), abs(expected) / 2):
+            tight = loose
+    return short if (short := float(f"{tight:.3g}")) < gap and short >= tight * 0.999 else tight

@@ -1,0 +1,159 @@
+"""Makes a failing input smaller and plainer for as long as it fails in the same way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._explain.axes import Axis, Count, axes_of, counts_of
+from ampcheck._explain.trial import COTANGENT, Trial
+from ampcheck._formats import Array, format_of, widen
+from ampcheck._results import Verdict
+
+# Counted and not timed, so that the same finding always shrinks to the same input.
+_MOST_TRIALS = 600
+_MOST_ELEMENTS = 2**28  # in all trials together
+_SLOW_REASONS = {"timeout": 0, "crash": 40}  # each such trial costs a wait, or a new worker
+
+
+@dataclass(frozen=True)
+class Threshold:
+    what: str  # a length, or an input's value
+    good: float
+    bad: float
+    verdict: Verdict  # at `good`
+
+
+class Shrinker:
+    def __init__(self, failing: Trial) -> None:
+        self.best = failing
+        self._fault = failing.verdict.status, failing.verdict.reason
+        self._trials = _SLOW_REASONS.get(failing.verdict.reason or "", _MOST_TRIALS)
+        self._elements = _MOST_ELEMENTS
+
+    @property
+    def gave_up(self) -> bool:
+        return self._trials <= 0 or self._elements <= 0
+
+    def halved(self, limit: int) -> Trial:
+        """The case with at most `limit` elements, if cutting it costs little of its error."""
+        error = self.best.verdict.budget_used or 0
+        for axis in axes_of(self.best):
+            self._halve(axis, lambda: self.best.size > limit, error / 2)
+        return self.best
+
+    def smallest(self) -> Trial:
+        self._keeps(self.best.but(layouts=dict.fromkeys(self.best.layouts, "contiguous")))
+        before = None
+        while self.best is not before:
+            before = self.best
+            for axis in self._lengths():
+                self._halve(axis, lambda: True)
+            self._simplify()
+            for axis in self._lengths():
+                self._trim(axis)
+        return self.best
+
+    def thresholds(self) -> Iterator[Threshold]:
+        """Only for repeating values: with random ones, a shorter input passes by luck."""
+        if all(len(period_of(x)) <= 4 for x in self.best.arrays.values()):
+            for axis in self._lengths():
+                length = axis.length(self.best)
+                shorter = axis.cut(self.best, 0, length - 1)
+                if length > 4 and shorter and self._recovers(shorter):
+                    yield Threshold(f"the length of {axis}", length - 1, length, shorter.verdict)
+        for name, x in self.best.inputs.items():
+            if format_of(x) and len(period_of(x)) == 1:
+                yield from self._value_threshold(name, x)
+
+    def _lengths(self) -> list[Axis | Count]:
+        return [*axes_of(self.best), *counts_of(self.best)]
+
+    def _fails(self, trial: Trial) -> bool:
+        self._trials -= 1
+        self._elements -= trial.size
+        return (trial.verdict.status, trial.verdict.reason) == self._fault
+
+    def _recovers(self, trial: Trial) -> bool:
+        milder = not self.gave_up and not self._fails(trial) and trial.verdict.measured
+        return milder and trial.verdict.status.severity < self._fault[0].severity
+
+    def _keeps(self, trial: Trial | None, least_error: float = 0) -> bool:
+        if trial is None or self.gave_up or not self._fails(trial):
+            return False
+        if kept := (trial.verdict.budget_used or 0) >= least_error:
+            self.best = trial
+        return kept
+
+    def _halve(self, axis: Axis | Count, wanted: Callable[[], bool], least: float = 0) -> None:
+        while wanted() and (length := axis.length(self.best)) > 1:
+            halves = (0, length // 2), (length // 2, length)
+            if not any(self._keeps(axis.cut(self.best, *half), least) for half in halves):
+                return
+
+    def _trim(self, axis: Axis | Count) -> None:
+        """Bisects for the most that can go from the end, and then from the start."""
+        for from_end in (True, False):
+            too_short = 0
+            while (length := axis.length(self.best)) > too_short + 1:
+                keep = (too_short + length) // 2
+                start = 0 if from_end else length - keep
+                if not self._keeps(axis.cut(self.best, start, start + keep)):
+                    too_short = keep
+
+    def _simplify(self) -> None:
+        for name in self.best.arrays:
+            x = self.best.arrays[name]
+            period = period_of(x)
+            if len(period) <= 1 and (name != COTANGENT or (widen(period) == 1).all()):
+                continue
+            patterns = [np.ones(1, x.dtype)]
+            if len(period) > 1:
+                patterns += [
+                    np.zeros(1, x.dtype),
+                    *(period[:n] for n in range(1, 5)[: len(period) - 1]),
+                ]
+            for pattern in patterns:
+                plainer = self.best.but(
+                    arrays={**self.best.arrays, name: np.resize(pattern, x.shape)}
+                )
+                # The ones and zeros might be no valid indices.
+                valid = x.dtype.kind not in "iu" or pattern.max() <= x.max()
+                if valid and self._keeps(plainer):
+                    break
+
+    def _value_threshold(self, name: str, x: Array) -> Iterator[Threshold]:
+        """Bisects over the bit patterns between the failing value and 1."""
+        value, bits = x.ravel()[:1], f"u{x.itemsize}"
+        if not np.isfinite(widen(value)).all() or not widen(value).all():
+            return
+
+        def number(pattern: int) -> Array:
+            return np.array([pattern], bits).view(x.dtype)
+
+        def at(pattern: int) -> Trial:
+            filled = np.resize(number(pattern), x.shape)
+            return self.best.but(arrays={**self.best.arrays, name: filled})
+
+        bad = int(value.view(bits)[0])
+        good = int(np.sign(widen(value)).astype(x.dtype).view(bits)[0])
+        if good == bad or not self._recovers(at(good)):
+            return
+        while abs(bad - good) > 1 and not self.gave_up:
+            middle = (bad + good) // 2
+            good, bad = (good, middle) if self._fails(at(middle)) else (middle, bad)
+        # Where rounding errors come and go there is a last failing value, but no threshold.
+        beyond = (bad + (bad - good) * step for step in (1, 2, 3, 5, 8))
+        before = (good + (good - bad) * step for step in (0, 1, 2, 3, 5, 8))
+        if all(self._recovers(at(n)) for n in before) and all(self._fails(at(n)) for n in beyond):
+            values = (float(widen(number(each))[0]) for each in (good, bad))
+            yield Threshold(name, next(values), next(values), at(good).verdict)
+
+
+def period_of(x: Array) -> Array:
+    """The shortest start of x, of up to 16 elements, that repeats to fill it. Else all of x."""
+    flat = x.ravel()
+    for length in range(1, min(flat.size, 17)):
+        if flat[length:].tobytes() == flat[:-length].tobytes():
+            return flat[:length]
+    return flat

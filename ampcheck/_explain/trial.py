@@ -1,0 +1,145 @@
+"""One experiment: the kernel under suspicion, on inputs of our choosing."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ampcheck._audit.plan import Check
+from ampcheck._audit.references import reference_for
+from ampcheck._audit.target import _by_position, _judged, call_for, tensors_of
+from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
+from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.ties import settled
+from ampcheck._results import Verdict
+from ampcheck._tensors import is_gradient
+from ampcheck._worker.client import Worker
+from ampcheck._worker.messages import Answer, Call
+
+# Among a trial's arrays, beside the inputs. No parameter can have this name.
+COTANGENT = "the cotangent"
+
+
+@dataclass(frozen=True)
+class Trial:
+    check: Check
+    worker: Worker
+    place: str
+    tensor: str
+    original: Reference
+    format: Format
+    arrays: Mapping[str, Array]
+    attrs: Mapping[str, Any]
+    layouts: Mapping[str, str]
+
+    @classmethod
+    def of(cls, check: Check, worker: Worker, place: str, tensor: str) -> Self:
+        """The case as the audit ran it."""
+        reference = reference_for(check)
+        arrays = dict(reference.inputs)
+        if is_gradient(tensor):
+            arrays[COTANGENT] = reference.cotangent
+        layouts = {name: x.layout for name, x in check.case.inputs.items()}
+        fields = (check.format, arrays, check.case.attrs, layouts)
+        return cls(check, worker, place, tensor, reference, *fields)
+
+    def but(self, **changes: Any) -> "Trial":
+        return dataclasses.replace(self, **changes)
+
+    def with_values(self, change: Callable[[str, Array], Any]) -> "Trial":
+        """`change` gets each float array's name and its values in float64."""
+        changed = {
+            name: fmt.round(change(name, widen(x)))
+            for name, x in self.arrays.items()
+            if (fmt := format_of(x))
+        }
+        return self.but(arrays={**self.arrays, **changed})
+
+    def in_format(self, fmt: Format) -> "Trial":
+        """What is in fp32 already stays there."""
+        arrays = {
+            name: x if format_of(x) in (None, FP32) else fmt.round(x)
+            for name, x in self.arrays.items()
+        }
+        return self.but(format=fmt, arrays=arrays)
+
+    @property
+    def inputs(self) -> dict[str, Array]:
+        return {name: x for name, x in self.arrays.items() if name != COTANGENT}
+
+    @lazy
+    def _reference(self) -> Reference:
+        def draw_cotangent(shape: Shape) -> Array:
+            return np.resize(self.arrays.get(COTANGENT, 1.0), shape)
+
+        given = self.original
+        return dataclasses.replace(
+            given,
+            op=dataclasses.replace(given.op, differentiable=is_gradient(self.tensor)),
+            inputs=self.inputs,
+            attrs=self.attrs,
+            format=self.format,
+            out_formats={
+                name: fmt if fmt is FP32 or self.format is given.format else self.format
+                for name, fmt in given.out_formats.items()
+            },
+            draw_cotangent=draw_cotangent,
+        )
+
+    @lazy
+    def reference(self) -> Reference:
+        if is_gradient(self.tensor) and isinstance(self.answer, Answer):
+            return settled(self._reference, self.answer.tensors)
+        return self._reference
+
+    @lazy
+    def call(self) -> Call:
+        case = dataclasses.replace(self.check.case, attrs=dict(self.attrs))
+        check = dataclasses.replace(self.check, case=case, format=self.format)
+        return dataclasses.replace(
+            call_for(check, self._reference, self.place),
+            layouts=dict(self.layouts),
+            out_dtypes={name: fmt.name for name, fmt in self._reference.out_formats.items()},
+            cotangent=self._reference.cotangent if is_gradient(self.tensor) else None,
+        )
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in tensors_of(self.check, self._reference) if not is_gradient(name)]
+
+    @lazy
+    def answer(self) -> Answer | Verdict:
+        answer = self.worker.run(self.call)
+        return answer if is_gradient(self.tensor) else _by_position(answer, self.outputs)
+
+    @lazy
+    def verdict(self) -> Verdict:
+        return self.verdict_on(self.answer)
+
+    def verdict_on(self, answer: Answer | Verdict) -> Verdict:
+        plain = dataclasses.replace(self.check, format=self.format)
+        return _judged(answer, [self.tensor], plain, self.reference)[self.tensor]
+
+    @lazy
+    def got(self) -> Array | None:
+        """In float64. None unless the kernel returned a tensor that can be compared."""
+        tensor = self.answer.tensors.get(self.tensor) if isinstance(self.answer, Answer) else None
+        if tensor is None or tensor.shape != self.expected.shape:
+            return None
+        fits = self.expected.dtype.kind != "f" or format_of(tensor) is self.result_format
+        return widen(tensor) if fits else None
+
+    @property
+    def expected(self) -> Array:
+        return self.reference.tight[self.tensor].value
+
+    @property
+    def result_format(self) -> Format:
+        return self._reference.format_of(self.tensor)
+
+    @property
+    def size(self) -> int:
+        return max(x.size for x in (*self.arrays.values(), self.expected))

@@ -1,0 +1,90 @@
+"""Explains the worst finding of each faulty kernel, and counts the causes named correctly.
+
+python tests/calibration/causes.py [SEED] [NAME...]
+"""
+
+import dataclasses
+import sys
+from collections import Counter, defaultdict
+
+import numpy as np
+from calibrate import result_of
+from cause_labels import CAUSES
+from corpus_tools import F
+from faulty_kernels import FAULTY
+
+from ampcheck._audit.plan import Selection, plan
+from ampcheck._audit.references import reference_for
+from ampcheck._explain.causes import causes_of
+from ampcheck._explain.lab import Lab
+from ampcheck._explain.trial import Trial
+from ampcheck._formats import FP32, SPELLINGS, format_of
+from ampcheck._judge.verdict import judge
+from ampcheck._oracle.ties import settled
+from ampcheck._usercode import LiveCode
+from ampcheck._worker.client import Worker
+
+
+def worst_checks(kernels, seed):
+    """By kernel, the check with its worst finding, as `explain` would choose it."""
+    worst, by_op = {}, defaultdict(list)
+    for kernel in kernels:
+        by_op[kernel.op].append(kernel)
+    for check in plan(Selection(list(by_op), seed=seed)):
+        reference = reference_for(check)
+        for kernel in by_op[check.spec.op]:
+            if kernel in worst and worst[kernel][0][1] == np.inf:
+                continue
+            got = result_of(kernel, check, reference)
+            tied = settled(reference, {} if kernel.tensor == "out" else {kernel.tensor: got})
+            badness = judge(got, tied, kernel.tensor).badness
+            if kernel not in worst or badness > worst[kernel][0]:
+                worst[kernel] = badness, check
+    return {kernel: check for kernel, (_, check) in worst.items()}
+
+
+def as_users_kernel(kernel, check):
+    """The check with the kernel as `--kernel` or `--kernel-grad`, templated on its dtype."""
+
+    def run(*given, dtype=None, device=None, **attrs):
+        floats = [x for x in given if not isinstance(x, float) and format_of(x)]
+        fmt = SPELLINGS[np.dtype(dtype or floats[0].dtype).name]
+        wide = [F(x) if isinstance(x, float) else x.astype(F) if format_of(x) else x for x in given]
+        result = np.asarray(kernel.function(*wide, **attrs, fmt=fmt))
+        result = result if result.dtype.kind == "i" else fmt.round(result)
+        if kernel.tensor == "out":
+            return result
+        names = [name for name, x in check.case.inputs.items() if x.dtype in (None, FP32.name)]
+        return [
+            result if f"grad:{n}" == kernel.tensor else x
+            for n, x in zip(names, floats[1:], strict=True)
+        ]
+
+    role = "kernel" if kernel.tensor == "out" else "kernel_grad"
+    return dataclasses.replace(check, **{role: LiveCode(run)})
+
+
+def named_causes(kernels, seed):
+    worker = Worker("builtin", timeout=60, isolated=False)
+    for kernel, check in worst_checks(kernels, seed).items():
+        finding = Trial.of(as_users_kernel(kernel, check), worker, "cpu", kernel.tensor)
+        assert finding.verdict.is_finding, kernel.name
+        yield kernel, causes_of(Lab(finding))
+
+
+def main(seed, names):
+    right, total = Counter(), Counter()
+    for kernel, causes in named_causes([k for k in FAULTY if not names or k.name in names], seed):
+        label, named = CAUSES[kernel.name], causes[0].code if causes else "unknown"
+        total[label] += 1
+        right[label] += named == label
+        if named != label or names:
+            print(f"{kernel.name} ({kernel.op}): {label}, named {named}", flush=True)
+            print(*(f"    {cause.evidence}" for cause in causes), sep="\n")
+    for label, count in total.most_common():
+        print(f"{label}: {right[label]} of {count}")
+    print(f"all: {right.total()} of {total.total()}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 0, sys.argv[2:])
