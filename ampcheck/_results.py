@@ -73,6 +73,15 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where in a model a captured case comes from."""
+
+    calls: int
+    modules: tuple[str, ...]  # the values are from the first
+    statistics: tuple[str, ...]  # the tensors that are drawn from statistics, not the model's own
+
+
+@dataclass(frozen=True)
 class Result:
     op: str
     case: str
@@ -88,6 +97,7 @@ class Result:
     length: int | None = None  # of the axis that the op works along
     source: str = ""  # the case's `file:line`
     command: str = ""  # repeats this check
+    captured: Origin | None = None
 
     @property
     def id(self) -> str:

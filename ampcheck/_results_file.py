@@ -19,6 +19,8 @@ _TRAILER = ("coverage", "length", "kernel", "source", "command")
 def as_row(result: Result) -> dict[str, Any]:
     fields = dict(vars(result))
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
+    if captured := fields.pop("captured"):
+        trailer["captured"] = _plain(captured)
     return {"id": result.id, **fields, **_plain(verdict), **trailer}
 
 

@@ -81,4 +81,5 @@ class Auditor:
                     length=check.case.length,
                     source=check.source,
                     command=check.command(backend, place),
+                    captured=check.case.origin,
                 )

@@ -33,7 +33,8 @@ def tensors_of(check: Check, reference: Reference | None) -> list[str]:
         outputs = [name for name in reference.tight if not is_gradient(name)]
         differentiable = differentiable and reference.tight["out"].value.dtype.kind == "f"
     floats = [name for name, x in check.case.inputs.items() if x.dtype in (None, *FORMATS)]
-    return outputs + [gradient_name(name) for name in floats if differentiable]
+    trained = floats if check.case.gradients is None else check.case.gradients
+    return outputs + [gradient_name(name) for name in trained if differentiable]
 
 
 def call_for(check: Check, reference: Reference, place: str) -> Call:
@@ -52,6 +53,7 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
         reference=check.spec.reference,
         kernel=check.kernel,
         kernel_grad=check.kernel_grad,
+        gradients=check.case.gradients,
     )
 
 

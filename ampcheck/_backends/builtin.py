@@ -25,7 +25,7 @@ class Builtin(ArrayTransport):
 
         def evaluated(inputs: Any, keywords: dict[str, Any]) -> Evaluation:
             named = dict(zip(op.inputs, inputs, strict=True))
-            scalars = {name: x for name, x in named.items() if isinstance(x, float)}
+            scalars = {name: x for name, x in named.items() if isinstance(x, float | None)}
             # Indices steer the formula, which runs on the host.
             data = {
                 name: x.astype(np.float32) if format_of(x) else self.download(x)
@@ -45,7 +45,7 @@ class Builtin(ArrayTransport):
 
         def backward(cotangent: Any, *inputs: Any, **keywords: Any) -> list[Any]:
             found = evaluated(inputs, keywords).gradients(cotangent.astype(np.float32))
-            floats = [x for x in inputs if not isinstance(x, float) and format_of(x)]
+            floats = [x for x in inputs if not isinstance(x, float | None) and format_of(x)]
             return [g.astype(x.dtype) for g, x in zip(found.values(), floats, strict=True)]
 
         return forward, backward

@@ -73,13 +73,13 @@ class OnnxRuntime(Backend):
         return kernel_named(_NO_KERNEL, error)
 
     def _run(self, build: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
-        tensors = [each for each in inputs if not isinstance(each, float)]
+        tensors = [each for each in inputs if not isinstance(each, float | None)]
         dtypes = map(_dtype, tensors)
         graph = Graph(next(SPELLINGS[each.name] for each in dtypes if each.name in SPELLINGS))
         values = [graph.input(each.element_type(), tuple(each.shape())) for each in tensors]
         unused = iter(values)
         built = build(
-            graph, *(x if isinstance(x, float) else next(unused) for x in inputs), **attrs
+            graph, *(x if isinstance(x, float | None) else next(unused) for x in inputs), **attrs
         )
         session = self._session(graph, built if isinstance(built, tuple) else (built,))
         feed = {value.name: tensor for value, tensor in zip(values, tensors, strict=True)}

@@ -8,6 +8,7 @@ import click
 
 from ampcheck import __version__
 from ampcheck._cli.auditing import report, run
+from ampcheck._cli.capture import capture
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.specs import list_, new, schema, validate
 from ampcheck._errors import InputError, printable
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, report, list_, validate, new, schema, doctor],
+    commands=[run, report, capture, list_, validate, new, schema, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ampcheck")

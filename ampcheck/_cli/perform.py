@@ -22,6 +22,7 @@ from ampcheck._reports.github import annotating
 from ampcheck._reports.html import to_html
 from ampcheck._reports.junit import to_junit
 from ampcheck._reports.markdown import to_markdown
+from ampcheck._reports.ranking import print_ranking
 from ampcheck._reports.summary import print_summary
 from ampcheck._reports.tables import print_tables
 from ampcheck._reports.text import make_console
@@ -127,6 +128,7 @@ def _print(job: Job, found: Review, outcome: Outcome, to_stderr: bool) -> None:
             (print_summary if job.summarise else print_tables)(console, results)
             print_findings(console, found, brief=job.summarise)
             print_diagnostics(console, results)
+            print_ranking(console, results)
             console.print(totals(results))
         if found.has_baseline:
             print_baseline(console, found)

@@ -1,14 +1,15 @@
 """Matrix products, attention and rotary embeddings."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from ampcheck._formats import Shape
-from ampcheck._ops.normalisation import softmax
-from ampcheck._ops.registry import Tensor, Variant, op
+from ampcheck._ops.normalisation import affine, softmax
+from ampcheck._ops.registry import MaskOrTensor, Tensor, Variant, op
 from ampcheck._ops.shapes import Operand, elementwise, ranked, require, shaped
 
 
@@ -40,18 +41,25 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
     return x @ y
 
 
-def _biased_product(bias: Operand, x: Operand, y: Operand, **_: Any) -> Shape:
-    ranked(x, 2)
-    ranked(y, 2)
+def _biased_product(rank: int, bias: Operand, x: Operand, y: Operand, **_: Any) -> Shape:
+    ranked(x, rank)
+    ranked(y, rank)
+    shaped(y, (*x.shape[:-2], *y.shape[-2:]))
     product = Operand("x @ y", _product(x, y))
     require(elementwise(product, bias) == product.shape, bias.name, "bias is larger than x @ y")
     return product.shape
 
 
-@op(_biased_product, defines_nan=False)
+@op(functools.partial(_biased_product, 2), defines_nan=False)
 def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
     """beta · bias + alpha · x @ y."""
     return beta * bias + alpha * (x @ y)
+
+
+@op(functools.partial(_biased_product, 3), defines_nan=False)
+def baddbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    """addmm for a batch of matrices."""
+    return addmm(bias, x, y, beta=beta, alpha=alpha)
 
 
 def _layer(x: Operand, weight: Operand, bias: Operand) -> Shape:
@@ -61,10 +69,10 @@ def _layer(x: Operand, weight: Operand, bias: Operand) -> Shape:
 
 
 @op(_layer)
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
     """x @ weight.T + bias."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return (rows @ weight.T + bias).reshape(*x.shape[:-1], len(weight))
+    return affine(rows @ weight.T, None, bias).reshape(*x.shape[:-1], len(weight))
 
 
 def _heads(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
@@ -76,7 +84,7 @@ def _heads(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
     return (*q.shape[:-1], v.shape[-1])
 
 
-def _scores(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
+def _scores(q: Operand, k: Operand, *_: Operand, **__: Any) -> Shape:
     return (*q.shape[:-1], k.shape[-2])
 
 
@@ -108,6 +116,39 @@ def attention(
 ) -> Tensor:
     """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
     return _weights(q, k, causal, scale) @ v
+
+
+def _masked_heads(q: Operand, k: Operand, v: Operand, mask: Operand, **_: Any) -> Shape:
+    shape, scores = _heads(q, k, v), Operand("the scores", _scores(q, k))
+    require(elementwise(scores, mask) == scores.shape, mask.name, "mask is larger than the scores")
+    return shape
+
+
+def _masked_weights(q: Tensor, k: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    scores = (q @ k.mT) * _factor(q, scale)
+    return softmax(scores + mask if mask.dtype.kind == "f" else np.where(mask, scores, -np.inf))
+
+
+def _masked_from_output(
+    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
+) -> Any:
+    weights = _masked_weights(q, k, mask, scale)
+    slopes = weights * (g @ v.mT - np.sum(g * out, axis=-1, keepdims=True))
+    scaled = slopes * _factor(q, scale)
+    return {"q": scaled @ k, "k": scaled.mT @ q, "v": weights.mT @ g, "mask": slopes}
+
+
+@op(
+    _masked_heads,
+    scratch=_scores,
+    defines_nan=False,
+    variants=(Variant(backward=_masked_from_output),),
+)
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: MaskOrTensor, *, scale: float | None = None
+) -> Tensor:
+    """Attention where a bool mask is true, or with a float mask added to the scores."""
+    return _masked_weights(q, k, mask, scale) @ v
 
 
 def _rotated(x: Operand, cos: Operand, sin: Operand) -> Shape:

@@ -25,26 +25,55 @@ def _pairs(x: Operand, target: Operand, reduction: Reduction, **_: Any) -> Shape
     return x.shape if reduction == "none" else ()
 
 
-def _classes(x: Operand, target: Operand, reduction: Reduction) -> Shape:
+def _classes(
+    x: Operand, target: Operand, reduction: Reduction, ignore_index: int | None = None
+) -> Shape:
     ranked(x, 2)
     require(x.shape[1], x.name, f"{x.name} must have at least one class")
     shaped(target, x.shape[:1])
-    require(not target.span or target.span[0] >= 0, target.name, "a class cannot be negative")
-    indexes(target, x.shape[1])
+    if classes := [each for each in target.span or () if each != ignore_index]:
+        require(min(classes) >= 0, target.name, "a class cannot be negative")
+        indexes(Operand(target.name, target.shape, (min(classes), max(classes))), x.shape[1])
     return target.shape if reduction == "none" else ()
 
 
-def _from_log_softmax(
-    g: Tensor, out: Tensor, x: Tensor, target: Index, *, reduction: str
+@op(_classes, defines_nan=False, optional=("ignore_index",))
+def nll_loss(
+    x: Tensor, target: Index, *, reduction: Reduction = "mean", ignore_index: int | None = None
 ) -> Tensor:
-    each = np.reshape(g / len(x) if reduction == "mean" else g, (-1, 1))
+    """-x at the target class; x is [batch, classes]. Rows of class `ignore_index` do not count."""
+    counted = target != ignore_index
+    losses = -x[np.arange(len(x)), np.where(counted, target, 0)]
+    if reduction == "none":
+        return np.where(counted, losses, 0.0)
+    return _reduced(losses[np.flatnonzero(counted)], reduction)
+
+
+def _from_log_softmax(
+    g: Tensor,
+    out: Tensor,
+    x: Tensor,
+    target: Index,
+    reduction: str,
+    ignore_index: int | None = None,
+) -> Tensor:
+    counted = target != ignore_index
+    each = np.reshape(g / int(counted.sum()) if reduction == "mean" else g, (-1, 1))
+    each = np.where(counted[:, None], each, 0.0)
     return np.exp(log_softmax(x)) * each - (np.arange(x.shape[1]) == target[:, None]) * each
 
 
-@op(_classes, defines_nan=False, variants=(Variant(backward=_from_log_softmax),))
-def cross_entropy(x: Tensor, target: Index, *, reduction: Reduction = "mean") -> Tensor:
+@op(
+    _classes,
+    defines_nan=False,
+    optional=("ignore_index",),
+    variants=(Variant(backward=_from_log_softmax),),
+)
+def cross_entropy(
+    x: Tensor, target: Index, *, reduction: Reduction = "mean", ignore_index: int | None = None
+) -> Tensor:
     """-log_softmax(x) at the target class; x is [batch, classes]."""
-    return _reduced(-log_softmax(x)[np.arange(len(x)), target], reduction)
+    return nll_loss(log_softmax(x), target, reduction=reduction, ignore_index=ignore_index)
 
 
 def _slopes_first(slopes: Callable[..., tuple[Tensor, Tensor]]) -> tuple[Variant]:

@@ -54,12 +54,19 @@ def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
     return (x - mean) * (1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps))
 
 
+def affine(x: Tensor, weight: Tensor, bias: Tensor, shape: Shape = (-1,)) -> Tensor:
+    """x · weight + bias, with each of them in `shape`. Either may be None."""
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
 def _affine_backward(
     g: Tensor, x: Tensor, weight: Tensor, axes: tuple[int, ...], eps: float
 ) -> tuple[Tensor, Tensor]:
     """The textbook backward, from saved statistics: x's gradient, and the terms of the weight's."""
     scale = 1 / np.sqrt(np.var(x, axis=axes, keepdims=True) + eps)
-    unit, weighted = (x - np.mean(x, axis=axes, keepdims=True)) * scale, g * weight
+    unit = (x - np.mean(x, axis=axes, keepdims=True)) * scale
+    weighted = g if weight is None else g * weight
     along, level = (np.mean(each, axis=axes, keepdims=True) for each in (weighted * unit, weighted))
     return scale * (weighted - level - unit * along), g * unit
 
@@ -68,19 +75,21 @@ def _layer_backward(
     g: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Any:
     grad, terms = _affine_backward(g, x, weight, (-1,), eps)
-    return grad, *(np.sum(each, axis=tuple(range(x.ndim - 1))) for each in (terms, g))
+    rows = tuple(range(x.ndim - 1))
+    return {"x": grad, "weight": np.sum(terms, axis=rows), "bias": np.sum(g, axis=rows)}
 
 
 def _channel_backward(
     g: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float, groups: int = 0
 ) -> Any:
     """With no groups, the statistics run over the batch."""
-    shape = (len(x), groups or len(weight), len(weight) // groups if groups else 1, -1)
+    channels = x.shape[1]
+    shape = (len(x), groups or channels, channels // groups if groups else 1, -1)
     axes = (2, 3) if groups else (0, 3)
-    grouped = weight.reshape(*shape[1:3], 1)
+    grouped = None if weight is None else weight.reshape(*shape[1:3], 1)
     grad, terms = _affine_backward(g.reshape(shape), x.reshape(shape), grouped, axes, eps)
-    per_sample = (each.reshape(len(x), len(weight), -1).sum(-1) for each in (terms, g))
-    return grad.reshape(x.shape), *(each.sum(0) for each in per_sample)
+    sums = [each.reshape(len(x), channels, -1).sum(-1).sum(0) for each in (terms, g)]
+    return {"x": grad.reshape(x.shape), "weight": sums[0], "bias": sums[1]}
 
 
 def _instance_backward(g: Tensor, out: Tensor, x: Tensor, **rest: Any) -> Any:
@@ -95,20 +104,21 @@ def _per_feature(x: Operand, *parameters: Operand, **_: Any) -> Shape:
 
 
 @_normalising(_per_feature, variants=(Variant(backward=_layer_backward),))
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+def layer_norm(
+    x: Tensor, weight: Tensor = None, bias: Tensor = None, *, eps: float = 1e-5
+) -> Tensor:
     """Standardise the last axis, then scale and shift."""
-    return _standardised(x, (-1,), eps) * weight + bias
+    return affine(_standardised(x, (-1,), eps), weight, bias)
 
 
 @_normalising(_per_feature)
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor = None, *, eps: float = 1e-6) -> Tensor:
     """Divide the last axis by its root mean square, then scale."""
-    return x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + eps) * weight
+    return affine(x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + eps), weight, None)
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    shape = (-1, *[1] * (x.ndim - 2))
-    return x * weight.reshape(shape) + bias.reshape(shape)
+    return affine(x, weight, bias, (-1, *[1] * (x.ndim - 2)))
 
 
 def _in_groups(x: Operand, *parameters: Operand, groups: int, eps: float) -> Shape:
@@ -120,7 +130,7 @@ def _in_groups(x: Operand, *parameters: Operand, groups: int, eps: float) -> Sha
 
 @_normalising(_in_groups, variants=(Variant(backward=_channel_backward),))
 def group_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, *, groups: int = 1, eps: float = 1e-5
+    x: Tensor, weight: Tensor = None, bias: Tensor = None, *, groups: int = 1, eps: float = 1e-5
 ) -> Tensor:
     """Standardise each sample's groups of channels; x is [batch, channels, ...]."""
     grouped = x.reshape(len(x), groups, x.size // max(len(x) * groups, 1))
@@ -128,9 +138,27 @@ def group_norm(
 
 
 @_normalising(per_channel, variants=(Variant(backward=_channel_backward),))
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+def batch_norm(
+    x: Tensor, weight: Tensor = None, bias: Tensor = None, *, eps: float = 1e-5
+) -> Tensor:
     """Standardise each channel over the batch, as in training."""
     return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias)
+
+
+@_normalising(per_channel, buffers=("mean", "var"))
+def batch_norm_eval(
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    weight: Tensor = None,
+    bias: Tensor = None,
+    *,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel by its running mean and variance, as in evaluation."""
+    # The factor 1 is that of `_standardised`.
+    mean, var = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in (1.0 * mean, var))
+    return _affine((x - mean) * (1 / np.sqrt(var + eps)), weight, bias)
 
 
 def _spatial(x: Operand, *parameters: Operand, eps: float) -> Shape:
@@ -139,7 +167,9 @@ def _spatial(x: Operand, *parameters: Operand, eps: float) -> Shape:
 
 
 @_normalising(_spatial, variants=(Variant(backward=_instance_backward),))
-def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+def instance_norm(
+    x: Tensor, weight: Tensor = None, bias: Tensor = None, *, eps: float = 1e-5
+) -> Tensor:
     """Standardise each channel of each sample."""
     return _affine(_standardised(x, tuple(range(2, x.ndim)), eps), weight, bias)
 

@@ -12,10 +12,12 @@ from ampcheck._ops.shapes import elementwise
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 # Annotations for a formula's parameters. Inputs go by position, attributes by keyword.
+# An input whose default is None may be left out of a case, and a kernel then gets None for it.
 Tensor = Any
 TensorOrScalar = Annotated[Any, "scalar"]
 Index = Annotated[Array, "int64"]
 Mask = Annotated[Array, "bool"]
+MaskOrTensor = Annotated[Any, "any"]
 Axes = int | tuple[int, ...] | None
 
 
@@ -49,6 +51,8 @@ class Op:
     outputs: tuple[str, ...] = ("out",)
     # Attributes that a kernel gets only when a case sets them, so that older kernels keep working.
     optional: tuple[str, ...] = ()
+    # Float inputs that are not trained, so that libraries compute no gradient for them.
+    buffers: tuple[str, ...] = ()
     # The kernel is told the result's `dtype` and `device`, as an op without inputs always is.
     told_dtype: bool = False
     # For ops that choose among elements: (*inputs, **attrs) -> per float input, a number for each

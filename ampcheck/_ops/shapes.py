@@ -80,16 +80,18 @@ def along_axis(x: Operand, axis: int, **_: Any) -> Shape:
     return x.shape
 
 
-def per_channel(x: Operand, *parameters: Operand, **_: Any) -> Shape:
+def per_channel(x: Operand, *parameters: Operand | None, **_: Any) -> Shape:
     require(len(x.shape) > 1, x.name, f"{x.name} must be [batch, channels, ...]")
     for parameter in parameters:
         shaped(parameter, x.shape[1:2])
     return x.shape
 
 
-def shaped(x: Operand, shape: Shape) -> None:
-    message = f"{x.name} must have the shape {list(shape)}, not {list(x.shape)}"
-    require(x.shape == shape, x.name, message)
+def shaped(x: Operand | None, shape: Shape) -> None:
+    """None is an input that the case leaves out."""
+    if x:
+        message = f"{x.name} must have the shape {list(shape)}, not {list(x.shape)}"
+        require(x.shape == shape, x.name, message)
 
 
 def ranked(x: Operand, rank: int) -> None:

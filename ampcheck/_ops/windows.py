@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ampcheck._formats import Array, Shape
+from ampcheck._ops.normalisation import affine
 from ampcheck._ops.ordering import row_mates
 from ampcheck._ops.registry import OPS, Op, Tensor
 from ampcheck._ops.shapes import Operand, ranked, require, shaped
@@ -78,7 +79,7 @@ def _convolved_patches(x: Operand, weight: Operand, bias: Operand, groups: int, 
 def conv(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor = None,
     *,
     stride: Sizes = 1,
     padding: Sizes = 0,
@@ -91,7 +92,7 @@ def conv(
     patches = patches.reshape(len(x), groups, weight.shape[1], math.prod(positions), window)
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], window)
     out = np.einsum("ngcpw,gfcw->ngfp", patches, filters).reshape(len(x), len(weight), *positions)
-    return out + bias.reshape(-1, *[1] * len(positions))
+    return affine(out, None, bias, (-1, *[1] * len(positions)))
 
 
 def _pooled(

@@ -28,6 +28,10 @@ class Fault:
         verdict = self.worst.verdict
         lines = [f"Changed: {self.change}."] if self.change else []
         lines.append(f"{verdict.reason}: {verdict.detail}")
+        if (origin := self.worst.captured) and origin.statistics:
+            lines.append(
+                f"Drawn from statistics, not the model's data: {', '.join(origin.statistics)}."
+            )
         return lines + ([described(verdict.worst)] if verdict.worst else [])
 
 

@@ -36,6 +36,8 @@ def print_cases(console: Console, specs: Sequence[Spec]) -> None:
 
 def _described(tensor: Tensor) -> str:
     layout = None if tensor.layout == "contiguous" else tensor.layout
+    if isinstance(layout, tuple):
+        layout = f"strides {list(layout)}"
     words = [str(list(tensor.shape)), tensor.dtype, tensor.values.source, layout]
     return " ".join(filter(None, words))
 

@@ -21,6 +21,7 @@ from ampcheck._results import Result, Status
 from ampcheck._tensors import is_gradient
 
 _EXHAUSTIVE_MARK = " [all]"
+STATISTICS_MARK = " [stats]"
 _BACKENDS_PER_TABLE = 3  # what fits 80 columns
 
 
@@ -49,6 +50,11 @@ def is_about_the_op(result: Result) -> bool:
     return result.verdict.status is not Status.SKIPPED and result.verdict.reason != "no_autodiff"
 
 
+def is_drawn(result: Result) -> bool:
+    """Whether a captured case has statistics in place of some of the model's data."""
+    return bool(result.captured and result.captured.statistics)
+
+
 def _print(console: Console, title: str, table: Table) -> None:
     console.print(plain(title, "bold"))
     console.print(table)
@@ -65,12 +71,12 @@ def _in_full(results: Sequence[Result]) -> Table:
         outputs, gradients = _split(rows)
         table.add_row(
             _name(case, rows),
-            scientific(_most(outputs, "max_abs")),
-            scientific(_most(outputs, "max_rel")),
-            fixed(_most(outputs, "max_ulp")),
-            scientific(_most(gradients, "max_abs")),
-            percent(_most(rows, "budget_used")),
-            _verdict(rows),
+            scientific(most(outputs, "max_abs")),
+            scientific(most(outputs, "max_rel")),
+            fixed(most(outputs, "max_ulp")),
+            scientific(most(gradients, "max_abs")),
+            percent(most(rows, "budget_used")),
+            verdict_of(rows),
         )
     return table
 
@@ -80,17 +86,18 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
     for case, rows in grouped(results, lambda r: r.case).items():
         cells = []
         for own in map(grouped(rows, lambda r: r.backend).__getitem__, backends):
-            ulps = [_most(part, "max_ulp") for part in _split(own)]
+            ulps = [most(part, "max_ulp") for part in _split(own)]
             figures = (
                 "" if ulps == [None, None] else "".join(f"{_brief(each):>4} " for each in ulps)
             )
-            cells.append(Text(figures) + _verdict(own) if own else Text("-"))
+            cells.append(Text(figures) + verdict_of(own) if own else Text("-"))
         table.add_row(_name(case, rows), *cells)
     return table
 
 
 def _name(case: str, rows: Sequence[Result]) -> Text:
-    return plain(case) + Text(_EXHAUSTIVE_MARK if rows[0].coverage == "exhaustive" else "", "bold")
+    mark = _EXHAUSTIVE_MARK if rows[0].coverage == "exhaustive" else ""
+    return plain(case) + Text(mark + STATISTICS_MARK * is_drawn(rows[0]), "bold")
 
 
 def _brief(ulps: float | None) -> str:
@@ -104,12 +111,12 @@ def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:
     return [row for row in rows if not is_gradient(row.tensor)], gradients
 
 
-def _most(rows: Sequence[Result], figure: str) -> float | None:
+def most(rows: Sequence[Result], figure: str) -> float | None:
     figures = [getattr(row.verdict, figure) for row in rows]
     return max((each for each in figures if each is not None), default=None)
 
 
-def _verdict(rows: Sequence[Result]) -> Text:
+def verdict_of(rows: Sequence[Result]) -> Text:
     """The worst verdict, marked `grad` if the outputs do not share it."""
     worst = max(rows, key=lambda r: (r.verdict.status.severity, is_qualified(r.verdict)))
     word = label(worst.verdict)

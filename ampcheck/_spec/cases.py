@@ -6,6 +6,7 @@ from typing import Any
 
 from ampcheck._formats import Shape
 from ampcheck._ops import Op
+from ampcheck._results import Origin
 from ampcheck._spec.schema import Tolerance, Tolerances, Values
 from ampcheck._tensors import is_gradient
 from ampcheck._usercode import CodeRef
@@ -16,7 +17,7 @@ class Tensor:
     shape: Shape
     values: Values  # its `file` is an absolute path
     dtype: str | None = None  # None: the dtype under test
-    layout: str = "contiguous"
+    layout: str | Shape = "contiguous"  # a name, or strides in elements
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,14 @@ class Case:
     line: int
     op: Op
     inputs: dict[str, Tensor]  # in the op's order
-    attrs: dict[str, Any]  # with defaults filled in, and the inputs that are Python scalars
+    attrs: dict[str, Any]  # with defaults filled in, and the inputs that are scalars or None
     cotangent: Values
     tolerances: tuple[Tolerances, ...]  # the most specific first
     dtypes: list[str] | None
     out_dtypes: dict[str, str]  # by tensor, where it is not the dtype under test
     length: int | None  # of the axis that the op works along, if it has one
+    gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
+    origin: Origin | None = None
 
     def tolerance(self, dtype: str, tensor: str) -> Tolerance:
         direction = "grad" if is_gradient(tensor) else "forward"

@@ -1,5 +1,6 @@
 """From one entry of a spec to its checked cases."""
 
+import dataclasses
 import inspect
 import math
 import typing
@@ -7,11 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ampcheck._errors import unknown
+from ampcheck._formats import FORMATS, Shape
 from ampcheck._ops import Op
 from ampcheck._ops.shapes import Misfit, Operand, axes_of
+from ampcheck._results import Origin
 from ampcheck._spec.attributes import variants
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.document import KeyPath
+from ampcheck._spec.quantiles import spread
 from ampcheck._spec.schema import CaseEntry, Tolerances
 from ampcheck._spec.sets import expanded, open_floats
 from ampcheck._spec.tensors import TensorChecks
@@ -25,14 +29,24 @@ def cases_of(
         if name not in op.inputs:
             message = unknown(f"{op.name} input", name, op.inputs)
             raise document.error((*at, "inputs", name), message)
-    roles = {name: _role(parameter) for name, parameter in op.inputs.items()}
+    roles = {
+        name: role_of(parameter)
+        for name, parameter in op.inputs.items()
+        if name in written.inputs or parameter.default is not None
+    }
+    found = written.captured
+    origin = found and Origin(found.calls, tuple(found.modules), tuple(found.statistics))
     if written.sets:
         # A set's whole numbers are floats, where a user's own `integers` would be indices.
         roles |= {name: "float" for name in open_floats(written, roles) if roles[name] == "any"}
     for entry, set_length in expanded(written, roles):
         tensors, scalars, operands = _inputs(entry, op, roles, checks, at)
         cotangent = checks.values(entry.cotangent, (*at, "cotangent"))
+        gradients = _gradients(entry, op, tensors, checks, (*at, "gradients"))
+        if cotangent.quantiles and not op.shape:
+            raise document.error((*at, "cotangent"), "a cotangent's quantiles need a bundled op")
         for name, attrs, written_at in variants(entry, op, document, at):
+            shape: Shape = ()
             if op.shape:
                 try:
                     shape = op.shape(*operands, **attrs)
@@ -48,10 +62,12 @@ def cases_of(
                 name=name,
                 group=str(written.name or entry.name),
                 line=document.line(at),
-                op=op,
+                op=dataclasses.replace(op, differentiable=False) if gradients == () else op,
                 inputs=tensors,
                 attrs=attrs | scalars,
-                cotangent=cotangent,
+                cotangent=spread(cotangent, math.prod(shape)),
+                gradients=gradients,
+                origin=origin,
                 tolerances=(entry.tolerance, tolerance),
                 dtypes=entry.dtypes,
                 length=_length(op, operands, attrs, set_length),
@@ -62,15 +78,26 @@ def cases_of(
             )
 
 
-def _length(
-    op: Op, operands: list[Operand], attrs: dict[str, Any], of_set: int | None
-) -> int | None:
+def _gradients(
+    entry: CaseEntry, op: Op, tensors: dict[str, Tensor], checks: TensorChecks, at: KeyPath
+) -> tuple[str, ...] | None:
+    floats = [name for name, x in tensors.items() if x.dtype in (None, *FORMATS)]
+    trained = [name for name in floats if op.differentiable and name not in op.buffers]
+    if entry.gradients is None:
+        return tuple(trained) if op.buffers else None
+    for name in entry.gradients:
+        if name not in trained:
+            raise checks.document.error(at, unknown("gradient", name, trained))
+    return tuple(name for name in trained if name in entry.gradients)
+
+
+def _length(op: Op, operands: list[Any], attrs: dict[str, Any], of_set: int | None) -> int | None:
     if op.pointwise or of_set or not (op.shape and "axis" in attrs):
         return None if op.pointwise else of_set
     return math.prod(operands[0].shape[axis] for axis in axes_of(operands[0], attrs["axis"]))
 
 
-def _role(parameter: inspect.Parameter) -> str:
+def role_of(parameter: inspect.Parameter) -> str:
     """`float`, `scalar` (a float or a Python scalar), an index or mask dtype, or `any`."""
     if parameter.annotation is parameter.empty:
         return "any"
@@ -80,19 +107,21 @@ def _role(parameter: inspect.Parameter) -> str:
 
 def _inputs(
     entry: CaseEntry, op: Op, roles: dict[str, str], checks: TensorChecks, at: KeyPath
-) -> tuple[dict[str, Tensor], dict[str, float], list[Operand]]:
-    tensors, scalars, operands = {}, {}, []
+) -> tuple[dict[str, Tensor], dict[str, float | None], list[Operand | None]]:
+    tensors = {}
+    scalars: dict[str, float | None] = {name: None for name in op.inputs if name not in roles}
+    operands: dict[str, Operand | None] = dict.fromkeys(op.inputs)
     for name, role in roles.items():
         where = (*at, "inputs", name)
         if name not in entry.inputs:
             raise checks.document.error(where, f"{op.name} needs the input {name!r}")
         if (scalar := entry.inputs[name].scalar) is None:
             tensors[name], operand = checks.input(name, entry.inputs[name], role, where)
-        elif role in ("scalar", "any"):
+        elif role == "scalar" or (role == "any" and not op.shape):
             scalars[name], operand = scalar, Operand(name, ())
         else:
             raise checks.document.error(where, f"{name} of {op.name} must be a tensor")
-        operands.append(operand)
+        operands[name] = operand
     if scalars and not any(roles[name] in ("float", "scalar", "any") for name in tensors):
         raise checks.document.error((*at, "inputs"), "at least one float input must be a tensor")
-    return tensors, scalars, operands
+    return tensors, scalars, list(operands.values())

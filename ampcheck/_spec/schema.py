@@ -1,5 +1,6 @@
 """The spec format. The JSON Schema for editors is made from these models."""
 
+import itertools
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -30,7 +31,7 @@ from ampcheck._spec.scalars import (
 )
 
 FORMAT = 1
-SOURCES = ("uniform", "normal", "constant", "values", "integers", "exhaustive", "file")
+SOURCES = ("uniform", "normal", "constant", "values", "integers", "exhaustive", "file", "quantiles")
 
 
 class KeyProblem(ValueError):
@@ -172,6 +173,9 @@ class Values(Model):
     quiet_nans: bool = Field(default=False, description="With exhaustive: no signalling NaNs.")
     shuffle: bool = Field(default=False, description="Put the values in a random order.")
     file: str | None = Field(default=None, description="A .npy file, relative to the spec.")
+    quantiles: list[Real] | None = Field(
+        default=None, min_length=1, description="Ascending; each stands for an equal share."
+    )
     special: Annotated[list[Real], _many(Real)] = Field(
         default=[], description="Planted among the others."
     )
@@ -196,6 +200,8 @@ class Values(Model):
             raise KeyProblem("uniform", "uniform is [low, high], both finite, with low <= high")
         if self.normal and not (math.isfinite(sum(self.normal)) and self.normal[1] >= 0):
             raise KeyProblem("normal", "normal is [mean, std], both finite, with std >= 0")
+        if self.quantiles and not all(a <= b for a, b in itertools.pairwise(self.quantiles)):
+            raise KeyProblem("quantiles", "quantiles must ascend, and hold no nan")
         if self.special_at and len(self.special_at) != len(self.special):
             raise KeyProblem("special_at", "special_at needs one position for each special value")
         return self
@@ -207,6 +213,9 @@ class Input(Values):
     shape: Annotated[list[Size] | None, _many(Size)] = Field(default=None, max_length=limits.RANK)
     dtype: InputDtype | None = Field(default=None, description="If not the dtype under test.")
     layout: Literal["contiguous", "transposed", "strided", "channels_last", "offset"] = "contiguous"
+    strides: Annotated[list[Whole] | None, _many(Whole)] = Field(
+        default=None, description="In elements, for a layout that has no name."
+    )
 
     scalar: Real | None = Field(default=None, description="A Python float in place of a tensor.")
 
@@ -219,9 +228,23 @@ class Input(Values):
     def _respelled(cls, data: dict[str, Any]) -> dict[str, Any]:
         if "scalar" in data and len(data) > 1:
             raise KeyProblem("scalar", "a scalar takes no other key")
+        if "strides" in data and "layout" in data:
+            raise KeyProblem("strides", "give layout or strides, not both")
         if "shape" not in data and data.get("values") is not None:
             return {**data, "shape": _nesting(data["values"])}
         return data
+
+
+class Captured(Model):
+    """Where `ampcheck capture` found the case."""
+
+    calls: Whole = Field(default=1, ge=1, description="How many calls the case stands for.")
+    modules: Annotated[list[Name], _many(Name)] = Field(
+        default=[], description="What made them. The values are from the first."
+    )
+    statistics: Annotated[list[str], _many(str)] = Field(
+        default=[], description="The tensors that are drawn from statistics: not the model's data."
+    )
 
 
 class CaseEntry(Model):
@@ -237,6 +260,10 @@ class CaseEntry(Model):
     cotangent: Values = Field(
         default=Values(), description="The gradient that flows into the output."
     )
+    gradients: Annotated[list[str] | None, _many(str)] = Field(
+        default=None, description="The inputs whose gradients are audited. Default: all."
+    )
+    captured: Captured | None = None
     tolerance: Tolerances = Tolerances()
     dtypes: Annotated[list[Dtype] | None, _many(Dtype)] = Field(
         default=None, min_length=1, description="Run this case in these dtypes only."

@@ -12,7 +12,9 @@ from ampcheck._ops.shapes import Operand
 from ampcheck._spec.cases import Tensor
 from ampcheck._spec.document import Document, KeyPath
 from ampcheck._spec.generate import planted_at, read_tensor
+from ampcheck._spec.quantiles import spread
 from ampcheck._spec.schema import Input, Values
+from ampcheck._spec.strides import extent, overlaps
 
 PATTERNS = 2**16
 
@@ -43,7 +45,9 @@ class TensorChecks:
         span = None
         if dtype and dtype not in FORMATS and math.prod(shape):
             span = self._span(name, values, dtype, (*at, values.source))
-        return Tensor(shape, values, dtype, entry.layout), Operand(name, shape, span)
+        layout = entry.layout if entry.strides is None else self._strides(entry.strides, shape, at)
+        tensor = Tensor(shape, spread(values, math.prod(shape)), dtype, layout)
+        return tensor, Operand(name, shape, span)
 
     def values(self, entry: Values, at: KeyPath) -> Values:
         """The entry with its file found and readable."""
@@ -83,13 +87,21 @@ class TensorChecks:
             raise self.document.error(at, "shape is missing. A 0-d tensor has shape: []")
         return (PATTERNS,) if stored is None else stored
 
+    def _strides(self, strides: list[int], shape: Shape, at: KeyPath) -> Shape:
+        at = (*at, "strides")
+        if len(strides) != len(shape) or min(strides, default=0) < 0 or overlaps(shape, strides):
+            message = f"strides must give each element of the shape {list(shape)} its own place"
+            raise self.document.error(at, message)
+        self.size((extent(shape, strides),), "the memory under these strides", at)
+        return tuple(strides)
+
     def _numbers(self, sizes: Sequence[int | str], at: KeyPath) -> Shape:
         if words := [each for each in sizes if isinstance(each, str)]:
             raise self.document.error(at, f"{words[0]} has a size only in a case with `sets`")
         return tuple(map(int, sizes))
 
     def _span(self, name: str, values: Values, dtype: str, at: KeyPath) -> tuple[int, int]:
-        if values.source in ("uniform", "normal", "exhaustive"):
+        if values.source in ("uniform", "normal", "exhaustive", "quantiles"):
             message = f"{name} is {dtype}: give it integers, values, constant or file"
             raise self.document.error(at, message)
         given: Any = read_tensor(values.file) if values.file else values.values or values.constant

@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import same_place
 from ampcheck._errors import described, line_in
-from ampcheck._formats import Array, format_of
+from ampcheck._formats import Array, Shape, format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._results import Status, Verdict
@@ -45,7 +45,7 @@ class _Uploads:
         self.caveats: dict[str, str] = {}
         self._sent: dict[str, tuple[Any, Array]] = {}
 
-    def put(self, name: str, array: Array, layout: str = "contiguous") -> Any:
+    def put(self, name: str, array: Array, layout: str | Shape = "contiguous") -> Any:
         if storage := lay_out(array, layout):
             flat = self.put(name, storage.flat)
             view = self.backend.strided(flat, array.shape, storage.strides, storage.offset)
@@ -119,16 +119,17 @@ def _named_gradients(found: Any, call: Call) -> dict[str, Any]:
 def _by_autodiff(
     backend: Backend, call: Call, outputs: Kernel, inputs: Sequence[Any], cotangent: Any
 ) -> dict[str, Any]:
-    floats = {at: x for at, x in enumerate(call.inputs.values()) if format_of(x)}
+    names = call.gradients or [name for name, x in call.inputs.items() if format_of(x)]
+    wrt = [list(call.inputs).index(name) for name in names]
     found = backend.gradients(
-        lambda *tensors: named_outputs(outputs(*tensors))["out"], inputs, list(floats), cotangent
+        lambda *tensors: named_outputs(outputs(*tensors))["out"], inputs, wrt, cotangent
     )
     # A library's op may lack the gradient of one input. A user's kernel that does not reach one
     # trains it with zeros, and is judged on those.
     if call.kernel:
-        pairs = zip(found, floats.values(), strict=True)
+        pairs = zip(found, (call.inputs[name] for name in names), strict=True)
         found = [backend.upload(np.zeros_like(x)) if g is None else g for g, x in pairs]
-    return {name: g for name, g in _named_gradients(found, call).items() if g is not None}
+    return {gradient_name(name): g for name, g in zip(names, found, strict=True) if g is not None}
 
 
 def _fault(call: Call, places: set[str], changed: list[str]) -> Verdict | None:

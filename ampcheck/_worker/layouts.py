@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck._formats import Array, Shape, format_of
+from ampcheck._spec.strides import extent
 
 
 @dataclass(frozen=True)
@@ -14,19 +15,25 @@ class Storage:
     offset: int
 
 
-def lay_out(array: Array, layout: str) -> Storage | None:
-    """None where the layout is the contiguous one."""
+def strides_of(shape: Shape, layout: str) -> Shape:
+    axes = list(range(len(shape)))
+    fastest_first = {"transposed": axes, "channels_last": [1, *axes[:1:-1], 0]}
+    strides, size = [0] * len(shape), 2 if layout == "strided" else 1
+    for axis in fastest_first.get(layout, axes[::-1]):
+        strides[axis], size = size, size * shape[axis]
+    return tuple(strides)
+
+
+def lay_out(array: Array, layout: str | Shape) -> Storage | None:
+    """`layout` is a name, or strides. None where it is the contiguous one."""
     if layout == "contiguous" or not array.size:
         return None
-    axes = list(range(array.ndim))
-    fastest_first = {"transposed": axes, "channels_last": [1, *axes[:1:-1], 0]}
-    strides, size = [0] * array.ndim, 2 if layout == "strided" else 1
-    for axis in fastest_first.get(layout, axes[::-1]):
-        strides[axis], size = size, size * array.shape[axis]
+    strides = strides_of(array.shape, layout) if isinstance(layout, str) else layout
+    size = extent(array.shape, strides) + (layout == "strided")
     offset = int(layout == "offset")
     # NaN in the gaps gives away a kernel that ignores the layout.
     flat = np.full(size + offset, np.nan if format_of(array) else 0).astype(array.dtype)
     indices: tuple[Array, ...] = np.indices(array.shape, sparse=True)
     steps = zip(indices, strides, strict=True)
     flat[sum((index * stride for index, stride in steps), start=offset)] = array
-    return Storage(flat, tuple(strides), offset)
+    return Storage(flat, strides, offset)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._formats import FORMATS, Array, Format
+from ampcheck._formats import FORMATS, Array, Format, Shape
 from ampcheck._results import Verdict
 from ampcheck._usercode import Code, CodeRef
 
@@ -36,17 +36,18 @@ class Call:
     place: str
     op: str
     inputs: dict[str, Array]
-    layouts: dict[str, str]
+    layouts: dict[str, str | Shape]
     attrs: dict[str, Any]
     dtype: str
     out_dtypes: dict[str, str]
     input_names: tuple[str, ...]  # in order: the tensors and the Python scalars
-    scalars: dict[str, float]
+    scalars: dict[str, float | None]  # None for an input that the case leaves out
     told_dtype: bool = False
     reference: CodeRef | None = None
     kernel: Code | None = None
     kernel_grad: Code | None = None
     cotangent: Array | None = None
+    gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
 
     def format_of(self, output: str) -> Format:
         return FORMATS[self.out_dtypes.get(output, self.dtype)]

@@ -66,7 +66,9 @@ def test_against_pytorch_in_float64(op):
         ref, attrs = reference_for(check), dict(check.case.attrs)
         tensors = {name: torch.tensor(x) for name, x in ref.wide_inputs.items()}
         leaves = {
-            f"grad:{n}": x.requires_grad_() for n, x in tensors.items() if x.is_floating_point()
+            f"grad:{n}": x.requires_grad_()
+            for n, x in tensors.items()
+            if x.is_floating_point() and n not in OPS[op].buffers
         }
         inputs = [tensors[name] if name in tensors else attrs.pop(name) for name in OPS[op].inputs]
         if OPS[op].told_dtype or not inputs:
@@ -80,8 +82,9 @@ def test_against_pytorch_in_float64(op):
                 theirs["out"], [*leaves.values()], torch.tensor(widen(ref.cotangent))
             )
             theirs |= dict(zip(leaves, found, strict=True))
-        theirs = dict(zip(ref.tight, theirs.values(), strict=True))
-        for name, estimate in ref.tight.items():
+        tight = {n: x for n, x in ref.tight.items() if n[5:] not in OPS[op].buffers}
+        theirs = dict(zip(tight, theirs.values(), strict=True))
+        for name, estimate in tight.items():
             value, judged = widen(theirs[name].detach().numpy()), ref.defined(name)
             assert value.shape == estimate.value.shape
             ours = widen(estimate.value)

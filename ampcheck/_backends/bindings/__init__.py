@@ -51,6 +51,20 @@ def over_one_axis(function: Callable[..., Any]) -> Callable[..., Any]:
     return bound
 
 
+def plus(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + bias
+
+
+def classifying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves the library its own default for `ignore_index`, which is no class."""
+
+    def bound(x: Any, target: Any, reduction: str, ignore_index: int | None = None) -> Any:
+        ignoring = {} if ignore_index is None else {"ignore_index": ignore_index}
+        return function(x, target, reduction=reduction, **ignoring)
+
+    return bound
+
+
 def rope(concat: Callable[..., Any]) -> Callable[..., Any]:
     """No framework has this as one op, so it is the expression that models use."""
 

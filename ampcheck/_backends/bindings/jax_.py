@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax, nn
 from jax.scipy import special
 
-from ampcheck._backends.bindings import numpy_like, require, rope
+from ampcheck._backends.bindings import numpy_like, plus, require, rope
 from ampcheck._ops.windows import per_axis
 
 _NN = "relu leaky_relu elu selu silu mish sigmoid log_sigmoid softmax log_softmax logsumexp"
@@ -26,7 +26,7 @@ def _conv(
         rhs_dilation=per_axis(dilation, rank),
         feature_group_count=groups,
     )
-    return out + bias.reshape(-1, *[1] * rank)
+    return out if bias is None else out + bias.reshape(-1, *[1] * rank)
 
 
 def _pool(combine: Any, start: float, x: Any, kernel_size: Any, stride: Any, padding: Any) -> Any:
@@ -45,10 +45,21 @@ def _max_pool(x: Any, **attrs: Any) -> Any:
     return _pool(lax.max, -math.inf, x, **attrs)
 
 
-def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
+def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    unit = nn.standardize(x, epsilon=eps)
+    return plus(unit if weight is None else unit * weight, bias)
+
+
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, **mask: Any) -> Any:
     require(v.shape == k.shape, "JAX needs keys and values of one width")
     heads = (each.reshape(-1, each.shape[-2], 1, each.shape[-1]) for each in (q, k, v))
-    return nn.dot_product_attention(*heads, scale=scale, is_causal=causal).reshape(q.shape)
+    return nn.dot_product_attention(*heads, scale=scale, is_causal=causal, **mask).reshape(q.shape)
+
+
+def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: float | None) -> Any:
+    scores = (*q.shape[:-1], k.shape[-2])
+    mask = jnp.broadcast_to(mask, scores).reshape(-1, 1, *scores[-2:])
+    return _attention(q, k, v, False, scale, **{"mask" if mask.dtype == bool else "bias": mask})
 
 
 def _softplus(x: Any, beta: float) -> Any:
@@ -73,7 +84,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "hardswish": nn.hard_swish,
     "swiglu": lambda x, y: nn.silu(x) * y,
     "logcumsumexp": lambda x, axis: lax.cumlogsumexp(x, axis % x.ndim),
-    "layer_norm": lambda x, weight, bias, eps: nn.standardize(x, epsilon=eps) * weight + bias,
+    "layer_norm": _layer_norm,
     "conv1d": _conv,
     "conv2d": _conv,
     "avg_pool2d": _avg_pool,
@@ -81,6 +92,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "max_pool2d": _max_pool,
     "max_pool3d": _max_pool,
     "attention": _attention,
+    "masked_attention": _masked_attention,
     "rope": rope(jnp.concatenate),
     "topk": lambda x, k, axis: lax.top_k(x, k, axis=axis),
 }

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ampcheck._backends.bindings import require
 from ampcheck._backends.onnx_graph import Graph, Value
 from ampcheck._ops.windows import per_axis
@@ -65,11 +67,31 @@ def _windows(rank: int, stride: Any, padding: Any) -> dict[str, Any]:
     return {"strides": per_axis(stride, rank), "pads": per_axis(padding, rank) * 2}
 
 
-def _conv(g: Graph, x: Value, *rest: Value, dilation: Any, groups: int, **attrs: Any) -> Value:
+def _conv(
+    g: Graph, x: Value, *rest: Value | None, dilation: Any, groups: int, **attrs: Any
+) -> Value:
     rank = len(x.shape) - 2
     return g.Conv(
-        x, *rest, dilations=per_axis(dilation, rank), group=groups, **_windows(rank, **attrs)
+        x,
+        *filter(None, rest),
+        dilations=per_axis(dilation, rank),
+        group=groups,
+        **_windows(rank, **attrs),
     )
+
+
+def _linear(g: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
+    product = g.MatMul(x, g.Transpose(weight))
+    return g.Add(product, bias) if bias else product
+
+
+def _normed(
+    kind: str, axis: int, g: Graph, x: Value, *affine: Value | None, eps: float, **attrs: Any
+) -> Value:
+    """ONNX has no norm without a weight, so exporters write ones and zeros."""
+    pairs = zip(affine, (1, 0, 0, 0), strict=False)
+    filled = (p or g.constant(g.format.round(np.full(x.shape[axis], v))) for p, v in pairs)
+    return g.node(kind, x, *filled, epsilon=eps, **attrs)
 
 
 def _pool(kind: str, g: Graph, x: Value, kernel_size: Any, stride: Any, padding: Any) -> Value:
@@ -93,6 +115,13 @@ def _attention(g: Graph, q: Value, k: Value, v: Value, causal: bool, scale: floa
     out = g.Attention(
         *(_as_heads(g, each) for each in (q, k, v)), is_causal=int(causal), scale=scale
     )
+    return g.Reshape(out, g.integers([*q.shape[:-1], v.shape[-1]]))
+
+
+def _masked_attention(g: Graph, q: Value, k: Value, v: Value, mask: Value, scale: Any) -> Value:
+    scores = (*q.shape[:-1], k.shape[-2])
+    whole = Value(g.Expand(mask, g.integers(scores)).name, scores)
+    out = g.Attention(*(_as_heads(g, each) for each in (q, k, v, whole)), scale=scale)
     return g.Reshape(out, g.integers([*q.shape[:-1], v.shape[-1]]))
 
 
@@ -149,6 +178,7 @@ _NODES = {name: name.capitalize() for name in _CAPITALISED.split()} | {
     "embedding": "Gather",
     "take_along_axis": "GatherElements",
     "cross_entropy": "SoftmaxCrossEntropyLoss",
+    "nll_loss": "NegativeLogLikelihoodLoss",
 }
 _REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
 
@@ -173,20 +203,24 @@ GRAPHS: dict[str, Callable[..., Any]] = {
     "argmin": lambda g, x, **attrs: _arg(g, "ArgMin", x, **attrs),
     "vector_norm": _norm,
     "cumsum": lambda g, x, axis: g.CumSum(x, g.scalar(axis, "int64")),
-    "layer_norm": lambda g, *inputs, eps: g.LayerNormalization(*inputs, epsilon=eps),
-    "rms_norm": lambda g, *inputs, eps: g.RMSNormalization(*inputs, epsilon=eps),
-    "group_norm": lambda g, *inputs, groups, eps: g.GroupNormalization(
-        *inputs, num_groups=groups, epsilon=eps
+    "layer_norm": functools.partial(_normed, "LayerNormalization", -1),
+    "rms_norm": functools.partial(_normed, "RMSNormalization", -1),
+    "group_norm": lambda g, *inputs, groups, eps: _normed(
+        "GroupNormalization", 1, g, *inputs, eps=eps, num_groups=groups
     ),
-    "instance_norm": lambda g, *inputs, eps: g.InstanceNormalization(*inputs, epsilon=eps),
+    "instance_norm": functools.partial(_normed, "InstanceNormalization", 1),
+    "batch_norm_eval": lambda g, x, mean, var, weight, bias, eps: _normed(
+        "BatchNormalization", 1, g, x, weight, bias, mean, var, eps=eps
+    ),
     "addmm": lambda g, bias, x, y, **attrs: g.Gemm(x, y, bias, **attrs),
-    "linear": lambda g, x, weight, bias: g.Add(g.MatMul(x, g.Transpose(weight)), bias),
+    "linear": _linear,
     "conv1d": _conv,
     "conv2d": _conv,
     **{f"avg_pool{rank}d": functools.partial(_pool, "AveragePool") for rank in (2, 3)},
     **{f"max_pool{rank}d": functools.partial(_pool, "MaxPool") for rank in (2, 3)},
     **{f"adaptive_avg_pool{rank}d": _global_pool for rank in (2, 3)},
     "attention": _attention,
+    "masked_attention": _masked_attention,
     "rope": _rope,
     "index_add": _index_add,
     "scatter_add": lambda g, *inputs, axis: g.ScatterElements(*inputs, axis=axis, reduction="add"),

@@ -7,19 +7,19 @@ from typing import Any
 import paddle
 from paddle.nn import functional
 
-from ampcheck._backends.bindings import OPERATORS, of_tensors, require, rope
+from ampcheck._backends.bindings import OPERATORS, classifying, of_tensors, require, rope
 from ampcheck.backend import Unsupported
 
 _SAME_NAME = """
     abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp expm1 log log2 log10
     log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma
-    logit clip isnan isinf isfinite isclose where lerp trace dot matmul addmm cumsum
+    logit clip isnan isinf isfinite isclose where lerp trace dot matmul addmm baddbmm cumsum
     logcumsumexp index_select
 """
 _FUNCTIONAL = """
     relu leaky_relu prelu elu selu silu mish sigmoid log_sigmoid softplus hardtanh hardswish softmax
     log_softmax conv1d conv2d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
-    cosine_similarity cross_entropy mse_loss kl_div
+    cosine_similarity mse_loss kl_div
 """
 _REDUCTIONS = "sum mean var prod argmax argmin median nansum nanmean logsumexp"
 
@@ -40,14 +40,19 @@ def _std(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
-    running = (paddle.zeros(weight.shape, "float32") for _ in range(2))
+    running = (paddle.zeros(x.shape[1:2], "float32") for _ in range(2))
     return functional.batch_norm(x, *running, weight, bias, training=True, epsilon=eps)
 
 
-def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, mask: Any = None) -> Any:
     heads = (each.reshape([-1, each.shape[-2], 1, each.shape[-1]]) for each in (q, k, v))
-    out = functional.scaled_dot_product_attention(*heads, is_causal=causal, scale=scale)
+    out = functional.scaled_dot_product_attention(*heads, mask, is_causal=causal, scale=scale)
     return out.reshape([*q.shape[:-1], v.shape[-1]])
+
+
+def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: float | None) -> Any:
+    scores = [*q.shape[:-1], k.shape[-2]]
+    return _attention(q, k, v, False, scale, mask.expand(scores).reshape([-1, 1, *scores[-2:]]))
 
 
 def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
@@ -82,13 +87,14 @@ OPS: dict[str, Callable[..., Any]] = {
     ),
     "cumprod": lambda x, axis: paddle.cumprod(x, axis),
     "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
-        x, weight.shape, weight, bias, eps
+        x, x.shape[-1:], weight, bias, eps
     ),
-    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
+    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], weight, eps),
     "group_norm": lambda x, weight, bias, groups, eps: functional.group_norm(
         x, groups, eps, weight, bias
     ),
     "batch_norm": _batch_norm,
+    "batch_norm_eval": lambda *inputs, eps: functional.batch_norm(*inputs, epsilon=eps),
     "instance_norm": lambda x, weight, bias, eps: functional.instance_norm(
         x, weight=weight, bias=bias, eps=eps
     ),
@@ -97,6 +103,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "avg_pool2d": lambda x, **attrs: functional.avg_pool2d(x, exclusive=False, **attrs),
     "avg_pool3d": lambda x, **attrs: functional.avg_pool3d(x, exclusive=False, **attrs),
     "attention": _attention,
+    "masked_attention": _masked_attention,
     "rope": rope(paddle.concat),
     "embedding": lambda weight, index: functional.embedding(index, weight),
     "take_along_axis": lambda x, index, axis: paddle.take_along_axis(x, index, axis),
@@ -110,6 +117,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "flip": lambda x, axis: paddle.flip(x, list(range(x.ndim)) if axis is None else axis),
     "sort": lambda x, axis: (paddle.sort(x, axis), paddle.argsort(x, axis)),
     "topk": paddle.topk,
+    "cross_entropy": classifying(functional.cross_entropy),
+    "nll_loss": classifying(functional.nll_loss),
     "bce_with_logits": functional.binary_cross_entropy_with_logits,
     "huber_loss": functional.smooth_l1_loss,
     "linspace": lambda start, stop, num, dtype, device: paddle.linspace(start, stop, num, dtype),

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ampcheck._backends.bindings import OPERATORS, of_tensors, over_one_axis, require, rope
+from ampcheck._backends.bindings import (
+    OPERATORS,
+    classifying,
+    of_tensors,
+    over_one_axis,
+    require,
+    rope,
+)
 
 _SAME_NAME = """
     abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp exp2 expm1 log log2
     log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma
     digamma logit nan_to_num clip sigmoid isnan isinf isfinite remainder pow floor_divide isclose
-    where lerp trace dot matmul addmm
+    where lerp trace dot matmul addmm baddbmm
 """
 _FUNCTIONAL = """
     relu leaky_relu prelu elu selu gelu silu mish softplus hardswish linear conv1d conv2d avg_pool2d
@@ -58,6 +65,10 @@ def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     return functional.instance_norm(x, weight=weight, bias=bias, eps=eps)
 
 
+def _class_loss(function: Callable[..., Any]) -> Callable[..., Any]:
+    return classifying(lambda x, target, **rest: function(x, target.long(), **rest))
+
+
 def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
     if mode == "constant":
         return functional.pad(x, (before, after), value=value)
@@ -94,19 +105,21 @@ OPS: dict[str, Callable[..., Any]] = {
     "logsumexp": _over_named_axes(torch.logsumexp),
     "vector_norm": _reduction(torch.linalg.vector_norm),
     "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
-        x, weight.shape, weight, bias, eps
+        x, x.shape[-1:], weight, bias, eps
     ),
-    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
+    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], weight, eps),
     "group_norm": lambda x, weight, bias, groups, eps: torch.group_norm(
         x, groups, weight, bias, eps
     ),
     "batch_norm": _batch_norm,
+    "batch_norm_eval": functional.batch_norm,
     "instance_norm": _instance_norm,
     "normalize": _along(functional.normalize),
     "cosine_similarity": _along(functional.cosine_similarity),
     "attention": lambda q, k, v, causal, scale: functional.scaled_dot_product_attention(
         q, k, v, is_causal=causal, scale=scale
     ),
+    "masked_attention": functional.scaled_dot_product_attention,
     "rope": rope(torch.cat),
     "index_select": _indexed(torch.index_select),
     "take_along_axis": _indexed(torch.gather),
@@ -117,7 +130,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "tile": lambda x, repetitions: torch.tile(x, repetitions),
     "pad": _pad,
     "flip": lambda x, axis: x.flip(tuple(range(x.ndim)) if axis is None else axis),
-    "cross_entropy": lambda x, target, **rest: functional.cross_entropy(x, target.long(), **rest),
+    "cross_entropy": _class_loss(functional.cross_entropy),
+    "nll_loss": _class_loss(functional.nll_loss),
     "bce_with_logits": functional.binary_cross_entropy_with_logits,
     "kl_div": functional.kl_div,
     "linspace": lambda start, stop, num, **rest: torch.linspace(start, stop, num, **rest),

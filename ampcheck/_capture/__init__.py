@@ -1,0 +1,1 @@
+"""Runs a PyTorch script, and writes the ops that it calls as specs."""

@@ -1,0 +1,60 @@
+"""Which calls count as floating-point compute. A function that is not known here does."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_COPIES = """
+    to type type_as float half bfloat16 double int long bool byte short char cpu cuda pin_memory
+    clone contiguous copy reshape reshape_as flatten ravel setitem detach requires_grad
+    share_memory set resize resize_as squeeze unsqueeze t transpose as_strided deepcopy
+    _foreach_copy as_tensor asarray tensor new new_tensor
+"""
+_FILLS = """
+    fill zero _foreach_zero normal uniform bernoulli random exponential empty_like zeros_like
+    ones_like full_like rand_like randn_like randint_like new_empty new_zeros new_ones new_full
+    new_empty_strided
+"""
+_BOOKKEEPING = "get backward grad"
+_NO_COMPUTE = frozenset((_COPIES + _FILLS + _BOOKKEEPING).split())
+_AUGMENTED = "add sub mul div truediv floordiv mod pow"
+_IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _AUGMENTED.split())
+
+
+def name_of(function: Any) -> tuple[str, bool]:
+    """One name for `mul`, `mul_`, `__mul__` and `__imul__`, and whether it works in place."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        name = ".".join(str(function).split(".")[:2]).removeprefix("aten.")
+    if name in _IN_PLACE_OPERATORS:
+        return name[3:-2], True
+    if name.startswith("__") and name.endswith("__"):
+        return name[2:-2], False
+    return name.removesuffix("_"), name.endswith("_")
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def may_compute(name: str, inputs: list[Any]) -> bool:
+    """What can be said before the call."""
+    floats = (x for x in inputs if x.is_floating_point() or x.is_complex())
+    return name not in _NO_COMPUTE and any(x.numel() and not x.is_meta for x in floats)
+
+
+def computed(name: str, in_place: bool, inputs: list[Any], returned: Any) -> bool:
+    """False for a query, a view, and an op that hands its input back, as dropout in eval does."""
+    if name in ("cat", "concat", "concatenate") and sum(x.numel() > 0 for x in inputs) < 2:
+        return False  # a copy, as onto an empty cache
+    # A user's operator may well write to an argument and return nothing.
+    if in_place or (returned is None and "." in name):
+        return True
+    return any(
+        not any(torch._C._is_alias_of(out, x) for x in inputs) for out in tensors_in(returned)
+    )

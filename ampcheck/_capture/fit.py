@@ -1,0 +1,95 @@
+"""Holds a call to the rules of a spec, so that no written case is refused when it is loaded."""
+
+import math
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from ampcheck._capture.record import NotCovered
+from ampcheck._capture.translate import Draft
+from ampcheck._formats import FORMATS, Shape
+from ampcheck._ops import OPS
+from ampcheck._ops.shapes import Misfit, Operand
+from ampcheck._spec import limits
+from ampcheck._spec.attributes import converted
+from ampcheck._spec.expand import role_of
+from ampcheck._spec.strides import extent, overlaps
+from ampcheck._worker.layouts import strides_of
+
+FLOATS = {getattr(torch, fmt.numpy_name): name for name, fmt in FORMATS.items()}
+OTHERS = {getattr(torch, name): name for name in ("bool", "uint8", "int32", "int64")}
+
+
+def typed(draft: Draft) -> Draft:
+    """With scalars and attributes as a loaded spec has them. This is cheap: it reads no tensor."""
+    op = OPS[draft.op]
+    inputs = {name: _input(name, x, role_of(op.inputs[name])) for name, x in draft.inputs.items()}
+    attrs = {}
+    for key, value in draft.attrs.items():
+        if torch.is_tensor(value):
+            raise NotCovered(f"no formula with a tensor as {key}")
+        try:
+            attrs[key] = converted(op.attrs[key].annotation, value)
+        except ValidationError:
+            raise NotCovered(f"no formula with this {key}") from None
+    return Draft(draft.op, inputs, attrs)
+
+
+def _input(name: str, x: Any, role: str) -> Any:
+    if x is None or (role == "scalar" and isinstance(x, int | float)):
+        return x if x is None else float(x)
+    if not torch.is_tensor(x):
+        raise NotCovered(f"no formula with a {type(x).__name__} as {name}")
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    subclass = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    if x.layout != torch.strided or x.is_nested or wrapped or subclass:
+        raise NotCovered("a sparse, nested, subclassed or torch.func tensor")
+    allowed = {"float": FLOATS, "scalar": FLOATS, "any": FLOATS | OTHERS}.get(role, OTHERS)
+    if x.dtype not in allowed:
+        raise NotCovered(f"no formula with {name} in {x.dtype}")
+    if not x.numel() or x.ndim > limits.RANK:
+        raise NotCovered(f"an empty tensor, or one of over {limits.RANK} axes")
+    return x
+
+
+def require_fit(draft: Draft, max_elements: int) -> None:
+    op = OPS[draft.op]
+    operands = [_operand(name, x) for name, x in draft.inputs.items()]
+    try:
+        shapes = [rule(*operands, **draft.attrs) for rule in (op.shape, op.scratch) if rule]
+    except Misfit as misfit:
+        raise NotCovered(f"no formula with this {misfit.culprit}") from None
+    tensors = filter(torch.is_tensor, draft.inputs.values())
+    sizes = [*map(math.prod, shapes), *(extent(x.shape, strides_for(x)) for x in tensors)]
+    if max(sizes) > max_elements:
+        raise NotCovered(f"over the limit of {max_elements:,} elements; see --max-elements")
+
+
+def _operand(name: str, x: Any) -> Operand | None:
+    if not torch.is_tensor(x):
+        return None if x is None else Operand(name, ())
+    span = None if x.is_floating_point() else (int(x.min()), int(x.max()))
+    return Operand(name, tuple(x.shape), span)
+
+
+def strides_for(x: Any) -> Shape:
+    """Its own, unless elements share memory, as after `expand`: a spec gives each its own place."""
+    shape, strides = tuple(x.shape), tuple(x.stride())
+    # Convolutions read channels-last even off the axes of size 1, whose strides are else idle.
+    if x.ndim > 3 and strides == strides_of(shape, "channels_last"):
+        return strides
+    if x.is_contiguous():
+        return strides_of(shape, "contiguous")
+    return (
+        tuple(torch.empty_like(x, device="meta").stride()) if overlaps(shape, strides) else strides
+    )
+
+
+def layout_of(x: Any) -> dict[str, Any]:
+    """The keys of a spec's input that give this layout."""
+    strides = strides_for(x)
+    for name in ("contiguous", "transposed", "channels_last", "strided"):
+        if (name != "channels_last" or x.ndim > 2) and strides == strides_of(tuple(x.shape), name):
+            return {} if name == "contiguous" else {"layout": name}
+    return {"strides": list(strides)}

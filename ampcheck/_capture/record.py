@@ -1,0 +1,61 @@
+"""What a capture asks for and what it finds, as plain data."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+# Each is reached only by a loop whose shapes, scalars or modules keep changing.
+CASES_PER_OP = 500
+MODULES_PER_CASE = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    tensor_bytes: int
+    disk_bytes: int
+    max_elements: int
+    max_calls: int | None = None
+    keep_running: bool = False
+    per_module: bool = False
+
+
+class NotCovered(Exception):
+    """No case can replay this call. The message says why."""
+
+
+class Enough(BaseException):
+    """Ends the script after --max-calls. Its `except Exception` does not catch this."""
+
+
+@dataclass
+class Entry:
+    """A case in the making. Its tensors are written as a spec writes them."""
+
+    op: str
+    dtype: str
+    out_dtype: str | None
+    place: str
+    inputs: dict[str, dict[str, Any]]
+    attrs: dict[str, Any]
+    statistics: list[str]
+    calls: int = 0
+    modules: list[str] = field(default_factory=list)
+    cotangent: dict[str, Any] | None = None
+    gradients: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Record:
+    entries: list[Entry] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)  # .npy contents by relative path
+    missed: Counter[tuple[str, str]] = field(default_factory=Counter)  # by function and reason
+    optimizer_calls: int = 0
+    notes: set[str] = field(default_factory=set)
+
+    @property
+    def covered(self) -> int:
+        return sum(entry.calls for entry in self.entries)
+
+    @property
+    def calls(self) -> int:
+        return self.covered + self.missed.total()

@@ -1,0 +1,219 @@
+"""Counts calls, merges those that are alike into one case, and keeps the first one's tensors."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ampcheck._capture import compute, gradients
+from ampcheck._capture.callers import Callers, in_optimizer
+from ampcheck._capture.fit import FLOATS, OTHERS, layout_of, require_fit, strides_for, typed
+from ampcheck._capture.record import (
+    CASES_PER_OP,
+    MODULES_PER_CASE,
+    Enough,
+    Entry,
+    NotCovered,
+    Options,
+    Record,
+)
+from ampcheck._capture.replay import copied, replayed
+from ampcheck._capture.store import Store
+from ampcheck._capture.translate import Draft, translate
+from ampcheck._errors import described
+from ampcheck._ops import OPS
+
+_PATIENCE = 100_000  # calls beyond --max-calls, for a backward that may never come
+
+
+@dataclass
+class _Call:
+    """What is known before the call runs."""
+
+    name: str
+    in_place: bool
+    dtypes: list[Any]  # those among its arguments
+    tensors: list[Any]
+    refusal: str | None = None
+    caller: str = ""
+    key: str = ""
+    copy: Draft | None = None  # for the first call of its kind
+    nodes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    entry: Entry
+    out_shape: Any
+
+
+class Recorder:
+    def __init__(self, record: Record, options: Options) -> None:
+        self.record, self._options = record, options
+        self._store, self._callers = Store(record.files, options), Callers()
+        # By the call as the script makes it, and by the case. Before autocast there are more.
+        self._kinds: dict[str, _Kind | str] = {}
+        self._entries: dict[str, Entry] = {}
+        self._kinds_per_op: Counter[str] = Counter()
+        self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._calls = 0
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call = None
+        with self._aside():
+            call = self._before(function, args, kwargs)
+        returned = function(*args, **kwargs)
+        if call:
+            with self._aside():
+                self._after(call, returned)
+        return returned
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Our own work is hidden from the script's modes, and our faults from the script."""
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        except Exception as error:
+            if len(self.record.notes) < 10:
+                self.record.notes.add(f"The counts or gradients may be short. {_reason(error)}")
+
+    def _before(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Call | None:
+        name, in_place = compute.name_of(function)
+        tensors = list(compute.tensors_in([*args, *kwargs.values()]))
+        if not compute.may_compute(name, tensors) or self._is_full():
+            return None
+        told = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+        call = _Call(name, in_place or kwargs.get("out") is not None, told, tensors)
+        if not in_optimizer():
+            try:
+                self._prepare(call, typed(translate(name, args, kwargs)))
+            except Exception as error:
+                call.refusal = _reason(error)
+        return call
+
+    def _is_full(self) -> bool:
+        """Past --max-calls, the script runs on until the recorded calls have their gradients."""
+        limit = self._options.max_calls
+        if limit is None or self._calls < limit:
+            return False
+        self._calls += 1
+        waiting = self._awaited and self._calls < limit + _PATIENCE
+        in_backward = torch._C._current_graph_task_id() != -1
+        stopping = "Recording" if self._options.keep_running else "The script was"
+        self.record.notes.add(f"{stopping} stopped by --max-calls {limit}.")
+        if not (self._options.keep_running or waiting or in_backward):
+            raise Enough
+        return True
+
+    def _prepare(self, call: _Call, draft: Draft) -> None:
+        op = OPS[draft.op]
+        trained = {
+            name: x
+            for name, x in draft.inputs.items()
+            if torch.is_tensor(x) and x.requires_grad and name not in op.buffers
+            if op.differentiable and torch.is_grad_enabled()
+        }
+        call.caller, call.nodes = self._callers.current(), gradients.nodes_of(trained)
+        device = call.tensors[0].device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        call.key = f"{self._key(call, draft)} {call.name} {call.in_place} {autocast} {call.dtypes}"
+        if call.key not in self._kinds:
+            if self._kinds_per_op[draft.op] >= CASES_PER_OP:
+                raise NotCovered(f"over {CASES_PER_OP} different calls of this op")
+            require_fit(draft, self._options.max_elements)
+            with torch.no_grad():
+                call.copy = copied(draft)
+
+    def _key(self, call: _Call, draft: Draft) -> str:
+        inputs = [
+            (tuple(x.shape), strides_for(x), x.dtype, x.device.type) if torch.is_tensor(x) else x
+            for x in draft.inputs.values()
+        ]
+        module = self._options.per_module and call.caller
+        return repr((draft.op, inputs, draft.attrs, list(call.nodes), module))
+
+    def _after(self, call: _Call, returned: Any) -> None:
+        if not compute.computed(call.name, call.in_place, call.tensors, returned):
+            return
+        if not (call.key or call.refusal):
+            self.record.optimizer_calls += 1
+            return
+        self._calls += 1
+        out = next(compute.tensors_in(returned), None)
+        if call.copy and not call.refusal:
+            self._kinds_per_op[call.copy.op] += 1
+            try:
+                with torch.no_grad():
+                    self._kinds[call.key] = self._new_kind(call, call.copy, out)
+            except Exception as error:
+                self._kinds[call.key] = _reason(error)
+        kind = call.refusal or self._kinds[call.key]
+        if isinstance(kind, str):
+            self.record.missed[call.name, kind] += 1
+            return
+        entry = kind.entry
+        entry.calls += 1
+        if call.caller not in entry.modules and len(entry.modules) < MODULES_PER_CASE:
+            entry.modules.append(call.caller)
+        if call.nodes and entry.gradients != set(call.nodes):
+            self._await_gradient(kind, call.nodes, out)
+
+    def _new_kind(self, call: _Call, draft: Draft, out: Any) -> _Kind:
+        draft, again = replayed(draft, call.name, out, bool(call.dtypes))
+        key = self._key(call, draft)
+        if key not in self._entries:
+            self._entries[key] = self._entry(draft, out)
+            self.record.entries.append(self._entries[key])
+        return _Kind(self._entries[key], again.shape)
+
+    def _entry(self, draft: Draft, out: Any) -> Entry:
+        tensors = {name: x for name, x in draft.inputs.items() if torch.is_tensor(x)}
+        formats = [FLOATS[x.dtype] for x in tensors.values() if x.dtype in FLOATS]
+        dtype = next((each for each in formats if each != "fp32"), "fp32")
+        inputs, statistics = {}, []
+        for name, x in draft.inputs.items():
+            if name in tensors:
+                own = (FLOATS | OTHERS)[x.dtype]
+                form = {"shape": list(x.shape), **({} if own == dtype else {"dtype": own})}
+                real = self._store.real(x)
+                inputs[name] = form | layout_of(x) | (real or self._store.statistics(x))
+                statistics += [] if real else [name]
+            elif x is not None:
+                inputs[name] = {"scalar": x}
+        wider = FLOATS.get(out.dtype) if FLOATS.get(out.dtype) != dtype else None
+        place = "cuda" if out.is_cuda else "cpu"
+        return Entry(draft.op, dtype, wider, place, inputs, draft.attrs, statistics)
+
+    def _await_gradient(self, kind: _Kind, nodes: dict[str, Any], out: Any) -> None:
+        """The first call's gradient belongs to the stored inputs. If it never comes, as in a
+        warm-up, the statistics of a later call's stand in."""
+        entry = kind.entry
+        is_first = entry.calls == 1
+
+        def receive(cotangent: Callable[[], Any]) -> None:
+            nonlocal is_first
+            self._awaited.clear()
+            with self._aside(), torch.no_grad():
+                entry.gradients |= gradients.wanted(nodes)
+                if is_first or entry.cotangent is None:
+                    values = cotangent().reshape(kind.out_shape)
+                    real = self._store.real(values) if is_first else None
+                    entry.cotangent = real or self._store.statistics(values)
+                    entry.statistics = [each for each in entry.statistics if each != "cotangent"]
+                    entry.statistics += [] if real else ["cotangent"]
+            is_first = False
+
+        if out.requires_grad:
+            gradients.on_gradient(out, receive)
+            self._awaited.add(receive)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotCovered):
+        return str(error)
+    return f"ampcheck itself failed here; please report it: {described(error)}"

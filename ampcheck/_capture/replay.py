@@ -1,0 +1,55 @@
+"""Runs a call again as the torch backend will, and accepts it only if it gives the same bits."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampcheck._backends.bindings.pytorch import OPS as BINDINGS
+from ampcheck._capture.fit import strides_for
+from ampcheck._capture.record import NotCovered
+from ampcheck._capture.translate import Draft
+from ampcheck._tensors import named_outputs
+
+
+def copied(draft: Draft) -> Draft:
+    """With tensors of its own, laid out as the spec will say. The op may overwrite the model's."""
+    return _mapped(draft, lambda x: x.new_empty_strided(x.shape, strides_for(x)).copy_(x))
+
+
+def replayed(draft: Draft, name: str, out: Any, told_dtype: bool) -> tuple[Draft, Any]:
+    """The call as its kernel got it, and the replay's result.
+
+    We stand above autocast and see the inputs before its casts. An op that autocast or a `dtype`
+    argument casts has them all in the dtype of its result.
+    """
+    device, candidates = out.device.type, [draft]
+    if out.is_floating_point() and (told_dtype or torch.is_autocast_enabled(device)):
+        cast = _mapped(draft, lambda x: x.to(out.dtype) if x.is_floating_point() else x)
+        candidates = [cast] if told_dtype or _autocasts(name, device) else [draft, cast]
+    for each in candidates:
+        with contextlib.suppress(RuntimeError), torch._C._DisableAutocast():
+            again = named_outputs(BINDINGS[each.op](*each.inputs.values(), **each.attrs))["out"]
+            if again.dtype == out.dtype and torch.equal(_bits(again), _bits(out)):
+                return each, again
+    raise NotCovered("its replay gives other bits than the model's call")
+
+
+def _mapped(draft: Draft, function: Callable[[Any], Any]) -> Draft:
+    inputs = {name: function(x) if torch.is_tensor(x) else x for name, x in draft.inputs.items()}
+    return dataclasses.replace(draft, inputs=inputs)
+
+
+def _bits(x: Any) -> Any:
+    return x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+@functools.cache
+def _autocasts(name: str, device: str) -> bool:
+    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    names = {f"{each.name}.{each.overload_name}".rstrip(".") for each in overloads}
+    key = f"Autocast{device.upper()}"
+    return not names.isdisjoint(torch._C._dispatch_get_registrations_for_dispatch_key(key))

@@ -1,0 +1,74 @@
+"""One capture: refuse what can be refused, run the script, write, and say what was found."""
+
+import importlib.util
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ampcheck._capture import folder
+from ampcheck._capture.record import Options, Record
+from ampcheck._capture.script import after_import, run_script
+
+NOTHING_CAPTURED = 3
+
+
+def capture(
+    script: Path, arguments: Sequence[str], out: Path, overwrite: bool, options: Options
+) -> int:
+    """Returns the exit code. The script's own comes first."""
+    if importlib.util.find_spec("torch") is None:
+        print('torch is not installed. Install the extra: pip install ".[torch]"', file=sys.stderr)
+        return NOTHING_CAPTURED
+    target = out.absolute()  # the script may change the working folder
+    folder.prepare(target, overwrite)
+    record, process, path = Record(), os.getpid(), list(sys.path)
+    with ExitStack() as running:
+
+        def start() -> None:
+            # A `yaml.py` beside the script is not ours to import.
+            theirs, sys.path = sys.path, path
+            try:
+                from ampcheck._capture.recorder import Recorder
+                from ampcheck._capture.watch import Watch
+            finally:
+                sys.path = theirs
+            watch = Watch(Recorder(record, options))
+            watch.start()
+            running.callback(watch.stop)
+
+        after_import("torch", start)
+        status = run_script(script, arguments)
+    if os.getpid() != process:  # a child that the script forked
+        return status
+    sys.path = [*path, *sys.path]
+    own = _finish(record, target, out, overwrite)
+    return status or own
+
+
+def _finish(record: Record, target: Path, shown: Path, overwrite: bool) -> int:
+    from ampcheck._capture.specs import spec_texts
+    from ampcheck._capture.summary import print_summary, to_json
+    from ampcheck._reports.text import counted, make_console, plain
+
+    # Ctrl-C may have come between the making of a case and its first count.
+    record.entries = [entry for entry in record.entries if entry.modules]
+    specs = spec_texts(record)
+    if specs:
+        folder.write(target, specs | {folder.SUMMARY: to_json(record)}, record.files, overwrite)
+    sys.stdout.flush()
+    console = make_console(stderr=True)  # standard output is the script's
+    print_summary(console, record)
+    if not specs:
+        console.print(
+            "Nothing was captured: the script made no PyTorch call that a case can replay."
+        )
+        return NOTHING_CAPTURED
+    size = sum(map(len, record.files.values())) / 2**20
+    cases = counted(len(record.entries), "case")
+    command = shlex.join(["ampcheck", "run", f"{shown}{os.sep}", "--backend", "torch"])
+    wrote = f"Wrote {cases} in {counted(len(specs), 'spec')}, with {size:.1f} MiB of tensors."
+    console.print(plain(f"{wrote} Audit them:\n  {command}"), soft_wrap=True)
+    return 0

@@ -1,0 +1,18 @@
+"""Arithmetic on strides, which count elements."""
+
+from collections.abc import Sequence
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory a tensor spans."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether an axis steps into the span of the faster ones, so elements may share a place."""
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += max(size - 1, 0) * stride
+    return False
