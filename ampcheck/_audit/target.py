@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 from ampcheck._audit.plan import Check
-from ampcheck._formats import FORMATS
+from ampcheck._formats import FORMATS, format_of
 from ampcheck._judge.verdict import judge
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.ties import settled
@@ -65,6 +65,8 @@ def verdicts_of(
     gradients = [name for name in tensors if is_gradient(name)]
     forward = worker.run(call)
     verdicts = _judged(_by_position(forward, outputs), outputs, check, reference)
+    if refusal := _other_dtype_rules(check, reference, verdicts["out"]):
+        return dict.fromkeys(tensors, refusal)
     verdicts = _repeated(verdicts, forward, lambda: worker.run(call))
     if not any(name in reference.tight for name in gradients):
         return verdicts | dict.fromkeys(gradients, _NO_REFERENCE_GRADIENT)
@@ -76,6 +78,16 @@ def verdicts_of(
         reference = settled(reference, backward.tensors)
     found = _judged(backward, gradients, check, reference)
     return verdicts | _repeated(found, backward, lambda: worker.run(backward_call))
+
+
+def _other_dtype_rules(check: Check, reference: Reference, out: Verdict) -> Verdict | None:
+    """A captured case has PyTorch's mix of dtypes, which another library's op need not take."""
+    mixed = len({format_of(x) for x in reference.inputs.values()} - {None}) > 1
+    refused = out.reason == "wrong_dtype" or (mixed and out.reason == "exception")
+    if not (check.case.origin and refused) or check.kernel:
+        return None
+    detail = f"The library does not combine dtypes as the captured call did. {out.detail}"
+    return Verdict(Status.UNSUPPORTED, "no_kernel", detail)
 
 
 def _repeated(

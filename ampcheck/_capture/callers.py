@@ -1,4 +1,4 @@
-"""Reads off the Python stack who made a call. Hooks on modules would change what some of them do."""
+"""Reads off the Python stack who made a call. Hooks would change what some modules do."""
 
 import sys
 from collections.abc import Iterator

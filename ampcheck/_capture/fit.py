@@ -1,6 +1,7 @@
 """Holds a call to the rules of a spec, so that no written case is refused when it is loaded."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def typed(draft: Draft) -> Draft:
             attrs[key] = converted(op.attrs[key].annotation, value)
         except ValidationError:
             raise NotCovered(f"no formula with this {key}") from None
-    return Draft(draft.op, inputs, attrs)
+    return replace(draft, inputs=inputs, attrs=attrs)
 
 
 def _input(name: str, x: Any, role: str) -> Any:

@@ -52,5 +52,6 @@ def _remove_stale(folder: Path, current: set[str]) -> None:
     # A case that the user has copied into a spec of their own keeps its tensors.
     specs = b"".join(path.read_bytes() for path in folder.rglob("*.y*ml") if path.is_file())
     for path in (folder / TENSORS).glob("*.npy"):
-        if _TENSOR_NAME.fullmatch(path.name) and path.name.encode() not in specs:
+        used = f"{TENSORS}/{path.name}" in current or path.name.encode() in specs
+        if _TENSOR_NAME.fullmatch(path.name) and not used:
             path.unlink()

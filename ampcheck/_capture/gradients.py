@@ -6,13 +6,10 @@ from typing import Any
 import torch
 
 
-def nodes_of(tensors: dict[str, Any]) -> dict[str, Any]:
-    """Where the gradients of these inputs go. Asked before the call, which may work in place."""
-    with torch.enable_grad():
-        return {
-            name: x.grad_fn or x.view_as(x).grad_fn.next_functions[0][0]
-            for name, x in tensors.items()
-        }
+def node_of(x: Any, overwritten: bool) -> Any:
+    """Where an input's gradient goes. Ask before the call, which may work in place."""
+    x = x._base if overwritten and x._is_view() else x
+    return x.grad_fn or x.view_as(x).grad_fn.next_functions[0][0]
 
 
 def wanted(nodes: dict[str, Any]) -> set[str]:
@@ -30,20 +27,17 @@ def _will_run(node: Any) -> bool:
 def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:
     """`receive` gets a function that returns the cotangent, since it seldom needs it."""
     # An op in place on a view cuts the view's own node out of the graph, but never its base's.
-    base = out._base if out._is_view() and out._base.requires_grad else None
-    whole = None if base is None else (base.shape, base.stride())
-    part = whole and (out.shape, out.stride(), out.storage_offset() - base.storage_offset())  # type: ignore[union-attr]
+    holder = out._base if out._is_view() else out
+    position, is_view = holder.output_nr, holder is not out
+    whole = holder.shape, holder.stride()
+    part = out.shape, out.stride(), out.storage_offset() - holder.storage_offset()
 
-    def hook(gradient: Any) -> None:
-        def cotangent() -> Any:
-            if not (whole and part):
-                return gradient
-            return gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part)
+    def own_part(gradient: Any) -> Any:
+        return gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part)
 
-        if gradient is not None:
-            receive(cotangent)
+    def hook(gradients: Any) -> None:
+        if (gradient := gradients[position]) is not None:
+            receive(lambda: own_part(gradient) if is_view else gradient)
 
-    holder = out if base is None else base
-    position = holder.output_nr
     # On the node, it sees the gradient as the script's own hooks on the tensor leave it.
-    holder.grad_fn.register_prehook(lambda gradients: hook(gradients[position]))
+    holder.grad_fn.register_prehook(hook)

@@ -104,21 +104,23 @@ class Recorder:
         self._calls += 1
         waiting = self._awaited and self._calls < limit + _PATIENCE
         in_backward = torch._C._current_graph_task_id() != -1
-        stopping = "Recording" if self._options.keep_running else "The script was"
-        self.record.notes.add(f"{stopping} stopped by --max-calls {limit}.")
+        self.record.notes.add(f"Recording stopped at --max-calls {limit}.")
         if not (self._options.keep_running or waiting or in_backward):
+            self.record.notes.add("The script was ended early. --keep-running lets it finish.")
             raise Enough
         return True
 
     def _prepare(self, call: _Call, draft: Draft) -> None:
         op = OPS[draft.op]
-        trained = {
-            name: x
+        call.caller = self._callers.current()
+        call.nodes = {
+            name: gradients.node_of(x, overwritten=call.in_place and x is call.tensors[0])
             for name, x in draft.inputs.items()
             if torch.is_tensor(x) and x.requires_grad and name not in op.buffers
             if op.differentiable and torch.is_grad_enabled()
         }
-        call.caller, call.nodes = self._callers.current(), gradients.nodes_of(trained)
+        if (axes := draft.row_axes) > 1:
+            draft = draft.mapped(lambda x: x.detach().flatten(-axes))
         device = call.tensors[0].device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         call.key = f"{self._key(call, draft)} {call.name} {call.in_place} {autocast} {call.dtypes}"

@@ -1,9 +1,7 @@
 """Runs a call again as the torch backend will, and accepts it only if it gives the same bits."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from ampcheck._tensors import named_outputs
 
 def copied(draft: Draft) -> Draft:
     """With tensors of its own, laid out as the spec will say. The op may overwrite the model's."""
-    return _mapped(draft, lambda x: x.new_empty_strided(x.shape, strides_for(x)).copy_(x))
+    return draft.mapped(lambda x: x.new_empty_strided(x.shape, strides_for(x)).copy_(x))
 
 
 def replayed(draft: Draft, name: str, out: Any, told_dtype: bool) -> tuple[Draft, Any]:
@@ -26,21 +24,24 @@ def replayed(draft: Draft, name: str, out: Any, told_dtype: bool) -> tuple[Draft
     We stand above autocast and see the inputs before its casts. An op that autocast or a `dtype`
     argument casts has them all in the dtype of its result.
     """
-    device, candidates = out.device.type, [draft]
-    if out.is_floating_point() and (told_dtype or torch.is_autocast_enabled(device)):
-        cast = _mapped(draft, lambda x: x.to(out.dtype) if x.is_floating_point() else x)
-        candidates = [cast] if told_dtype or _autocasts(name, device) else [draft, cast]
+    device = out.device.type
+    autocast = torch.is_autocast_enabled(device)
+
+    def cast(x: Any) -> Any:
+        return x.to(out.dtype) if x.is_floating_point() and out.is_floating_point() else x
+
+    if told_dtype or (autocast and _autocasts(name, device)):
+        candidates = [draft.mapped(cast)]
+    else:
+        # Most kernels get a 0-d tensor rounded to the result's dtype, and some get it as it is.
+        candidates = [draft.mapped(lambda x: x if x.ndim else cast(x)), draft]
+        candidates += [draft.mapped(cast)] if autocast else []  # it casts for an inner op
     for each in candidates:
         with contextlib.suppress(RuntimeError), torch._C._DisableAutocast():
             again = named_outputs(BINDINGS[each.op](*each.inputs.values(), **each.attrs))["out"]
             if again.dtype == out.dtype and torch.equal(_bits(again), _bits(out)):
                 return each, again
     raise NotCovered("its replay gives other bits than the model's call")
-
-
-def _mapped(draft: Draft, function: Callable[[Any], Any]) -> Draft:
-    inputs = {name: function(x) if torch.is_tensor(x) else x for name, x in draft.inputs.items()}
-    return dataclasses.replace(draft, inputs=inputs)
 
 
 def _bits(x: Any) -> Any:

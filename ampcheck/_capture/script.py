@@ -23,7 +23,8 @@ def run_script(path: Path, arguments: Sequence[str]) -> int:
     sys.modules["__main__"] = main
     sys.argv = [str(path), *arguments]
     # Python has put ampcheck's own folder, or the working one, where the script's belongs.
-    sys.path[: int(not sys.flags.safe_path)] = [str(path.resolve().parent)]
+    if not sys.flags.safe_path:
+        sys.path[0] = str(path.resolve().parent)
     # A job is cancelled with SIGTERM, which must not cost what was captured. Workers die of it.
     signal.signal(signal.SIGTERM, _terminated)
     if hasattr(os, "register_at_fork"):

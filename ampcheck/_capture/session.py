@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ampcheck._capture import folder
@@ -58,8 +58,11 @@ def _finish(record: Record, target: Path, shown: Path, overwrite: bool) -> int:
     specs = spec_texts(record)
     if specs:
         folder.write(target, specs | {folder.SUMMARY: to_json(record)}, record.files, overwrite)
-    sys.stdout.flush()
-    console = make_console(stderr=True)  # standard output is the script's
+    with suppress(OSError, ValueError):  # the script may have closed it
+        sys.stdout.flush()
+    # Standard output is the script's, and it may have sent sys.stderr to a log.
+    console = make_console(stderr=True)
+    console.file = sys.__stderr__ or sys.stderr
     print_summary(console, record)
     if not specs:
         console.print(

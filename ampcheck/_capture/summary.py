@@ -40,8 +40,8 @@ def print_summary(console: Console, record: Record) -> None:
         lines.append("No backward reached these calls, so no gradient will be audited.")
     if record.calls:
         share = math.floor(1000 * record.covered / record.calls) / 10  # never rounded up to 100%
-        calls = counted(record.calls, "floating-point compute call")
-        lines.append(f"Covered {record.covered:,} of {calls} ({share:g}%).")
+        total = counted(record.calls, "floating-point compute call")
+        lines.append(f"Covered {record.covered:,} of {total} ({share:g}%).")
     for line in lines:
         print_wrapped(console, line, indent="")
 

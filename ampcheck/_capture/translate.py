@@ -6,7 +6,7 @@ Each adapter has the parameters of the C++ function, whose names callers may use
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from ampcheck._ops import OPS
 from ampcheck._ops.windows import per_axis
 
 _REDUCTIONS = ("none", "mean", "sum")  # by their numbers in C++
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
+_SYNONYMS |= {"batch1": "mat1", "batch2": "mat2"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Draft:
     op: str
     inputs: dict[str, Any]  # tensors, Python numbers, and None for one that is left out
     attrs: dict[str, Any]
+    row_axes: int = 1  # the last axes that the kernel treats as one
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Draft":
+        inputs = {name: function(x) if torch.is_tensor(x) else x for name, x in self.inputs.items()}
+        return replace(self, inputs=inputs)
 
 
 Adapter = Callable[..., Draft]
@@ -33,7 +39,7 @@ def translate(name: str, args: Any, kwargs: dict[str, Any]) -> Draft:
     if name not in _ADAPTERS:
         raise NotCovered("no formula")
     # `dtype` casts the input, which the replay finds out.
-    named = {_NUMPY_KEYWORDS.get(k, k): v for k, v in kwargs.items() if k not in ("out", "dtype")}
+    named = {_SYNONYMS.get(k, k): v for k, v in kwargs.items() if k not in ("out", "dtype")}
     args = [each for each in args if not isinstance(each, torch.dtype)]
     try:
         _signature(name).bind(*args, **named)
@@ -110,10 +116,12 @@ def _norm(input: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> D
     return _draft("vector_norm", input, axis=_sizes(dim), keepdims=keepdim, **order)
 
 
-def _biased_product(op: str, input: Any, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Draft:
+def _biased_product(
+    op: str, input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1
+) -> Draft:
     if beta == 0:  # PyTorch then does not read the bias, which may be uninitialised
         input = torch.zeros_like(input)
-    return _draft(op, input, x, y, beta=beta, alpha=alpha)
+    return _draft(op, input, mat1, mat2, beta=beta, alpha=alpha)
 
 
 def _attention(
@@ -195,11 +203,6 @@ def _adaptive_pool(op: str, input: Any, output_size: Any) -> Draft:
     return _draft(op, input, output_size=output_size)
 
 
-def _as_rows(shape: Any, *tensors: Any) -> list[Any]:
-    """The norms' kernels treat several normalised axes as one."""
-    return [x if x is None else x.flatten(-len(shape)) for x in tensors]
-
-
 def _layer_norm(
     input: Any,
     normalized_shape: Any,
@@ -208,12 +211,14 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Draft:
-    return _draft("layer_norm", *_as_rows(normalized_shape, input, weight, bias), eps=eps)
+    return replace(
+        _draft("layer_norm", input, weight, bias, eps=eps), row_axes=len(normalized_shape)
+    )
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Draft:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _draft("rms_norm", *_as_rows(normalized_shape, input, weight), eps=eps)
+    return replace(_draft("rms_norm", input, weight, eps=eps), row_axes=len(normalized_shape))
 
 
 def _batch_norm(
@@ -338,7 +343,8 @@ _ADAPTERS: dict[str, Adapter] = {
     **_shared(lambda op, input: _draft(op, input, axis=None, keepdims=False), "max min"),
     **_named(_spread, "var std"),
     **_named(_along, "softmax log_softmax cumsum cumprod logcumsumexp"),
-    **_shared(lambda op, input, other: _draft(op, input, other), "matmul mm:matmul bmm:matmul dot"),
+    **_shared(lambda op, input, other: _draft(op, input, other), "matmul dot"),
+    **dict.fromkeys(("mm", "bmm"), lambda input, mat2: _draft("matmul", input, mat2)),
     **_shared(_biased_product, "addmm baddbmm"),
     **_shared(_conv, "conv1d conv2d"),
     **_shared(_max_pool, "max_pool2d max_pool3d"),

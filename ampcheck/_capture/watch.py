@@ -25,9 +25,25 @@ else:
     from torch.overrides import TorchFunctionMode
 
 _COMPILED = (
-    "Calls inside torch.compile are neither recorded nor counted. "
+    "Kernels that torch.compile generates are neither recorded nor counted. "
     "To capture them, set TORCH_COMPILE_DISABLE=1."
 )
+_NOT_THE_MODELS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # they compute, to print
+
+
+def _has_other_overrides(arguments: Any) -> Any:
+    """The transformer layers ask this, and would leave their fused kernels because of us."""
+    if torch.compiler.is_compiling():
+        return overrides.has_torch_function_variadic(*arguments)  # this form it can trace
+    if not isinstance(overrides._get_current_function_mode(), Watch):
+        return torch._C._has_torch_function(arguments)
+    with overrides._pop_mode_temporarily():
+        return torch._C._has_torch_function(arguments)
+
+
+def _compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
 class Watch(TorchFunctionMode):
@@ -36,26 +52,24 @@ class Watch(TorchFunctionMode):
         self._recorder = recorder
         self._process = os.getpid()
         self._inside = threading.local()
-        self._has_torch_function = overrides.has_torch_function
+        self._graphs_before = _compiled_graphs()
 
     def start(self) -> None:
-        overrides.has_torch_function = self._has_other_overrides
+        overrides.has_torch_function = _has_other_overrides
+        torch.jit._builtins._register_builtin(_has_other_overrides, "aten::has_torch_function")
+        # Where torch.compile falls back to eager calls, it must not compile them through us.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for ours in (Watch.__torch_function__, _has_other_overrides):
+            frames.set_code_exec_strategy(ours.__code__, skip)
         self.__enter__()
 
     def stop(self) -> None:
-        overrides.has_torch_function = self._has_torch_function
+        overrides.has_torch_function = torch._C._has_torch_function
         if overrides._get_current_function_mode() is self:
             self.__exit__(None, None, None)
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if dynamo and dynamo.counters["stats"]["unique_graphs"]:
+        if _compiled_graphs() > self._graphs_before:
             self._recorder.record.notes.add(_COMPILED)
-
-    def _has_other_overrides(self, arguments: Any) -> Any:
-        """The transformer layers ask this, and would leave their fused kernels because of us."""
-        if torch.compiler.is_compiling() or overrides._get_current_function_mode() is not self:
-            return self._has_torch_function(arguments)
-        with overrides._pop_mode_temporarily():
-            return self._has_torch_function(arguments)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -66,7 +80,11 @@ class Watch(TorchFunctionMode):
         outer = getattr(self._inside, "function", None)
         # A Python method that calls its C++ namesake arrives twice.
         composite = inspect.isfunction(function) and function is not outer
-        if not composite or any(each is not torch.Tensor for each in types):
+        if (
+            not composite
+            or function in _NOT_THE_MODELS
+            or any(each is not torch.Tensor for each in types)
+        ):
             return self._recorder.call(function, args, kwargs)
         self._inside.function = function
         try:

@@ -41,6 +41,6 @@ def _table(results: Sequence[Result]) -> Table:
             f"{sum(calls.values()):,}",
             percent(worst.verdict.budget_used),
             verdict_of(sorted(rows, key=lambda row: row is not worst)),
-            plain(f"{worst.case} {worst.tensor}") + Text(STATISTICS_MARK * is_drawn(worst), "bold"),
+            plain(worst.case) + Text(STATISTICS_MARK * is_drawn(worst), "bold"),
         )
     return table

@@ -120,6 +120,6 @@ def verdict_of(rows: Sequence[Result]) -> Text:
     """The worst verdict, marked `grad` if the outputs do not share it."""
     worst = max(rows, key=lambda r: (r.verdict.status.severity, is_qualified(r.verdict)))
     word = label(worst.verdict)
-    if not is_gradient(worst.tensor):
+    if not is_gradient(worst.tensor) or word == "pass":
         return styled(worst.verdict)
     return styled(worst.verdict, "no grad" if word == "unsupported" else f"{word} grad")

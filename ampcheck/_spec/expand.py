@@ -35,7 +35,7 @@ def cases_of(
         if name in written.inputs or parameter.default is not None
     }
     found = written.captured
-    origin = found and Origin(found.calls, tuple(found.modules), tuple(found.statistics))
+    origin = Origin(found.calls, tuple(found.modules), tuple(found.statistics)) if found else None
     if written.sets:
         # A set's whole numbers are floats, where a user's own `integers` would be indices.
         roles |= {name: "float" for name in open_floats(written, roles) if roles[name] == "any"}

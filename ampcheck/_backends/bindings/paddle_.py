@@ -55,6 +55,13 @@ def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: float | None) ->
     return _attention(q, k, v, False, scale, mask.expand(scores).reshape([-1, 1, *scores[-2:]]))
 
 
+def _cross_entropy(x: Any, target: Any, reduction: str, **ignoring: int) -> Any:
+    if ignoring.get("ignore_index", 0) < 0:  # Paddle's mean would still count these rows
+        target = target.masked_fill(target == ignoring["ignore_index"], x.shape[1])
+        ignoring = {"ignore_index": x.shape[1]}
+    return functional.cross_entropy(x, target, reduction=reduction, **ignoring)
+
+
 def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
     rows = x.reshape([1, -1, x.shape[-1]])
     out = functional.pad(rows, [before, after], mode.replace("edge", "replicate"), value, "NCL")
@@ -117,7 +124,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "flip": lambda x, axis: paddle.flip(x, list(range(x.ndim)) if axis is None else axis),
     "sort": lambda x, axis: (paddle.sort(x, axis), paddle.argsort(x, axis)),
     "topk": paddle.topk,
-    "cross_entropy": classifying(functional.cross_entropy),
+    "cross_entropy": classifying(_cross_entropy),
     "nll_loss": classifying(functional.nll_loss),
     "bce_with_logits": functional.binary_cross_entropy_with_logits,
     "huber_loss": functional.smooth_l1_loss,

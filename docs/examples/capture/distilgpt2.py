@@ -1,4 +1,4 @@
-"""One training step of distilgpt2 in bf16: plain, or with --autocast. --dropout turns dropout on."""
+"""One training step of distilgpt2 in bf16: plain, or with --autocast. --dropout turns that on."""
 
 import sys
 
