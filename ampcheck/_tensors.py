@@ -22,3 +22,7 @@ def gradient_name(input_name: str) -> str:
 
 def is_gradient(tensor: str) -> bool:
     return tensor.startswith("grad:")
+
+
+def input_name(gradient: str) -> str:
+    return gradient.removeprefix("grad:")

@@ -1,6 +1,5 @@
 """Makes a check's inputs and its reference, and vets a user's own formula."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,8 +50,7 @@ def _vetted(traced: Reference, check: Check) -> Reference:
     assert check.spec.reference
     file = check.spec.reference.module
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    fields = {field.name: getattr(traced, field.name) for field in dataclasses.fields(traced)}
-    plain = UntracedReference(**fields, with_gradients=tolerance("grad:") != "auto")
+    plain = UntracedReference(**traced.fields(), with_gradients=tolerance("grad:") != "auto")
     try:
         outputs = plain.outputs_for(plain.wide_inputs)
         if not outputs or any(each.dtype.kind not in "fiub" for each in outputs.values()):

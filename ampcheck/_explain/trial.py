@@ -33,7 +33,7 @@ class Trial:
     format: Format
     arrays: Mapping[str, Array]
     attrs: Mapping[str, Any]
-    layouts: Mapping[str, str]
+    layouts: Mapping[str, str | Shape]
 
     @classmethod
     def of(cls, check: Check, worker: Worker, place: str, tensor: str) -> Self:

@@ -7,12 +7,13 @@ import numpy as np
 from ampcheck._formats import Array, widen
 from ampcheck._judge.excuses import FLUSHED, SCALAR_ROUNDED, STEPWISE
 from ampcheck._judge.measure import same
-from ampcheck._judge.row import SHOWN_ELEMENTS, Row, tally
+from ampcheck._judge.row import Row
+from ampcheck._judge.tally import NOT_EXACT, Tally
 from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._results import Status, Verdict
 
 
-def judge_exactly(row: Row, got: Array) -> Verdict:
+def judge_exactly(row: Row, got: Array) -> Tally:
     """`got` is the whole tensor. Indices are judged by the values that they select."""
     reference, estimate = row.reference, row.reference.tight[row.tensor]
     seen, expected, wrong = _compared(row, got, reference, estimate)
@@ -20,8 +21,8 @@ def judge_exactly(row: Row, got: Array) -> Verdict:
     shown = dataclasses.replace(row, got=seen)
     figures = Verdict(Status.PASS, max_abs=float(gap.max()), budget_used=0.0, blind=0, outside=0)
     if not wrong.any():
-        return dataclasses.replace(figures, worst=shown.worst(expected, ~wrong, gap, 1)[0])
-    status, reason, detail = Status.FAIL, "not_exact", "The result must be exact."
+        return Tally(figures, ranked=shown.worst(expected, None, gap))
+    status, (reason, detail) = Status.FAIL, NOT_EXACT
     if reference.op.picks:
         reason = "wrong_index"
         detail = "An index is out of range, repeated, or selects another value than is shown."
@@ -36,17 +37,15 @@ def judge_exactly(row: Row, got: Array) -> Verdict:
         if not pending.any():
             status, reason, detail, pending = Status.WARN, excuse.reason, excuse.detail, wrong
             break
-    worst = shown.worst(expected, pending, gap, SHOWN_ELEMENTS)
-    return dataclasses.replace(
+    verdict = dataclasses.replace(
         figures,
         status=status,
         reason=reason,
-        detail=f"{detail}{tally(pending)}",
+        detail=detail,
         budget_used=np.inf,
-        worst=worst[0],
-        next_worst=worst[1:],
         outside=int(wrong.sum()),
     )
+    return Tally(verdict, int(pending.sum()), shown.worst(expected, pending, gap))
 
 
 def _compared(

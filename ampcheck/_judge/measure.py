@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck._formats import Array, Format
+from ampcheck._oracle.lazy import lazy
 from ampcheck._spec.schema import Tolerance
 
 
@@ -19,8 +20,8 @@ def distance(got: Array, expected: Array, fmt: Format) -> Array:
     side can be right.
     """
     gap: Array = np.abs(got - expected)
-    odd = ~np.isfinite(gap)
-    if odd.any():
+    if not gap.max(initial=0) < np.inf:
+        odd = ~np.isfinite(gap)
         got, expected = got[odd], expected[odd]
         to_overflow = 2.0 ** (fmt.max_exponent + 1) - np.sign(got) * expected
         mismatch = np.where(np.isinf(got) & np.isfinite(expected), to_overflow, np.inf)
@@ -30,6 +31,8 @@ def distance(got: Array, expected: Array, fmt: Format) -> Array:
 
 def share(gap: Array, budget: Array) -> Array:
     """The share of the budget used: at most 1 where the element is within it."""
+    if budget.min(initial=1) > 0 and budget.max(initial=1) < np.inf:
+        return np.asarray(gap / budget)
     return np.where(gap == 0, 0.0, np.where(np.isfinite(budget), gap / budget, np.inf))
 
 
@@ -41,12 +44,17 @@ class Derived:
     error: Array
     format: Format
 
+    @lazy
+    def magnitude(self) -> Array:
+        return np.abs(self.expected)
+
     def of(self, elements: Array | slice) -> "Derived":
         return Derived(self.expected[elements], self.error[elements], self.format)
 
     def admits_zero(self) -> Array:
-        near = np.abs(self.expected) <= 2 * self.error + self.format.smallest_normal
-        near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
+        near = self.magnitude <= 2 * self.error + self.format.smallest_normal
+        if near.any():
+            near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
         return np.asarray(near)
 
     def budget(self, got: Array) -> Array:
@@ -54,16 +62,25 @@ class Derived:
 
         Below a power of two the gaps are half as wide, so the ULP is that of the side `got` is on.
         """
-        magnitude = np.abs(self.expected)
-        below = np.maximum(magnitude - self.error, 0) * (1 - 2.0**-53)
-        edge = np.where(np.abs(got) < magnitude, below, magnitude + self.error)
-        return np.asarray(self.error + self.format.ulp(edge) / 2)
+        # In place, because this is the judge's inner loop. 2⁻⁵³ steps off a power of two.
+        edge = np.asarray(self.magnitude * 2.0**-53)
+        edge += self.error
+        np.copysign(edge, np.abs(got) - self.magnitude, out=edge)
+        edge += self.magnitude
+        budget = self.format.ulp(np.maximum(edge, 0, out=edge))
+        budget *= 0.5
+        budget += self.error
+        return budget
 
-    def used(self, got: Array) -> Array:
-        used = share(distance(got, self.expected, self.format), self.budget(got))
+    def used(self, got: Array, gap: Array | None = None) -> Array:
+        """`gap` is the distance, for a caller that has it."""
+        gap = distance(got, self.expected, self.format) if gap is None else gap
+        used = share(gap, self.budget(got))
         # With no error before the last rounding, even a tie has just one right answer.
-        tie = (used == 1) & (self.error == 0)
-        used[tie] = np.where(got[tie] == self.format.nearest(self.expected[tie]), 1, 1 + 2.0**-20)
+        if (tie := used == 1).any():
+            tie &= self.error == 0
+            right = got[tie] == self.format.nearest(self.expected[tie])
+            used[tie] = np.where(right, 1, 1 + 2.0**-20)
         return used
 
 
@@ -82,7 +99,7 @@ class Stated:
     def admits_zero(self) -> Array:
         return self.used(np.zeros(self.expected.shape)) <= 1
 
-    def used(self, got: Array) -> Array:
+    def used(self, got: Array, gap: Array | None = None) -> Array:
         if self.tolerance == "exact":
             return np.where(same(got, self.format.nearest(self.expected)), 0.0, np.inf)
         limit = self.tolerance
@@ -90,5 +107,5 @@ class Stated:
         finite = np.where(np.isfinite(self.expected), self.expected, 0)
         budget = (limit.ulp or 0) * self.format.ulp(finite)
         budget = budget + self.doubt + (limit.atol or 0) + (limit.rtol or 0) * np.abs(finite)
-        gap = distance(got, self.expected, self.format)
+        gap = distance(got, self.expected, self.format) if gap is None else gap
         return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), budget)

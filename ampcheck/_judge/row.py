@@ -10,6 +10,7 @@ from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._results import Element
 
 SHOWN_ELEMENTS = 5  # of a finding
+Ranked = tuple[float, Element]  # an element, after its badness
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,28 @@ class Row:
         return self.reference.format_of(self.tensor)
 
     def pick(self, values: Array) -> Array:
-        return widen(values[self.judged])
+        return picked(values, self.judged)
 
     def budget_of(self, estimates: dict[str, Estimate]) -> Derived:
         estimate = estimates[self.tensor]
         return Derived(self.pick(estimate.value), self.pick(estimate.error), self.format)
 
-    def worst(
-        self, expected: Array, among: Array, badness: Array, count: int
-    ) -> tuple[Element, ...]:
-        """The worst of the marked elements, worst first."""
-        ranking, flat = np.where(among, badness, -1.0), np.flatnonzero(self.judged)
-        found: list[Element] = []
-        while len(found) < count and ranking[at := int(np.argmax(ranking))] >= 0:
-            index = tuple(map(int, np.unravel_index(flat[at], self.judged.shape)))
-            found.append(Element(index, float(self.got[at]), float(expected[at])))
-            ranking[at] = -1
-        return tuple(found)
+    def worst(self, expected: Array, among: Array | None, badness: Array) -> list[Ranked]:
+        """The worst of the marked elements, worst first. With no marks, the one worst of all."""
+        if among is None:
+            places = [int(np.argmax(badness))]
+        else:
+            marked = np.flatnonzero(among)
+            ranking, places = badness[marked], []
+            for _ in range(min(SHOWN_ELEMENTS, len(marked))):
+                places.append(int(marked[at := np.argmax(ranking)]))
+                ranking[at] = -1
+        flat = places if self.judged.all() else np.flatnonzero(self.judged)[places]
+        indices = (tuple(map(int, np.unravel_index(at, self.judged.shape))) for at in flat)
+        return [
+            (float(badness[at]), Element(index, float(self.got[at]), float(expected[at])))
+            for at, index in zip(places, indices, strict=True)
+        ]
 
     def profile(self, ulps: Array) -> tuple[tuple[float, float], ...]:
         """The most ULPs in each of 64 ranges of the one input, with the input that has them."""
@@ -53,5 +59,5 @@ class Row:
         return tuple(sorted((float(values[at]), float(f"{ulps[at]:.3g}")) for at in peaks))
 
 
-def tally(marked: Array) -> str:
-    return f" ({int(marked.sum()):,} of {marked.size:,} elements)" if marked.size > 1 else ""
+def picked(values: Array, judged: Array) -> Array:
+    return widen(np.ravel(values) if judged.all() else values[judged])

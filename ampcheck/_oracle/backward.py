@@ -13,13 +13,17 @@ def gradients(output: Traced, cotangent: Traced, inputs: Sequence[Node]) -> list
     arithmetic = output.arithmetic
     pending = {output.node: cotangent}
     partly_unused: set[Node] = set()
-    for node in _latest_first(output.node):
+    nodes, wanted = _latest_first(output.node), set(inputs)
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.operands):
+            wanted.add(node)
+    for node in nodes:
         if node.step is None or node not in pending:
             continue
         incoming = pending.pop(node)
         result, *operands = (Traced(arithmetic, Node(n.data)) for n in (node, *node.operands))
         for operand, pullback in zip(node.operands, node.step.pullbacks, strict=False):
-            if pullback is None or not operand.differentiable:
+            if pullback is None or operand not in wanted:
                 continue
             share = pullback(incoming, result, *operands)
             if node in partly_unused and node.step.elementwise:

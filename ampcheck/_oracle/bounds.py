@@ -51,7 +51,7 @@ class Bounds:
 
     def apply(self, step: Primitive, operands: Sequence[Bounded]) -> Bounded:
         values = [operand.value for operand in operands]
-        errors = [_flushable(operand) if step.roundings else operand.error for operand in operands]
+        errors = [flushable(operand) if step.roundings else operand.error for operand in operands]
         parts = []
         if step.interval and not (step.shares_a_tie and self.breaks_ties):
             centre, radius = step.interval(*values)
@@ -66,7 +66,7 @@ class Bounds:
         if any(error is not None for error in errors):
             parts.append(step.spread(step, result, values, errors))
         if step.roundings and result.dtype.kind == "f":
-            parts.append(self._own_error(step, result, values))
+            parts.append(self.own_error(step, result, values))
         if not parts:
             return Bounded(result)
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
@@ -74,7 +74,7 @@ class Bounds:
         whole = np.shape(error) == result.shape and finite.all()
         return Bounded(result, np.asarray(error) if whole else np.where(finite, error, 0.0))
 
-    def _own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
+    def own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
         magnitude = np.abs(result)
         scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
         error = step.fp32_roundings * rounding(scale, FP32)
@@ -99,7 +99,7 @@ def rounding(magnitude: Array, fmt: Format) -> Any:
     return np.minimum(unit * np.maximum(magnitude, fmt.smallest_normal), magnitude)
 
 
-def _flushable(operand: Bounded) -> Array | None:
+def flushable(operand: Bounded) -> Array | None:
     """The operand's error, given that hardware may flush a subnormal fp32 intermediate.
 
     It is charged when a value is used, so that the final output carries no such floor.

@@ -1,6 +1,6 @@
 """Runs a formula forward and backward in one arithmetic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,22 +58,22 @@ class Evaluation:
     def differentiable(self) -> bool:
         return bool(self._leaves) and self._outputs["out"].dtype.kind == "f"
 
-    def _by_hand(self, returned: Any) -> list[Traced]:
+    def _by_hand(self, returned: Any, leaves: Mapping[str, Node]) -> list[Traced]:
         """A written-out backward gives its gradients in order, or by name where some are spare."""
-        by_name = isinstance(returned, dict)
-        found = map(returned.get, self._leaves) if by_name else named_outputs(returned).values()
-        pairs = zip(found, self._leaves.values(), strict=True)
-        return [unbroadcast(gradient, leaf.data.shape) for gradient, leaf in pairs]
+        if not isinstance(returned, dict):
+            returned = dict(zip(self._leaves, named_outputs(returned).values(), strict=True))
+        return [unbroadcast(returned[name], leaf.data.shape) for name, leaf in leaves.items()]
 
-    def gradients(self, cotangent: Any) -> dict[str, Any]:
-        """The gradient of the first output with respect to each float input."""
+    def gradients(self, cotangent: Any, wrt: Collection[str] | None = None) -> dict[str, Any]:
+        """The gradient of the first output for these float inputs, or for each."""
+        leaves = {name: x for name, x in self._leaves.items() if wrt is None or name in wrt}
         seed, out = Traced(self._arithmetic, Node(cotangent)), self._outputs["out"]
         with np.errstate(all="ignore"):
             if self._backward:
-                found = self._by_hand(self._backward(seed, out, **self._arguments()))
+                found = self._by_hand(self._backward(seed, out, **self._arguments()), leaves)
             else:
-                found = gradients(out, seed, list(self._leaves.values()))
+                found = gradients(out, seed, list(leaves.values()))
         return {
             gradient_name(name): gradient.node.data
-            for name, gradient in zip(self._leaves, found, strict=True)
+            for name, gradient in zip(leaves, found, strict=True)
         }

@@ -9,13 +9,14 @@ import numpy as np
 
 from ampcheck._formats import Array, Format, Shape, format_of, widen
 from ampcheck._ops import Op, Variant
+from ampcheck._ops.splits import result_shape
 from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
 from ampcheck._oracle.bounds import Bounded, Bounds, rounding
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.lazy import lazy
 from ampcheck._tensors import gradient_name, is_gradient, named_outputs
 
-_THE_FORMULA = Variant()
+THE_FORMULA = Variant()
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Reference:
     format: Format
     out_formats: Mapping[str, Format]  # where an output is not in `format`
     draw_cotangent: Callable[[Shape], Array]
+    wrt: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
 
     # Whether `tight` holds the error of the reference itself, which a stated tolerance must admit.
     approximate: ClassVar[bool] = False
@@ -57,7 +59,7 @@ class Reference:
         bounds = Bounds(self.format, sequential=True)
         widest = self._estimates(bounds)
         for variant in self.op.variants:
-            for name, other in self._traced(variant, bounds).items():
+            for name, other in self.estimates_by(variant, bounds).items():
                 widest[name] = Estimate(
                     widest[name].value, np.fmax(widest[name].error, other.error)
                 )
@@ -70,12 +72,12 @@ class Reference:
 
     @lazy
     def twins(self) -> list[dict[str, Array]]:
-        return [self.run(Stepwise(self.format), each) for each in (_THE_FORMULA, *self.op.variants)]
+        return [self.run(Stepwise(self.format), each) for each in (THE_FORMULA, *self.op.variants)]
 
     @lazy
     def overflowed_in_fp32(self) -> list[dict[str, Array]]:
         """The results of each customary algorithm that overflows in fp32, with NaN where it did."""
-        watches = [(OverflowWatch(), each) for each in (_THE_FORMULA, *self.op.variants)]
+        watches = [(OverflowWatch(), each) for each in (THE_FORMULA, *self.op.variants)]
         runs = [(self.run(watch, each), watch) for watch, each in watches]
         return [tensors for tensors, watch in runs if watch.overflowed]
 
@@ -103,7 +105,18 @@ class Reference:
 
     @lazy
     def cotangent(self) -> Array:
-        return self.draw_cotangent(self.tight["out"].value.shape)
+        return self.draw_cotangent(self.out_shape)
+
+    @lazy
+    def out_shape(self) -> Shape:
+        """From the op's shape rule if it has one, which costs nothing."""
+        if self.op.shape is None:
+            return self.tight["out"].value.shape
+        return result_shape(self.op, {name: x.shape for name, x in self.inputs.items()}, self.attrs)
+
+    def fields(self) -> dict[str, Any]:
+        """For making a reference of another kind for the same case."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(Reference)}
 
     def format_of(self, tensor: str) -> Format:
         """A gradient has its input's format."""
@@ -153,7 +166,7 @@ class Reference:
     def wide_inputs(self) -> dict[str, Array]:
         return {name: widen(x) if format_of(x) else x for name, x in self.inputs.items()}
 
-    def evaluation(self, arithmetic: Float32, variant: Variant = _THE_FORMULA) -> Evaluation:
+    def evaluation(self, arithmetic: Float32, variant: Variant = THE_FORMULA) -> Evaluation:
         inputs = {
             name: x.astype(np.float32) if x.dtype.kind == "f" else x
             for name, x in self.wide_inputs.items()
@@ -161,12 +174,12 @@ class Reference:
         formula = variant.formula or self.op.formula
         return Evaluation(formula, arithmetic, inputs, self.attrs, variant.backward)
 
-    def run(self, arithmetic: Float32, variant: Variant = _THE_FORMULA) -> dict[str, Array]:
+    def run(self, arithmetic: Float32, variant: Variant = THE_FORMULA) -> dict[str, Array]:
         """The formula really run, with its results rounded to their formats."""
         run = self.evaluation(arithmetic, variant)
         tensors = run.outputs
-        if self.op.differentiable and run.differentiable:
-            tensors |= run.gradients(self.cotangent.astype(np.float32))
+        if self.op.differentiable and run.differentiable and self.wrt != ():
+            tensors |= run.gradients(self.cotangent.astype(np.float32), self.wrt)
         return {name: self.format_of(name).nearest(values) for name, values in tensors.items()}
 
     def _bounded(self, variant: Variant, bounds: Bounds, inputs: Mapping[str, Array]) -> Evaluation:
@@ -175,7 +188,7 @@ class Reference:
         return Evaluation(formula, bounds, data, self.attrs, variant.backward)
 
     def _estimates(self, bounds: Bounds) -> dict[str, Estimate]:
-        modelled = self._traced(_THE_FORMULA, bounds)
+        modelled = self.estimates_by(THE_FORMULA, bounds)
         if self.op.exact is None:
             return modelled
         # The customary formula sets the budgets, so that a finer reference does not shrink them.
@@ -184,19 +197,20 @@ class Reference:
                 exact.value,
                 np.where(np.isfinite(modelled[name].value), modelled[name].error, exact.error),
             )
-            for name, exact in self._traced(Variant(self.op.exact), bounds).items()
+            for name, exact in self.estimates_by(Variant(self.op.exact), bounds).items()
         }
 
-    def _traced(self, variant: Variant, bounds: Bounds) -> dict[str, Estimate]:
+    def estimates_by(self, variant: Variant, bounds: Bounds) -> dict[str, Estimate]:
         run = self._bounded(variant, bounds, self.wide_inputs)
         tensors = run.outputs
-        if self.op.differentiable and run.differentiable:
+        if self.op.differentiable and run.differentiable and self.wrt != ():
             out = tensors["out"].value
             # Nothing has a slope where its result is NaN or has left the format. The NaN spreads
             # to just the gradient elements that depend on such a result.
-            alive = np.isfinite(self.format_of("out").nearest(out))
-            cotangent = np.where(alive, widen(self.draw_cotangent(out.shape)), np.nan)
-            tensors |= run.gradients(Bounded(cotangent))
+            fmt, cotangent = self.format_of("out"), widen(self.draw_cotangent(out.shape))
+            if not -fmt.largest <= out.min(initial=0) <= out.max(initial=0) <= fmt.largest:
+                cotangent = np.where(np.isfinite(fmt.nearest(out)), cotangent, np.nan)
+            tensors |= run.gradients(Bounded(cotangent), self.wrt)
         return {
             name: Estimate(
                 each.value, np.broadcast_to(0.0 if each.error is None else each.error, each.shape)
@@ -206,8 +220,12 @@ class Reference:
 
 
 def _flushed(array: Array) -> Array:
+    """On the bits, so that a large array needs no float64 copy."""
     fmt = format_of(array)
-    if fmt is None or not (subnormal := fmt.is_subnormal(array)).any():
+    if fmt is None:
         return array
-    wide = widen(array)
-    return fmt.round(np.where(subnormal, np.copysign(0, wide), wide))
+    bits = array.view(f"u{array.itemsize}")
+    sign = bits.dtype.type(1 << (8 * array.itemsize - 1))
+    magnitude = bits & ~sign
+    subnormal = (magnitude > 0) & (magnitude < 1 << (fmt.precision - 1))
+    return np.where(subnormal, bits & sign, bits).view(array.dtype) if subnormal.any() else array

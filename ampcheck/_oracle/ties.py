@@ -1,6 +1,5 @@
 """Tied gradients: equal rivals may share their cotangent in any way that keeps its sign and sum."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -18,8 +17,7 @@ def settled(reference: Reference, gradients: Mapping[str, Array]) -> Reference:
     """The reference, with its ties shared out as nearly like the kernel's as is right."""
     if reference.op.rivals is None or not gradients:
         return reference
-    fields = {each.name: getattr(reference, each.name) for each in dataclasses.fields(Reference)}
-    return _Settled(**fields, base=reference, got=gradients)
+    return _Settled(**reference.fields(), base=reference, got=gradients)
 
 
 @dataclass(frozen=True)

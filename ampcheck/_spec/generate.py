@@ -10,6 +10,8 @@ from ampcheck._formats import BF16, FORMATS, Array, Format, Shape, widen
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Values
 
+_PIECE = 2**16
+
 
 def read_tensor(path: str) -> Array:
     """Maps a .npy file without reading it. Never unpickles."""
@@ -45,13 +47,19 @@ def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Ar
     source, size = tensor.values, math.prod(tensor.shape)
     fmt = FORMATS.get(tensor.dtype) if tensor.dtype else under_test
     if fmt is None:
-        flat = np.asarray(_draw(source, size, random)).astype(tensor.dtype)
+        flat = np.asarray(_draw(source, 0, size, random)).astype(tensor.dtype)
     elif source.exhaustive:
         flat = np.resize(fmt.patterns(), size)
         if source.quiet_nans:
             flat[np.isnan(widen(flat))] = fmt.round(np.nan)
+    elif source.values is not None:
+        flat = np.resize(fmt.round(source.values), size)
     else:
-        flat = fmt.round(_draw(source, size, random))
+        # In pieces, so that no float64 copy of a large tensor exists. The stream is the same.
+        flat = np.empty(size, fmt.dtype)
+        for start in range(0, size, _PIECE):
+            count = min(_PIECE, size - start)
+            flat[start : start + count] = fmt.round(_draw(source, start, count, random))
     if source.shuffle:
         flat = flat[random.permutation(size)]
     if source.special:
@@ -60,7 +68,7 @@ def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Ar
     return flat.reshape(tensor.shape)
 
 
-def _draw(source: Values, size: int, random: np.random.Generator) -> Array:
+def _draw(source: Values, start: int, size: int, random: np.random.Generator) -> Array:
     if source.uniform:
         return random.uniform(*source.uniform, size)
     if source.integers:
@@ -70,6 +78,6 @@ def _draw(source: Values, size: int, random: np.random.Generator) -> Array:
     if source.values is not None:
         return np.resize(source.values, size)
     if source.file:
-        return widen(read_tensor(source.file)).ravel()
+        return widen(read_tensor(source.file).flat[start : start + size])
     mean, deviation = source.normal or (0, 1)
     return random.normal(mean, deviation, size)
