@@ -19,3 +19,6 @@ cases:
       k: &keys {shape: [1, 1, 4099, 16]}
       v: *keys
       mask: {shape: [3, 4099], integers: [0, 2], dtype: bool}
+  - name: grouped
+    inputs: {<<: *heads, q: {shape: [2, 6, 5, 16]}}
+    attrs: {grouped: true}

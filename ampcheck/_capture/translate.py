@@ -134,11 +134,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Draft:
-    _lacking(dropout=dropout_p, enable_gqa=enable_gqa and query.shape[-3] != key.shape[-3])
+    _lacking(dropout=dropout_p)
+    attrs = {"scale": scale} | ({"grouped": True} if enable_gqa else {})
     if attn_mask is None:
-        return _draft("attention", query, key, value, causal=is_causal, scale=scale)
+        return _draft("attention", query, key, value, causal=is_causal, **attrs)
     _lacking(**{"both a mask and is_causal": is_causal})
-    return _draft("masked_attention", query, key, value, attn_mask, scale=scale)
+    return _draft("masked_attention", query, key, value, attn_mask, **attrs)
 
 
 def _conv(

@@ -75,11 +75,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
     return affine(rows @ weight.T, None, bias).reshape(*x.shape[:-1], len(weight))
 
 
-def _heads(q: Operand, k: Operand, v: Operand, **_: Any) -> Shape:
+def _heads(q: Operand, k: Operand, v: Operand, grouped: bool = False, **_: Any) -> Shape:
     for each in (q, k, v):
         filled = len(each.shape) > 1 and all(each.shape[-2:])
         require(filled, each.name, f"{each.name} must be [..., length, width]")
-    shaped(k, (*q.shape[:-2], k.shape[-2], q.shape[-1]))
+    batch = q.shape[:-2]
+    if grouped:
+        heads = k.shape[-3] if batch and len(k.shape) > 2 else 0
+        require(heads and batch[-1] % heads == 0, k.name, "k's heads, on axis -3, must divide q's")
+        batch = (*batch[:-1], heads)
+    shaped(k, (*batch, k.shape[-2], q.shape[-1]))
     shaped(v, (*k.shape[:-1], v.shape[-1]))
     return (*q.shape[:-1], v.shape[-1])
 
@@ -88,67 +93,87 @@ def _scores(q: Operand, k: Operand, *_: Operand, **__: Any) -> Shape:
     return (*q.shape[:-1], k.shape[-2])
 
 
-def _factor(q: Tensor, scale: float | None) -> Any:
-    return q.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _weights(q: Tensor, k: Tensor, causal: bool, scale: float | None) -> Tensor:
-    scores = (q @ k.mT) * _factor(q, scale)
-    if causal:
-        scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -np.inf)
-    return softmax(scores)
-
-
-def _attention_from_output(
-    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None
-) -> Any:
-    """Tiled kernels get the softmax's row sums from the saved output."""
-    weights = _weights(q, k, causal, scale)
-    slopes = weights * (g @ v.mT - np.sum(g * out, axis=-1, keepdims=True)) * _factor(q, scale)
-    return slopes @ k, slopes.mT @ q, weights.mT @ g
-
-
-@op(
-    _heads, scratch=_scores, defines_nan=False, variants=(Variant(backward=_attention_from_output),)
-)
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
-) -> Tensor:
-    """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
-    return _weights(q, k, causal, scale) @ v
-
-
-def _masked_heads(q: Operand, k: Operand, v: Operand, mask: Operand, **_: Any) -> Shape:
-    shape, scores = _heads(q, k, v), Operand("the scores", _scores(q, k))
+def _masked_heads(q: Operand, k: Operand, v: Operand, mask: Operand, **attrs: Any) -> Shape:
+    shape, scores = _heads(q, k, v, **attrs), Operand("the scores", _scores(q, k))
     require(elementwise(scores, mask) == scores.shape, mask.name, "mask is larger than the scores")
     return shape
 
 
-def _masked_weights(q: Tensor, k: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    scores = (q @ k.mT) * _factor(q, scale)
-    return softmax(scores + mask if mask.dtype.kind == "f" else np.where(mask, scores, -np.inf))
+def _factor(q: Tensor, scale: float | None) -> Any:
+    return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _masked_from_output(
-    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
+def _per_query_head(x: Tensor, q: Tensor) -> Tensor:
+    """Grouped keys or values, each head repeated for the queries that share it."""
+    return x if x.shape[:-2] == q.shape[:-2] else np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3)
+
+
+def _per_shared_head(gradient: Tensor, x: Tensor) -> Tensor:
+    if gradient.shape == x.shape:
+        return gradient
+    return np.sum(gradient.reshape(*x.shape[:-2], -1, *x.shape[-2:]), axis=-3)
+
+
+def _weights(
+    q: Tensor, k: Tensor, scale: float | None, causal: bool = False, mask: Tensor = None
+) -> Tensor:
+    scores = (q @ _per_query_head(k, q).mT) * _factor(q, scale)
+    mask = np.tri(q.shape[-2], k.shape[-2], dtype=bool) if causal else mask
+    if mask is not None:
+        scores = scores + mask if mask.dtype.kind == "f" else np.where(mask, scores, -np.inf)
+    return softmax(scores)
+
+
+def _attention_from_output(
+    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, grouped: bool = False, **rest: Any
 ) -> Any:
-    weights = _masked_weights(q, k, mask, scale)
-    slopes = weights * (g @ v.mT - np.sum(g * out, axis=-1, keepdims=True))
-    scaled = slopes * _factor(q, scale)
-    return {"q": scaled @ k, "k": scaled.mT @ q, "v": weights.mT @ g, "mask": slopes}
+    """Tiled kernels get the softmax's row sums from the saved output."""
+    weights = _weights(q, k, **rest)
+    of_scores = weights * (g @ _per_query_head(v, q).mT - np.sum(g * out, axis=-1, keepdims=True))
+    slopes = of_scores * _factor(q, rest["scale"])
+    return {
+        "q": slopes @ _per_query_head(k, q),
+        "k": _per_shared_head(slopes.mT @ q, k),
+        "v": _per_shared_head(weights.mT @ g, v),
+        "mask": of_scores,
+    }
 
 
-@op(
-    _masked_heads,
+_attending = functools.partial(
+    op,
     scratch=_scores,
     defines_nan=False,
-    variants=(Variant(backward=_masked_from_output),),
+    optional=("grouped",),
+    variants=(Variant(backward=_attention_from_output),),
 )
+
+
+@_attending(_heads)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> Tensor:
+    """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
+    return _weights(q, k, scale, causal) @ _per_query_head(v, q)
+
+
+@_attending(_masked_heads)
 def masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: MaskOrTensor, *, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: MaskOrTensor,
+    *,
+    scale: float | None = None,
+    grouped: bool = False,
 ) -> Tensor:
     """Attention where a bool mask is true, or with a float mask added to the scores."""
-    return _masked_weights(q, k, mask, scale) @ v
+    return _weights(q, k, scale, mask=mask) @ _per_query_head(v, q)
 
 
 def _rotated(x: Operand, cos: Operand, sin: Operand) -> Shape:

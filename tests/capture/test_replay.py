@@ -69,6 +69,7 @@ CALLS = [
     ("attention", lambda *qkv: sdpa(*qkv, is_causal=True, scale=0.2), HEADS, HEADS, HEADS),
     ("attention", lambda *qkv: sdpa(*(x[..., :4].transpose(1, 2) for x in qkv)), *[HEADS] * 3),
     ("masked_attention", lambda *qkv: sdpa(*qkv, tril().expand(2, 1, 5, 5)), *[HEADS] * 3),
+    ("attention", lambda *qkv: sdpa(*qkv, enable_gqa=True), (2, 6, 5, 8), HEADS, HEADS),
     ("masked_attention", sdpa, HEADS, HEADS, HEADS, (3, 5, 5)),
     ("cross_entropy", lambda x: F.cross_entropy(x, ids(1, -100, 3, 0, 11)), M),
     ("cross_entropy", lambda x: F.cross_entropy(x, ids(1, 2, 3, 0, 0), ignore_index=0), M),

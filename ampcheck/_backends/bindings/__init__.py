@@ -55,6 +55,14 @@ def plus(x: Any, bias: Any) -> Any:
     return x if bias is None else x + bias
 
 
+def ungrouped(attention: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(*inputs: Any, grouped: bool = False, **attrs: Any) -> Any:
+        require(not grouped, "grouped heads are bound for PyTorch only")
+        return attention(*inputs, **attrs)
+
+    return bound
+
+
 def classifying(function: Callable[..., Any]) -> Callable[..., Any]:
     """Leaves the library its own default for `ignore_index`, which is no class."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax, nn
 from jax.scipy import special
 
-from ampcheck._backends.bindings import numpy_like, plus, require, rope
+from ampcheck._backends.bindings import numpy_like, plus, require, rope, ungrouped
 from ampcheck._ops.windows import per_axis
 
 _NN = "relu leaky_relu elu selu silu mish sigmoid log_sigmoid softmax log_softmax logsumexp"
@@ -91,8 +91,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "avg_pool3d": _avg_pool,
     "max_pool2d": _max_pool,
     "max_pool3d": _max_pool,
-    "attention": _attention,
-    "masked_attention": _masked_attention,
+    "attention": ungrouped(_attention),
+    "masked_attention": ungrouped(_masked_attention),
     "rope": rope(jnp.concatenate),
     "topk": lambda x, k, axis: lax.top_k(x, k, axis=axis),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._backends.bindings import require
+from ampcheck._backends.bindings import require, ungrouped
 from ampcheck._backends.onnx_graph import Graph, Value
 from ampcheck._ops.windows import per_axis
 
@@ -219,8 +219,8 @@ GRAPHS: dict[str, Callable[..., Any]] = {
     **{f"avg_pool{rank}d": functools.partial(_pool, "AveragePool") for rank in (2, 3)},
     **{f"max_pool{rank}d": functools.partial(_pool, "MaxPool") for rank in (2, 3)},
     **{f"adaptive_avg_pool{rank}d": _global_pool for rank in (2, 3)},
-    "attention": _attention,
-    "masked_attention": _masked_attention,
+    "attention": ungrouped(_attention),
+    "masked_attention": ungrouped(_masked_attention),
     "rope": _rope,
     "index_add": _index_add,
     "scatter_add": lambda g, *inputs, axis: g.ScatterElements(*inputs, axis=axis, reduction="add"),

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn import functional
 
-from ampcheck._backends.bindings import OPERATORS, classifying, of_tensors, require, rope
+from ampcheck._backends.bindings import OPERATORS, classifying, of_tensors, require, rope, ungrouped
 from ampcheck.backend import Unsupported
 
 _SAME_NAME = """
@@ -109,8 +109,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
     "avg_pool2d": lambda x, **attrs: functional.avg_pool2d(x, exclusive=False, **attrs),
     "avg_pool3d": lambda x, **attrs: functional.avg_pool3d(x, exclusive=False, **attrs),
-    "attention": _attention,
-    "masked_attention": _masked_attention,
+    "attention": ungrouped(_attention),
+    "masked_attention": ungrouped(_masked_attention),
     "rope": rope(paddle.concat),
     "embedding": lambda weight, index: functional.embedding(index, weight),
     "take_along_axis": lambda x, index, axis: paddle.take_along_axis(x, index, axis),

@@ -65,6 +65,12 @@ def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     return functional.instance_norm(x, weight=weight, bias=bias, eps=eps)
 
 
+def _attention(*inputs: Any, scale: Any, causal: bool = False, grouped: bool = False) -> Any:
+    return functional.scaled_dot_product_attention(
+        *inputs, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+
+
 def _class_loss(function: Callable[..., Any]) -> Callable[..., Any]:
     return classifying(lambda x, target, **rest: function(x, target.long(), **rest))
 
@@ -116,10 +122,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "instance_norm": _instance_norm,
     "normalize": _along(functional.normalize),
     "cosine_similarity": _along(functional.cosine_similarity),
-    "attention": lambda q, k, v, causal, scale: functional.scaled_dot_product_attention(
-        q, k, v, is_causal=causal, scale=scale
-    ),
-    "masked_attention": functional.scaled_dot_product_attention,
+    "attention": _attention,
+    "masked_attention": _attention,
     "rope": rope(torch.cat),
     "index_select": _indexed(torch.index_select),
     "take_along_axis": _indexed(torch.gather),
