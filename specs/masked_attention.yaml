@@ -1,15 +1,15 @@
 op: masked_attention
 tolerance: {forward: auto, grad: auto}
 cases:
-  - name: padding
+  - name: added
     inputs: &heads
       q: {shape: [2, 2, 5, 16]}
       k: {shape: [2, 2, 19, 16]}
       v: {shape: [2, 2, 19, 16]}
-      mask: {shape: [2, 1, 1, 19], values: [1, 1, 0, 1, 0], dtype: bool}
+      mask: {shape: [2, 2, 5, 19]}
+  - name: padding
+    inputs: {<<: *heads, mask: {shape: [2, 1, 1, 19], values: [1, 1, 0, 1, 0], dtype: bool}}
     sweep: {scale: [null, 0.3]}
-  - name: added
-    inputs: {<<: *heads, mask: {shape: [2, 2, 5, 19]}}
   - name: minus_inf
     inputs: {<<: *heads, mask: {shape: [5, 19], values: [0, -inf, 0]}}
     gradients: [q, k, v]

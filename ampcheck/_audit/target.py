@@ -65,7 +65,8 @@ def verdicts_of(
     gradients = [name for name in tensors if is_gradient(name)]
     forward = worker.run(call)
     verdicts = _judged(_by_position(forward, outputs), outputs, check, reference)
-    if refusal := _other_dtype_rules(check, reference, verdicts["out"]):
+    foreign = check.case.origin and not check.kernel and worker.backend not in ("torch", "builtin")
+    if foreign and (refusal := _other_dtype_rules(reference, verdicts["out"])):
         return dict.fromkeys(tensors, refusal)
     verdicts = _repeated(verdicts, forward, lambda: worker.run(call))
     if not any(name in reference.tight for name in gradients):
@@ -80,11 +81,10 @@ def verdicts_of(
     return verdicts | _repeated(found, backward, lambda: worker.run(backward_call))
 
 
-def _other_dtype_rules(check: Check, reference: Reference, out: Verdict) -> Verdict | None:
+def _other_dtype_rules(reference: Reference, out: Verdict) -> Verdict | None:
     """A captured case has PyTorch's mix of dtypes, which another library's op need not take."""
     mixed = len({format_of(x) for x in reference.inputs.values()} - {None}) > 1
-    refused = out.reason == "wrong_dtype" or (mixed and out.reason == "exception")
-    if not (check.case.origin and refused) or check.kernel:
+    if out.reason != "wrong_dtype" and not (mixed and out.reason == "exception"):
         return None
     detail = f"The library does not combine dtypes as the captured call did. {out.detail}"
     return Verdict(Status.UNSUPPORTED, "no_kernel", detail)

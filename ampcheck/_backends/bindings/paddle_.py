@@ -125,7 +125,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "sort": lambda x, axis: (paddle.sort(x, axis), paddle.argsort(x, axis)),
     "topk": paddle.topk,
     "cross_entropy": classifying(_cross_entropy),
-    "nll_loss": classifying(functional.nll_loss),
+    # No nll_loss: Paddle's hangs or crashes on a row of class `ignore_index`.
     "bce_with_logits": functional.binary_cross_entropy_with_logits,
     "huber_loss": functional.smooth_l1_loss,
     "linspace": lambda start, stop, num, dtype, device: paddle.linspace(start, stop, num, dtype),
