@@ -64,11 +64,14 @@ def check(
     """
     __tracebackhide__ = True
     from ampcheck._audit.embedded import concluded, selection_of, whole_run
+    from ampcheck._audit.plan import as_recorded
     from ampcheck._gate.baseline import read_baseline
 
     selection = selection_of([os.fspath(op)], [backend], dtypes, places, cases, seed)
     known = read_baseline(Path(baseline)) if baseline else None
-    return concluded(whole_run(selection, kernel, grad), selection, known, strict)
+    return concluded(
+        whole_run(as_recorded(selection, known), kernel, grad), selection, known, strict
+    )
 
 
 def assert_accurate(

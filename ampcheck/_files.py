@@ -9,7 +9,7 @@ from ampcheck._errors import InputError
 
 def require_writable(path: Path) -> None:
     """Finds out before a long run, not after it."""
-    if _is_stream(path):
+    if is_stream(path):
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def write_whole(path: Path, text: str) -> None:
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        if _is_stream(path):
+        if is_stream(path):
             path.write_text(text, encoding="utf-8")
             return
         try:
@@ -34,6 +34,21 @@ def write_whole(path: Path, text: str) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or a pipe, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
+
+
+def rescued(text: str, suffix: str) -> Path | None:
+    """A copy in the temporary folder, which may be on another disk than the one that is full."""
+    try:
+        descriptor, name = tempfile.mkstemp(suffix, "ampcheck-")
+    except OSError:
+        return None
+    os.close(descriptor)
+    try:
+        write_whole(Path(name), text)
+    except InputError:
+        Path(name).unlink()
+        return None
+    return Path(name)

@@ -11,6 +11,10 @@ Shape = tuple[int, ...]
 
 _FLOAT64_EXPONENT_BITS = np.uint64(0x7FF << 52)
 
+# bf16 for a process that only moves it about, and so can do without ml_dtypes.
+BF16_BITS = np.dtype([("bfloat16", np.uint16)])
+_opaque_bf16 = False
+
 
 @dataclass(frozen=True)
 class Format:
@@ -22,6 +26,8 @@ class Format:
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.numpy_name == "bfloat16":
+            if _opaque_bf16:
+                return BF16_BITS
             import ml_dtypes  # noqa: F401  (registers the name, and is slow to import)
         return np.dtype(self.numpy_name)
 
@@ -90,7 +96,23 @@ SPELLINGS = {
 
 def format_of(array: Array) -> Format | None:
     """The array's format, or None for bool, integers and float64."""
-    return SPELLINGS.get(array.dtype.name)
+    return BF16 if array.dtype == BF16_BITS else SPELLINGS.get(array.dtype.name)
+
+
+def keep_bf16_opaque() -> None:
+    global _opaque_bf16
+    _opaque_bf16 = True
+
+
+def bits_of(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}") if format_of(array) else array
+
+
+def same_bits(one: Array, other: Array | None) -> bool:
+    """Integers may differ in width: JAX narrows int64 on the way in."""
+    if other is None or format_of(one) is not format_of(other):
+        return False
+    return np.array_equal(bits_of(one), bits_of(other), equal_nan=one.dtype == np.float64)
 
 
 def widen(values: ArrayLike) -> Array:

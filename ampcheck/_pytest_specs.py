@@ -10,7 +10,7 @@ import pytest
 
 from ampcheck._api import AuditWarning
 from ampcheck._audit.embedded import account, selection_of
-from ampcheck._audit.plan import Check, plan
+from ampcheck._audit.plan import Check, as_recorded, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import read_baseline
@@ -34,6 +34,7 @@ class SpecPlugin:
             self.baseline = read_baseline(Path(path)) if path else None
             if self.baseline:
                 require_seed({self.selection.seed}, self.baseline)
+            self.selection = as_recorded(self.selection, self.baseline)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
 

@@ -115,11 +115,29 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Shard:
+    number: int  # from 1
+    count: int
+    whole: str  # a digest of the checks that were dealt out
+
+
+@dataclass(frozen=True)
 class Run:
     environment: dict[str, Any]
     results: list[Result]
     complete: bool = True  # False if the run was cut short
     all_cases: bool = False  # True if no case of its specs was left out
+    shards: tuple[Shard, ...] = ()  # that the results come from
+
+    @property
+    def missing_shards(self) -> list[Shard]:
+        wholes = dict.fromkeys((each.count, each.whole) for each in self.shards)
+        needed = (Shard(n + 1, count, whole) for count, whole in wholes for n in range(count))
+        return [each for each in needed if each not in self.shards]
+
+    @property
+    def has_every_case(self) -> bool:
+        return self.all_cases and not self.missing_shards
 
     @property
     def seeds(self) -> set[Any]:

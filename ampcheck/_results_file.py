@@ -27,6 +27,7 @@ def as_row(result: Result) -> dict[str, Any]:
 def to_json(run: Run) -> str:
     """One result to a line, which keeps a large file small and fit for grep."""
     head = {"format": FORMAT, "complete": run.complete, "all_cases": run.all_cases}
+    head |= {"shards": _plain(run.shards)} if run.shards else {}
     lines = [
         f'"{key}": {dumps(value)}'
         for key, value in (head | {"environment": run.environment}).items()
@@ -90,4 +91,5 @@ def merged(runs: Sequence[Run]) -> Run:
         list(chosen.values()),
         complete=all(run.complete for run in runs),
         all_cases=all(run.all_cases for run in runs),
+        shards=tuple(dict.fromkeys(shard for run in runs for shard in run.shards)),
     )

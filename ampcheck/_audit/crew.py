@@ -1,52 +1,99 @@
-"""Runs checks side by side. Each thread has an auditor, and so workers, of its own."""
+"""Who does the work: this process, several jobs on this machine, or a Dask cluster."""
 
-import os
+import contextlib
+import dataclasses
 import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, Protocol
 
+from ampcheck._audit.jobs import Job, Task
 from ampcheck._audit.plan import Check, Selection
-from ampcheck._audit.runner import Auditor
-from ampcheck._results import Result
+from ampcheck._audit.runner import Auditor, Descriptions
+from ampcheck._machine import LIBRARYS_OWN, cores, threads_in_environment, visible_gpus
 
-# Below this many checks, another worker's start costs more than it saves.
+# Below this many checks, another job's start costs more than it saves.
 _CHECKS_PER_JOB = 300
+_MOST_DEFAULT_JOBS = 8  # each loads the frameworks again
 
 
-def default_jobs(checks: int) -> int:
-    """At most two: threads share one interpreter, and each job loads the frameworks again."""
-    return max(1, min(2, os.cpu_count() or 1, checks // _CHECKS_PER_JOB))
+class Crew(Protocol):
+    @property
+    def descriptions(self) -> Descriptions: ...
+
+    def done(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """Each task's number and result, as soon as it has one."""
+
+    def close(self) -> None: ...
 
 
-class Crew:
-    def __init__(self, selection: Selection, jobs: int) -> None:
-        self._auditors = [Auditor(selection) for _ in range(jobs)]
-        self._idle: queue.SimpleQueue[Auditor] = queue.SimpleQueue()
-        for auditor in self._auditors:
-            self._idle.put(auditor)
-        self._threads = ThreadPoolExecutor(jobs)
+def staffed(selection: Selection, checks: Sequence[Check]) -> Selection:
+    """With the number of jobs decided, and no more threads for each than it has cores."""
+    threads = {dataclasses.replace(check, selection=selection).threads for check in checks}
+    room = 1 if LIBRARYS_OWN in threads else cores() // max(threads, default=1)
+    jobs = selection.jobs or max(1, min(room, _MOST_DEFAULT_JOBS, len(checks) // _CHECKS_PER_JOB))
+    if (jobs > 1 or selection.scheduler) and selection.threads is None and LIBRARYS_OWN in threads:
+        selection = dataclasses.replace(selection, threads=threads_in_environment() or 1)
+    return dataclasses.replace(selection, jobs=jobs)
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
+def crew_for(selection: Selection, places: Iterable[str]) -> contextlib.closing[Crew]:
+    crew: Crew
+    if selection.scheduler:
+        from ampcheck._audit.cluster import Cluster
+
+        crew = Cluster(selection.scheduler)
+    else:
+        jobs = selection.jobs or 1
+        crew = Jobs(jobs, set(places)) if jobs > 1 else Alone(selection)
+    return contextlib.closing(crew)
+
+
+class Alone(Auditor):
+    """In this thread, which Ctrl-C reaches at once."""
+
+    def done(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        return enumerate(task.run(self) for task in tasks)
+
+
+class Jobs:
+    def __init__(self, count: int, places: set[str]) -> None:
+        self.descriptions: Descriptions = {}
+        self._jobs = [Job(max(cores() // count, 1), gpu) for gpu in _gpu_shares(places, count)]
+        self._idle: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        for job in self._jobs:
+            self._idle.put(job)
+        self._threads = ThreadPoolExecutor(count)
+
+    def done(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        numbers = {self._threads.submit(self._run, task): n for n, task in enumerate(tasks)}
+        for future in as_completed(numbers):
+            result, descriptions = future.result()
+            learn(self.descriptions, descriptions)
+            yield numbers.pop(future), result
+
+    def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for auditor in self._auditors:
-            auditor.close()
+        for job in self._jobs:
+            job.close()
 
-    def environment(self) -> dict[str, Any]:
-        return self._auditors[0].environment()
-
-    def results(self, checks: Sequence[Check]) -> Iterator[list[Result]]:
-        """Each check's results, in the order of the checks."""
-        if len(self._auditors) == 1:
-            return map(self._run, checks)  # in this thread, which Ctrl-C reaches at once
-        return self._threads.map(self._run, checks)
-
-    def _run(self, check: Check) -> list[Result]:
-        auditor = self._idle.get()
+    def _run(self, task: Task) -> tuple[Any, Descriptions]:
+        job = self._idle.get()
         try:
-            return list(auditor.results(check))
+            return job.run(task)
         finally:
-            self._idle.put(auditor)
+            self._idle.put(job)
+
+
+def learn(known: Descriptions, news: Descriptions) -> None:
+    for backend, places in news.items():
+        known[backend] = places | known.get(backend, {})
+
+
+def _gpu_shares(places: set[str], jobs: int) -> Iterable[dict[str, str]]:
+    """Each job sees another GPU first, as its `cuda`. But `cuda:N` must keep its meaning."""
+    spread = "cuda" in places and not any(place.startswith("cuda:") for place in places)
+    gpus = visible_gpus() if spread else []
+    for job in range(jobs):
+        first = job % max(len(gpus), 1)
+        yield {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first:] + gpus[:first])} if first else {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ampcheck._gate.review import Review
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Run, Status, Verdict
 
 OK, FINDINGS, BAD_USAGE, NOT_MEASURED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -15,14 +15,24 @@ class Outcome:
     message: str | None = None
 
 
-def outcome_of(review: Review, backends: Sequence[str] = (), places: Sequence[str] = ()) -> Outcome:
+def outcome_of(
+    review: Review,
+    backends: Sequence[str] = (),
+    places: Sequence[str] = (),
+    is_a_shard: bool = False,
+) -> Outcome:
     """`backends` and `places` are those that the command line names."""
     results = review.run.results
+    gaps = None if is_a_shard else _missing_shards(review.run)
     red = [result.verdict.status for result in results if result.id in review.red]
     if red and review.has_baseline:
-        return Outcome(FINDINGS, "Worse than the baseline. To accept that: --update-baseline")
+        return Outcome(
+            FINDINGS, gaps or "Worse than the baseline. To accept that: --update-baseline"
+        )
     if {Status.FAIL, Status.ERROR} & set(red):
-        return Outcome(FINDINGS)
+        return Outcome(FINDINGS, gaps)
+    if gaps:
+        return Outcome(NOT_MEASURED, gaps)
     refusals = {
         (r.backend, r.place): r.verdict if r.verdict.status is Status.SKIPPED else None
         for r in results
@@ -36,6 +46,16 @@ def outcome_of(review: Review, backends: Sequence[str] = (), places: Sequence[st
     if not any(result.verdict.measured for result in results):
         return Outcome(NOT_MEASURED, "Nothing was measured.")
     return Outcome(OK)
+
+
+def _missing_shards(run: Run) -> str | None:
+    if not (missing := run.missing_shards):
+        return None
+    names = ", ".join(dict.fromkeys(f"{each.number}/{each.count}" for each in missing))
+    message = f"These results lack shard{'s' * (len(missing) > 1)} {names}."
+    if len({each.whole for each in run.shards}) > 1:
+        message += " Shards fit together only if they ran the same specs with the same options."
+    return message
 
 
 def unavailable(

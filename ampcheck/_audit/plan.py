@@ -1,5 +1,6 @@
 """From a selection to the list of checks."""
 
+import dataclasses
 import fnmatch
 import shlex
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._formats import FORMATS, Format
+from ampcheck._gate.baseline import Baseline
+from ampcheck._machine import LIBRARYS_OWN, threads_in_environment
 from ampcheck._results import BUNDLED_MARK
 from ampcheck._spec import limits
 from ampcheck._spec.cases import Case, Spec
@@ -31,6 +34,8 @@ class Selection:
     specs_dir: Path | None = None
     seed: int = 0
     jobs: int | None = None
+    threads: int | None = None
+    scheduler: str | None = None
     max_elements: int = limits.ELEMENTS
     timeout: float = limits.SECONDS
 
@@ -52,6 +57,19 @@ class Check:
         return [
             (name, place) for name in self.selection.backends or ["builtin"] for place in places
         ]
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.spec.op, self.case.name, self.format.name
+
+    @property
+    def threads(self) -> int:
+        return self._usual_threads if self.selection.threads is None else self.selection.threads
+
+    @property
+    def _usual_threads(self) -> int:
+        """One, since a library's sums depend on the number. A user's races need more to show."""
+        return threads_in_environment() or (LIBRARYS_OWN if self.kernel or self.kernel_grad else 1)
 
     @property
     def exhaustive(self) -> bool:
@@ -78,19 +96,32 @@ class Check:
         for name in ("kernel", "kernel_grad", "seed", "max_elements", "timeout"):
             if (value := getattr(chosen, name)) != getattr(defaults, name):
                 options[name.replace("_", "-")] = str(LiveCode(value) if callable(value) else value)
+        if self.threads != self._usual_threads:
+            options["threads"] = str(self.threads)
         flags = (word for name, value in options.items() for word in (f"--{name}", value))
         return shlex.join(["ampcheck", "run", spec, *flags])
+
+
+def as_recorded(selection: Selection, baseline: Baseline | None) -> Selection:
+    """With the threads of the baseline's run, since findings depend on them."""
+    if baseline is None or baseline.threads == "auto" or selection.threads is not None:
+        return selection
+    return dataclasses.replace(selection, threads=int(baseline.threads))
 
 
 def plan(selection: Selection) -> list[Check]:
     paths = find_specs(selection.names, selection.specs_dir)
     specs = load_specs(paths, selection.max_elements)
-    kernel, kernel_grad = _code(selection.kernel), _code(selection.kernel_grad)
-    if (kernel or kernel_grad) and len({spec.op for spec in specs}) > 1:
+    if (selection.kernel or selection.kernel_grad) and len({spec.op for spec in specs}) > 1:
         raise InputError(
             "a kernel implements one op. Name that op or its spec: run OP --kernel ..."
         )
     _require_matches(selection.cases, specs)
+    return checks_of(selection, specs)
+
+
+def checks_of(selection: Selection, specs: Sequence[Spec]) -> list[Check]:
+    kernel, kernel_grad = _code(selection.kernel), _code(selection.kernel_grad)
     return [
         Check(
             selection,

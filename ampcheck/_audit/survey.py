@@ -7,6 +7,8 @@ from typing import Any
 from ampcheck._audit.plan import Check, Selection, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._backends.registry import backend_names, places_of
+from ampcheck._formats import FP32
+from ampcheck._machine import LIBRARYS_OWN
 from ampcheck._results import Verdict
 
 
@@ -14,6 +16,8 @@ def survey(selection: Selection) -> tuple[dict[str, Any], dict[tuple[str, str], 
     """The environment, and for each backend and place why it is unavailable, if it is."""
     everything = dataclasses.replace(selection, backends=selection.backends or backend_names())
     with Auditor(everything) as auditor:
+        for worker in auditor.workers.values():
+            worker.get_ready(LIBRARYS_OWN, FP32.name)
         refusals = {
             (name, place): worker.refusal(place)
             for name, worker in auditor.workers.items()

@@ -1,18 +1,23 @@
 """One check on one backend and place: forward, backward, and a verdict for each tensor."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from ampcheck._audit.calls import by_position, call_for, tensors_of
 from ampcheck._audit.plan import Check
-from ampcheck._formats import FORMATS, format_of
-from ampcheck._judge.verdict import judge
+from ampcheck._formats import format_of, same_bits
+from ampcheck._judge.jury import Jury
+from ampcheck._oracle.blocks import LARGE, size_of
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.ties import settled
 from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
 from ampcheck._results import Status, Verdict
-from ampcheck._tensors import gradient_name, is_gradient
+from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import Worker
 from ampcheck._worker.messages import Answer, Call
+
+Replies = Mapping[str, Answer | Verdict]  # for each tensor, the reply that should hold it
 
 _NO_REFERENCE_GRADIENT = Verdict(
     Status.UNSUPPORTED,
@@ -26,59 +31,110 @@ _NO_GRADIENT = Verdict(
 _MISSING_OUTPUT = Verdict(Status.FAIL, "missing_output", "The kernel did not return it.")
 
 
-def tensors_of(check: Check, reference: Reference | None) -> list[str]:
-    """The outputs, then the gradients. Without a reference, as far as the op declares them."""
-    outputs, differentiable = list(check.case.op.outputs), check.case.op.differentiable
-    if reference:
-        outputs = [name for name in reference.tight if not is_gradient(name)]
-        differentiable = differentiable and reference.tight["out"].value.dtype.kind == "f"
-    floats = [name for name, x in check.case.inputs.items() if x.dtype in (None, *FORMATS)]
-    trained = floats if check.case.gradients is None else check.case.gradients
-    return outputs + [gradient_name(name) for name in trained if differentiable]
+@dataclass(frozen=True)
+class Target:
+    check: Check
+    reference: Reference
+    worker: Worker
+    place: str
+
+    def replies(self) -> Replies:
+        reference = self.reference
+        outputs, gradients = self._names
+        if gradients and self._one_call_will_do:
+            both = self.worker.run(dataclasses.replace(self._backward, with_outputs=True))
+            # Only separate calls tell which direction is at fault.
+            if isinstance(both, Answer) and not both.fault and set(outputs) <= set(both.tensors):
+                return dict.fromkeys([*outputs, *gradients], both)
+        forward = backward = by_position(self.worker.run(self._forward), outputs)
+        if reference.approximate and not any(name in reference.tight for name in gradients):
+            backward = _NO_REFERENCE_GRADIENT
+        elif gradients and (isinstance(forward, Answer) or self.check.kernel_grad):
+            backward = self.worker.run(self._backward)  # else autodiff would fail as forward did
+        return dict.fromkeys(outputs, forward) | dict.fromkeys(gradients, backward)
+
+    def concluded(self, replies: Replies, verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
+        """Runs a finding again, so that a baseline knows a kernel that varies, as atomics do."""
+        check = self.check
+        foreign = self.worker.backend not in ("torch", "builtin") and not check.kernel
+        if (
+            foreign
+            and check.case.origin
+            and (refusal := _other_dtype_rules(self.reference, verdicts["out"]))
+        ):
+            return dict.fromkeys(verdicts, refusal)
+        for names in self._names:
+            findings = [name for name in names if verdicts[name].is_finding]
+            if findings and isinstance(first := replies[names[0]], Answer):
+                if is_gradient(names[0]):
+                    second = self.worker.run(self._backward)
+                else:
+                    second = by_position(self.worker.run(self._forward), names)
+                varies = _differ(first, second, names)
+                verdicts = verdicts | {
+                    name: dataclasses.replace(verdicts[name], varies=varies) for name in findings
+                }
+        return verdicts
+
+    @property
+    def _names(self) -> tuple[list[str], list[str]]:
+        names = tensors_of(self.check, self.reference)
+        return [n for n in names if not is_gradient(n)], [n for n in names if is_gradient(n)]
+
+    @property
+    def _forward(self) -> Call:
+        return call_for(self.check, self.reference, self.place)
+
+    @property
+    def _backward(self) -> Call:
+        return dataclasses.replace(self._forward, cotangent=self.reference.cotangent)
+
+    @property
+    def _one_call_will_do(self) -> bool:
+        """PyTorch's autodiff runs forward anyway, and a large one should run just once."""
+        own_code = self.check.kernel or self.check.kernel_grad
+        return self.worker.backend == "torch" and not own_code and size_of(self.reference) > LARGE
 
 
-def call_for(check: Check, reference: Reference, place: str) -> Call:
-    op, attrs = check.case.op, check.case.attrs
-    return Call(
-        place=place,
-        op=check.spec.op,
-        inputs=dict(reference.inputs),
-        layouts={name: tensor.layout for name, tensor in check.case.inputs.items()},
-        attrs={name: value for name, value in attrs.items() if name not in op.inputs},
-        scalars={name: value for name, value in attrs.items() if name in op.inputs},
-        told_dtype=op.told_dtype or not op.inputs,
-        dtype=check.format.name,
-        out_dtypes=check.case.out_dtypes,
-        input_names=tuple(op.inputs),
-        reference=check.spec.reference,
-        kernel=check.kernel,
-        kernel_grad=check.kernel_grad,
-        gradients=check.case.gradients,
-    )
+def verdicts_on(jury: Jury, everyones: Sequence[Replies]) -> list[dict[str, Verdict]]:
+    reference = jury.reference
+
+    def is_known(name: str) -> bool:
+        return not reference.approximate or name in reference.tight
+
+    def verdict(name: str, reply: Answer | Verdict, judged: dict[str, Verdict]) -> Verdict:
+        if isinstance(reply, Verdict):
+            return reply
+        if name in judged:
+            return _qualified(judged[name], reply)
+        if not is_known(name):
+            return _NO_REFERENCE_GRADIENT
+        return _NO_GRADIENT if is_gradient(name) else _MISSING_OUTPUT
+
+    tensors = [
+        {
+            name: reply.tensors[name]
+            for name, reply in replies.items()
+            if isinstance(reply, Answer) and name in reply.tensors and is_known(name)
+        }
+        for replies in everyones
+    ]
+    return [
+        {name: verdict(name, reply, judged) for name, reply in replies.items()}
+        for replies, judged in zip(everyones, jury.verdicts(tensors), strict=True)
+    ]
 
 
-def verdicts_of(
-    check: Check, reference: Reference, worker: Worker, place: str
-) -> dict[str, Verdict]:
-    call, tensors = call_for(check, reference, place), tensors_of(check, reference)
-    outputs = [name for name in tensors if not is_gradient(name)]
-    gradients = [name for name in tensors if is_gradient(name)]
-    forward = worker.run(call)
-    verdicts = _judged(_by_position(forward, outputs), outputs, check, reference)
-    foreign = check.case.origin and not check.kernel and worker.backend not in ("torch", "builtin")
-    if foreign and (refusal := _other_dtype_rules(reference, verdicts["out"])):
-        return dict.fromkeys(tensors, refusal)
-    verdicts = _repeated(verdicts, forward, lambda: worker.run(call))
-    if not any(name in reference.tight for name in gradients):
-        return verdicts | dict.fromkeys(gradients, _NO_REFERENCE_GRADIENT)
-    if isinstance(forward, Verdict) and not check.kernel_grad:
-        return verdicts | dict.fromkeys(gradients, forward)  # autodiff would run it again
-    backward_call = dataclasses.replace(call, cotangent=reference.cotangent)
-    backward = worker.run(backward_call)
-    if isinstance(backward, Answer):
-        reference = settled(reference, backward.tensors)
-    found = _judged(backward, gradients, check, reference)
-    return verdicts | _repeated(found, backward, lambda: worker.run(backward_call))
+def jury_for(check: Check, reference: Reference, threads: int = 1) -> Jury:
+    tolerance = functools.partial(check.case.tolerance, check.format.name)
+    return Jury(reference, tolerance, check.exhaustive, threads)
+
+
+def _differ(first: Answer, second: Answer | Verdict, names: Sequence[str]) -> bool:
+    if isinstance(second, Verdict):
+        return True
+    pairs = ((first.tensors.get(name), second.tensors.get(name)) for name in names)
+    return not all(same_bits(one, other) for one, other in pairs if one is not None)
 
 
 def _other_dtype_rules(reference: Reference, out: Verdict) -> Verdict | None:
@@ -88,51 +144,6 @@ def _other_dtype_rules(reference: Reference, out: Verdict) -> Verdict | None:
         return None
     detail = f"The library does not combine dtypes as the captured call did. {out.detail}"
     return Verdict(Status.UNSUPPORTED, "no_kernel", detail)
-
-
-def _repeated(
-    verdicts: dict[str, Verdict], first: Answer | Verdict, again: Callable[[], Answer | Verdict]
-) -> dict[str, Verdict]:
-    """Runs a finding once more, so that a baseline knows a kernel that varies, as atomics do."""
-    if isinstance(first, Verdict) or not any(each.is_finding for each in verdicts.values()):
-        return verdicts
-    second = again()
-    varies = isinstance(second, Verdict) or _bits(first) != _bits(second)
-    return {
-        name: dataclasses.replace(each, varies=varies) if each.is_finding else each
-        for name, each in verdicts.items()
-    }
-
-
-def _bits(answer: Answer) -> list[bytes]:
-    return [tensor.tobytes() for tensor in answer.tensors.values()]
-
-
-def _by_position(answer: Answer | Verdict, names: Iterable[str]) -> Answer | Verdict:
-    """A kernel's further outputs match the formula's by name if they can, else by position."""
-    if isinstance(answer, Verdict) or set(names) <= set(answer.tensors):
-        return answer
-    return dataclasses.replace(
-        answer, tensors=dict(zip(names, answer.tensors.values(), strict=False))
-    )
-
-
-def _judged(
-    answer: Answer | Verdict, names: Sequence[str], check: Check, reference: Reference
-) -> dict[str, Verdict]:
-    if isinstance(answer, Verdict):
-        return dict.fromkeys(names, answer)
-    verdicts = {}
-    for name in names:
-        if name not in reference.tight:
-            verdicts[name] = _NO_REFERENCE_GRADIENT
-        elif name not in answer.tensors:
-            verdicts[name] = _NO_GRADIENT if is_gradient(name) else _MISSING_OUTPUT
-        else:
-            tolerance = check.case.tolerance(check.format.name, name)
-            verdict = judge(answer.tensors[name], reference, name, tolerance, check.exhaustive)
-            verdicts[name] = _qualified(verdict, answer)
-    return verdicts
 
 
 def _qualified(verdict: Verdict, answer: Answer) -> Verdict:

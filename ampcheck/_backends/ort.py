@@ -17,6 +17,7 @@ from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
 from ampcheck._formats import FP32, SPELLINGS, Array
+from ampcheck._machine import threads_in_environment
 from ampcheck.backend import Backend, Fallback, Unavailable
 
 _CUDA = "CUDAExecutionProvider"
@@ -88,6 +89,7 @@ class OnnxRuntime(Backend):
     def _session(self, graph: Graph, outputs: Any) -> Any:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = threads_in_environment() or 0  # it reads no variable itself
         providers: list[Any] = ["CPUExecutionProvider"]
         if self.kind == "cuda":
             providers = [(_CUDA, {"device_id": self.index})]

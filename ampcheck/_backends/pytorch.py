@@ -10,7 +10,7 @@ import torch
 from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.pytorch import OPS
 from ampcheck._backends.cuda import require_device
-from ampcheck._formats import BF16, Array, Shape
+from ampcheck._formats import BF16, BF16_BITS, Array, Shape, format_of
 from ampcheck.backend import Backend, Unavailable, Unsupported
 
 _NO_KERNEL = re.compile(
@@ -58,7 +58,7 @@ class Torch(Backend):
     def upload(self, array: Array) -> Any:
         if self.kind == "cuda":
             torch.cuda.set_device(self.device)  # Triton launches on the current device
-        if array.dtype.name == "bfloat16":
+        if format_of(array) is BF16:
             return self.upload(array.view(np.int16)).view(torch.bfloat16)
         return torch.tensor(array, device=self.device)
 
@@ -77,7 +77,8 @@ class Torch(Backend):
         return flat.as_strided(shape, strides, offset)
 
     def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
-        return {"dtype": getattr(torch, dtype.name), "device": self.device}
+        name = BF16.numpy_name if dtype == BF16_BITS else dtype.name
+        return {"dtype": getattr(torch, name), "device": self.device}
 
     def gradients(
         self,

@@ -1,5 +1,6 @@
 """The commands: parse, call, print. Each imports its numerics late, so that --help is quick."""
 
+import errno
 import io
 import sys
 from typing import Any
@@ -23,6 +24,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             click.echo(printable(str(error)), err=True)
+            ctx.exit(2)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            click.echo(f"cannot write the output: {error.strerror}", err=True)
+            sys.stdout = io.StringIO()  # or Python would try again as it exits
             ctx.exit(2)
 
 

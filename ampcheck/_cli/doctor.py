@@ -22,7 +22,7 @@ def doctor(ops: tuple[str, ...], **chosen: Any) -> None:
     from ampcheck._audit.outcome import NOT_MEASURED, unavailable
     from ampcheck._audit.plan import Selection
     from ampcheck._audit.survey import probes, survey
-    from ampcheck._cli.perform import audit
+    from ampcheck._cli.audit import audit
     from ampcheck._reports.support import print_machine, print_support
     from ampcheck._reports.text import make_console
 

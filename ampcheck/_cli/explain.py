@@ -29,9 +29,10 @@ def explain(script: Path | None, **chosen: Any) -> None:
     It explains the result with the id that you give, or the worst finding of the selection. Exit 0:
     it is explained, or there is none. 1: the script does not reproduce it. 2 and 3: as for `run`.
     """
+    from ampcheck._audit.crew import staffed
     from ampcheck._audit.outcome import outcome_of
     from ampcheck._audit.plan import Selection
-    from ampcheck._cli.perform import audit
+    from ampcheck._cli.audit import audit
     from ampcheck._explain import target
     from ampcheck._gate.review import review
     from ampcheck._reports.findings import print_diagnostics, totals
@@ -47,7 +48,8 @@ def explain(script: Path | None, **chosen: Any) -> None:
     results = target.chosen(run.results, tensor)
     if result := target.worst_finding(results):
         key = result.op, result.case, result.dtype
-        check = next(c for c in checks if (c.spec.op, c.case.name, c.format.name) == key)
+        check = next(each for each in checks if each.key == key)
+        check = dataclasses.replace(check, selection=staffed(selection, checks))  # as it ran
         sys.exit(_explain(result, check, script))
     console = make_console()
     print_diagnostics(console, results)

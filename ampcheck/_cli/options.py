@@ -1,5 +1,6 @@
 """The options that select what to audit."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,15 @@ def _seconds(_: Any, __: Any, value: float) -> float:
     return value
 
 
+def _shard(_: Any, __: Any, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r" *([0-9]{1,4}) */ *([0-9]{1,4}) *", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise click.BadParameter("write I/N with I from 1 to N, as in 1/4")
+    return int(found[1]), int(found[2])
+
+
 _NAMES = "[OP | SPEC.yaml | DIR]..."
 
 names = click.argument("names", nargs=-1, metavar=_NAMES)
@@ -72,6 +82,19 @@ timeout = click.option(
     callback=_seconds,
     help=f"How long one kernel call may take. Default: {limits.SECONDS:g}",
 )
+jobs = click.option(
+    "--jobs",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Processes to share the work among. Default: 1, or more for a long run.",
+)
+threads = click.option(
+    "--threads",
+    type=click.IntRange(0, 1024),
+    metavar="N",
+    help="CPU threads for a kernel; 0 leaves it to the library. Default: 1, or 0 for --kernel.",
+)
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 
 _SELECTION = [
     dtypes,
@@ -86,16 +109,14 @@ _SELECTION = [
     click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases."),
     click.option("--seed", type=int, default=0, metavar="N", help="Seeds the inputs. Default: 0"),
     specs_dir,
-    click.option(
-        "--jobs",
-        type=click.IntRange(1, 256),
-        metavar="N",
-        help="Checks to run at once. Default: 1, or 2 for a long run.",
-    ),
+    jobs,
+    threads,
+    scheduler,
     timeout,
     max_elements,
 ]
 _GATING = [
+    click.option("--shard", metavar="I/N", callback=_shard, help="Run the Ith of N parts, from 1."),
     click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too."),
     click.option(
         "--json",

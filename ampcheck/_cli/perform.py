@@ -1,20 +1,18 @@
 """One audit from the command line: get the results, save them, review them, print, exit."""
 
 import dataclasses
-import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from ampcheck._audit.crew import Crew, default_jobs
-from ampcheck._audit.outcome import BAD_USAGE, INTERRUPTED, Outcome, outcome_of
-from ampcheck._audit.plan import Check, Selection, plan
+from ampcheck._audit.outcome import BAD_USAGE, Outcome, outcome_of
+from ampcheck._audit.plan import Selection, as_recorded, plan
 from ampcheck._audit.saved import saved_results
-from ampcheck._cli.progress import progress_of
+from ampcheck._cli.audit import audit
 from ampcheck._errors import InputError, printable
-from ampcheck._files import require_writable, write_whole
+from ampcheck._files import require_writable, rescued, write_whole
 from ampcheck._gate.baseline import Baseline, read_baseline, to_yaml
 from ampcheck._gate.review import Review, require_seed, review, updated
 from ampcheck._reports.findings import print_baseline, print_diagnostics, print_findings, totals
@@ -26,7 +24,6 @@ from ampcheck._reports.ranking import print_ranking
 from ampcheck._reports.summary import print_summary
 from ampcheck._reports.tables import print_tables
 from ampcheck._reports.text import make_console
-from ampcheck._results import Result, Run
 from ampcheck._results_file import to_json
 
 _STDOUT = Path("-")
@@ -39,6 +36,7 @@ class Job:
     summarise: bool
     strict: bool
     json_path: Path | None
+    shard: tuple[int, int] | None
     saved: Sequence[Path] = ()
     baseline: Path | None = None
     update_baseline: bool = False
@@ -49,18 +47,26 @@ class Job:
 
 def perform(job: Job, selection: Selection) -> NoReturn:
     # All that can be refused is refused before the run.
+    if job.saved and job.shard:
+        raise InputError("--from runs nothing, so it takes no --shard")
     checks = [] if job.saved else plan(selection)
     baseline = _prepared(job, selection)
-    run, trouble = (
-        (saved_results(job.saved, selection), None) if job.saved else audit(selection, checks)
-    )
+    if job.saved:
+        run, trouble = saved_results(job.saved, selection), None
+    else:
+        draft = job.json_path if job.json_path != _STDOUT else None
+        run, trouble = audit(as_recorded(selection, baseline), checks, job.shard, draft)
     if job.json_path and (run.results or run.complete):
         # Saved before anything is printed, because the reader of a pipe may leave early.
-        trouble = _saving(job.json_path, to_json(run)) or trouble
+        trouble = _saving(job.json_path, to_json(run), rescue=True) or trouble
     found = review(run, baseline, job.strict)
+
+    def conclude(reviewed: Review) -> Outcome:
+        return outcome_of(reviewed, selection.backends, selection.places, bool(job.shard))
+
     if job.update_baseline and job.baseline and not trouble:
-        found, trouble = _accepted(found, baseline, job.baseline, selection)
-    outcome = trouble or outcome_of(found, selection.backends, selection.places)
+        found, trouble = _accepted(found, baseline, job.baseline, conclude)
+    outcome = trouble or conclude(found)
     for path, render in ((job.junit, to_junit), (job.markdown, to_markdown), (job.html, to_html)):
         if path:
             trouble = _saving(path, render(found, outcome)) or trouble
@@ -95,21 +101,21 @@ def _prepared(job: Job, selection: Selection) -> Baseline | None:
 
 
 def _accepted(
-    found: Review, old: Baseline | None, path: Path, selection: Selection
+    found: Review, old: Baseline | None, path: Path, conclude: Callable[[Review], Outcome]
 ) -> tuple[Review, Outcome | None]:
     """Writes the baseline, unless the run lacks something that was asked for."""
     baseline = updated(found.run, old)
     accepted = dataclasses.replace(
         review(found.run, baseline), fixed=found.fixed, stale=found.stale
     )
-    outcome = outcome_of(accepted, selection.backends, selection.places)
+    outcome = conclude(accepted)
     if outcome.code:
         return found, Outcome(outcome.code, f"{outcome.message} {path} was not updated.")
     trouble = _saving(path, to_yaml(baseline))
     return (found if trouble else accepted), trouble
 
 
-def _saving(path: Path, text: str) -> Outcome | None:
+def _saving(path: Path, text: str, rescue: bool = False) -> Outcome | None:
     """A file that cannot be written must not cost the other outputs."""
     try:
         if path == _STDOUT:
@@ -117,7 +123,8 @@ def _saving(path: Path, text: str) -> Outcome | None:
         else:
             write_whole(path, text)
     except InputError as error:
-        return Outcome(BAD_USAGE, str(error))
+        copy = rescued(text, path.suffix) if rescue else None
+        return Outcome(BAD_USAGE, f"{error}. The results are in {copy}." if copy else str(error))
     return None
 
 
@@ -137,24 +144,3 @@ def _print(job: Job, found: Review, outcome: Outcome, to_stderr: bool) -> None:
         if outcome.message:
             said = make_console(stderr=True) if to_stderr else console
             said.print(printable(outcome.message), soft_wrap=True)
-
-
-def audit(selection: Selection, checks: Sequence[Check]) -> tuple[Run, Outcome | None]:
-    """The results, and what cut the run short if anything did. Results so far are never lost."""
-    results: list[Result] = []
-    cut_short = None
-    # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Crew(selection, selection.jobs or default_jobs(len(checks))) as crew:
-        try:
-            with progress_of(len(checks)) as advance:
-                for found in crew.results(checks):
-                    results += found
-                    advance(f"{found[0].op} {found[0].dtype}")
-        except KeyboardInterrupt:
-            cut_short = Outcome(INTERRUPTED, "Interrupted: these are the results so far.")
-        except InputError as error:
-            cut_short = Outcome(BAD_USAGE, str(error))
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-    return Run(crew.environment(), results, not cut_short, not selection.cases), cut_short

@@ -13,8 +13,8 @@ _LOG_SECONDS = 15
 
 
 @contextlib.contextmanager
-def progress_of(total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call after each check, with a word on what that was."""
+def progress_of(total: int, noun: str) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call after each step, with a word on what that was."""
     console = make_console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
@@ -30,7 +30,7 @@ def progress_of(total: int) -> Iterator[Callable[[str], None]]:
         nonlocal logged
         bar.update(task, advance=1, description=printable(what))
         if not console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
-            console.print(f"{bar.tasks[0].completed:.0f}/{total} checks done: {printable(what)}")
+            console.print(f"{bar.tasks[0].completed:.0f}/{total} {noun} done: {printable(what)}")
             logged = time.monotonic()
 
     with bar if console.is_terminal else contextlib.nullcontext():

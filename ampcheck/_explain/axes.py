@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import Array, Shape, widen
-from ampcheck._ops.shapes import Operand
+from ampcheck._ops.splits import result_shape
 
 
 @dataclass(frozen=True)
@@ -113,16 +112,15 @@ def _fits(trial: Trial) -> bool:
 
 def _result_shape(trial: Trial, shapes: Mapping[str, Shape]) -> Shape | None:
     op, inputs = trial.original.op, trial.inputs
-    attrs: dict[str, Any] = {k: v for k, v in trial.attrs.items() if k not in op.inputs}
-
-    def operand(name: str) -> Operand:
-        x = inputs.get(name, np.zeros(()))
-        span = (int(x.min()), int(x.max())) if x.dtype.kind in "iu" and x.size else None
-        return Operand(name, shapes.get(name, ()), span)
+    spans = {
+        name: (int(x.min()), int(x.max()))
+        for name, x in inputs.items()
+        if x.dtype.kind in "iu" and x.size
+    }
 
     try:
         if op.shape:
-            return op.shape(*map(operand, op.inputs), **attrs)
+            return result_shape(op, shapes, trial.attrs, spans)
         # A user's op has no shape rule, so its formula has to be tried.
         arrays = {
             name: np.resize(x if x.dtype.kind in "iub" else widen(x), shapes[name])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ampcheck._explain.lab import Lab, outside
+from ampcheck._explain.trial import layout_name
 from ampcheck._formats import Array
 from ampcheck._judge.measure import same
 from ampcheck._results import Status
@@ -27,7 +28,11 @@ def varies(lab: Lab) -> str | None:
 
 def depends_on_layout(lab: Lab) -> str | None:
     finding = lab.finding
-    odd = [f"{name} {layout}" for name, layout in finding.layouts.items() if layout != "contiguous"]
+    odd = [
+        f"{name} {layout_name(layout)}"
+        for name, layout in finding.layouts.items()
+        if layout != "contiguous"
+    ]
     if not odd:
         return None
     found, plain = (

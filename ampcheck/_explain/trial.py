@@ -1,16 +1,19 @@
 """One experiment: the kernel under suspicion, on inputs of our choosing."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from ampcheck._audit.calls import by_position, call_for, tensors_of
 from ampcheck._audit.plan import Check
 from ampcheck._audit.references import reference_for
-from ampcheck._audit.target import _by_position, _judged, call_for, tensors_of
+from ampcheck._audit.target import jury_for, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
+from ampcheck._machine import cores
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.ties import settled
@@ -38,6 +41,7 @@ class Trial:
     @classmethod
     def of(cls, check: Check, worker: Worker, place: str, tensor: str) -> Self:
         """The case as the audit ran it."""
+        worker.get_ready(check.threads, check.format.name)
         reference = reference_for(check)
         arrays = dict(reference.inputs)
         if is_gradient(tensor):
@@ -113,15 +117,18 @@ class Trial:
     @lazy
     def answer(self) -> Answer | Verdict:
         answer = self.worker.run(self.call)
-        return answer if is_gradient(self.tensor) else _by_position(answer, self.outputs)
+        return answer if is_gradient(self.tensor) else by_position(answer, self.outputs)
 
     @lazy
     def verdict(self) -> Verdict:
         return self.verdict_on(self.answer)
 
     def verdict_on(self, answer: Answer | Verdict) -> Verdict:
-        plain = dataclasses.replace(self.check, format=self.format)
-        return _judged(answer, [self.tensor], plain, self.reference)[self.tensor]
+        check = dataclasses.replace(self.check, format=self.format)
+        jury = dataclasses.replace(jury_for(check, self._reference, cores()), profiled=False)
+        # Tied gradients are judged together.
+        names = answer.tensors if isinstance(answer, Answer) and self.original.op.rivals else ()
+        return verdicts_on(jury, [dict.fromkeys([self.tensor, *names], answer)])[0][self.tensor]
 
     @lazy
     def got(self) -> Array | None:
@@ -142,4 +149,8 @@ class Trial:
 
     @property
     def size(self) -> int:
-        return max(x.size for x in (*self.arrays.values(), self.expected))
+        return max([math.prod(self._reference.out_shape), *(x.size for x in self.arrays.values())])
+
+
+def layout_name(layout: str | Shape) -> str:
+    return layout if isinstance(layout, str) else f"with strides {list(layout)}"

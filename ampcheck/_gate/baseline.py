@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ampcheck._errors import InputError
+from ampcheck._machine import LIBRARYS_OWN
 from ampcheck._results import Result, Status
 from ampcheck._spec import limits
 from ampcheck._spec.document import Document
@@ -47,6 +48,7 @@ class Baseline(BaseModel):
 
     format: Whole
     seed: Whole
+    threads: Annotated[Whole, Field(ge=0)] | Literal["auto"] = LIBRARYS_OWN
     note: str | None = None
     findings: Annotated[dict[str, Entry], _OrEmpty] = {}
     measured: Kernels = {}
@@ -141,6 +143,7 @@ def _with_comments_as_notes(baseline: Baseline, document: Document) -> Baseline:
 def to_yaml(baseline: Baseline) -> str:
     """One line to an entry, sorted, so that a diff shows just what changed."""
     lines = [f"format: {FORMAT}", f"seed: {baseline.seed}"]
+    lines += [f"threads: {baseline.threads}"] if baseline.threads else []
     lines += [f"note: {_scalar(baseline.note)}"] if baseline.note else []
     lines.append("findings:")
     for key, entry in sorted(baseline.findings.items()):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import FORMAT, Baseline, Entry, entry_for, kernel_of
+from ampcheck._machine import LIBRARYS_OWN
 from ampcheck._results import Result, Run, Status, Verdict
 
 # How far an error may grow before it is news.
@@ -127,7 +128,7 @@ def _growth(verdict: Verdict, entry: Entry | None) -> str:
 
 def _stale(run: Run, baseline: Baseline) -> list[str]:
     """Entries whose spec ran whole on their backend, place and dtype, and no longer has them."""
-    if not (run.complete and run.all_cases):
+    if not (run.complete and run.has_every_case):
         return []
     ids = {result.id for result in run.results}
     ran = {(kernel_of(result.id)[0], result.spec_file) for result in _present(run)}
@@ -141,6 +142,7 @@ def _stale(run: Run, baseline: Baseline) -> list[str]:
 def updated(run: Run, old: Baseline | None) -> Baseline:
     """The run's findings, with the old notes and with all that the run did not look at."""
     old = old or Baseline(format=FORMAT, seed=min(run.seeds, key=str))
+    old = old.model_copy(update={"threads": run.environment.get("threads", LIBRARYS_OWN)})
     require_seed(run.seeds, old)
     results, stale, varying = _present(run), set(_stale(run, old)), _varying(old)
     states: dict[tuple[str, str], bool] = {}  # whether a 16-bit kernel was measured
@@ -148,7 +150,7 @@ def updated(run: Run, old: Baseline | None) -> Baseline:
         key, ran = kernel_of(result.id), result.verdict.measured and not _is_gap(result)
         if ran or _is_gap(result):
             # A few of a kernel's cases do not show that it is gone.
-            elsewhere = not run.all_cases and key[1] in old.measured.get(key[0], [])
+            elsewhere = not run.has_every_case and key[1] in old.measured.get(key[0], [])
             states[key] = states.get(key, elsewhere) or ran
     findings = {key: entry for key, entry in old.findings.items() if key not in stale}
     # A lucky run does not show that a kernel has stopped varying, unless it passes everywhere.

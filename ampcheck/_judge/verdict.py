@@ -100,7 +100,9 @@ def _judge_floats(row: Row, tolerance: Tolerance, profiled: bool) -> Tally:
         profile=row.profile(ulps) if profiled else (),
     )
     marked = 0 if culprits is None else int(np.count_nonzero(culprits))
-    return Tally(verdict, marked, row.worst(expected, culprits, used), sight, bool(tight.error.max()))
+    return Tally(
+        verdict, marked, row.worst(expected, culprits, used), sight, bool(tight.error.max())
+    )
 
 
 def _max_relative(gap: Array, tight: Derived) -> float:

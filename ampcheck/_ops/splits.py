@@ -17,11 +17,18 @@ _PAIR_LOSSES = ("bce_with_logits", "mse_loss", "huber_loss", "kl_div")
 _PER_CHANNEL = ("prelu", "batch_norm_eval", "instance_norm")
 
 
-def result_shape(op: Op, shapes: Mapping[str, Shape], attrs: Mapping[str, Any]) -> Shape:
+def result_shape(
+    op: Op,
+    shapes: Mapping[str, Shape],
+    attrs: Mapping[str, Any],
+    spans: Mapping[str, tuple[int, int]] | None = None,
+) -> Shape:
     """An input that is not among the shapes is a Python scalar or None, among the attributes."""
     assert op.shape
     operands = (
-        Operand(name, shapes.get(name, ())) if attrs.get(name, 0) is not None else None
+        Operand(name, shapes.get(name, ()), (spans or {}).get(name))
+        if attrs.get(name, 0) is not None
+        else None
         for name in op.inputs
     )
     return op.shape(*operands, **{key: attrs[key] for key in attrs if key not in op.inputs})

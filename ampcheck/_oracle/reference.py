@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ampcheck._formats import Array, Format, Shape, format_of, widen
+from ampcheck._formats import Array, Format, Shape, bits_of, format_of, widen
 from ampcheck._ops import Op, Variant
 from ampcheck._ops.splits import result_shape
 from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
@@ -224,7 +224,7 @@ def _flushed(array: Array) -> Array:
     fmt = format_of(array)
     if fmt is None:
         return array
-    bits = array.view(f"u{array.itemsize}")
+    bits = bits_of(array)
     sign = bits.dtype.type(1 << (8 * array.itemsize - 1))
     magnitude = bits & ~sign
     subnormal = (magnitude > 0) & (magnitude < 1 << (fmt.precision - 1))

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from ampcheck._explain.explanation import Culprit, Explanation
 from ampcheck._explain.shrink import period_of
-from ampcheck._explain.trial import Trial
+from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._formats import FP32, Array, format_of, widen
 from ampcheck._reports.faults import described
 from ampcheck._reports.text import new_table, plain, print_wrapped, styled
@@ -95,7 +95,9 @@ def _print_fp32(console: Console, found: Explanation) -> None:
 def _print_case(console: Console, trial: Trial) -> None:
     for name, x in trial.arrays.items():
         fmt, layout = format_of(x), trial.layouts.get(name, "contiguous")
-        kind = (fmt.name if fmt else x.dtype.name) + f", {layout}" * (layout != "contiguous")
+        kind = (fmt.name if fmt else x.dtype.name) + f", {layout_name(layout)}" * (
+            layout != "contiguous"
+        )
         print_wrapped(console, f"{name.removeprefix('the ')} {list(x.shape)} {kind}: {_values(x)}")
     if trial.attrs:
         print_wrapped(console, ", ".join(f"{key}={value}" for key, value in trial.attrs.items()))

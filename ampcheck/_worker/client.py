@@ -1,19 +1,20 @@
 """A backend as the auditor sees it: a worker that is reused, and replaced when it is lost."""
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
 from ampcheck._errors import InputError
+from ampcheck._machine import LIBRARYS_OWN, limited_to
 from ampcheck._results import Status, Verdict
 from ampcheck._usercode import Code
-from ampcheck._worker.messages import Answer, Call, Load, Open, Ping
+from ampcheck._worker.messages import Answer, Call, Load, Open, Ping, Warm
 from ampcheck._worker.process import Lost, Process
 from ampcheck._worker.server import InProcess
 
 # Importing a framework or building an extension is slow, and is no hang of a kernel.
 STARTUP_SECONDS = 300
+_SERVER = "ampcheck._worker.server:serving"
 
 
 class Worker:
@@ -24,8 +25,20 @@ class Worker:
         self._refusals: dict[Open | Load, Verdict] = {}
         self._prepared: set[Open | Load] = set()
         self._starting, self._closed = threading.Lock(), False
-        self._start: Callable[[str], Process | InProcess] = Process if isolated else InProcess
-        self._process: Process | InProcess | None = self._start(backend)
+        self._isolated, self._threads = isolated, LIBRARYS_OWN
+        self._process: Process | InProcess | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return limited_to(self._threads)
+
+    def get_ready(self, threads: int, dtype: str) -> None:
+        """Returns at once. Another number of threads takes a new process."""
+        if threads != self._threads and self._isolated:
+            self._stop()
+            self._threads = threads
+        if self._process is None:
+            self._started().tell(Warm(dtype))
 
     def refusal(self, place: str, *code: Code | None) -> Verdict | None:
         """Opens the place and loads the code. Returns why nothing can run there, if that is so."""
@@ -72,13 +85,20 @@ class Worker:
         if isinstance(step, Open):
             self.descriptions[step.place] = reply
 
-    def _ask(self, request: Any, timeout: float) -> Any:
+    def _started(self) -> Process | InProcess:
         with self._starting:
             if self._closed:
                 raise CancelledError
-            process = self._process = self._process or self._start(self.backend)
+            self._process = self._process or (
+                Process(_SERVER, self.backend, environment=self.environment)
+                if self._isolated
+                else InProcess(self.backend)
+            )
+            return self._process
+
+    def _ask(self, request: Any, timeout: float) -> Any:
         try:
-            return process.ask(request, timeout)
+            return self._started().ask(request, timeout)
         except Lost as lost:
             self._process = None
             self._prepared.clear()

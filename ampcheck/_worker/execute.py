@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import same_place
 from ampcheck._errors import described, line_in
-from ampcheck._formats import Array, Shape, format_of
+from ampcheck._formats import Array, Shape, format_of, same_bits
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._results import Status, Verdict
@@ -20,6 +20,11 @@ from ampcheck._worker.messages import Answer, Call
 from ampcheck.backend import Backend, Fallback, Unsupported
 
 Kernel = Callable[..., Any]
+
+_NO_MEMORY = re.compile(
+    r"MemoryError|out of memory|(can't|cannot|failed to) allocate|RESOURCE_?EXHAUSTED|bad_alloc",
+    re.I,
+)
 
 
 def execute(backend: Backend, call: Call) -> Answer | Verdict:
@@ -60,13 +65,8 @@ class _Uploads:
         return [
             name
             for name, (tensor, sent) in self._sent.items()
-            if not _identical(self.backend.download(tensor), sent)
+            if not same_bits(sent, self.backend.download(tensor))
         ]
-
-
-def _identical(now: Array, sent: Array) -> bool:
-    # JAX narrows int64 on the way in, so only floats are compared by their bits.
-    return now.tobytes() == sent.tobytes() if format_of(sent) else np.array_equal(now, sent)
 
 
 def _answer(backend: Backend, call: Call) -> Answer:
@@ -121,15 +121,20 @@ def _by_autodiff(
 ) -> dict[str, Any]:
     names = call.gradients or [name for name, x in call.inputs.items() if format_of(x)]
     wrt = [list(call.inputs).index(name) for name in names]
-    found = backend.gradients(
-        lambda *tensors: named_outputs(outputs(*tensors))["out"], inputs, wrt, cotangent
-    )
+    returned: dict[str, Any] = {}
+
+    def first_output(*tensors: Any) -> Any:
+        returned.update(named_outputs(outputs(*tensors)))
+        return returned["out"]
+
+    found = backend.gradients(first_output, inputs, wrt, cotangent)
     # A library's op may lack the gradient of one input. A user's kernel that does not reach one
     # trains it with zeros, and is judged on those.
     if call.kernel:
         pairs = zip(found, (call.inputs[name] for name in names), strict=True)
         found = [backend.upload(np.zeros_like(x)) if g is None else g for g, x in pairs]
-    return {gradient_name(name): g for name, g in zip(names, found, strict=True) if g is not None}
+    gradients = {gradient_name(n): g for n, g in zip(names, found, strict=True) if g is not None}
+    return returned | gradients if call.with_outputs else gradients
 
 
 def _fault(call: Call, places: set[str], changed: list[str]) -> Verdict | None:
@@ -173,6 +178,11 @@ def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
             return Verdict(Status.UNSUPPORTED, "no_kernel", detail)
         detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
         return Verdict(Status.UNSUPPORTED, "no_backward", detail)
+    if _NO_MEMORY.search(described(error)):
+        detail = (
+            f"The kernel ran out of memory. Use a smaller case, or fewer --jobs. {described(error)}"
+        )
+        return Verdict(Status.ERROR, "out_of_memory", detail)
     code = (call.kernel_grad if call.cotangent is not None else None) or call.kernel
     where = code and line_in(code.module, error)
     detail = f"{where}: {described(error)}" if where else described(error)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import Array, Shape, format_of
+from ampcheck._formats import Array, Shape, bits_of, format_of
 from ampcheck._spec.strides import extent
 
 
@@ -31,9 +31,9 @@ def lay_out(array: Array, layout: str | Shape) -> Storage | None:
     strides = strides_of(array.shape, layout) if isinstance(layout, str) else layout
     size = extent(array.shape, strides) + (layout == "strided")
     offset = int(layout == "offset")
-    # NaN in the gaps gives away a kernel that ignores the layout.
-    flat = np.full(size + offset, np.nan if format_of(array) else 0).astype(array.dtype)
-    indices: tuple[Array, ...] = np.indices(array.shape, sparse=True)
-    steps = zip(indices, strides, strict=True)
-    flat[sum((index * stride for index, stride in steps), start=offset)] = array
-    return Storage(flat, strides, offset)
+    # All bits set is NaN, which in the gaps gives away a kernel that ignores the layout.
+    bits = bits_of(array)
+    flat = np.full(size + offset, np.iinfo(bits.dtype).max if format_of(array) else 0, bits.dtype)
+    in_bytes = [stride * flat.itemsize for stride in strides]
+    np.lib.stride_tricks.as_strided(flat[offset:], array.shape, in_bytes)[...] = bits
+    return Storage(flat.view(array.dtype), strides, offset)

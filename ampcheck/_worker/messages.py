@@ -9,6 +9,13 @@ from ampcheck._usercode import Code, CodeRef
 
 
 @dataclass(frozen=True)
+class Warm:
+    """Imports what is slow to import, while the auditor is busy too. Nobody reads the reply."""
+
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Open:
     """Imports the library and opens the place. The reply is the backend's description."""
 
@@ -48,6 +55,7 @@ class Call:
     kernel_grad: Code | None = None
     cotangent: Array | None = None
     gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
+    with_outputs: bool = False  # an autodiff also returns what its forward pass gave
 
     def format_of(self, output: str) -> Format:
         return FORMATS[self.out_dtypes.get(output, self.dtype)]

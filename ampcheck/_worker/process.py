@@ -1,4 +1,4 @@
-"""One spawned worker process. Forking would hang PyTorch and JAX."""
+"""One spawned process that serves requests. Forking would hang PyTorch and JAX."""
 
 import contextlib
 import os
@@ -6,11 +6,13 @@ import pickle
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ampcheck._results import Status, Verdict
+from ampcheck._worker.wire import send
 
 _DEFAULTS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX takes most of a GPU from the other backends
@@ -27,25 +29,33 @@ class Lost(Exception):
 
 
 class Process:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, *argv: str, environment: Mapping[str, str]) -> None:
+        """`argv` names the server, as `__main__` takes it."""
         # The worker imports what we import. -P keeps a stray numpy.py in the folder out of it.
         paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ampcheck._worker", backend],
+            [sys.executable, "-P", "-m", "ampcheck._worker", *argv],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_DEFAULTS, **os.environ, "PYTHONPATH": paths},
+            env={**_DEFAULTS, **os.environ, **environment, "PYTHONPATH": paths},
             start_new_session=True,  # so that it and its own children end together
         )
         self._thread = ThreadPoolExecutor(1)  # a pipe has no portable timeout
 
-    def ask(self, request: Any, timeout: float) -> Any:
+    def tell(self, request: Any) -> None:
+        """Does not wait. If it kills the process, the next `ask` says so."""
+        self._thread.submit(self._exchange, request)
+
+    def ask(self, request: Any, timeout: float | None) -> Any:
         try:
             return self._thread.submit(self._exchange, request).result(timeout)
         except TimeoutError:
             self.stop()
             detail = f"No answer within {timeout:g} s. If it is merely slow, raise --timeout."
             raise Lost("timeout", detail) from None
+        except MemoryError:
+            self.stop()  # in the middle of a message
+            raise Lost("out_of_memory", "The kernel's result does not fit in memory.") from None
         except (EOFError, OSError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
@@ -55,8 +65,7 @@ class Process:
     def _exchange(self, request: Any) -> Any:
         assert self._process.stdin
         assert self._process.stdout
-        pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-        self._process.stdin.flush()
+        send(request, self._process.stdin)
         return pickle.load(self._process.stdout)
 
     def stop(self) -> None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from ampcheck._backends.registry import backend_class
 from ampcheck._errors import InputError, described
+from ampcheck._formats import FORMATS, keep_bf16_opaque
 from ampcheck._results import Status, Verdict
 from ampcheck._worker.execute import execute
-from ampcheck._worker.messages import Call, Load, Open, Ping
+from ampcheck._worker.messages import Call, Load, Open, Ping, Warm
 from ampcheck.backend import Backend, Unavailable
 
 
@@ -18,7 +19,7 @@ class Server:
         self.name = name
         self.backends: dict[str, Backend] = {}
 
-    def reply_to(self, request: Open | Load | Ping | Call) -> Any:
+    def reply_to(self, request: Warm | Open | Load | Ping | Call) -> Any:
         if isinstance(request, Call):
             return execute(self.backends[request.place], request)
         try:
@@ -27,6 +28,9 @@ class Server:
             if isinstance(request, Ping):
                 backend = self.backends[request.place]
                 return bool(backend.download(backend.upload(np.ones(1, np.float32))) == 1)
+            if isinstance(request, Warm):
+                with warnings.catch_warnings(action="ignore"):
+                    return bool(backend_class(self.name) and FORMATS[request.dtype].dtype.itemsize)
             request.code.load()
         except Unavailable as why:
             return Verdict(Status.SKIPPED, why.reason, why.detail)
@@ -46,10 +50,20 @@ class Server:
             return self.backends[place].describe()
 
 
+def serving(name: str) -> Server:
+    """The server of a process that does nothing else."""
+    if name == "torch":
+        keep_bf16_opaque()  # importing ml_dtypes takes half as long again as importing PyTorch
+    return Server(name)
+
+
 class InProcess(Server):
     """Stands in for a worker process, for a function that cannot be sent to one."""
 
-    def ask(self, request: Any, timeout: float) -> Any:
+    def tell(self, request: Any) -> None:
+        """Nothing here could run ahead."""
+
+    def ask(self, request: Any, timeout: float | None) -> Any:
         return self.reply_to(request)
 
     def stop(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import audit, catalogue
 
-from ampcheck._audit import target
+from ampcheck._audit import calls
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.survey import probes
@@ -90,7 +90,7 @@ def test_no_such_device_and_missing_toolkit(monkeypatch):
 
 def call_for(check, place, backward=False):
     reference = reference_for(check)
-    call = target.call_for(check, reference, place)
+    call = calls.call_for(check, reference, place)
     return dataclasses.replace(call, cotangent=reference.cotangent) if backward else call
 
 

@@ -1,5 +1,6 @@
 """Writes a failing trial as a standalone script, and runs it to see that it shows the fault."""
 
+import os
 import re
 import subprocess
 import sys
@@ -56,6 +57,7 @@ def failure_to_reproduce(path: Path, trial: Trial) -> str | None:
             text=True,
             errors="replace",
             timeout=trial.worker.timeout + (30 if hangs else STARTUP_SECONDS),
+            env=os.environ | trial.worker.environment,
         )
     except subprocess.TimeoutExpired:
         return None if hangs else "it did not finish"

@@ -14,7 +14,8 @@ from ampcheck._explain.script.dialects import ONNX_SESSION, Dialect
 from ampcheck._explain.script.spelling import Code, Script, source
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import COTANGENT, Trial
-from ampcheck._formats import Array, format_of, widen
+from ampcheck._formats import Array, Shape, format_of, widen
+from ampcheck._spec.strides import extent
 from ampcheck._tensors import gradient_name, is_gradient
 from ampcheck._usercode import CodeRef
 from ampcheck._worker.messages import Answer
@@ -150,9 +151,16 @@ class Reproducer:
         ]
         return lines if code is self.trial.call.kernel_grad else [_OUTPUTS_OF, *lines]
 
-    def _laid_out(self, name: str, x: Array, layout: str) -> str | None:
+    def _laid_out(self, name: str, x: Array, layout: str | Shape) -> str | None:
         if layout == "contiguous" or not x.size or not self.dialect.reordered:
             return None
+        if not isinstance(layout, str):
+            fields = {
+                "shape": list(x.shape),
+                "strides": list(layout),
+                "size": extent(x.shape, layout),
+            }
+            return self.dialect.with_strides.format(x=name, library=self.dialect.library, **fields)
         axes = list(range(x.ndim))
         order = axes[::-1] if layout == "transposed" else [0, *axes[2:], 1]
         templates = {"strided": self.dialect.strided, "offset": self.dialect.offset}

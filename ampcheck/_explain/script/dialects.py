@@ -18,6 +18,12 @@ class Dialect:
     # {x} as every second element, and one element into its storage.
     strided: str = "{library}.stack([{x}, {x} * nan], -1)[..., 0]"
     offset: str = "{library}.concatenate([{x}.ravel()[:1], {x}.ravel()])[1:].reshape({x}.shape)"
+    # {x} with these {shape} and {strides}, in a storage of {size} elements.
+    with_strides: str = (
+        "{library}.lib.stride_tricks.as_strided({library}.zeros({size}, f'u{{{x}.itemsize}}'), "
+        "{shape}, [{x}.itemsize * each for each in {strides}]).view({x}.dtype), {x}\n"
+        "{x}[0][...] = {x}[1]\n{x} = {x}[0]"
+    )
     # Statements that set `gradients`, from {floats}, a {call} on them and `cotangent`.
     gradients: str | None = None
     compiled: bool = False
@@ -70,6 +76,7 @@ DIALECTS = {
         "torch.__version__",
         # contiguous() would leave an axis of length 1 its stride, which kernels look at.
         "{x}.permute({order}).clone(memory_format=torch.contiguous_format).permute({back})",
+        with_strides="{x}.new_empty_strided({shape}, {strides}).copy_({x})",
         gradients=(
             "leaves = [each.requires_grad_() for each in [{floats}]]\n"
             "gradients = torch.autograd.grad({call}, leaves, cotangent, materialize_grads=True)"
@@ -84,6 +91,10 @@ DIALECTS = {
         ("'cpu'", "'gpu:{index}'"),
         "paddle.__version__",
         "{x}.transpose({order}).contiguous().transpose({back})",
+        with_strides=(
+            "paddle.as_strided(paddle.zeros([{size}], {x}.dtype), {shape}, {strides}), {x}\n"
+            "{x}[0][...] = {x}[1]\n{x} = {x}[0]"
+        ),
         offset="paddle.concat([{x}.flatten()[:1], {x}.flatten()])[1:].reshape({x}.shape)",
         gradients=(
             "for each in [{floats}]:\n    each.stop_gradient = False\n"

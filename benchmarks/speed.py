@@ -1,0 +1,96 @@
+"""Prints the tables of docs/speed.md.
+
+python benchmarks/speed.py [sizes] [growth] [startup] [jobs] [sweep] [--place cuda] [--op OP]
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import AMPCHECK, megabytes, side_by_side
+
+HERE = Path(__file__).parent
+CASES = {"mean": 4096, "softmax": 4096, "gelu": 4096, "matmul": 2048}
+
+
+def audit(op, rows, columns, options):
+    inputs = "xy" if op == "matmul" else "x"
+    tensors = ", ".join(f"{name}: {{shape: [{rows}, {columns}]}}" for name in inputs)
+    attrs = "{axis: -1}" if op in ("mean", "softmax") else "{}"
+    spec = options.folder / f"{op}{rows}.yaml"
+    spec.write_text(f"op: {op}\ncases: [{{name: large, inputs: {{{tensors}}}, attrs: {attrs}}}]\n")
+    flags = ["--backend", "torch", "--dtype", "bf16", "--place", options.place]
+    return [*AMPCHECK, "run", spec, *flags, "--max-elements", str(2**28), "--timeout", "1000"]
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def sizes(options):
+    row("Op", "By hand", "ampcheck", "Ratio", "By hand", "ampcheck", "Ratio")
+    for op, size in CASES.items():
+        if op in (options.op or CASES):
+            by_hand = [sys.executable, HERE / "by_hand.py", op, str(size), str(size)]
+            commands = [by_hand, audit(op, size, size, options)]
+            times = side_by_side(commands, 1 if op == "matmul" else options.rounds)
+            memory = list(map(megabytes, commands))
+            row(
+                op,
+                *(f"{each:.1f} s" for each in times),
+                f"{times[1] / times[0]:.2f}",
+                *(f"{each:.0f} MB" for each in memory),
+                f"{memory[1] / memory[0]:.2f}",
+            )
+
+
+def growth(options):
+    row("Op", "4,096 rows", "40,960 rows", "Ratio")
+    for op in options.op or ("mean", "softmax", "gelu"):
+        small, large = side_by_side([audit(op, n, 4096, options) for n in (4096, 40960)], 1)
+        row(op, f"{small:.1f} s", f"{large:.1f} s", f"{large / small:.1f}")
+
+
+def startup(options):
+    modules = "click, ml_dtypes, numpy, pydantic.main, rich.console, threadpoolctl, yaml"
+    commands = {f"import {modules}": [sys.executable, "-c", f"import {modules}"]}
+    for words in ("--help", "validate mean", "list", "run mean --dtype bf16"):
+        commands[f"ampcheck {words}"] = [*AMPCHECK, *words.split()]
+    times = side_by_side(list(commands.values()), options.rounds)
+    row("Command", "Time", "Ratio")
+    for name, time in zip(commands, times, strict=True):
+        row(f"`{name}`", f"{time:.2f} s", f"{time / times[0]:.2f}")
+
+
+def jobs(options):
+    row("Backend", "`--jobs 1`", "`--jobs 2`", "Speed-up")
+    for backend in ("builtin", "torch"):
+        report = [*AMPCHECK, "report", "--backend", backend, "--place", options.place, "--jobs"]
+        one, two = side_by_side([[*report, "1"], [*report, "2"]], 1)
+        row(backend, f"{one:.0f} s", f"{two:.0f} s", f"{one / two:.2f}")
+
+
+def sweep(options):
+    row("Op", "Bare loop", "`ampcheck sweep`", "Ratio")
+    for op in options.op or ["add"]:
+        bare = [sys.executable, HERE / "bare_sweep.py", op]
+        flags = ["--backend", "torch", "--dtype", "bf16", "--place", options.place]
+        ours = [*AMPCHECK, "sweep", op, *flags, "--json", options.folder / f"{op}.json"]
+        times = side_by_side([bare, ours], 1)
+        row(op, *(f"{each:.0f} s" for each in times), f"{times[1] / times[0]:.2f}")
+
+
+if __name__ == "__main__":
+    tables = {each.__name__: each for each in (sizes, growth, startup, jobs, sweep)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("tables", nargs="*", help=", ".join(tables))
+    parser.add_argument("--op", action="append")
+    parser.add_argument("--place", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    chosen = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        chosen.folder = Path(folder)
+        for name in chosen.tables or tables:
+            tables[name](chosen)
+            print()
