@@ -54,7 +54,7 @@ class Stepwise(Float32):
     def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
         result = super().apply(step, operands)
         if step.roundings and result.dtype.kind == "f":
-            return self.format.nearest(result).astype(np.float32)
+            return result.astype(self.format.dtype).astype(np.float32)  # from fp32 it rounds once
         return result
 
 

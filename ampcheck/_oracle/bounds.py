@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import FP32, Array, Format, Shape
+from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.primitive import Primitive
 
 # Kernels order and fuse their fp32 steps otherwise than the formula does, so each counts fourfold.
@@ -17,6 +18,21 @@ FP32_ROUNDING = 4 * FP32.unit_roundoff
 class Bounded:
     value: Array
     error: Array | None = None  # None: every kernel has exactly this value
+
+    @lazy
+    def magnitude(self) -> Array:
+        return np.asarray(np.abs(self.value))
+
+    @lazy
+    def least(self) -> float:
+        """Most arrays are clear of underflow, which one pass can tell for all that use them."""
+        return float(self.magnitude.min(initial=np.inf))
+
+    def within(self, error: Array) -> "Bounded":
+        """It inherits the least magnitude, but not the magnitudes, which take memory."""
+        bounded = Bounded(self.value, error)
+        vars(bounded).update({key: x for key, x in vars(self).items() if key == "least"})
+        return bounded
 
     @property
     def shape(self) -> Shape:
@@ -44,7 +60,7 @@ class Bounds:
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
             return Bounded(values)
-        return Bounded(values, np.where(inexact, rounding(np.abs(values), held), 0))
+        return Bounded(values, np.where(inexact, rounding(Bounded(values), held), 0))
 
     def values(self, data: Bounded) -> Array:
         return data.value
@@ -65,38 +81,38 @@ class Bounds:
             result = result.astype(np.float64, copy=False)
         if any(error is not None for error in errors):
             parts.append(step.spread(step, result, values, errors))
+        exact = Bounded(result)
         if step.roundings and result.dtype.kind == "f":
-            parts.append(self.own_error(step, result, values))
+            parts.append(self.own_error(step, exact, operands))
         if not parts:
-            return Bounded(result)
+            return exact
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
         error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
         whole = np.shape(error) == result.shape and finite.all()
-        return Bounded(result, np.asarray(error) if whole else np.where(finite, error, 0.0))
+        return exact.within(np.asarray(error) if whole else np.where(finite, error, 0.0))
 
-    def own_error(self, step: Primitive, result: Array, values: Sequence[Array]) -> Any:
-        magnitude = np.abs(result)
-        scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
-        error = step.fp32_roundings * rounding(scale, FP32)
+    def own_error(self, step: Primitive, result: Bounded, operands: Sequence[Bounded]) -> Any:
+        scale = Bounded(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
+        error = rounding(scale, FP32, step.fp32_roundings)
         if self.stored not in (None, FP32):
             assert self.stored
-            error = error + step.roundings * rounding(magnitude, self.stored)
+            error += rounding(result, self.stored, step.roundings)
         if step.terms is not None:
             # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
             growth = np.minimum(np.maximum(step.terms - 1, 0), 4 * np.sqrt(step.terms))
-            error = error + growth * FP32_ROUNDING * step.compute(np, *map(np.abs, values))
+            error = error + growth * FP32_ROUNDING * step.compute(np, *(x.magnitude for x in operands))
         if step.drift and self.sequential:
             # Twice, because the kernel's order of terms need not be ours.
-            error = error + 2 * np.nan_to_num(step.drift(*values), posinf=0)
+            error = error + 2 * np.nan_to_num(step.drift(*(x.value for x in operands)), posinf=0)
         return error
 
 
-def rounding(magnitude: Array, fmt: Format) -> Any:
-    """The most that one rounding loses. Underflow is gradual, and never loses more than all."""
+def rounding(x: Bounded, fmt: Format, times: int = 1) -> Any:
+    """The most that roundings lose. Underflow is gradual, and never loses more than all."""
     unit = FP32_ROUNDING if fmt is FP32 else fmt.unit_roundoff
-    if magnitude.min(initial=np.inf) >= fmt.smallest_normal:
-        return unit * magnitude
-    return np.minimum(unit * np.maximum(magnitude, fmt.smallest_normal), magnitude)
+    if x.least >= fmt.smallest_normal:
+        return times * unit * x.magnitude
+    return times * np.minimum(unit * np.maximum(x.magnitude, fmt.smallest_normal), x.magnitude)
 
 
 def flushable(operand: Bounded) -> Array | None:
@@ -104,10 +120,7 @@ def flushable(operand: Bounded) -> Array | None:
 
     It is charged when a value is used, so that the final output carries no such floor.
     """
-    if operand.error is None or operand.dtype.kind != "f":
+    if operand.error is None or operand.dtype.kind != "f" or operand.least >= FP32.smallest_normal:
         return operand.error
-    magnitude = np.abs(operand.value)
-    tiny = magnitude < FP32.smallest_normal
-    if not tiny.any():
-        return operand.error
-    return np.where(tiny & (operand.error > 0), operand.error + magnitude, operand.error)
+    tiny = (operand.magnitude < FP32.smallest_normal) & (operand.error > 0)
+    return np.where(tiny, operand.error + operand.magnitude, operand.error)

@@ -50,7 +50,7 @@ def bilinear(step: "Primitive", _: Array, values: Sequence[Array], errors: Error
     if right_error is not None:
         pairs.append((np.abs(left), right_error))
     # fmax drops the NaN of 0·inf: an exact zero silences even an unbounded error.
-    return sum(np.fmax(step.compute(np, *pair), 0) for pair in pairs)
+    return functools.reduce(np.add, (np.fmax(step.compute(np, *pair), 0) for pair in pairs))
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Reference:
         # Backward kernels differ more than forward ones in how they order their factors.
         for name, each in widest.items():
             if is_gradient(name):
-                spare = rounding(np.abs(each.value), self.format) * (each.error > 0)
+                spare = rounding(Bounded(each.value), self.format) * (each.error > 0)
                 widest[name] = Estimate(each.value, each.error + spare)
         return widest
 

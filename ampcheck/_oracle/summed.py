@@ -96,7 +96,7 @@ class _Sum:
         step = Primitive(
             lambda xp: self.mass, terms=self.count, drift=lambda: self.worst_drift * self.mass
         )
-        own = bounds.own_error(step, self.value, []) if self.count > 1 else 0
+        own = bounds.own_error(step, Bounded(self.value), []) if self.count > 1 else 0
         return Estimate(self.value, np.where(np.isfinite(self.value), self.error + own, 0))
 
 

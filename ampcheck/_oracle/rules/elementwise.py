@@ -69,6 +69,15 @@ def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Er
     return np.fmax(spread, 0)  # an exact zero stays exact over any divisor
 
 
+def _growth_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
+    """y · (exp(e) - 1). Its series is quicker than probing, and within 1e-7 of it up to 1/8."""
+    (e,) = errors
+    assert e is not None
+    if not e.max(initial=0) <= 1 / 8:
+        return probed(step, y, values, errors)
+    return y * e * (1 + e * (1 / 2 + e * (1 / 6 + e * (1 / 24 + e * (1 / 120)))))
+
+
 def _wave_spread(_: Primitive, y: Array, __: Sequence[Array], errors: Errors) -> Any:
     """Probing the two ends would miss a crest between them."""
     (error,) = errors
@@ -155,7 +164,7 @@ elementary(
     "power", _power_base_pullback, _power_exponent_pullback, spread=_power_spread, roundings=2
 )
 derived("cbrt", lambda g, y, x: g / (3 * y * y))
-elementary("exp", lambda g, y, x: g * y)
+elementary("exp", lambda g, y, x: g * y, spread=_growth_spread)
 derived("exp2", lambda g, y, x: g * y * LN2)
 derived("expm1", lambda g, y, x: g * (y + 1))
 elementary("log", lambda g, y, x: g / x, domain=NOT_NEGATIVE)

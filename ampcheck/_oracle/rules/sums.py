@@ -29,12 +29,18 @@ def require_float(dtype: Any) -> None:
         raise Untraceable(f"computing in {np.dtype(dtype)} cannot be traced")
 
 
-def _running_drift(rows: Array) -> Array:
-    """How far one fp32 accumulator strays, at its worst share of the terms so far."""
+def _strays(rows: Array) -> tuple[Array, Array]:
+    """How far one fp32 accumulator has strayed, as a share of the terms so far, and their mass."""
     terms = rows.astype(np.float32)
     strayed = np.abs(np.cumsum(terms, axis=-1) - np.cumsum(terms, axis=-1, dtype=np.float64))
     mass = np.cumsum(np.abs(rows), axis=-1)
-    return np.asarray(np.fmax.accumulate(strayed / mass, axis=-1) * mass)
+    return strayed / mass, mass
+
+
+def _running_drift(rows: Array) -> Array:
+    """The worst share so far counts, because the kernel's order of terms need not be ours."""
+    share, mass = _strays(rows)
+    return np.asarray(np.fmax.accumulate(share, axis=-1) * mass)
 
 
 def _total(rows: Traced, divisor: int | None = None) -> Traced:
@@ -52,7 +58,9 @@ def _total(rows: Traced, divisor: int | None = None) -> Traced:
         return np.broadcast_to(np.expand_dims(divided(g), -1), a.shape)
 
     def drift(a: Array) -> Any:
-        return divided(np.fmax.reduce(_running_drift(a), axis=-1, initial=0))
+        share, mass = _strays(a)
+        worst, whole = (np.fmax.reduce(each, axis=-1, initial=0) for each in (share, mass))
+        return divided(worst * whole)
 
     roundings = 0 if length == 1 else 1 if divisor is None else 2
     return apply(Primitive(compute, [pullback], linear, roundings, terms=length, drift=drift), rows)
