@@ -118,5 +118,7 @@ def same_bits(one: Array, other: Array | None) -> bool:
 def widen(values: ArrayLike) -> Array:
     if isinstance(values, np.ndarray) and values.dtype == np.float64:
         return values
+    if isinstance(values, np.ndarray) and values.dtype == BF16_BITS:
+        values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return np.asarray(values, dtype=np.float64)

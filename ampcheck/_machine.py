@@ -15,6 +15,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
 
 
+def keep_freed_memory() -> None:
+    """glibc gives freed arrays back to the system, and then faults each page in again.
+
+    It stops that for all sizes below the largest block that it has seen freed, up to 32 MiB.
+    """
+    bytes(31 * 2**20)
+
+
 def limited_to(threads: int) -> dict[str, str]:
     return dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
 

@@ -20,14 +20,14 @@ def as_row(result: Result) -> dict[str, Any]:
     fields = dict(vars(result))
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
     if captured := fields.pop("captured"):
-        trailer["captured"] = _plain(captured)
-    return {"id": result.id, **fields, **_plain(verdict), **trailer}
+        trailer["captured"] = plain(captured)
+    return {"id": result.id, **fields, **plain(verdict), **trailer}
 
 
 def to_json(run: Run) -> str:
     """One result to a line, which keeps a large file small and fit for grep."""
     head = {"format": FORMAT, "complete": run.complete, "all_cases": run.all_cases}
-    head |= {"shards": _plain(run.shards)} if run.shards else {}
+    head |= {"shards": plain(run.shards)} if run.shards else {}
     lines = [
         f'"{key}": {dumps(value)}'
         for key, value in (head | {"environment": run.environment}).items()
@@ -40,10 +40,10 @@ def dumps(value: Any) -> str:
     return json.dumps(_strict(value), allow_nan=False, default=str)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {name: _plain(each) for name, each in vars(value).items()}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+        return {name: plain(each) for name, each in vars(value).items()}
+    return list(map(plain, value)) if isinstance(value, tuple) else value
 
 
 def _strict(value: Any) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from ampcheck._errors import InputError, shown_path
 from ampcheck._results import Verdict
 from ampcheck._spec.find import BUNDLED, is_bundled
 from ampcheck._spec.load import load_spec
+from ampcheck._usercode import Code
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,17 @@ _planned: dict[Path, dict[tuple[str, str, str], Check]] = {}
 
 
 def _digest(check: Check) -> str:
-    code = (each.module for each in (check.kernel, check.kernel_grad, check.spec.reference) if each)
-    files = (check.spec.path, *(Path(module) for module in code if module.endswith(".py")))
-    return __version__ + "".join(_hash(path, path.stat().st_mtime_ns) for path in files)
+    return digest_of([check.kernel, check.kernel_grad, check.spec.reference], check.spec.path)
+
+
+def digest_of(code: Iterable[Code | None], *files: Path) -> str:
+    """Of this version of ampcheck, the files, and those that the code is in."""
+    modules = (Path(each.module) for each in code if each and each.module.endswith(".py"))
+    try:
+        hashes = [_hash(path, path.stat().st_mtime_ns) for path in (*files, *modules)]
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    return " ".join([__version__, *hashes])
 
 
 @functools.lru_cache

@@ -13,6 +13,7 @@ from ampcheck._cli.capture import capture
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.explain import explain
 from ampcheck._cli.specs import list_, new, schema, validate
+from ampcheck._cli.sweep import sweep
 from ampcheck._errors import InputError, printable
 
 
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, report, explain, capture, list_, validate, new, schema, doctor],
+    commands=[run, report, explain, capture, sweep, list_, validate, new, schema, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ampcheck")

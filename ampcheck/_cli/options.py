@@ -82,6 +82,10 @@ timeout = click.option(
     callback=_seconds,
     help=f"How long one kernel call may take. Default: {limits.SECONDS:g}",
 )
+kernel = click.option(
+    "--kernel", metavar="FILE.py:FUNC", help="Audit this in place of the backend's op."
+)
+strict = click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too.")
 jobs = click.option(
     "--jobs",
     type=click.IntRange(1, 256),
@@ -100,9 +104,7 @@ _SELECTION = [
     dtypes,
     places,
     backends,
-    click.option(
-        "--kernel", metavar="FILE.py:FUNC", help="Audit this in place of the backend's op."
-    ),
+    kernel,
     click.option(
         "--kernel-grad", metavar="FILE.py:FUNC", help="Its backward, in place of autodiff."
     ),
@@ -117,7 +119,7 @@ _SELECTION = [
 ]
 _GATING = [
     click.option("--shard", metavar="I/N", callback=_shard, help="Run the Ith of N parts, from 1."),
-    click.option("--strict", is_flag=True, help="Exit 1 on warn and unsupported too."),
+    strict,
     click.option(
         "--json",
         "json_path",

@@ -92,7 +92,9 @@ class Bounds:
         return exact.within(np.asarray(error) if whole else np.where(finite, error, 0.0))
 
     def own_error(self, step: Primitive, result: Bounded, operands: Sequence[Bounded]) -> Any:
-        scale = Bounded(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
+        scale = (
+            Bounded(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
+        )
         error = rounding(scale, FP32, step.fp32_roundings)
         if self.stored not in (None, FP32):
             assert self.stored
@@ -100,7 +102,9 @@ class Bounds:
         if step.terms is not None:
             # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
             growth = np.minimum(np.maximum(step.terms - 1, 0), 4 * np.sqrt(step.terms))
-            error = error + growth * FP32_ROUNDING * step.compute(np, *(x.magnitude for x in operands))
+            error = error + growth * FP32_ROUNDING * step.compute(
+                np, *(x.magnitude for x in operands)
+            )
         if step.drift and self.sequential:
             # Twice, because the kernel's order of terms need not be ours.
             error = error + 2 * np.nan_to_num(step.drift(*(x.value for x in operands)), posinf=0)

@@ -4,8 +4,9 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from ampcheck._machine import keep_freed_memory
 
 
 def lean_numerics() -> AbstractContextManager[Any]:
@@ -15,7 +16,5 @@ def lean_numerics() -> AbstractContextManager[Any]:
 
 @functools.cache
 def _prepared() -> Any:
-    # glibc hands freed arrays back to the system, and faults each page in again for the next one,
-    # until it has seen a larger one freed. This one is just under the most that it learns from.
-    np.empty(31 * 2**20, np.uint8)
+    keep_freed_memory()
     return ThreadpoolController()

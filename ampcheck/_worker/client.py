@@ -51,8 +51,11 @@ class Worker:
         return None
 
     def run(self, call: Call) -> Answer | Verdict:
+        return self.ask(call)  # type: ignore[no-any-return]
+
+    def ask(self, call: Call) -> Any:
         reply = self.refusal(call.place, call.kernel, call.kernel_grad)
-        answer: Answer | Verdict = reply or self._ask(call, self.timeout)
+        answer = reply or self._ask(call, self.timeout)
         # After a fault on a device, its context may fail every later kernel.
         failed = isinstance(answer, Verdict) and answer.status is Status.ERROR
         if failed and call.place != "cpu" and not reply and not self._healthy(call.place):

@@ -61,6 +61,17 @@ class Call:
         return FORMATS[self.out_dtypes.get(output, self.dtype)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rows(Call):
+    """Runs a binary op on each x from the bits `first` up to `last`, with every y.
+
+    The worker makes the inputs itself. The reply is a Screened.
+    """
+
+    first: int
+    last: int
+
+
 @dataclass(frozen=True)
 class Answer:
     tensors: dict[str, Array]

@@ -8,9 +8,11 @@ import numpy as np
 from ampcheck._backends.registry import backend_class
 from ampcheck._errors import InputError, described
 from ampcheck._formats import FORMATS, keep_bf16_opaque
+from ampcheck._machine import keep_freed_memory
 from ampcheck._results import Status, Verdict
+from ampcheck._sweep.screen import screened
 from ampcheck._worker.execute import execute
-from ampcheck._worker.messages import Call, Load, Open, Ping, Warm
+from ampcheck._worker.messages import Call, Load, Open, Ping, Rows, Warm
 from ampcheck.backend import Backend, Unavailable
 
 
@@ -20,6 +22,8 @@ class Server:
         self.backends: dict[str, Backend] = {}
 
     def reply_to(self, request: Warm | Open | Load | Ping | Call) -> Any:
+        if isinstance(request, Rows):
+            return screened(self.backends[request.place], request)
         if isinstance(request, Call):
             return execute(self.backends[request.place], request)
         try:
@@ -52,6 +56,7 @@ class Server:
 
 def serving(name: str) -> Server:
     """The server of a process that does nothing else."""
+    keep_freed_memory()
     if name == "torch":
         keep_bf16_opaque()  # importing ml_dtypes takes half as long again as importing PyTorch
     return Server(name)

@@ -1,0 +1,52 @@
+"""Which sweeps a command asks for, and how much of each is done already."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+from ampcheck._audit.plan import Selection
+from ampcheck._audit.tasks import digest_of
+from ampcheck._errors import InputError, unknown
+from ampcheck._ops import OPS
+from ampcheck._sweep.file import Saved
+from ampcheck._sweep.record import Sweep
+from ampcheck._usercode import CodeRef
+
+
+def sweeps_for(op: str, selection: Selection, kernel: CodeRef | None) -> list[Sweep]:
+    binary = [name for name, each in OPS.items() if each.pointwise and len(each.inputs) == 2]
+    if op in OPS and op not in binary:
+        hint = "`ampcheck run` is exhaustive for a unary op."
+        raise InputError(
+            f"sweep takes an elementwise op of two operands: {', '.join(binary)}. {hint}"
+        )
+    if op not in OPS:
+        raise InputError(unknown("binary op", op, binary))
+    if "fp32" in selection.dtypes:
+        raise InputError("fp32 has 2⁶⁴ pairs. sweep takes fp16 and bf16.")
+    chosen = (
+        selection.dtypes or ["fp16", "bf16"],
+        selection.backends or ["builtin"],
+        selection.places or ["cpu"],
+    )
+    name, digest = str(kernel) if kernel else None, digest_of([kernel])
+    return [
+        Sweep(op, dtype, backend, place, name, digest)
+        for dtype, backend, place in itertools.product(*chosen)
+    ]
+
+
+def resumed(sweep: Sweep, saved: Saved, path: Path) -> Sweep:
+    """What an earlier command finished is swept again: the kernel may have changed since."""
+    earlier = next((each for each in saved.sweeps if each.key == sweep.key), None)
+    if earlier is None or (earlier.is_complete and saved.complete) or not earlier.found.slabs:
+        return sweep
+    if earlier.digest != sweep.digest:
+        raise changed("The kernel's file or ampcheck", path)
+    return dataclasses.replace(earlier, stopped_by=None)
+
+
+def changed(what: str, path: Path) -> InputError:
+    return InputError(
+        f"{what} has changed since the sweep in {path} began. Begin anew with --restart."
+    )
