@@ -20,5 +20,5 @@ cases:
       v: *keys
       mask: {shape: [3, 4099], integers: [0, 2], dtype: bool}
   - name: grouped
-    inputs: {<<: *heads, q: {shape: [2, 6, 5, 16]}}
+    inputs: {<<: *heads, q: {shape: [2, 6, 5, 16]}, mask: {shape: [2, 6, 5, 19]}}
     attrs: {grouped: true}
