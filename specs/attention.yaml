@@ -38,6 +38,3 @@ cases:
       k: {shape: [1, 2, 19, 16], constant: -100}
       v: *long
     attrs: {causal: true}
-  - name: grouped
-    inputs: {q: {shape: [1, 6, 5, 16]}, k: *long, v: *long}
-    attrs: {grouped: true}

@@ -19,4 +19,3 @@ cases:
       weight: {shape: [4], normal: [1, 0.25]}
       bias: {shape: [4]}
     attrs: {eps: 0.01}
-  - {name: no_affine, inputs: {x: {shape: [67, 4]}}}

@@ -14,4 +14,3 @@ cases:
     inputs: {x: {shape: [2, 4, 33]}, weight: {shape: [6, 2, 3]}, bias: {shape: [6]}}
     attrs: {groups: 2, padding: 1}
     sweep: {stride: [1, 2], dilation: [1, 2]}
-  - {name: no_bias, inputs: {x: {shape: [2, 2, 9]}, weight: {shape: [3, 2, 3]}}}

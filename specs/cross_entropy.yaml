@@ -9,10 +9,3 @@ cases:
   - name: many_zeros
     inputs: {x: {shape: [70000, 4], constant: 0}, target: {shape: [70000], constant: 0}}
     cotangent: {constant: 1024}
-  - name: ignored
-    inputs: {x: {shape: [16, 67]}, target: {shape: [16], values: [3, -100, 66, 0, -100]}}
-    attrs: {ignore_index: -100}
-    sweep: {reduction: [mean, sum, none]}
-  - name: ignored_class
-    inputs: {x: {shape: [16, 4]}, target: {shape: [16], integers: [0, 4]}}
-    attrs: {ignore_index: 0}

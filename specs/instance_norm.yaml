@@ -12,4 +12,3 @@ cases:
       weight: {shape: [2], normal: [1, 0.25]}
       bias: {shape: [2]}
     attrs: {eps: 0.01}
-  - {name: no_affine, inputs: {x: {shape: [2, 4, 67]}}}

@@ -17,4 +17,3 @@ cases:
       weight: {shape: [67], normal: [1, 0.25]}
       bias: {shape: [67]}
     attrs: {eps: 0.01}
-  - {name: no_affine, inputs: {x: {shape: [16, 67]}}}

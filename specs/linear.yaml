@@ -4,4 +4,3 @@ cases:
   - sets: [reduction, long_batch]
     inputs: &layer {weight: {shape: [3, length]}, bias: {shape: [3], normal: [0, 1]}}
   - {name: tokens, sets: [ordinary, layouts], inputs: {<<: *layer, x: {shape: [2, batch, length]}}}
-  - {name: no_bias, sets: [ordinary], inputs: {weight: {shape: [3, length]}}}

@@ -15,4 +15,3 @@ cases:
       x: {shape: [16, 67], normal: [0, 1e15]}
       weight: {shape: [67], normal: [1, 0.25]}
     dtypes: [bf16, fp32]
-  - {name: no_affine, inputs: {x: {shape: [16, 67]}}}

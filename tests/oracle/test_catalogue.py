@@ -1,6 +1,7 @@
 """Every formula against witnesses that share no code with it."""
 
 import functools
+import itertools
 
 import mpmath
 import numpy as np
@@ -16,6 +17,10 @@ from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.ties import settled
 from ampcheck._tensors import named_outputs
 from ampcheck.backend import Unsupported
+
+# Cases that leave an input out or set a later attribute. In the bundled specs of older ops, they
+# would break the kernels that users have written for those.
+ALL_SPECS = [str(ROOT / "specs"), str(ROOT / "tests/oracle/optional")]
 
 
 def test_every_op_has_a_spec_that_is_not_blind():
@@ -33,6 +38,10 @@ def test_builtin_fails_nowhere():
     ] == []
 
 
+def test_builtin_passes_with_optional_inputs_and_attributes():
+    assert {each.status for each in catalogue("builtin", ALL_SPECS[1]).values()} == {"pass"}
+
+
 @functools.cache
 def small_random_checks():
     """In fp32, where random values neither tie nor sit on a kink."""
@@ -42,7 +51,7 @@ def small_random_checks():
         drawn &= np.abs(x.values.normal or 0).max() < 1e6  # beyond, PyTorch's own forms cancel
         return np.prod(x.shape) <= 10_000 and (drawn or x.dtype in ("int32", "int64", "bool"))
 
-    checks = plan(Selection(dtypes=["fp32"]))
+    checks = plan(Selection(ALL_SPECS, dtypes=["fp32"]))
     return [
         check
         for check in checks
@@ -246,7 +255,7 @@ def test_every_op_is_in_the_manual():
 def test_every_attribute_takes_two_values_in_the_specs():
     """Or a kernel that ignores one would pass."""
     seen = {(name, key): set() for name, op in OPS.items() for key in op.attrs}
-    for check in plan(Selection()):
+    for check in plan(Selection(ALL_SPECS)):
         for key in check.case.op.attrs:
             seen[check.spec.op, key].add(check.case.attrs.get(key))
     assert [key for key, values in seen.items() if len(values) < 2] == []
@@ -260,9 +269,10 @@ def test_below_eps_cosine_similarity_is_linear():
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.variants])
 def test_each_variant_computes_the_same_op(op):
     """A wrong one would widen the loose budget unnoticed."""
-    check = next(each for each in small_random_checks() if each.spec.op == op)
-    ref = reference_for(check)
-    for variant in OPS[op].variants:
+    first, *rest = (each for each in small_random_checks() if each.spec.op == op)
+    optional = [each for each in rest if each.spec.path.parent.name == "optional"]
+    references = map(reference_for, [first, *optional])
+    for ref, variant in itertools.product(references, OPS[op].variants):
         for name, got in ref.run(Float32(), variant).items():
             judged, expected = ref.defined(name), ref.tight[name].value
             np.testing.assert_allclose(got[judged], expected[judged], rtol=1e-3, atol=1e-4)

@@ -1,0 +1,3 @@
+op: linear
+cases:
+  - {name: no_bias, sets: [ordinary], inputs: {weight: {shape: [3, length]}}}

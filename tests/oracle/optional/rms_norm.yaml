@@ -1,0 +1,3 @@
+op: rms_norm
+cases:
+  - {name: no_affine, inputs: {x: {shape: [16, 67]}}}
