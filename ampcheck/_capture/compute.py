@@ -18,6 +18,7 @@ _FILLS = """
 """
 _BOOKKEEPING = "get backward grad"
 _NO_COMPUTE = frozenset((_COPIES + _FILLS + _BOOKKEEPING).split())
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _AUGMENTED = "add sub mul div truediv floordiv mod pow"
 _IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _AUGMENTED.split())
 
@@ -42,14 +43,16 @@ def tensors_in(value: Any) -> Iterator[Any]:
             yield from tensors_in(each)
 
 
-def may_compute(name: str, inputs: list[Any]) -> bool:
+def may_compute(name: str, args: Any, inputs: list[Any]) -> bool:
     """What can be said before the call."""
+    if name in _DROPOUTS and not all(args[1:3]):  # p is 0, or it is not training
+        return False
     floats = (x for x in inputs if x.is_floating_point() or x.is_complex())
     return name not in _NO_COMPUTE and any(x.numel() and not x.is_meta for x in floats)
 
 
 def computed(name: str, in_place: bool, inputs: list[Any], returned: Any) -> bool:
-    """False for a query, a view, and an op that hands its input back, as dropout in eval does."""
+    """False for a query, a view, and an op that hands its input back."""
     if name in ("cat", "concat", "concatenate") and sum(x.numel() > 0 for x in inputs) < 2:
         return False  # a copy, as onto an empty cache
     # A user's operator may well write to an argument and return nothing.

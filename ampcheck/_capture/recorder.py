@@ -85,7 +85,7 @@ class Recorder:
     def _before(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Call | None:
         name, in_place = compute.name_of(function)
         tensors = list(compute.tensors_in([*args, *kwargs.values()]))
-        if not compute.may_compute(name, tensors) or self._is_full():
+        if not compute.may_compute(name, args, tensors) or self._is_full():
             return None
         told = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
         call = _Call(name, in_place or kwargs.get("out") is not None, told, tensors)

@@ -294,9 +294,7 @@ def _pad(input: Any, pad: Any, mode: str = "constant", value: float | None = Non
 
 def _dropout(input: Any, p: float, train: bool) -> Draft:
     """On the CPU it is a product with scaled noise, which a copy of the generator draws again."""
-    _lacking(
-        **{"this device's fused kernel": not input.is_cpu, "p of 0 or 1": not (train and 0 < p < 1)}
-    )
+    _lacking(**{"this device's fused kernel": not input.is_cpu, "p=1": p == 1})
     twin = torch.Generator().set_state(torch.get_rng_state())
     noise = torch.empty_like(input).bernoulli_(1 - p, generator=twin).div_(1 - p)
     return _draft("multiply", input, noise)

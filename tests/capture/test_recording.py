@@ -72,7 +72,7 @@ def test_the_count_agrees_with_the_dispatchers(capturing):
             return out
 
     net, images = model().bfloat16(), torch.randn(1, 3, 10, 10).bfloat16()
-    net[5].eval()  # dropout is one call, and three kernels
+    net[5] = nn.Dropout(inplace=True).eval()  # in training, dropout is one call, and three kernels
     with Counting():
         net(images)
     with capturing() as found:
