@@ -1,5 +1,6 @@
 """Runs checks: inputs go to the oracle and to each backend, and the judge compares."""
 
+import functools
 import os
 import platform
 from collections.abc import Sequence
@@ -12,12 +13,16 @@ from ampcheck._audit.calls import tensors_of
 from ampcheck._audit.plan import Check, Selection
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.target import Target, jury_for, verdicts_on
+from ampcheck._backends.cuda import open_cupy
 from ampcheck._errors import InputError, described
 from ampcheck._machine import cores
+from ampcheck._oracle.blocks import LARGE, size_of
+from ampcheck._oracle.device import Device
 from ampcheck._oracle.tuning import lean_numerics
 from ampcheck._results import Result, Status, Verdict
 from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import Worker
+from ampcheck.backend import Unavailable
 
 Verdicts = dict[tuple[str, str], dict[str, Verdict]]  # by backend and place, then by tensor
 Descriptions = dict[str, dict[str, Any]]  # by backend, then by place
@@ -93,11 +98,24 @@ class Auditor:
         return self.workers[backend].refusal(place, check.kernel, check.kernel_grad)
 
     def _judged(self, targets: Sequence[Target]) -> list[dict[str, Verdict]]:
-        jury = jury_for(targets[0].check, targets[0].reference, self._threads)
+        check, reference = targets[0].check, targets[0].reference
+        gpus = [target.place for target in targets if target.place.startswith("cuda")]
+        device = _device(gpus[0]) if gpus and size_of(reference) > LARGE else None
+        jury = jury_for(check, reference, self._threads, device)
         replies = [target.replies() for target in targets]
         with lean_numerics():
             verdicts = verdicts_on(jury, replies)
         return list(map(Target.concluded, targets, replies, verdicts))
+
+
+@functools.cache
+def _device(place: str) -> Device | None:
+    """None without CuPy, which PyTorch and the others do not need."""
+    index = int(place.partition(":")[2] or 0)
+    try:
+        return Device(open_cupy(index), index)
+    except Unavailable:
+        return None
 
 
 def results_of(check: Check, verdicts: Verdicts) -> list[Result]:

@@ -10,6 +10,7 @@ from ampcheck._audit.plan import Check
 from ampcheck._formats import format_of, same_bits
 from ampcheck._judge.jury import Jury
 from ampcheck._oracle.blocks import LARGE, size_of
+from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
 from ampcheck._results import Status, Verdict
@@ -125,9 +126,11 @@ def verdicts_on(jury: Jury, everyones: Sequence[Replies]) -> list[dict[str, Verd
     ]
 
 
-def jury_for(check: Check, reference: Reference, threads: int = 1) -> Jury:
+def jury_for(
+    check: Check, reference: Reference, threads: int, device: Device | None = None
+) -> Jury:
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    return Jury(reference, tolerance, check.exhaustive, threads)
+    return Jury(reference, tolerance, check.exhaustive, threads, device)
 
 
 def _differ(first: Answer, second: Answer | Verdict, names: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from ampcheck._formats import Array
 from ampcheck._judge.tally import Tally, verdict_of
 from ampcheck._judge.verdict import judge, tally, wrong_shape
 from ampcheck._oracle.blocks import BLOCK, LARGE, Block, blocks_of, part_of, size_of, sums_over_rows
+from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.summed import Summed
 from ampcheck._oracle.tables import Table
@@ -27,6 +28,7 @@ class Jury:
     tolerance: Callable[[str], Tolerance] = lambda _: "auto"
     profiled: bool = False
     threads: int = 1
+    device: Device | None = None
     large: int = LARGE
     block_size: int = BLOCK
 
@@ -77,6 +79,8 @@ class Jury:
             shared = table.serving(shared)
         elif sums_over_rows(block):
             shared = Summed(**shared.fields(), block_size=self.block_size)
+        elif self.device and size_of(shared) < size_of(self.reference):
+            shared = self.device.serving(shared)
         found = {}
         for number, tensors in enumerate(answers):
             regions = {name: block.region_of(name) for name in block.tensors if name in tensors}

@@ -21,12 +21,12 @@ class Bounded:
 
     @lazy
     def magnitude(self) -> Array:
-        return np.asarray(np.abs(self.value))
+        return np.abs(self.value)
 
     @lazy
     def least(self) -> float:
         """Most arrays are clear of underflow, which one pass can tell for all that use them."""
-        return float(self.magnitude.min(initial=np.inf))
+        return float(self.magnitude.min()) if self.value.size else np.inf
 
     def within(self, error: Array) -> "Bounded":
         """It inherits the least magnitude, but not the magnitudes, which take memory."""
@@ -50,20 +50,29 @@ class Bounds:
     stored: Format | None = None  # each step's result is rounded to this format
     sequential: bool = False  # sums may use a single fp32 accumulator
     breaks_ties: bool = False  # tied gradients are shared out just as `builtin` does
+    xp: Any = np  # or CuPy, for the tight bound
     met_a_tie: bool = field(default=False, init=False)
 
     def constant(self, values: Array) -> Bounded:
         if values.dtype.kind != "f":
-            return Bounded(values)
+            return self.given(values)
         values = values.astype(np.float64)
         held = self.stored or FP32
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
-            return Bounded(values)
-        return Bounded(values, np.where(inexact, rounding(Bounded(values), held), 0))
+            return self.given(values)
+        error = np.where(inexact, rounding(Bounded(values), held), 0)
+        return Bounded(self.xp.asarray(values), self.xp.asarray(error))
+
+    def given(self, values: Array) -> Bounded:
+        """Values that every kernel has exactly."""
+        return Bounded(self.xp.asarray(values))
+
+    def on_host(self, array: Array) -> Array:
+        return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
 
     def values(self, data: Bounded) -> Array:
-        return data.value
+        return self.on_host(data.value)
 
     def apply(self, step: Primitive, operands: Sequence[Bounded]) -> Bounded:
         values = [operand.value for operand in operands]
@@ -71,12 +80,12 @@ class Bounds:
         parts = []
         if step.interval and not (step.shares_a_tie and self.breaks_ties):
             centre, radius = step.interval(*values)
-            result = np.asarray(centre, np.float64)
+            result = self.xp.asarray(centre, np.float64)
             if np.any(radius):
                 parts.append(radius)
                 self.met_a_tie |= step.shares_a_tie
         else:
-            result = np.asarray(step.compute(np, *values))
+            result = self.xp.asarray(step.compute(self.xp, *values))
         if result.dtype.kind == "f":
             result = result.astype(np.float64, copy=False)
         if any(error is not None for error in errors):
@@ -89,7 +98,7 @@ class Bounds:
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
         error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
         whole = np.shape(error) == result.shape and finite.all()
-        return exact.within(np.asarray(error) if whole else np.where(finite, error, 0.0))
+        return exact.within(self.xp.asarray(error) if whole else np.where(finite, error, 0.0))
 
     def own_error(self, step: Primitive, result: Bounded, operands: Sequence[Bounded]) -> Any:
         scale = (
@@ -101,9 +110,10 @@ class Bounds:
             error += rounding(result, self.stored, step.roundings)
         if step.terms is not None:
             # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
-            growth = np.minimum(np.maximum(step.terms - 1, 0), 4 * np.sqrt(step.terms))
+            terms = self.xp.asarray(step.terms)
+            growth = np.minimum(np.maximum(terms - 1, 0), 4 * np.sqrt(terms))
             error = error + growth * FP32_ROUNDING * step.compute(
-                np, *(x.magnitude for x in operands)
+                self.xp, *(x.magnitude for x in operands)
             )
         if step.drift and self.sequential:
             # Twice, because the kernel's order of terms need not be ours.

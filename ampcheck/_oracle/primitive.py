@@ -1,6 +1,7 @@
 """What the oracle knows about one step: its value, its derivatives and how it spreads error."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,11 @@ from ampcheck._formats import Array
 
 Errors = Sequence[Array | None]  # one bound per operand; None where the operand is exact
 Spread = Callable[["Primitive", Array, Sequence[Array], Errors], Any]
+
+
+def module_of(array: Any) -> Any:
+    """NumPy's functions pass CuPy's arrays on to CuPy, but for those that make arrays."""
+    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]
 
 
 def probed(step: "Primitive", result: Array, values: Sequence[Array], errors: Errors) -> Any:
@@ -27,22 +33,25 @@ def probed(step: "Primitive", result: Array, values: Sequence[Array], errors: Er
         for end in (values[position] - error, values[position] + error):
             moved = list(values)
             moved[position] = np.clip(end, *step.domain) if step.domain else end
-            moves.append(np.abs(step.compute(np, *moved) - centre))
+            moves.append(np.abs(step.compute(module_of(result), *moved) - centre))
         total = total + np.fmax(*moves)
     return total
 
 
-def linear(step: "Primitive", _: Array, values: Sequence[Array], errors: Errors) -> Any:
+def linear(step: "Primitive", result: Array, values: Sequence[Array], errors: Errors) -> Any:
     """Copies and sums treat errors as they treat values."""
-    filled = (np.zeros(v.shape) if e is None else e for v, e in zip(values, errors, strict=True))
-    return step.compute(np, *filled)
+    filled = (
+        np.zeros_like(v, dtype=np.float64) if e is None else e
+        for v, e in zip(values, errors, strict=True)
+    )
+    return step.compute(module_of(result), *filled)
 
 
 def additive(_: "Primitive", __: Array, ___: Sequence[Array], errors: Errors) -> Any:
     return functools.reduce(np.add, (error for error in errors if error is not None))
 
 
-def bilinear(step: "Primitive", _: Array, values: Sequence[Array], errors: Errors) -> Any:
+def bilinear(step: "Primitive", result: Array, values: Sequence[Array], errors: Errors) -> Any:
     (left, right), (left_error, right_error) = values, errors
     pairs = []
     if left_error is not None:
@@ -50,7 +59,9 @@ def bilinear(step: "Primitive", _: Array, values: Sequence[Array], errors: Error
     if right_error is not None:
         pairs.append((np.abs(left), right_error))
     # fmax drops the NaN of 0·inf: an exact zero silences even an unbounded error.
-    return functools.reduce(np.add, (np.fmax(step.compute(np, *pair), 0) for pair in pairs))
+    return functools.reduce(
+        np.add, (np.fmax(step.compute(module_of(result), *pair), 0) for pair in pairs)
+    )
 
 
 @dataclass(frozen=True)

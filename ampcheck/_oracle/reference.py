@@ -183,7 +183,7 @@ class Reference:
         return {name: self.format_of(name).nearest(values) for name, values in tensors.items()}
 
     def _bounded(self, variant: Variant, bounds: Bounds, inputs: Mapping[str, Array]) -> Evaluation:
-        data = {name: Bounded(x) if x.dtype.kind == "f" else x for name, x in inputs.items()}
+        data = {name: bounds.given(x) if x.dtype.kind == "f" else x for name, x in inputs.items()}
         formula = variant.formula or self.op.formula
         return Evaluation(formula, bounds, data, self.attrs, variant.backward)
 
@@ -204,16 +204,19 @@ class Reference:
         run = self._bounded(variant, bounds, self.wide_inputs)
         tensors = run.outputs
         if self.op.differentiable and run.differentiable and self.wrt != ():
-            out = tensors["out"].value
+            out = bounds.values(tensors["out"])
             # Nothing has a slope where its result is NaN or has left the format. The NaN spreads
             # to just the gradient elements that depend on such a result.
             fmt, cotangent = self.format_of("out"), widen(self.draw_cotangent(out.shape))
             if not -fmt.largest <= out.min(initial=0) <= out.max(initial=0) <= fmt.largest:
                 cotangent = np.where(np.isfinite(fmt.nearest(out)), cotangent, np.nan)
-            tensors |= run.gradients(Bounded(cotangent), self.wrt)
+            tensors |= run.gradients(bounds.given(cotangent), self.wrt)
         return {
             name: Estimate(
-                each.value, np.broadcast_to(0.0 if each.error is None else each.error, each.shape)
+                bounds.values(each),
+                np.broadcast_to(
+                    0.0 if each.error is None else bounds.on_host(each.error), each.shape
+                ),
             )
             for name, each in tensors.items()
         }

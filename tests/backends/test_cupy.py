@@ -1,13 +1,13 @@
 """The CUDA path, as far as it can be tested against the installed CuPy without a GPU."""
 
 import dataclasses
-import inspect
 import sys
 import types
 
 import numpy as np
 import pytest
 from helpers import audit, catalogue
+from rehearsal import Rehearsal
 
 from ampcheck._audit import calls
 from ampcheck._audit.plan import Selection, plan
@@ -104,65 +104,6 @@ def test_no_kernel_and_no_backward(monkeypatch):
     found = execute(backend, call_for(check, "cpu", backward=True))
     assert (found.status, found.reason) == ("unsupported", "no_backward")
     assert "`cupy.add.at`" in found.detail
-
-
-class DeviceArray:
-    """Holds a NumPy array, has only what cupy.ndarray has, and never turns into a host array."""
-
-    device = types.SimpleNamespace(id=0)
-    __array_ufunc__ = None
-
-    def __init__(self, array):
-        self.array = array
-
-    def __array__(self, *_, **__):
-        raise TypeError("implicit conversion to a NumPy array")
-
-    def __getattr__(self, name):
-        import cupy
-
-        getattr(cupy.ndarray, name)
-        value = getattr(self.array, name)
-        return (lambda *a, **k: on_device(value(*on_host(a), **k))) if callable(value) else value
-
-
-for _method in "getitem truediv rtruediv sub rsub mul rmul add radd gt lt neg".split():  # noqa: SIM905
-    setattr(DeviceArray, f"__{_method}__", lambda x, *a, m=_method: x.__getattr__(f"__{m}__")(*a))
-
-
-def on_device(value):
-    if isinstance(value, tuple):
-        return tuple(map(on_device, value))
-    return DeviceArray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
-
-
-def on_host(value):
-    if isinstance(value, tuple | list):
-        return type(value)(map(on_host, value))
-    assert not isinstance(value, np.ndarray), "a host array reached a device function"
-    return value.array if isinstance(value, DeviceArray) else value
-
-
-class Rehearsal:
-    """Stands in for CuPy: each name and call must fit the installed one; NumPy does the work."""
-
-    def __init__(self, real, worker):
-        self.real, self.worker = real, worker
-
-    def __getattr__(self, name):
-        real = getattr(self.real, name)
-        if name == "asnumpy":
-            return on_host
-        if name in ("array", "asarray"):
-            return lambda x: x if isinstance(x, DeviceArray) else DeviceArray(np.array(x))
-        return Rehearsal(real, getattr(self.worker, name))
-
-    def __call__(self, *args, **kwargs):
-        if hasattr(self.real, "nin"):
-            assert (len(args), kwargs) == (self.real.nin, {})
-        elif inspect.isfunction(self.real):
-            inspect.signature(self.real).bind(*args, **kwargs)
-        return on_device(self.worker(*on_host(args), **{k: on_host(v) for k, v in kwargs.items()}))
 
 
 @needs_cupy

@@ -73,7 +73,7 @@ def _growth_spread(step: Primitive, y: Array, values: Sequence[Array], errors: E
     """y · (exp(e) - 1). Its series is quicker than probing, and within 1e-7 of it up to 1/8."""
     (e,) = errors
     assert e is not None
-    if not e.max(initial=0) <= 1 / 8:
+    if e.size and not e.max() <= 1 / 8:
         return probed(step, y, values, errors)
     return y * e * (1 + e * (1 / 2 + e * (1 / 6 + e * (1 / 24 + e * (1 / 120)))))
 
@@ -121,7 +121,7 @@ def _logic_spread(step: Primitive, y: Array, values: Sequence[Array], errors: Er
     """1 where flipping a doubtful operand changes the result."""
     flipped = [v if e is None else v ^ (e > 0) for v, e in zip(values, errors, strict=True)]
     trials = [[*values[:i], flipped[i], *values[i + 1 :]] for i in range(len(values))] + [flipped]
-    return 1.0 * np.any([step.compute(np, *trial) != y for trial in trials], axis=0)
+    return 1.0 * functools.reduce(np.logical_or, (step.compute(np, *t) != y for t in trials))
 
 
 def _absolute_pullback(g: Any, y: Any, x: Any) -> Any:

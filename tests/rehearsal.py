@@ -1,0 +1,84 @@
+"""A stand-in for a GPU, which holds every call to what the installed CuPy has."""
+
+import contextlib
+import inspect
+import types
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+
+class DeviceArray(NDArrayOperatorsMixin):
+    """Holds a NumPy array, has only what cupy.ndarray has, and never turns into a host array."""
+
+    device = types.SimpleNamespace(id=0)
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, *_, **__):
+        raise TypeError("implicit conversion to a NumPy array")
+
+    def __getattr__(self, name):
+        import cupy
+
+        getattr(cupy.ndarray, name)
+        value = getattr(self.array, name)
+        return Rehearsal(None, value) if callable(value) else value
+
+    def __getitem__(self, key):
+        return on_device(self.array[on_host(key)])
+
+    def __bool__(self):
+        return bool(self.array)
+
+    def __float__(self):
+        return float(self.array)
+
+    # As CuPy's arrays do, it hands NumPy's functions to their namesakes in CuPy.
+    def __array_ufunc__(self, ufunc, method, *args, out=None, **kwargs):
+        assert method == "__call__"
+        return self.__array_function__(ufunc, (), args, kwargs)
+
+    def __array_function__(self, function, types, args, kwargs):
+        import cupy
+
+        return getattr(Rehearsal(cupy, np), function.__name__)(*args, **kwargs)
+
+
+def on_device(value):
+    if isinstance(value, tuple):
+        return tuple(map(on_device, value))
+    return DeviceArray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def on_host(value):
+    if isinstance(value, tuple | list):
+        return type(value)(map(on_host, value))
+    assert not isinstance(value, np.ndarray), "a host array reached a device function"
+    return value.array if isinstance(value, DeviceArray) else value
+
+
+class Rehearsal:
+    """Stands in for CuPy: each name and call must fit the installed one; NumPy does the work."""
+
+    def __init__(self, real, worker):
+        self.real, self.worker = real, worker
+
+    def __getattr__(self, name):
+        real = getattr(self.real, name)
+        if name == "cuda":
+            return types.SimpleNamespace(Device=lambda index: contextlib.nullcontext(real.Device))
+        if name == "asnumpy":
+            return on_host
+        if name in ("array", "asarray"):
+            return lambda x, dtype=None: DeviceArray(np.array(getattr(x, "array", x), dtype))
+        return Rehearsal(real, getattr(self.worker, name))
+
+    def __call__(self, *args, **kwargs):
+        assert not {"initial", "where"} & set(kwargs), "CuPy's reductions lack these"
+        if hasattr(self.real, "nin"):
+            assert (len(args), kwargs) == (self.real.nin, {})
+        elif inspect.isfunction(self.real):
+            inspect.signature(self.real).bind(*args, **kwargs)
+        return on_device(self.worker(*on_host(args), **{k: on_host(v) for k, v in kwargs.items()}))
