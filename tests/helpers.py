@@ -2,10 +2,12 @@ import functools
 import json
 import re
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from ampcheck._audit.plan import Selection, plan
@@ -21,6 +23,11 @@ from ampcheck._results_file import to_json
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs" / "examples"
 HALVES = [FP16, BF16]
+# A background job starts with SIGINT ignored, and these tests may be one.
+IN_FOREGROUND = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "from ampcheck._cli import main; main()"
+)
 
 
 def reference(op, *inputs, fmt=FP16, cotangent=None, **attrs):
@@ -121,6 +128,14 @@ class Cli:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return name
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("waited in vain")
 
 
 def _refuse(constant):

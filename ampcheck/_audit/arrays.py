@@ -1,6 +1,7 @@
 """Judges arrays that the user already has."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from ampcheck._audit.references import require_agreement
 from ampcheck._backends.registry import backend_class
 from ampcheck._errors import InputError, unknown
 from ampcheck._formats import FORMATS, FP32, Array, Shape, format_of
-from ampcheck._judge.verdict import judge
+from ampcheck._judge.jury import Jury
+from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
-from ampcheck._ops.shapes import Misfit, Operand
+from ampcheck._ops.registry import result_shape, spans_of
+from ampcheck._ops.shapes import Misfit
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.ties import settled
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._oracle.untraced import UntracedReference
 from ampcheck._results import Result, Run
@@ -39,7 +41,8 @@ def run_of_arrays(
     op = _op(named, len(inputs))
     op = dataclasses.replace(op, differentiable=op.differentiable and bool(gradients))
     given = dict(zip(op.inputs, inputs, strict=True))
-    scalars = {name: float(x) for name, x in given.items() if type(x) in (int, float)}
+    scalars: dict[str, Any] = {n: float(x) for n, x in given.items() if type(x) in (int, float)}
+    scalars |= {n: None for n, x in given.items() if x is None is op.inputs[n].default}
     arrays = {name: _on_host(x) for name, x in given.items() if name not in scalars}
     outputs = [_on_host(each) for each in named_outputs(got).values()]
     if wide := [name for name, x in arrays.items() if x.dtype == np.float64]:
@@ -47,8 +50,15 @@ def run_of_arrays(
     formats = [fmt for fmt in map(format_of, [*arrays.values(), *outputs]) if fmt]
     fmt = next((each for each in formats if each is not FP32), FP32)
     keywords = _attributes(op, attrs)
-    _require_fit(op, arrays, keywords)
+    try:
+        if op.shape:
+            result_shape(
+                op, {n: x.shape for n, x in arrays.items()}, keywords | scalars, spans_of(arrays)
+            )
+    except Misfit as misfit:
+        raise InputError(str(misfit)) from None
 
+    @functools.cache
     def draw_cotangent(shape: Shape) -> Array:
         incoming = _on_host(cotangent)
         if incoming.shape != shape:
@@ -67,20 +77,21 @@ def run_of_arrays(
             )
         except Untraceable as error:
             raise InputError(f"{error}, so no budget can be derived") from error
-    names = [name for name in reference.tight if not is_gradient(name)]
+    names = [n for n in reference.tight if not is_gradient(n)] if callable(named) else op.outputs
     if not 0 < len(outputs) <= len(names):
         raise InputError(f"{op.name} has {len(names)} outputs, and {len(outputs)} were given")
     tensors = dict(zip(names, outputs, strict=False))
+    is_float = not callable(named) or reference.tight["out"].value.dtype.kind == "f"
+    known = [n for n, x in arrays.items() if format_of(x) and op.differentiable and is_float]
     for name, gradient in gradients.items():
-        if gradient_name(name) not in reference.tight or gradient is None:
-            known = [each.removeprefix("grad:") for each in reference.tight if is_gradient(each)]
+        if name not in known or gradient is None:
             missing = f"the gradient of {name} is None"
             raise InputError(missing if name in known else unknown("gradient", name, known))
         tensors[gradient_name(name)] = _on_host(gradient)
-    reference = settled(reference, {name: x for name, x in tensors.items() if is_gradient(name)})
+    (verdicts,) = Jury(reference, threads=cores()).verdicts([tensors])
     results = [
-        Result(op.name, "arrays", "python", "cpu", fmt.name, name, judge(x, reference, name))
-        for name, x in tensors.items()
+        Result(op.name, "arrays", "python", "cpu", fmt.name, name, verdict)
+        for name, verdict in verdicts.items()
     ]
     return Run({}, results)
 
@@ -109,19 +120,6 @@ def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
         typed = parameter.annotation is not parameter.empty
         found[key] = converted(parameter.annotation, value) if typed else value
     return found
-
-
-def _require_fit(op: Op, arrays: Mapping[str, Array], attrs: Mapping[str, Any]) -> None:
-    def operand(name: str) -> Operand:
-        x = arrays.get(name, np.zeros(()))
-        span = (int(x.min()), int(x.max())) if x.dtype.kind in "iu" and x.size else None
-        return Operand(name, x.shape, span)
-
-    try:
-        if op.shape:
-            op.shape(*map(operand, op.inputs), **attrs)
-    except Misfit as misfit:
-        raise InputError(str(misfit)) from None
 
 
 def _on_host(tensor: Any) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import Array, Shape, widen
-from ampcheck._ops.splits import result_shape
+from ampcheck._ops.registry import result_shape, spans_of
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,9 @@ def _fits(trial: Trial) -> bool:
 
 def _result_shape(trial: Trial, shapes: Mapping[str, Shape]) -> Shape | None:
     op, inputs = trial.original.op, trial.inputs
-    spans = {
-        name: (int(x.min()), int(x.max()))
-        for name, x in inputs.items()
-        if x.dtype.kind in "iu" and x.size
-    }
-
     try:
         if op.shape:
-            return result_shape(op, shapes, trial.attrs, spans)
+            return result_shape(op, shapes, trial.attrs, spans_of(inputs))
         # A user's op has no shape rule, so its formula has to be tried.
         arrays = {
             name: np.resize(x if x.dtype.kind in "iub" else widen(x), shapes[name])

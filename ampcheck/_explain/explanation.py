@@ -1,7 +1,6 @@
 """Runs the experiments on one finding."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,10 +8,11 @@ import numpy as np
 
 from ampcheck._audit.plan import Check
 from ampcheck._explain.causes import Cause, causes_of
-from ampcheck._explain.lab import Lab, outside, tight_budget
+from ampcheck._explain.lab import Lab, outside, rounded_once
 from ampcheck._explain.shrink import Shrinker, Threshold
 from ampcheck._explain.trial import Trial
-from ampcheck._formats import Array, widen
+from ampcheck._formats import FP32, Array, widen
+from ampcheck._judge.measure import Derived
 from ampcheck._results import Element, Result, Verdict
 from ampcheck._worker.client import Worker
 
@@ -44,7 +44,7 @@ class Explanation:
     def within_budget(self) -> bool:
         """Whether only a stated tolerance makes this a finding."""
         with np.errstate(all="ignore"):
-            return not self.finding.reference.approximate and not outside(self.finding).any()
+            return not self.finding.reference.approximate and not outside(self.studied).any()
 
 
 @contextlib.contextmanager
@@ -67,10 +67,10 @@ def explained(finding: Trial) -> Explanation:
     hangs = finding.verdict.reason == "timeout"
     causes = [] if hangs else causes_of(lab)
     with np.errstate(all="ignore"):
-        # This answer is for the whole case, whatever part the experiments studied.
-        whole = lab if lab.finding is finding else Lab(finding)
-        in_fp32 = None if hangs else whole.in_fp32
-        refusal = None if hangs or in_fp32 else whole.wide.answer
+        in_fp32 = None if hangs else lab.in_fp32
+        refusal = None if hangs or in_fp32 or finding.format is FP32 else lab.wide.answer
+        if in_fp32 and lab.finding is not finding:  # this answer must hold for the whole case
+            in_fp32 = rounded_once(finding, finding.in_format(FP32))
         smallest = shrinker.smallest()
         return Explanation(
             finding,
@@ -87,28 +87,32 @@ def explained(finding: Trial) -> Explanation:
 
 def culprits_of(trial: Trial) -> list[Culprit]:
     verdict = trial.verdict
-    if verdict.worst is None or trial.got is None:
-        return []
-    derived = trial.expected.dtype.kind == "f" and verdict.reason != "over_tolerance"
-    budgets = tight_budget(trial) if derived else None
-    aligned = {name: x for name, x in trial.arrays.items() if _lines_up(x, trial)}
+    aligned = {
+        name: np.broadcast_to(x, trial.shape)
+        for name, x in trial.arrays.items()
+        if _lines_up(x, trial)
+    }
     return [
         Culprit(
             each,
-            float(budgets[each.index])
-            if budgets is not None and math.isfinite(each.expected)
-            else None,
-            {
-                name: float(widen(np.broadcast_to(x, trial.got.shape)[each.index]))
-                for name, x in aligned.items()
-            },
+            _budget(trial, each),
+            {name: float(widen(x[each.index])) for name, x in aligned.items()},
         )
-        for each in (verdict.worst, *verdict.next_worst)
+        for each in filter(None, (verdict.worst, *verdict.next_worst))
     ]
 
 
+def _budget(trial: Trial, element: Element) -> float | None:
+    estimate = trial.estimate_at(element.index)
+    derived = estimate.value.dtype.kind == "f" and trial.verdict.reason != "over_tolerance"
+    if not derived or not np.isfinite(element.expected):
+        return None
+    tight = Derived(estimate.value, estimate.error, trial.result_format)
+    return float(tight.budget(np.array([element.got]))[0])
+
+
 def _lines_up(x: Array, trial: Trial) -> bool:
-    shape = trial.expected.shape
+    shape = trial.shape
     if trial.original.op.pointwise and x.ndim <= len(shape):
         return all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
     return x.shape == shape

@@ -38,16 +38,9 @@ class Lab:
     @lazy
     def in_fp32(self) -> Verdict | None:
         """The verdict on the kernel's fp32 result, rounded once. None if it has no such result."""
-        answer = self.wide.answer
-        if self.finding.format is FP32 or not isinstance(answer, Answer) or self._stays_narrow:
+        if self.finding.format is FP32 or self._stays_narrow:
             return None
-        fmt = self.finding.result_format
-        if (result := answer.tensors.get(self.finding.tensor)) is None:
-            return None
-        if format_of(result) not in (None, FP32):
-            return None
-        rounded = fmt.round(result) if format_of(result) else result
-        return self.finding.verdict_on(Answer({self.finding.tensor: rounded}, fault=answer.fault))
+        return rounded_once(self.finding, self.wide)
 
     @property
     def _stays_narrow(self) -> bool:
@@ -91,6 +84,19 @@ class Lab:
     @lazy
     def tame_wide(self) -> Trial:
         return tamed(self.wide)
+
+
+def rounded_once(finding: Trial, wide: Trial) -> Verdict | None:
+    answer = wide.answer
+    if not isinstance(answer, Answer) or finding.tensor not in answer.tensors:
+        return None
+    if format_of(answer.tensors[finding.tensor]) not in (None, FP32):
+        return None
+    rounded = {
+        name: finding.format_of(name).round(x) if format_of(x) else x
+        for name, x in answer.tensors.items()
+    }
+    return finding.verdict_on(Answer(rounded, fault=answer.fault))
 
 
 def tamed(trial: Trial, positive: bool = False) -> Trial:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,11 +15,12 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.target import jury_for, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
 from ampcheck._machine import cores
+from ampcheck._oracle.blocks import LARGE, blocks_of, size_of
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.reference import Estimate, Reference
 from ampcheck._oracle.ties import settled
 from ampcheck._results import Verdict
-from ampcheck._tensors import is_gradient
+from ampcheck._tensors import input_name, is_gradient
 from ampcheck._worker.client import Worker
 from ampcheck._worker.messages import Answer, Call
 
@@ -145,7 +147,32 @@ class Trial:
 
     @property
     def result_format(self) -> Format:
-        return self._reference.format_of(self.tensor)
+        return self.format_of(self.tensor)
+
+    def format_of(self, tensor: str) -> Format:
+        return self._reference.format_of(tensor)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the tensor in question."""
+        if is_gradient(self.tensor):
+            return self.arrays[input_name(self.tensor)].shape
+        return self._reference.out_shape if self.original.op.shape else self.expected.shape
+
+    def estimate_at(self, index: tuple[int, ...]) -> Estimate:
+        """One element's value and tight bound. Of a large case, only its block is computed."""
+        reference, corner = self.reference, [0] * len(index)
+        if size_of(reference) > LARGE and reference.op.shape and not reference.op.rivals:
+            for block in blocks_of(reference, [self.tensor]):
+                spans = [
+                    range(n)[s]
+                    for n, s in zip(self.shape, block.region_of(self.tensor), strict=True)
+                ]
+                if all(map(operator.contains, spans, index)):
+                    reference, corner = block.reference(), [each.start for each in spans]
+                    break
+        estimate, at = reference.tight[self.tensor], tuple(map(operator.sub, index, corner))
+        return Estimate(np.array([estimate.value[at]]), np.array([estimate.error[at]]))
 
     @property
     def size(self) -> int:

@@ -1,13 +1,13 @@
 """What an op is, and the table of them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 from ampcheck._formats import Array, Shape
-from ampcheck._ops.shapes import elementwise
+from ampcheck._ops.shapes import Operand, elementwise
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
@@ -79,6 +79,28 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+
+def result_shape(
+    op: Op,
+    shapes: Mapping[str, Shape],
+    attrs: Mapping[str, Any],
+    spans: Mapping[str, tuple[int, int]] | None = None,
+) -> Shape:
+    """An input that is not among the shapes is a Python scalar or None, among the attributes."""
+    assert op.shape
+    operands = (
+        Operand(name, shapes.get(name, ()), (spans or {}).get(name))
+        if attrs.get(name, 0) is not None
+        else None
+        for name in op.inputs
+    )
+    return op.shape(*operands, **{key: attrs[key] for key in attrs if key not in op.inputs})
+
+
+def spans_of(arrays: Mapping[str, Array]) -> dict[str, tuple[int, int]]:
+    integers = {name: x for name, x in arrays.items() if x.dtype.kind in "iu" and x.size}
+    return {name: (int(x.min()), int(x.max())) for name, x in integers.items()}
 
 
 def pointwise(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ampcheck._formats import Shape
-from ampcheck._ops.registry import Op
+from ampcheck._ops.registry import Op, result_shape
 from ampcheck._ops.shapes import Operand, axes_of
 
 # For each axis of an input, the axis of the result that it is cut with. None: it stays whole.
@@ -15,23 +15,6 @@ SHARE_PARAMETERS = ("layer_norm", "rms_norm")
 
 _PAIR_LOSSES = ("bce_with_logits", "mse_loss", "huber_loss", "kl_div")
 _PER_CHANNEL = ("prelu", "batch_norm_eval", "instance_norm")
-
-
-def result_shape(
-    op: Op,
-    shapes: Mapping[str, Shape],
-    attrs: Mapping[str, Any],
-    spans: Mapping[str, tuple[int, int]] | None = None,
-) -> Shape:
-    """An input that is not among the shapes is a Python scalar or None, among the attributes."""
-    assert op.shape
-    operands = (
-        Operand(name, shapes.get(name, ()), (spans or {}).get(name))
-        if attrs.get(name, 0) is not None
-        else None
-        for name in op.inputs
-    )
-    return op.shape(*operands, **{key: attrs[key] for key in attrs if key not in op.inputs})
 
 
 def splits(op: Op, shapes: Mapping[str, Shape], attrs: Mapping[str, Any]) -> dict[str, Follows]:

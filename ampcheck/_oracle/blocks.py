@@ -15,7 +15,7 @@ from ampcheck._tensors import input_name, is_gradient
 LARGE = 2**21
 BLOCK = 2**18
 # An input that stays whole is read again for each block. This bounds the work that adds.
-_MOST_REREADING = 4
+_MOST_REREADING = 8
 
 Region = tuple[slice, ...]
 

@@ -113,7 +113,7 @@ class Bounds:
             terms = self.xp.asarray(step.terms)
             growth = np.minimum(np.maximum(terms - 1, 0), 4 * np.sqrt(terms))
             error = error + growth * FP32_ROUNDING * step.compute(
-                self.xp, *(x.magnitude for x in operands)
+                self.xp, *(np.abs(x.value) for x in operands)
             )
         if step.drift and self.sequential:
             # Twice, because the kernel's order of terms need not be ours.

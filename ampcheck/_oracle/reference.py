@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck._formats import Array, Format, Shape, bits_of, format_of, widen
 from ampcheck._ops import Op, Variant
-from ampcheck._ops.splits import result_shape
+from ampcheck._ops.registry import result_shape
 from ampcheck._oracle.arithmetic import Float32, OverflowWatch, Stepwise
 from ampcheck._oracle.bounds import Bounded, Bounds, rounding
 from ampcheck._oracle.evaluate import Evaluation

@@ -3,11 +3,10 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import IN_FOREGROUND, ROOT, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
 
@@ -31,11 +30,6 @@ KERNEL = """
             FAULT
         return x.sum()
 """
-# A background job starts with SIGINT ignored, and these tests may be one.
-IN_FOREGROUND = (
-    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    "from ampcheck._cli import main; main()"
-)
 
 
 def pids():
@@ -47,14 +41,6 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-def wait_until(condition):
-    for _ in range(1200):
-        if condition():
-            return
-        time.sleep(0.05)
-    pytest.fail("waited in vain")
 
 
 @pytest.mark.parametrize(
