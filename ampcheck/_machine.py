@@ -9,18 +9,14 @@ LIBRARYS_OWN = 0  # as a number of threads: no limit of ours
 # OpenMP, which PyTorch and Paddle use; the BLAS libraries; XLA.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC")
 
+# Or glibc gives each freed array back to the system, and faults its pages in again for the next.
+# Dask's workers ask for just that, which makes a sweep six times slower.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+
 
 def cores() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-
-
-def keep_freed_memory() -> None:
-    """glibc gives freed arrays back to the system, and then faults each page in again.
-
-    It stops that for all sizes below the largest block that it has seen freed, up to 32 MiB.
-    """
-    bytes(31 * 2**20)
 
 
 def limited_to(threads: int) -> dict[str, str]:

@@ -40,7 +40,7 @@ class CheckTask:
     def of(cls, check: Check) -> Self:
         path = check.spec.path
         spec = Path(path.name) if is_bundled(path) else path.absolute()
-        selection = dataclasses.replace(check.selection, names=(), cases=())
+        selection = dataclasses.replace(check.selection, names=(), cases=(), threads=check.threads)
         return cls(
             selection,
             Path.cwd(),

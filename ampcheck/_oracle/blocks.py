@@ -70,7 +70,7 @@ def blocks_of(reference: Reference, tensors: Sequence[str], size: int = BLOCK) -
         )
         by_axes.setdefault(finest, []).extend(outputs)
     for axes, names in by_axes.items():
-        for region in regions_of(reference, follows, axes, size):
+        for region in _regions(reference, follows, axes, size):
             yield Block(reference, names, follows, region)
 
 
@@ -80,7 +80,7 @@ def sums_over_rows(block: Block) -> bool:
     return shared and not any(_axes([block.follows[input_name(name)]]) for name in block.tensors)
 
 
-def regions_of(
+def _regions(
     reference: Reference, follows: Mapping[str, Follows], axes: Collection[int], size: int
 ) -> Iterator[Region]:
     """In row-major order."""

@@ -10,9 +10,8 @@ import numpy as np
 
 from ampcheck._formats import Array, widen
 from ampcheck._ops import Variant
-from ampcheck._ops.splits import splits
 from ampcheck._oracle.arithmetic import Float32
-from ampcheck._oracle.blocks import BLOCK, Block, regions_of
+from ampcheck._oracle.blocks import BLOCK
 from ampcheck._oracle.bounds import Bounded, Bounds, flushable
 from ampcheck._oracle.primitive import Primitive
 from ampcheck._oracle.reference import THE_FORMULA, Estimate, Reference
@@ -52,16 +51,22 @@ class Summed(Reference):
             return {name: total.estimate(bounds) for name, total in sums.items()}
 
     def _rows(self) -> Iterator[Reference]:
-        whole = Reference(**self.fields())
-        follows = splits(self.op, {name: x.shape for name, x in self.inputs.items()}, self.attrs)
-        tensors = [gradient_name(name) for name in self.wrt or ()]
-        for region in regions_of(whole, follows, range(len(self.out_shape) - 1), self.block_size):
-            rows = Block(whole, tensors, follows, region).reference()
-            shape = rows.out_shape
-            inputs = {name: np.broadcast_to(x, shape) for name, x in rows.inputs.items()}
-            # With such parameters the op's shape rule would object.
-            op = dataclasses.replace(self.op, shape=lambda x, *_, **__: x.shape)
-            yield dataclasses.replace(rows, op=op, inputs=inputs)
+        """In order, since one accumulator's drift depends on it."""
+        width = self.out_shape[-1]
+        x, cotangent = (each.reshape(-1, width) for each in (self.inputs["x"], self.cotangent))
+        # The op's own shape rule would object to parameters in the shape of x.
+        op = dataclasses.replace(self.op, shape=lambda x, *_, **__: x.shape)
+        whole = dataclasses.replace(Reference(**self.fields()), op=op)
+        step = max(self.block_size // (2 * width), 1)
+        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+            inputs = {
+                name: np.broadcast_to(each, x[rows].shape)
+                for name, each in self.inputs.items()
+                if name != "x"
+            }
+            yield dataclasses.replace(
+                whole, inputs={"x": x[rows], **inputs}, draw_cotangent=cotangent[rows].reshape
+            )
 
 
 class _Sum:

@@ -6,8 +6,6 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from ampcheck._machine import keep_freed_memory
-
 
 def lean_numerics() -> AbstractContextManager[Any]:
     """BLAS on one thread: its sums depend on their number, and our own threads fill the cores."""
@@ -16,5 +14,6 @@ def lean_numerics() -> AbstractContextManager[Any]:
 
 @functools.cache
 def _prepared() -> Any:
-    keep_freed_memory()
+    # What KEEP_FREED_MEMORY does for a child: glibc keeps blocks up to the largest it saw freed.
+    bytes(31 * 2**20)
     return ThreadpoolController()

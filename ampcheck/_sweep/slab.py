@@ -94,6 +94,7 @@ class Slab:
         seen, expected = widen(got), widen(estimate.value)
         with np.errstate(all="ignore"):
             ulps = distance(seen, expected, reference.format) / reference.format.ulp(expected)
+            ulps[np.isinf(seen) & (np.abs(expected) <= reference.format.largest)] = np.inf
             if got.dtype == bool:
                 ulps = np.ones(got.shape)
             powers = np.ceil(np.log2(ulps[judged])).clip(0, _WIDEST_CLASS + 1)

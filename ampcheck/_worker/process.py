@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from ampcheck._machine import KEEP_FREED_MEMORY
 from ampcheck._results import Status, Verdict
 from ampcheck._worker.wire import send
 
@@ -37,7 +38,13 @@ class Process:
             [sys.executable, "-P", "-m", "ampcheck._worker", *argv],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_DEFAULTS, **os.environ, **environment, "PYTHONPATH": paths},
+            env={
+                **_DEFAULTS,
+                **os.environ,
+                **KEEP_FREED_MEMORY,
+                **environment,
+                "PYTHONPATH": paths,
+            },
             start_new_session=True,  # so that it and its own children end together
         )
         self._thread = ThreadPoolExecutor(1)  # a pipe has no portable timeout

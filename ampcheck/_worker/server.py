@@ -8,7 +8,6 @@ import numpy as np
 from ampcheck._backends.registry import backend_class
 from ampcheck._errors import InputError, described
 from ampcheck._formats import FORMATS, keep_bf16_opaque
-from ampcheck._machine import keep_freed_memory
 from ampcheck._results import Status, Verdict
 from ampcheck._sweep.screen import screened
 from ampcheck._worker.execute import execute
@@ -56,7 +55,6 @@ class Server:
 
 def serving(name: str) -> Server:
     """The server of a process that does nothing else."""
-    keep_freed_memory()
     if name == "torch":
         keep_bf16_opaque()  # importing ml_dtypes takes half as long again as importing PyTorch
     return Server(name)

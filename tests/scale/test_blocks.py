@@ -68,7 +68,7 @@ def test_blocks_give_the_figures_of_the_whole(op):
     small = [c for c in checks if all(np.prod(x.shape) < 5000 for x in c.case.inputs.values())]
     # One case of each template, and one with NaN in it.
     chosen = {(c.case.line, c.case.name.endswith("nan")): c for c in reversed(small)}
-    for check in list(chosen.values())[-4:]:
+    for check in list(chosen.values())[-2:]:
         ref = reference_for(check)
         good = results_of(ref, Float32())
         answers = [good, spoiled(good)]

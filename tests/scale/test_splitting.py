@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, wait_until
 
 from ampcheck._audit.plan import Selection, plan
+from ampcheck._audit.runner import Auditor
 from ampcheck._audit.tasks import CheckTask
 from ampcheck._errors import InputError
 
@@ -193,4 +194,4 @@ def test_a_spec_that_differs_where_it_runs_is_refused(cli):
     task = pickle.loads(pickle.dumps(CheckTask.of(plan(Selection([spec]))[0])))
     cli.write("k.py", "def kernel(x, **_):\n    return 2 * x.sum()\n")
     with pytest.raises(InputError, match="same files at the same paths"):
-        task.run(None)
+        task.run(Auditor(Selection()))

@@ -65,11 +65,16 @@ def test_one_wrong_pair_is_found(cli):
     [
         ("maximum", "return np.fmax(x, y)", 1, "fail nan_lost"),
         ("less", "return x <= y", 1, "256 pairs are over"),
-        ("divide", "return x * (1 / y)", 1, "NaN or inf is wrong"),
+        (
+            "subtract",
+            "return np.where(y == 3, np.float16('inf'), x - y)",
+            1,
+            "NaN or inf is wrong 256",
+        ),
         ("add", "return (x + y).astype('f4')", 1, "fail wrong_dtype"),
         ("add", "x += y; return x", 1, "fail input_modified"),
         ("add", "raise ValueError('no')", 1, "error exception"),
-        ("add", "r = x + y; return np.where(abs(r) < 2**-14, 0, r)", 0, "pass"),
+        ("multiply", "r = x * y; return np.where(abs(r) < 2**-14, 0, r)", 0, "warn flushed"),
     ],
 )
 def test_verdicts(cli, op, body, code, words):
@@ -86,21 +91,26 @@ def test_jobs_and_dask_give_the_same_sweep(cli, cluster):
 
 
 @pytest.mark.needs("torch")
-def test_a_whole_sweep_goes_on_after_an_interrupt(cli):
-    args = ["sweep", "add", "--backend", "torch", "--dtype", "bf16"]
+def test_a_sweep_goes_on_after_an_interrupt(cli):
+    """The last 240 slabs count as done from the start, to keep this short."""
+    args = ["sweep", "multiply", "--backend", "torch", "--dtype", "bf16", "--jobs", "1"]
+    path, done = Path("sweep-multiply.json"), Found(tuple(range(16, 256)))
+    begun = Sweep("multiply", "bf16", "torch", "cpu", None, digest_of([]), found=done)
+    before = to_json(Saved(False, (begun,)))
+    path.write_text(before)
     process = subprocess.Popen(
         [sys.executable, "-c", IN_FOREGROUND, *args],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.DEVNULL,
     )
-    wait_until(Path("sweep-add.json").exists)
+    wait_until(lambda: path.read_text() != before)
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    assert 0 < len(read_sweeps(Path("sweep-add.json")).sweeps[0].found.slabs) < 256
+    assert 240 < len(read_sweeps(path).sweeps[0].found.slabs) < 256
     ran = cli(*args)
-    found = read_sweeps(Path("sweep-add.json")).sweeps[0].found
+    found = read_sweeps(path).sweeps[0].found
     assert (ran.code, "Resuming" in ran.said) == (0, True)
-    assert (sum(found.histogram.values()), found.outside, found.worst.ulps) == (2**32, 0, 0.5)
+    assert (sum(found.histogram.values()), found.outside, found.worst.ulps) == (16 * SLAB, 0, 0.5)
 
 
 def test_progress_is_not_kept_for_a_changed_kernel(cli):
