@@ -52,8 +52,8 @@ class Job:
     def close(self) -> None:
         with self._starting:
             self._closed = True
-        if self._process:
-            self._process.stop()
+        if process := self._process:
+            process.dismiss()
 
 
 class _Server:
@@ -67,3 +67,8 @@ class _Server:
             return task.run(self._auditor), self._auditor.descriptions
         except InputError as error:
             return error
+
+    def close(self) -> None:
+        """A worker whose kernel hangs and holds the GIL cannot notice that we are gone."""
+        if self._auditor:
+            self._auditor.close()

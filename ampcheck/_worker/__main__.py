@@ -17,11 +17,12 @@ from typing import IO, Any
 from ampcheck._worker.wire import send
 
 
-def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
+def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[Any]", server: Any) -> None:
     """Ends the process when the auditor is gone, even in the middle of a kernel."""
     with contextlib.suppress(EOFError, pickle.UnpicklingError, MemoryError):
         while True:
             inbox.put(pickle.load(requests))
+    server.close()
     if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)  # and whatever the kernel started
     os._exit(0)
@@ -38,7 +39,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("800")
     server = pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, inbox, server), daemon=True).start()
     while True:
         send(server.reply_to(inbox.get()), replies)
 

@@ -75,6 +75,14 @@ class Process:
         send(request, self._process.stdin)
         return pickle.load(self._process.stdout)
 
+    def dismiss(self) -> None:
+        """As `stop`, but gives it a moment to end its own children."""
+        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+            assert self._process.stdin
+            self._process.stdin.close()
+            self._process.wait(2)
+        self.stop()
+
     def stop(self) -> None:
         if hasattr(os, "killpg"):
             with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -43,6 +43,9 @@ class Server:
             return Verdict(Status.ERROR, "exception", described(error))
         return None
 
+    def close(self) -> None:
+        """It has no children of its own."""
+
     def _open(self, place: str) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"):  # libraries chatter as they start
             kind = backend_class(self.name)

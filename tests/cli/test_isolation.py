@@ -81,3 +81,16 @@ def test_an_interrupt_leaves_no_process_and_keeps_the_results(cli, sent):
         saved = json.loads(Path("r.json").read_text())
         assert (process.returncode, saved["complete"], "before" in out) == (130, False, True)
         assert saved["results"][0]["id"] == "sum/before/builtin/cpu/fp16/out"
+
+
+def test_an_interrupt_ends_the_workers_of_jobs_though_they_hold_the_gil(cli):
+    cli.write("k.py", KERNEL.replace("FAULT", "open('hung', 'w'); ctypes.PyDLL(None).sleep(600)"))
+    process = subprocess.Popen(
+        [sys.executable, "-c", IN_FOREGROUND, "run", cli.write("s.yaml", SPEC), "--jobs", "2"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdout=subprocess.DEVNULL,
+    )
+    wait_until(Path("hung").exists)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    wait_until(lambda: not any(map(alive, pids())))
