@@ -13,7 +13,7 @@ import numpy as np
 from ampcheck._errors import described
 from ampcheck._oracle.bounds import Bounds
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Estimate, Reference
+from ampcheck._oracle.reference import Estimate, Reference, Shortcut
 
 
 class Device:
@@ -40,9 +40,8 @@ class Device:
 
 
 @dataclass(frozen=True)
-class _OnDevice(Reference):
+class _OnDevice(Shortcut):
     device: Device = field(kw_only=True)
-    plain: Reference = field(kw_only=True)
 
     @lazy
     def _tight_bounds(self) -> Bounds:
@@ -57,14 +56,6 @@ class _OnDevice(Reference):
             self.device.distrust(self.op.name, described(error))
             vars(self)["_tight_bounds"] = self.plain._tight_bounds
             return self.plain.tight
-
-    @lazy
-    def with_flushed_inputs(self) -> Reference | None:
-        return self.plain.with_flushed_inputs
-
-    @lazy
-    def with_rounded_scalars(self) -> Reference | None:
-        return self.plain.with_rounded_scalars
 
 
 def _agree(one: Estimate, other: Estimate) -> bool:

@@ -222,6 +222,21 @@ class Reference:
         }
 
 
+@dataclass(frozen=True)
+class Shortcut(Reference):
+    """Has a quicker way to `tight`, which holds for these very inputs only."""
+
+    plain: Reference = dataclasses.field(kw_only=True)
+
+    @lazy
+    def with_flushed_inputs(self) -> Reference | None:
+        return self.plain.with_flushed_inputs
+
+    @lazy
+    def with_rounded_scalars(self) -> Reference | None:
+        return self.plain.with_rounded_scalars
+
+
 def _flushed(array: Array) -> Array:
     """On the bits, so that a large array needs no float64 copy."""
     fmt = format_of(array)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ampcheck._formats import Array, format_of, widen
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Estimate, Reference
+from ampcheck._oracle.reference import Estimate, Reference, Shortcut
 from ampcheck._tensors import is_gradient
 
 # A gradient and its bound are proportional to the cotangent, until a step underflows.
@@ -48,9 +48,8 @@ class Table:
 
 
 @dataclass(frozen=True)
-class _Tabulated(Reference):
+class _Tabulated(Shortcut):
     table: Table = field(kw_only=True)
-    plain: Reference = field(kw_only=True)
 
     @lazy
     def tight(self) -> dict[str, Estimate]:
@@ -71,14 +70,6 @@ class _Tabulated(Reference):
                 error *= size
             found[name] = Estimate(value, error)
         return found
-
-    @lazy
-    def with_flushed_inputs(self) -> Reference | None:
-        return self.plain.with_flushed_inputs
-
-    @lazy
-    def with_rounded_scalars(self) -> Reference | None:
-        return self.plain.with_rounded_scalars
 
 
 def _looked_up(column: Array, at: Array) -> Array:
