@@ -20,6 +20,8 @@ _KILLED = Verdict(Status.ERROR, "crash", "Each Dask worker that ran this check d
 
 # On a Dask worker: by run and thread.
 _jobs: dict[tuple[str, int], Job] = {}
+_dismissed: set[str] = set()
+_staffing = threading.Lock()
 
 
 class Cluster:
@@ -84,12 +86,18 @@ class Cluster:
 
 def _work(task: Task, run: str) -> tuple[Any, Descriptions]:
     thread = threading.get_ident()
-    # A client that was killed could not dismiss its job.
-    for key in [key for key in list(_jobs) if key[1] == thread and key[0] != run]:
-        _jobs.pop(key).close()
-    return _jobs.setdefault((run, thread), Job(1, {})).run(task)
+    with _staffing:
+        if run in _dismissed:  # it was on its way when the run was interrupted
+            raise InterruptedError
+        # A client that was killed could not dismiss its job.
+        for key in [key for key in _jobs if key[1] == thread and key[0] != run]:
+            _jobs.pop(key).close()
+        job = _jobs.setdefault((run, thread), Job(1, {}))
+    return job.run(task)
 
 
 def _dismiss(run: str) -> None:
-    for key in [key for key in list(_jobs) if key[0] == run]:
-        _jobs.pop(key).close()
+    with _staffing:
+        _dismissed.add(run)
+        for key in [key for key in _jobs if key[0] == run]:
+            _jobs.pop(key).close()

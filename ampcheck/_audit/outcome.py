@@ -54,7 +54,7 @@ def _missing_shards(run: Run) -> str | None:
     names = ", ".join(dict.fromkeys(f"{each.number}/{each.count}" for each in missing))
     message = f"These results lack shard{'s' * (len(missing) > 1)} {names}."
     if len({each.whole for each in run.shards}) > 1:
-        message += " Shards fit together only if they ran the same specs with the same options."
+        message += " Shards fit together only if they ran the same files with the same options."
     return message
 
 

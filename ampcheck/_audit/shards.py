@@ -5,12 +5,20 @@ import json
 from collections.abc import Sequence
 
 from ampcheck._audit.plan import Check
+from ampcheck._audit.tasks import check_digest
 from ampcheck._results import Shard
 
 
 def dealt(checks: Sequence[Check], number: int, count: int) -> tuple[list[Check], Shard]:
     """In turn, so that each shard gets its share of the slow ops, and in an order of their own."""
-    keys = sorted((check.key, sorted(check.targets)) for check in checks)
-    own = {key for key, _ in keys[number - 1 :: count]}
-    whole = hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]
+    ordered = sorted(checks, key=lambda check: check.key)
+    own = {check.key for check in ordered[number - 1 :: count]}
+    whole = hashlib.sha256(json.dumps(list(map(_identity, ordered))).encode()).hexdigest()[:12]
     return [check for check in checks if check.key in own], Shard(number, count, whole)
+
+
+def _identity(check: Check) -> list[object]:
+    """All that its results depend on, and no path, which may differ from job to job."""
+    functions = [each and each.function for each in (check.kernel, check.kernel_grad)]
+    settings = [check.selection.seed, check.threads, sorted(check.targets)]
+    return [check.key, check_digest(check), functions, settings]

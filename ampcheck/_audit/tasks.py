@@ -45,7 +45,7 @@ class CheckTask:
             selection,
             Path.cwd(),
             spec,
-            _digest(check),
+            check_digest(check),
             check.key,
             check.targets,
             tensors_of(check, None),
@@ -66,7 +66,7 @@ class CheckTask:
             spec = load_spec(BUNDLED / self.spec, self.selection.max_elements)
             _planned[self.spec] = {check.key: check for check in checks_of(self.selection, [spec])}
         check = _planned[self.spec].get(self.key)
-        if check is None or _digest(check) != self.digest:
+        if check is None or check_digest(check) != self.digest:
             raise InputError(
                 f"{shown_path(self.spec)}, its code or ampcheck's version is another where the "
                 "check ran. All machines need the same files at the same paths, unchanged."
@@ -77,7 +77,7 @@ class CheckTask:
 _planned: dict[Path, dict[tuple[str, str, str], Check]] = {}
 
 
-def _digest(check: Check) -> str:
+def check_digest(check: Check) -> str:
     return digest_of([check.kernel, check.kernel_grad, check.spec.reference], check.spec.path)
 
 

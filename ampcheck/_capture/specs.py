@@ -43,16 +43,19 @@ def spec_texts(record: Record) -> dict[str, str]:
 
 def _spec(op: str, entries: Sequence[Entry]) -> str:
     cases: dict[str, Any] = {}
+    # Where all are in one 16-bit dtype, the spec's `dtypes` alone decides, and --dtype replaces it.
+    dtypes = sorted({entry.dtype for entry in entries})
+    pinned = len(dtypes) > 1 or dtypes == ["fp32"]
     for entry in entries:
         name, number = entry.modules[0], 1
         while name in cases:
             number += 1
             name = f"{entry.modules[0]}#{number}"
-        cases[name] = _case(name, entry)
+        cases[name] = _case(name, entry, pinned)
     spec = {
         "format": FORMAT,
         "op": op,
-        "dtypes": sorted({entry.dtype for entry in entries}),
+        "dtypes": dtypes,
         "places": sorted({entry.place for entry in entries}),
         "cases": list(cases.values()),
     }
@@ -60,12 +63,12 @@ def _spec(op: str, entries: Sequence[Entry]) -> str:
     return _HEADER + str(yaml.dump(spec, Dumper=_Dumper, width=100, **style))
 
 
-def _case(name: str, entry: Entry) -> dict[str, Any]:
+def _case(name: str, entry: Entry, pinned: bool) -> dict[str, Any]:
     captured = {"calls": entry.calls, "modules": list(map(_Text, entry.modules))}
     case = {
         "name": _Text(name),
         "captured": captured | ({"statistics": entry.statistics} if entry.statistics else {}),
-        "dtypes": [entry.dtype],
+        "dtypes": [entry.dtype] if pinned else None,
         "out_dtype": entry.out_dtype,
         "inputs": {key: _Line(x) for key, x in entry.inputs.items()},
         "attrs": _Line(entry.attrs) or None,

@@ -53,7 +53,7 @@ def audit(
     """The results, and what cut the run short. `draft` gets them now and then, against a kill."""
     shards: tuple[Shard, ...] = ()
     if shard:
-        checks, own = dealt(checks, *shard)
+        checks, own = dealt([dataclasses.replace(c, selection=selection) for c in checks], *shard)
         shards = (own,)
     selection = staffed(selection, checks)
     checks = [dataclasses.replace(check, selection=selection) for check in checks]

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from ampcheck._audit.outcome import BAD_USAGE, Outcome, outcome_of
+from ampcheck._audit.outcome import NOT_MEASURED, Outcome, outcome_of
 from ampcheck._audit.plan import Selection, as_recorded, plan
 from ampcheck._audit.saved import saved_results
 from ampcheck._cli.audit import audit
+from ampcheck._cli.saving import STDOUT, saving
 from ampcheck._errors import InputError, printable
-from ampcheck._files import require_writable, rescued, write_whole
+from ampcheck._files import require_writable
 from ampcheck._gate.baseline import Baseline, read_baseline, to_yaml
 from ampcheck._gate.review import Review, require_seed, review, updated
 from ampcheck._reports.findings import print_baseline, print_diagnostics, print_findings, totals
@@ -25,8 +26,6 @@ from ampcheck._reports.summary import print_summary
 from ampcheck._reports.tables import print_tables
 from ampcheck._reports.text import make_console
 from ampcheck._results_file import to_json
-
-_STDOUT = Path("-")
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,11 @@ def perform(job: Job, selection: Selection) -> NoReturn:
     if job.saved:
         run, trouble = saved_results(job.saved, selection), None
     else:
-        draft = job.json_path if job.json_path != _STDOUT else None
+        draft = job.json_path if job.json_path != STDOUT else None
         run, trouble = audit(as_recorded(selection, baseline), checks, job.shard, draft)
     if job.json_path and (run.results or run.complete):
         # Saved before anything is printed, because the reader of a pipe may leave early.
-        trouble = _saving(job.json_path, to_json(run), rescue=True) or trouble
+        trouble = saving(job.json_path, to_json(run), rescue=True) or trouble
     found = review(run, baseline, job.strict)
 
     def conclude(reviewed: Review) -> Outcome:
@@ -67,9 +66,11 @@ def perform(job: Job, selection: Selection) -> NoReturn:
     if job.update_baseline and job.baseline and not trouble:
         found, trouble = _accepted(found, baseline, job.baseline, conclude)
     outcome = trouble or conclude(found)
+    if not (checks or job.saved):
+        outcome = Outcome(NOT_MEASURED, "Nothing was measured: each case names other `dtypes`.")
     for path, render in ((job.junit, to_junit), (job.markdown, to_markdown), (job.html, to_html)):
         if path:
-            trouble = _saving(path, render(found, outcome)) or trouble
+            trouble = saving(path, render(found, outcome)) or trouble
     _print(job, found, trouble or outcome, to_stderr=bool(trouble))
     sys.exit((trouble or outcome).code)
 
@@ -82,7 +83,7 @@ def _prepared(job: Job, selection: Selection) -> Baseline | None:
         job.html,
         job.update_baseline and job.baseline,
     ]
-    paths = [path for path in written if isinstance(path, Path) and path != _STDOUT]
+    paths = [path for path in written if isinstance(path, Path) and path != STDOUT]
     read = [*job.saved, *([job.baseline] if job.baseline and not job.update_baseline else [])]
     taken = {path.resolve() for path in read}
     for path in paths:
@@ -111,25 +112,12 @@ def _accepted(
     outcome = conclude(accepted)
     if outcome.code:
         return found, Outcome(outcome.code, f"{outcome.message} {path} was not updated.")
-    trouble = _saving(path, to_yaml(baseline))
+    trouble = saving(path, to_yaml(baseline))
     return (found if trouble else accepted), trouble
 
 
-def _saving(path: Path, text: str, rescue: bool = False) -> Outcome | None:
-    """A file that cannot be written must not cost the other outputs."""
-    try:
-        if path == _STDOUT:
-            sys.stdout.write(text)
-        else:
-            write_whole(path, text)
-    except InputError as error:
-        copy = rescued(text, path.suffix) if rescue else None
-        return Outcome(BAD_USAGE, f"{error}. The results are in {copy}." if copy else str(error))
-    return None
-
-
 def _print(job: Job, found: Review, outcome: Outcome, to_stderr: bool) -> None:
-    console, results = make_console(stderr=job.json_path == _STDOUT), found.run.results
+    console, results = make_console(stderr=job.json_path == STDOUT), found.run.results
     with annotating(console, found):
         if results:
             (print_summary if job.summarise else print_tables)(console, results)

@@ -35,9 +35,7 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
         print_wrapped(console, detail, "")
     if finding := found.finding:
         console.print(plain(f"{finding.status} {finding.reason}", STYLES[finding.status]))
-        print_wrapped(
-            console, f"{finding.detail} {found.outside:,} pairs are over the tight budget."
-        )
+        print_wrapped(console, f"{finding.detail} Pairs over the tight budget: {found.outside:,}.")
         print_wrapped(console, _described(finding.pair) if finding.pair else "")
     elif sweep.is_complete:
         console.print(

@@ -55,6 +55,9 @@ def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
     checks = TensorChecks(document, max_elements)
     cases: dict[str, Case] = {}
     for index, entry in enumerate(written.cases):
+        if entry.captured and entry.dtypes and not set(entry.dtypes) & set(written.dtypes):
+            message = "this case would never run: its dtypes are not among the spec's"
+            raise document.error(("cases", index, "dtypes"), message)
         op = _op(written, entry, code["reference"], document)
         for case in cases_of(entry, op, written.tolerance, checks, ("cases", index)):
             if (first := cases.setdefault(case.name, case)) is not case:

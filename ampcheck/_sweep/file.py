@@ -1,7 +1,7 @@
 """The file that holds sweeps, finished or not."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -13,30 +13,30 @@ from ampcheck._sweep.record import Sweep
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Saved:
-    complete: bool  # False if the command was cut short, and goes on when it is given again
-    sweeps: tuple[Sweep, ...]
+def to_json(sweeps: Sequence[Sweep]) -> str:
+    lines = ",\n".join(dumps(plain(each)) for each in sweeps)
+    return f'{{"format": {FORMAT}, "sweeps": [\n{lines}\n]}}\n'
 
 
-def to_json(saved: Saved) -> str:
-    sweeps = ",\n".join(dumps(plain(each)) for each in saved.sweeps)
-    return (
-        f'{{"format": {FORMAT}, "complete": {dumps(saved.complete)}, "sweeps": [\n{sweeps}\n]}}\n'
-    )
-
-
-def read_sweeps(path: Path) -> Saved:
+def read_sweeps(path: Path) -> list[Sweep]:
     if not path.is_file() or not path.stat().st_size:
-        return Saved(True, ())
+        return []
     try:
         document = json.loads(path.read_bytes())
-        version = document["format"]
-        if "sweeps" not in document or not version > FORMAT:
-            return TypeAdapter(Saved).validate_python(document)
+        version, sweeps = document["format"], document["sweeps"]
+        if not version > FORMAT:
+            return TypeAdapter(list[Sweep]).validate_python(sweeps)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         message = f"{path} is damaged, or is not from `ampcheck sweep`. It is left as it is."
         raise InputError(f"{message} Name another file with --json.") from None
     raise InputError(f"{path} has format {version}, newer than {FORMAT}. Upgrade ampcheck.")
+
+
+def updated(saved: Sequence[Sweep], news: Sequence[Sweep]) -> list[Sweep]:
+    """An earlier result stays until a new one is whole."""
+    begun = {each.key for each in news}
+    whole = {each.key for each in news if not each.in_progress}
+    kept = (each for each in saved if each.key not in (begun if each.in_progress else whole))
+    return [*kept, *news]

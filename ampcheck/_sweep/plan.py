@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 from ampcheck._audit.plan import Selection
 from ampcheck._audit.tasks import digest_of
 from ampcheck._errors import InputError, unknown
 from ampcheck._ops import OPS
-from ampcheck._sweep.file import Saved
 from ampcheck._sweep.record import Sweep
 from ampcheck._usercode import CodeRef
 
@@ -36,10 +36,10 @@ def sweeps_for(op: str, selection: Selection, kernel: CodeRef | None) -> list[Sw
     ]
 
 
-def resumed(sweep: Sweep, saved: Saved, path: Path) -> Sweep:
+def resumed(sweep: Sweep, saved: Sequence[Sweep], path: Path) -> Sweep:
     """What an earlier command finished is swept again: the kernel may have changed since."""
-    earlier = next((each for each in saved.sweeps if each.key == sweep.key), None)
-    if earlier is None or (earlier.is_complete and saved.complete) or not earlier.found.slabs:
+    earlier = next((each for each in saved if each.key == sweep.key and each.in_progress), None)
+    if earlier is None or not earlier.found.slabs:
         return sweep
     if earlier.digest != sweep.digest:
         raise changed("The kernel's file or ampcheck", path)

@@ -72,6 +72,7 @@ class Sweep:
     library: dict[str, Any] = field(default_factory=dict)  # its versions and the device
     found: Found = field(default_factory=Found)
     stopped_by: Finding | None = None  # why the kernel gave no result to judge
+    in_progress: bool = True  # it has parts to go, or its command was cut short after it
 
     @property
     def key(self) -> tuple[str | None, ...]:

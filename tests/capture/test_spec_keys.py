@@ -37,3 +37,11 @@ def test_a_kernel_gets_the_strides_and_none_for_what_is_left_out(cli):
     )
     assert ran.outcomes == {"a/out": ("pass", None)}
     assert "strides [1, 10]" in cli("list", "s.yaml").said
+
+
+def test_a_captured_case_is_never_dropped_in_silence(cli):
+    case = "{name: c, captured: {calls: 1}, dtypes: [bf16], inputs: {x: {shape: [2]}}}"
+    ran = cli("run", cli.write("s.yaml", f"op: exp\ndtypes: [fp16]\ncases: [{case}]"))
+    assert (ran.code, "s.yaml:3: this case would never run" in ran.said) == (2, True)
+    ran = cli("run", cli.write("s.yaml", f"op: exp\ncases: [{case}]"), "--dtype", "fp16")
+    assert (ran.code, "each case names other `dtypes`" in ran.said) == (3, True)

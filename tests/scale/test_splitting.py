@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, wait_until
+from helpers import IN_FOREGROUND, ROOT, wait_until
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.runner import Auditor
@@ -117,8 +117,19 @@ def test_a_missing_shard_is_never_green(cli):
     ran = cli("report", "--from", "1.json", "--json", "again.json")
     assert (ran.code, cli("report", "--from", "again.json").code) == (3, 3)
     ran = cli("report", "--from", "1.json", "--from", "other.json", "--update-baseline")
-    assert (ran.code, "same specs with the same options" in ran.said) == (3, True)
+    assert (ran.code, "with the same options" in ran.said) == (3, True)
     assert not Path("ampcheck-baseline.yaml").exists()
+
+
+@pytest.mark.parametrize("other", [["--seed", 5], ["--threads", 2], ["--kernel", "k.py:twin"], []])
+def test_shards_of_different_runs_do_not_fit(cli, other):
+    spec = kernel(cli, "pass")
+    cli.write("k.py", Path("k.py").read_text() + "twin = kernel")
+    cli("report", spec, "--shard", "1/2", "--json", "1.json")
+    if not other:
+        cli.write("s.yaml", SPEC.replace("[7]", "[8]"))
+    cli("report", spec, "--shard", "2/2", "--json", "2.json", *other)
+    assert cli("report", "--from", "1.json", "--from", "2.json").code == 3
 
 
 def test_a_shard_calls_no_entry_of_another_stale(cli):
@@ -179,6 +190,30 @@ def test_a_lost_scheduler_keeps_the_results_so_far(cli, cluster):
     saved = json.loads(Path("r.json").read_text())
     assert (process.returncode, "cut short" in said, saved["complete"]) == (2, True, False), said
     assert 0 < len(saved["results"]) < 24
+
+
+@pytest.mark.needs("distributed")
+def test_an_interrupt_leaves_no_process_on_the_cluster(cli, cluster):
+    import psutil
+
+    spec = kernel(cli, logging("HOME"))
+    process = subprocess.Popen(
+        [
+            sys.executable,
+            "-c",
+            IN_FOREGROUND,
+            "run",
+            spec,
+            "--scheduler",
+            cluster.scheduler_address,
+        ],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdout=subprocess.DEVNULL,
+    )
+    wait_until(Path("log").exists)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    assert [psutil.Process(each.pid).children() for each in cluster.workers.values()] == [[], []]
 
 
 @pytest.mark.needs("distributed")

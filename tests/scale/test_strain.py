@@ -62,6 +62,16 @@ def test_a_full_standard_output(cli):
     assert json.loads(Path("r.json").read_text())["complete"]
 
 
+def test_results_for_a_full_standard_output_are_rescued(cli, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(cli.folder))
+    with Path("/dev/full").open("w") as full:
+        args = ["report", "mean", "--case", "ones", "--json", "-", "--junit", "r.xml"]
+        process = program(*args, stdout=full)
+        _, said = process.communicate(timeout=120)
+    copy = re.search(r"The results are in (\S+)\.$", said)[1]
+    assert (process.returncode, Path(copy).exists(), Path("r.xml").exists()) == (2, True, True)
+
+
 @pytest.mark.parametrize(
     ("backend", "fault", "reason"),
     [

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import signal
@@ -11,7 +12,8 @@ import pytest
 from helpers import IN_FOREGROUND, ROOT, wait_until
 
 from ampcheck._audit.tasks import digest_of
-from ampcheck._sweep.file import Saved, read_sweeps, to_json
+from ampcheck._sweep.file import read_sweeps, to_json, updated
+from ampcheck._sweep.plan import resumed
 from ampcheck._sweep.record import Found, Sweep
 from ampcheck._usercode import CodeRef
 
@@ -28,9 +30,9 @@ def sweep(cli, op, slabs, *args, body=None, backend="numpy"):
         code, args = CodeRef.parse("k.py:kernel", cli.folder), (*args, "--kernel", "k.py:kernel")
     done = Found(tuple(n for n in range(256) if n not in slabs))
     begun = Sweep(op, "fp16", backend, "cpu", code and str(code), digest_of([code]), found=done)
-    cli.write("s.json", to_json(Saved(False, (begun,))))
+    cli.write("s.json", to_json([begun]))
     ran = cli("sweep", op, "--backend", backend, "--dtype", "fp16", "--json", "s.json", *args)
-    return ran, read_sweeps(Path("s.json")).sweeps[0]
+    return ran, read_sweeps(Path("s.json"))[-1]
 
 
 def test_the_histogram_counts_every_pair_once(cli):
@@ -64,7 +66,7 @@ def test_one_wrong_pair_is_found(cli):
     ("op", "body", "code", "words"),
     [
         ("maximum", "return np.fmax(x, y)", 1, "fail nan_lost"),
-        ("less", "return x <= y", 1, "256 pairs are over"),
+        ("less", "return x <= y", 1, "tight budget: 256."),
         (
             "subtract",
             "return np.where(y == 3, np.float16('inf'), x - y)",
@@ -96,7 +98,7 @@ def test_a_sweep_goes_on_after_an_interrupt(cli):
     args = ["sweep", "multiply", "--backend", "torch", "--dtype", "bf16", "--jobs", "1"]
     path, done = Path("sweep-multiply.json"), Found(tuple(range(16, 256)))
     begun = Sweep("multiply", "bf16", "torch", "cpu", None, digest_of([]), found=done)
-    before = to_json(Saved(False, (begun,)))
+    before = to_json([begun])
     path.write_text(before)
     process = subprocess.Popen(
         [sys.executable, "-c", IN_FOREGROUND, *args],
@@ -106,11 +108,28 @@ def test_a_sweep_goes_on_after_an_interrupt(cli):
     wait_until(lambda: path.read_text() != before)
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    assert 240 < len(read_sweeps(path).sweeps[0].found.slabs) < 256
+    assert 240 < len(read_sweeps(path)[-1].found.slabs) < 256
     ran = cli(*args)
-    found = read_sweeps(path).sweeps[0].found
+    found = read_sweeps(path)[-1].found
     assert (ran.code, "Resuming" in ran.said) == (0, True)
     assert (sum(found.histogram.values()), found.outside, found.worst.ulps) == (16 * SLAB, 0, 0.5)
+
+
+def test_a_finished_sweep_is_neither_reused_nor_lost(cli):
+    _, finished = sweep(cli, "add", [ONE])
+    other = dataclasses.replace(finished, dtype="bf16", found=Found((1,)), in_progress=True)
+    anew = dataclasses.replace(finished, found=Found(), in_progress=True)
+    assert resumed(anew, [finished, other], Path()) == anew
+    assert updated([finished, other], [anew]) == [finished, other, anew]
+    assert updated([other, anew], [finished]) == [other, finished]
+
+
+def test_a_kept_sweep_is_checked_against_the_library(cli):
+    ran, kept = sweep(cli, "add", [])
+    assert (ran.code, "Resuming" in ran.said, kept.found.histogram) == (0, True, {})
+    older = dataclasses.replace(kept, library={"numpy": "1.0"}, in_progress=True)
+    ran = cli("sweep", "add", *NUMPY, "--json", cli.write("s.json", to_json([older])))
+    assert (ran.code, "--restart" in ran.said, "pass" in ran.out) == (2, True, False)
 
 
 def test_progress_is_not_kept_for_a_changed_kernel(cli):
@@ -128,6 +147,7 @@ def test_progress_is_not_kept_for_a_changed_kernel(cli):
         (["exp"], 2, "exhaustive for a unary op"),
         (["ad"], 2, "Did you mean 'add'"),
         (["add", "--dtype", "fp32"], 2, "takes fp16 and bf16"),
+        (["add", "--json", "-"], 2, "must name a file"),
         (["add", "--json", "mine.json"], 2, "left as it is"),
         (["add", "--place", "cuda:99", "--dtype", "fp16"], 3, "not available"),
         (["swiglu", *NUMPY], 3, "Nothing was measured"),
