@@ -88,12 +88,12 @@ def _explain(result: "Result", check: "Check", script: Path | None) -> int:
             )
             print_wrapped(console, "It did not come back in further runs, so no experiment ran.")
             return int(bool(script))
-        with make_console(stderr=True).status("Running experiments"):
-            found = explained(finding)
+        click.echo(printable(f"Experimenting on {result.id}"), err=True)
+        found = explained(finding)
         print_explanation(console, result, found)
         if not script:
             return 0
-        write_whole(script, script_for(found.smallest, result.id, script))
+        write_whole(script, script_for(found.smallest, result.id, script, found.varies))
         failure = failure_to_reproduce(script, found.smallest)
     outcome = f"but it does not show the fault: {failure}" if failure else "and it shows the fault"
     console.print()

@@ -57,9 +57,6 @@ class Count:
 
     name: str
 
-    def __str__(self) -> str:
-        return self.name
-
     def length(self, trial: Trial) -> int:
         return int(trial.attrs[self.name])
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._explain import conditions, mechanisms
+from ampcheck._explain.experiments import conditions, digits, limits, logic, sums
 from ampcheck._explain.lab import Lab
 
 Experiment = Callable[[Lab], str | None]  # the evidence, if it finds any
@@ -25,20 +25,21 @@ TITLES = {
 
 # Each test counts on those above it having found nothing: the narrowest evidence comes first.
 _MECHANISMS: list[tuple[str, Experiment]] = [
-    ("flush", mechanisms.flushes),
-    ("rounding", mechanisms.rounds_scalars),
-    ("sequential", mechanisms.sums_in_turn),
-    ("accumulator", mechanisms.accumulates),
-    ("rounding", mechanisms.truncates),
-    ("range", mechanisms.leaves_range),
-    ("rounded_output", mechanisms.reads_rounded_output),
+    ("flush", limits.flushes),
+    ("rounding", digits.rounds_scalars),
+    ("sequential", sums.sums_in_turn),
+    ("accumulator", sums.accumulates),
+    ("rounding", digits.truncates),
+    ("range", limits.leaves_range),
+    ("rounded_output", digits.reads_rounded_output),
     ("layout", conditions.depends_on_position),
-    ("logic", mechanisms.errs_on_ordinary_values),
-    ("cancellation", mechanisms.cancels_in_fp32),
-    ("range", mechanisms.vanishes_in_fp32),
-    ("cancellation", mechanisms.cancels),
-    ("rounding", mechanisms.rounds_twice),
-    ("logic", mechanisms.errs_in_fp32),
+    ("logic", logic.errs_on_ordinary_values),
+    ("cancellation", digits.cancels_in_fp32),
+    ("cancellation", digits.needs_an_offset),
+    ("range", limits.vanishes_in_fp32),
+    ("cancellation", digits.cancels),
+    ("rounding", digits.rounds_twice),
+    ("logic", logic.errs_in_fp32),
 ]
 
 
@@ -63,18 +64,17 @@ def causes_of(lab: Lab) -> list[Cause]:
     with np.errstate(all="ignore"):
         layout = tried(("layout", conditions.depends_on_layout))
         if finding.got is None or not lab.culprits:
-            return layout or tried(("logic", mechanisms.errs_in_fp32))
+            return layout or tried(("logic", logic.errs_in_fp32))
         numeric = finding.expected.dtype.kind == "f"
         if finding.verdict.reason == "over_tolerance" and not lab.wrong.any():
             return []
         if varies := tried(("nondeterminism", conditions.varies)):
             # One run of such a kernel proves little. Atomics in 16 bits are still worth naming.
-            return (tried(("accumulator", mechanisms.accumulates)) if numeric else []) + varies
+            return (tried(("accumulator", sums.accumulates)) if numeric else []) + varies
         if not numeric:
-            return layout or tried(
-                ("flush", mechanisms.flushes), ("logic", mechanisms.errs_in_fp32)
-            )
+            return layout or tried(("flush", limits.flushes), ("logic", logic.errs_in_fp32))
         found = tried(*_MECHANISMS)
         if found and found[0].code == "accumulator":
-            found += tried(("range", mechanisms.leaves_range))
-    return layout + [each for each in found if not (layout and each.code in ("logic", "layout"))]
+            found += tried(("range", limits.leaves_range))
+    # The other experiments lean on runs that a bug in the layout spoils too.
+    return layout + [each for each in found if not layout or each.code in ("accumulator", "flush")]

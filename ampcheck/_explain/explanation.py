@@ -39,6 +39,7 @@ class Explanation:
     smallest: Trial
     thresholds: list[Threshold]
     gave_up: bool  # the search for a smaller input ran out of trials
+    varies: bool
 
     @property
     def within_budget(self) -> bool:
@@ -62,15 +63,15 @@ def recurrence(result: Result, check: Check) -> Iterator[Trial | None]:
 
 
 def explained(finding: Trial) -> Explanation:
-    shrinker = Shrinker(finding)
-    lab = Lab(shrinker.halved(_EXPERIMENT_ELEMENTS))
+    lab = Lab(Shrinker(finding).halved(_EXPERIMENT_ELEMENTS))
     hangs = finding.verdict.reason == "timeout"
     causes = [] if hangs else causes_of(lab)
     with np.errstate(all="ignore"):
         in_fp32 = None if hangs else lab.in_fp32
         refusal = None if hangs or in_fp32 or finding.format is FP32 else lab.wide.answer
         if in_fp32 and lab.finding is not finding:  # this answer must hold for the whole case
-            in_fp32 = rounded_once(finding, finding.in_format(FP32))
+            in_fp32 = rounded_once(finding, finding.in_format(FP32), lab.varies)
+        shrinker = Shrinker(lab.finding, varies=lab.varies)
         smallest = shrinker.smallest()
         return Explanation(
             finding,
@@ -82,6 +83,7 @@ def explained(finding: Trial) -> Explanation:
             smallest,
             list(shrinker.thresholds()),
             shrinker.gave_up,
+            lab.varies,
         )
 
 

@@ -1,16 +1,20 @@
 """The runs and measures that several experiments share."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ampcheck._explain.axes import Axis, axes_of
 from ampcheck._explain.trial import COTANGENT, Trial
-from ampcheck._formats import FP32, Array, format_of
-from ampcheck._judge.measure import Derived, distance
+from ampcheck._formats import BF16, FP16, FP32, Array, format_of
+from ampcheck._judge.measure import Derived, distance, same
 from ampcheck._oracle.lazy import lazy
 from ampcheck._results import Element, Verdict
 from ampcheck._worker.messages import Answer
+
+_RERUNS = 6
+RUNS_IF_VARYING = 100
 
 
 @dataclass(frozen=True)
@@ -36,23 +40,41 @@ class Lab:
         return self.finding.in_format(FP32)
 
     @lazy
+    def reruns(self) -> list[Array]:
+        runs = [self.finding.got, *(self.finding.but().got for _ in range(_RERUNS))]
+        return [run for run in runs if run is not None]
+
+    @lazy
+    def varies(self) -> bool:
+        """The runs must differ by much of the error, or the variation is not what makes it."""
+        if self.finding.got is None or not self.culprits or not self.wrong.any():
+            return False
+        values = np.array([run[self.wrong] for run in self.reruns])
+        error = np.abs(values[0] - self.finding.expected[self.wrong])
+        moved = ~same(values, values[0]).all(axis=0) & ~(np.ptp(values, axis=0) < error / 2)
+        return bool(moved.mean() >= 0.25)
+
+    @lazy
     def in_fp32(self) -> Verdict | None:
         """The verdict on the kernel's fp32 result, rounded once. None if it has no such result."""
         if self.finding.format is FP32 or self._stays_narrow:
             return None
-        return rounded_once(self.finding, self.wide)
+        return rounded_once(self.finding, self.wide, self.varies)
 
     @property
     def _stays_narrow(self) -> bool:
         """Whether the kernel takes fp32 only to cast it down, as its results' few digits show."""
-        tame, fmt = self.tame_wide, self.finding.result_format
-        if tame.got is None or fmt is FP32 or tame.expected.dtype.kind != "f":
+        if self.tame_wide.got is None or self.tame_wide.expected.dtype.kind != "f":
             return False
-        inexact = np.isfinite(tame.got) & (
-            fmt.nearest(tame.expected) != FP32.nearest(tame.expected)
-        )
-        got = tame.got[inexact & (tame.got != np.rint(tame.got))]
-        return len(np.unique(got)) > 3 and bool((fmt.nearest(got) == got).all())
+        trials = [self.tame_wide, *draws(self.wide)[1:]]
+        pairs = [(t.got.ravel(), t.expected.ravel()) for t in trials if t.got is not None]
+        got, expected = (np.concatenate(each) for each in zip(*pairs, strict=True))
+        for fmt in (FP16, BF16) if self.finding.result_format is not FP32 else ():
+            inexact = np.isfinite(got) & (fmt.nearest(expected) != FP32.nearest(expected))
+            telling = np.unique(got[inexact & (np.abs(got) > 0)])
+            if len(telling) > 3 and (fmt.nearest(telling) == telling).all():
+                return True
+        return False
 
     @property
     def cured_by_fp32(self) -> bool:
@@ -63,7 +85,12 @@ class Lab:
         """Whether the fault is there with no 16-bit number involved."""
         if self.in_fp32 is None or not self.in_fp32.is_finding:
             return self.finding.format is FP32
-        if self.wide.got is None or not self.culprits or self.finding.original.op.picks:
+        if (
+            self.varies
+            or self.wide.got is None
+            or not self.culprits
+            or self.finding.original.op.picks
+        ):
             return True
         # fp32 may have a lesser fault of its own, in other elements.
         worst, fmt = self.culprits[0], self.finding.result_format
@@ -86,7 +113,14 @@ class Lab:
         return tamed(self.wide)
 
 
-def rounded_once(finding: Trial, wide: Trial) -> Verdict | None:
+def rounded_once(finding: Trial, wide: Trial, varies: bool) -> Verdict | None:
+    """For a kernel that varies, the worst of many runs."""
+    runs = [wide, *(wide.but() for _ in range(RUNS_IF_VARYING - 1 if varies else 0))]
+    verdicts = filter(None, (_rounded_once(finding, run) for run in runs))
+    return max(verdicts, key=lambda verdict: verdict.badness, default=None)
+
+
+def _rounded_once(finding: Trial, wide: Trial) -> Verdict | None:
     answer = wide.answer
     if not isinstance(answer, Answer) or finding.tensor not in answer.tensors:
         return None
@@ -99,12 +133,18 @@ def rounded_once(finding: Trial, wide: Trial) -> Verdict | None:
     return finding.verdict_on(Answer(rounded, fault=answer.fault))
 
 
-def tamed(trial: Trial, positive: bool = False) -> Trial:
+def tamed(trial: Trial, positive: bool = False, seed: int = 0) -> Trial:
     """The same shapes, filled with random values of order 1."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     return trial.with_values(
         lambda _, x: random.uniform(0.5, 1.5, x.shape) if positive else random.normal(size=x.shape)
     )
+
+
+def draws(trial: Trial, positive: bool = False) -> list[Trial]:
+    """Tamed in several ways, where one has too few results to say anything."""
+    count = 1 if math.prod(trial.shape) >= 64 else 8
+    return [tamed(trial, positive, seed) for seed in range(count)]
 
 
 def scaled(trial: Trial, factor: float) -> Trial:

@@ -8,7 +8,7 @@ import numpy as np
 from ampcheck._explain.axes import Axis, Count, axes_of, counts_of
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import Array, format_of, widen
-from ampcheck._results import Verdict
+from ampcheck._results import Status, Verdict
 
 # Counted and not timed, so that the same finding always shrinks to the same input.
 _MOST_TRIALS = 600
@@ -25,9 +25,9 @@ class Threshold:
 
 
 class Shrinker:
-    def __init__(self, failing: Trial) -> None:
-        self.best = failing
-        self._fault = failing.verdict.status, failing.verdict.reason
+    def __init__(self, failing: Trial, varies: bool = False) -> None:
+        self.best, self._varies = failing, varies
+        self._fault = _kind(failing.verdict)
         self._trials = _SLOW_REASONS.get(failing.verdict.reason or "", _MOST_TRIALS)
         self._elements = _MOST_ELEMENTS
 
@@ -56,12 +56,15 @@ class Shrinker:
 
     def thresholds(self) -> Iterator[Threshold]:
         """Only for repeating values: with random ones, a shorter input passes by luck."""
+        if self._varies:
+            return
         if all(len(period_of(x)) <= 4 for x in self.best.arrays.values()):
             for axis in self._lengths():
                 length = axis.length(self.best)
                 shorter = axis.cut(self.best, 0, length - 1)
                 if length > 4 and shorter and self._recovers(shorter):
-                    yield Threshold(f"the length of {axis}", length - 1, length, shorter.verdict)
+                    what = f"the length of {axis}" if isinstance(axis, Axis) else axis.name
+                    yield Threshold(what, length - 1, length, shorter.verdict)
         for name, x in self.best.inputs.items():
             if format_of(x) and len(period_of(x)) == 1:
                 yield from self._value_threshold(name, x)
@@ -72,7 +75,10 @@ class Shrinker:
     def _fails(self, trial: Trial) -> bool:
         self._trials -= 1
         self._elements -= trial.size
-        return (trial.verdict.status, trial.verdict.reason) == self._fault
+        if _kind(trial.verdict) != self._fault:
+            return False
+        # What fails once by luck would make a script that seldom fails.
+        return not self._varies or any(trial.but().verdict.is_finding for _ in range(3))
 
     def _recovers(self, trial: Trial) -> bool:
         milder = not self.gave_up and not self._fails(trial) and trial.verdict.measured
@@ -125,11 +131,12 @@ class Shrinker:
     def _value_threshold(self, name: str, x: Array) -> Iterator[Threshold]:
         """Bisects over the bit patterns between the failing value and 1."""
         value, bits = x.ravel()[:1], f"u{x.itemsize}"
-        if not np.isfinite(widen(value)).all() or not widen(value).all():
+        is_slight = (self.best.verdict.budget_used or np.inf) < 4  # as a truncation is
+        if is_slight or not np.isfinite(widen(value)).all() or not widen(value).all():
             return
 
         def number(pattern: int) -> Array:
-            return np.array([pattern], bits).view(x.dtype)
+            return np.array([pattern % 256**x.itemsize], bits).view(x.dtype)
 
         def at(pattern: int) -> Trial:
             filled = np.resize(number(pattern), x.shape)
@@ -144,10 +151,15 @@ class Shrinker:
             good, bad = (good, middle) if self._fails(at(middle)) else (middle, bad)
         # Where rounding errors come and go there is a last failing value, but no threshold.
         beyond = (bad + (bad - good) * step for step in (1, 2, 3, 5, 8))
-        before = (good + (good - bad) * step for step in (0, 1, 2, 3, 5, 8))
+        before = (good + (good - bad) * step for step in (0, 1, 2, 3, 5, 8, 13, 21, 34))
         if all(self._recovers(at(n)) for n in before) and all(self._fails(at(n)) for n in beyond):
             values = (float(widen(number(each))[0]) for each in (good, bad))
             yield Threshold(name, next(values), next(values), at(good).verdict)
+
+
+def _kind(verdict: Verdict) -> tuple[Status, str | None, bool]:
+    """A result that is lost to 0 is another fault than one that is a little off."""
+    return verdict.status, verdict.reason, bool(verdict.worst and verdict.worst.got == 0)
 
 
 def period_of(x: Array) -> Array:

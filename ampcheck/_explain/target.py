@@ -7,6 +7,7 @@ from pathlib import Path
 from ampcheck._audit.plan import Check, Selection, plan
 from ampcheck._backends.registry import backend_name, place_name
 from ampcheck._errors import InputError, unknown
+from ampcheck._formats import FORMATS
 from ampcheck._results import Result, Status, worst_of
 from ampcheck._spec.scalars import dtype_name
 
@@ -22,6 +23,13 @@ def is_result_id(name: str) -> bool:
 def checks_for(selection: Selection) -> tuple[Selection, list[Check], str | None]:
     """The selection narrowed to the result id among its names, its checks, and that id's tensor."""
     ids = [name for name in selection.names if is_result_id(name)]
+    for name in selection.names:
+        if (
+            name.endswith(tuple(FORMATS))
+            and is_result_id(f"{name}/out")
+            and not Path(name).exists()
+        ):
+            raise InputError(f"a result's id ends in its tensor, as in {name}/out")
     if not ids:
         return selection, plan(selection), None
     if len(ids) > 1:

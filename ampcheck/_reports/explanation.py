@@ -4,6 +4,7 @@ import numpy as np
 from rich.console import Console
 
 from ampcheck._explain.explanation import Culprit, Explanation
+from ampcheck._explain.lab import RUNS_IF_VARYING
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._formats import FP32, Array, format_of, widen
@@ -11,7 +12,7 @@ from ampcheck._reports.faults import described
 from ampcheck._reports.text import new_table, plain, print_wrapped, styled
 from ampcheck._results import Result, Status, Verdict
 
-_SHOWN_VALUES = 8
+_SHOWN_VALUES = 16
 
 
 def print_explanation(console: Console, result: Result, found: Explanation) -> None:
@@ -22,6 +23,8 @@ def print_explanation(console: Console, result: Result, found: Explanation) -> N
     if found.culprits:
         _heading(console, "Worst elements")
         _print_culprits(console, found.culprits)
+        if verdict.reason == "wrong_index":
+            print_wrapped(console, "These are the values that the indices select.", "")
     _print_causes(console, found)
     if found.finding.format is not FP32:
         _print_fp32(console, found)
@@ -40,7 +43,7 @@ def print_explanation(console: Console, result: Result, found: Explanation) -> N
 
 def _does(verdict: Verdict) -> str:
     words = {Status.PASS: "passes", Status.WARN: "warns", Status.FAIL: "fails"}
-    return words.get(verdict.status, f"is {verdict.status}")
+    return words.get(verdict.status, f"ends in `{verdict.status}`")
 
 
 def _heading(console: Console, text: str) -> None:
@@ -83,8 +86,11 @@ def _print_fp32(console: Console, found: Explanation) -> None:
         answer = f"In fp32 it gave no result. {refusal.detail}" if refusal else None
         answer = answer or "The kernel gave no result that was computed in fp32."
     elif verdict.status is Status.PASS:
-        doubt = f", but the row is {verdict.reason}" if verdict.reason else ""
-        answer = f"Keeping this op in fp32, out of autocast, cures this case{doubt}."
+        runs = f" It passed {RUNS_IF_VARYING} runs." * found.varies
+        answer = f"Keeping this op in fp32, out of autocast, cures this case.{runs}"
+        answer = (
+            f"It passes, which says little here. {verdict.detail}" if verdict.reason else answer
+        )
     else:
         helps = verdict.status.severity < found.finding.verdict.status.severity
         answer = f"fp32 {'helps, but does not cure' if helps else 'does not cure'} this case: "

@@ -1,6 +1,6 @@
 """Explains the worst finding of each faulty kernel, and counts the causes named correctly.
 
-python tests/calibration/causes.py [SEED] [NAME...]
+python tests/calibration/causes.py [SEED]
 """
 
 import dataclasses
@@ -12,11 +12,14 @@ from calibrate import result_of
 from cause_labels import CAUSES
 from corpus_tools import F
 from faulty_kernels import FAULTY
+from held_out_kernels import HELD_OUT
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
+from ampcheck._audit.runner import Auditor
 from ampcheck._explain.causes import causes_of
 from ampcheck._explain.lab import Lab
+from ampcheck._explain.target import worst_finding
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, SPELLINGS, format_of
 from ampcheck._judge.verdict import judge
@@ -72,19 +75,31 @@ def named_causes(kernels, seed):
         yield kernel, causes_of(Lab(finding))
 
 
-def main(seed, names):
+def held_out_causes(seed):
+    for function, op, role, label in HELD_OUT:
+        selection = Selection([op], places=["cpu"], seed=seed, **{role: function})
+        checks = {check.key: check for check in plan(selection)}
+        with Auditor(selection) as auditor:
+            worst = worst_finding([r for check in checks.values() for r in auditor.results(check)])
+            check, worker = checks[worst.op, worst.case, worst.dtype], auditor.workers["builtin"]
+            runs = (Trial.of(check, worker, "cpu", worst.tensor) for _ in range(100))
+            finding = next(run for run in runs if run.verdict.is_finding)
+            yield function.__name__, label, causes_of(Lab(finding))
+
+
+def tabulate(found):
     right, total = Counter(), Counter()
-    for kernel, causes in named_causes([k for k in FAULTY if not names or k.name in names], seed):
-        label, named = CAUSES[kernel.name], causes[0].code if causes else "unknown"
+    for name, label, causes in found:
+        named = causes[0].code if causes else "unknown"
         total[label] += 1
         right[label] += named == label
-        if named != label or names:
-            print(f"{kernel.name} ({kernel.op}): {label}, named {named}", flush=True)
-            print(*(f"    {cause.evidence}" for cause in causes), sep="\n")
-    for label, count in total.most_common():
-        print(f"{label}: {right[label]} of {count}")
-    print(f"all: {right.total()} of {total.total()}")
+        if named != label:
+            print(f"{name}: {label}, named {named}.", *(cause.evidence for cause in causes))
+    print(*(f"{label}: {right[label]} of {count}" for label, count in total.items()), sep=", ")
+    print(f"all: {right.total()} of {total.total()}\n", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 0, sys.argv[2:])
+    seed = int(sys.argv[1]) if sys.argv[1:] else 0
+    tabulate((k.name, CAUSES[k.name], causes) for k, causes in named_causes(FAULTY, seed))
+    tabulate(held_out_causes(seed))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +47,13 @@ def run_script(path="r.py"):
         ("exp", "normal", "return np.exp2(x)", "a logic error that fp32 shares"),
         # A bug in the path for fp16 is gone in fp32, and is still no matter of precision.
         ("exp", "normal", "return np.exp(x) * (2 if x.dtype == 'f2' else 1)", "unknown"),
+        (
+            "sum",
+            "rows.len33",
+            "x = x if x.dtype == F else x[:, : x.shape[1] // 2 * 2]; "
+            "return x.astype(F).sum(-1).astype(x.dtype)",
+            "unknown",
+        ),
         ("exp", "normal", "return np.exp(x) + (1 if x.dtype != F else 0)", "unknown"),
     ],
 )
@@ -67,6 +75,30 @@ def test_the_script_fails_until_the_kernel_is_mended(cli):
         "k.py", f"{PRELUDE}def kernel(x, **_):\n    return x.astype(F).mean().astype(x.dtype)"
     )
     assert run_script("out/r.py")[0] == 0
+
+
+def test_a_flaky_kernel_gets_no_verdict_by_luck(cli):
+    body = "calls[0] += 1; return np.exp(x.astype(F) + (calls[0] % 3 == 1)).astype(x.dtype)"
+    ran = explain(
+        cli, "exp", body, "--case", "normal", "--script", "r.py", signature="x, calls=[0]"
+    )
+    assert "Likely cause: non-determinism" in ran.said
+    assert ("rounded once: fail" in ran.said, "Threshold" in ran.said) == (True, False)
+    cli.write("k.py", Path("k.py").read_text().replace("% 3 == 1", "== 50"))
+    assert run_script()[0] == 1
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["numpy", *(pytest.param(n, marks=pytest.mark.needs(n)) for n in ("torch", "paddle"))],
+)
+def test_a_script_keeps_strides_that_have_no_name(cli, backend):
+    first = "x.strides[0] // x.itemsize" if backend == "numpy" else "x.stride()[0]"
+    cli.write("k.py", f"def kernel(x):\n    return x if {first} == 9 else -x")
+    spec = "op: negative\ncases: [{name: c, inputs: {x: {shape: [2, 3], strides: [9, 2]}}}]"
+    flags = ["--backend", backend, "--kernel", "k.py:kernel", "--dtype", "fp32", "--script", "r.py"]
+    ran = cli("explain", cli.write("s.yaml", spec), *flags)
+    assert (ran.code, "layout or position" in ran.said) == (0, True), ran.out
 
 
 def test_a_threshold_in_the_value(cli):
@@ -149,6 +181,7 @@ def test_a_tolerance_that_asks_too_much_is_named(cli):
         (["mean", "--case", "ones"], 0, "no finding to explain"),
         (["mean/ones/numpy/cpu/fp16/out"], 0, "no finding to explain"),
         (["mean/ones/torch/cuda:99/fp16/out"], 3, "not available"),
+        (["mean/ones/numpy/cpu/bf16"], 2, "ends in its tensor"),
         (["mean/onez/numpy/cpu/bf16/out"], 2, "Did you mean 'mean/ones'"),
         (["mean/ones/numpy/cpu/bf16/grad:y"], 2, "Did you mean 'grad:x'"),
         (["mean/ones/numpy/cpu/bf17/out"], 2, "unknown dtype"),

@@ -27,14 +27,15 @@ def require_scriptable(backend: str, place: str, has_kernel: bool) -> str:
     return backend
 
 
-def script_for(trial: Trial, result_id: str, path: Path) -> str:
+def script_for(trial: Trial, result_id: str, path: Path, varies: bool = False) -> str:
     call, verdict = trial.call, trial.verdict
     name = require_scriptable(
         trial.worker.backend, call.place, bool(call.kernel or call.kernel_grad)
     )
     reproducer = Reproducer(trial, DIALECTS[name], path.resolve().parent)
-    before, after = comparison(trial, DIALECTS[name], reproducer.variables)
-    body = "\n\n".join(filter(None, [reproducer.tensors(), before, reproducer.result(), after]))
+    setup, run = reproducer.result()
+    compared = comparison(trial, DIALECTS[name], reproducer.variables, run, varies)
+    body = f"{reproducer.tensors()}\n\n{setup}\n{compared}".lstrip()
     about = f"{result_id}: {verdict.reason}. Exits 1 while the fault lives."
     comments = textwrap.wrap(printable(about), 98, break_long_words=False, break_on_hyphens=False)
     # The first two lines are where Python would take a name's "coding:" for an encoding.

@@ -62,11 +62,11 @@ class Reproducer:
             made = self.dialect.tensor.format(values=values, shape=list(x.shape), **fields)
             lines.append(f"{name} = {made}")
             if laid_out := self._laid_out(name, x, self.trial.layouts.get(key, "contiguous")):
-                lines.append(f"{name} = {laid_out}")
+                lines.append(laid_out)
         return "\n".join(lines)
 
-    def result(self) -> str:
-        """Statements that end by setting `result`."""
+    def result(self) -> tuple[str, str]:
+        """Statements to run once, and those that call the op and set `result`."""
         call, tensor = self.trial.call, self.trial.tensor
         own_backward = call.kernel_grad if is_gradient(tensor) else None
         code = own_backward or call.kernel
@@ -79,8 +79,8 @@ class Reproducer:
             from ampcheck._explain.script.onnx_call import onnx_statements
 
             position = self.trial.outputs.index(tensor)
-            lines += [*onnx_statements(call, self._device), f"result = outputs[{position}]"]
-            return "\n".join(lines)
+            *session, run = onnx_statements(call, self._device)
+            return "\n".join([*lines, *session]), f"{run}\nresult = outputs[{position}]"
         statements, expression = self._call(bool(code), bool(own_backward))
         if not own_backward:
             expression = self._output(expression)
@@ -88,6 +88,7 @@ class Reproducer:
             steps = [*statements, f"result = {expression}"]
         else:
             floats = [name for name, x in call.inputs.items() if format_of(x)]
+            floats = floats if own_backward else list(call.gradients or floats)
             position = [gradient_name(name) for name in floats].index(tensor)
             if own_backward:
                 found = f"gradients = {expression}\n" + (
@@ -97,7 +98,7 @@ class Reproducer:
                 names = ", ".join(map(self._variable, floats))
                 found = str(self.dialect.gradients).format(floats=names, call=expression)
             steps = [*statements, found, f"result = gradients[{position}]"]
-        return "\n".join([*lines, *self._compiled(steps)])
+        return "\n".join(lines), "\n".join(self._compiled(steps))
 
     def _compiled(self, steps: list[str]) -> list[str]:
         if not self.dialect.compiled:
@@ -168,7 +169,9 @@ class Reproducer:
         if not format_of(x):
             template = template.replace(" * nan", "")
         back = np.argsort(order).tolist()
-        return template.format(x=name, order=order, back=back, library=self.dialect.library)
+        return f"{name} = " + template.format(
+            x=name, order=order, back=back, library=self.dialect.library
+        )
 
     @staticmethod
     def _variable(name: str) -> str:
@@ -192,6 +195,7 @@ class Reproducer:
 
 # The script's own names, which an input of a user's op may have too.
 _TAKEN = {"kernel", "cotangent", "result", "gradients", "output", "leaves", "each", "out", "before"}
+_TAKEN |= {"storage", "steps", "view", "got", "expected", "outputs", "compiled", "pullback", "sys"}
 
 _OUTPUTS_OF = """
 def outputs_of(returned):

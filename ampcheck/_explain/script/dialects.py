@@ -18,11 +18,12 @@ class Dialect:
     # {x} as every second element, and one element into its storage.
     strided: str = "{library}.stack([{x}, {x} * nan], -1)[..., 0]"
     offset: str = "{library}.concatenate([{x}.ravel()[:1], {x}.ravel()])[1:].reshape({x}.shape)"
-    # {x} with these {shape} and {strides}, in a storage of {size} elements.
+    # Statements that give {x} these {shape} and {strides}, in a storage of {size} elements.
     with_strides: str = (
-        "{library}.lib.stride_tricks.as_strided({library}.zeros({size}, f'u{{{x}.itemsize}}'), "
-        "{shape}, [{x}.itemsize * each for each in {strides}]).view({x}.dtype), {x}\n"
-        "{x}[0][...] = {x}[1]\n{x} = {x}[0]"
+        "storage = {library}.full({size}, -1, f'i{{{x}.itemsize}}')\n"
+        "steps = [{x}.itemsize * each for each in {strides}]\n"
+        "view = {library}.lib.stride_tricks.as_strided(storage, {shape}, steps).view({x}.dtype)\n"
+        "view[...] = {x}\n{x} = view"
     )
     # Statements that set `gradients`, from {floats}, a {call} on them and `cotangent`.
     gradients: str | None = None
@@ -76,7 +77,7 @@ DIALECTS = {
         "torch.__version__",
         # contiguous() would leave an axis of length 1 its stride, which kernels look at.
         "{x}.permute({order}).clone(memory_format=torch.contiguous_format).permute({back})",
-        with_strides="{x}.new_empty_strided({shape}, {strides}).copy_({x})",
+        with_strides="{x} = {x}.new_empty_strided({shape}, {strides}).copy_({x})",
         gradients=(
             "leaves = [each.requires_grad_() for each in [{floats}]]\n"
             "gradients = torch.autograd.grad({call}, leaves, cotangent, materialize_grads=True)"
@@ -92,8 +93,8 @@ DIALECTS = {
         "paddle.__version__",
         "{x}.transpose({order}).contiguous().transpose({back})",
         with_strides=(
-            "paddle.as_strided(paddle.zeros([{size}], {x}.dtype), {shape}, {strides}), {x}\n"
-            "{x}[0][...] = {x}[1]\n{x} = {x}[0]"
+            "view = paddle.as_strided(paddle.zeros([{size}], {x}.dtype), {shape}, {strides})\n"
+            "view[...] = {x}\n{x} = view"
         ),
         offset="paddle.concat([{x}.flatten()[:1], {x}.flatten()])[1:].reshape({x}.shape)",
         gradients=(

@@ -1,24 +1,25 @@
 """The part of a reproducer that compares, prints and exits."""
 
 import math
+import textwrap
 
 import numpy as np
 
-from ampcheck._explain.lab import tight_budget
+from ampcheck._explain.lab import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.script.dialects import Dialect
 from ampcheck._explain.trial import Trial
 from ampcheck._results import Status
 from ampcheck._spec.schema import Limit
 
 
-def comparison(trial: Trial, dialect: Dialect, variables: str) -> tuple[str, str]:
-    """What goes before the call, and what after it. `variables` lists the script's tensors."""
+def comparison(trial: Trial, dialect: Dialect, variables: str, call: str, varies: bool) -> str:
+    """The call, and its comparison. `variables` lists the script's tensors."""
     verdict, before, right = trial.verdict, "", "got == expected"
     if not verdict.measured:
-        return "", 'print("The call returned.")'
+        return f'{call}\nprint("The call returned.")'
     if verdict.reason == "input_modified":
         state = f"str([each.tolist() for each in [{variables}]])"
-        before, got, expected = f"before = {state}", state, "before"
+        before, got, expected = f"before = {state}\n", state, "before"
     elif verdict.reason == "wrong_device":
         where = "result.place" if dialect.library == "paddle" else "result.device"
         got, expected = f'"cpu" if "cpu" in str({where}).lower() else "cuda"', repr(trial.place[:4])
@@ -34,12 +35,16 @@ def comparison(trial: Trial, dialect: Dialect, variables: str) -> tuple[str, str
         got = f"float(result{list(index) if index else ''})"
         value = float(trial.expected[index])
         expected, right = _expectation(trial, value, index)
+    run = f"{before}{call}\n\ngot, expected = {got}, {expected}"
+    if varies:
+        steps = textwrap.indent(f"{run}\nif not {right}:\n    break", "    ")
+        run = f"for _ in range({RUNS_IF_VARYING}):  # the result varies from run to run\n{steps}"
     lines = [
-        f"got, expected = {got}, {expected}",
+        run,
         'print("got", got, "expected", expected)',
         f"sys.exit(0 if {right} else 1)",
     ]
-    return before, "\n".join(lines)
+    return "\n".join(lines)
 
 
 def _expectation(trial: Trial, value: float, index: tuple[int, ...]) -> tuple[str, str]:
@@ -71,4 +76,5 @@ def _allowed(trial: Trial, index: tuple[int, ...]) -> float | None:
         loose = float(trial.reference.loose[trial.tensor].error[index])
         if tight < loose < min(np.nan_to_num(gap, nan=np.inf), abs(expected) / 2):
             tight = loose
-    return short if (short := float(f"{tight:.3g}")) < gap and short >= tight * 0.999 else tight
+    rounded_up = (float(f"{tight * (1 + 5 / 10**digits):.{digits}g}") for digits in (3, 6))
+    return next((each for each in rounded_up if not each >= gap), tight)

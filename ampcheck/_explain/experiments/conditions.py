@@ -5,25 +5,17 @@ import numpy as np
 from ampcheck._explain.lab import Lab, outside
 from ampcheck._explain.trial import layout_name
 from ampcheck._formats import Array
-from ampcheck._judge.measure import same
 from ampcheck._results import Status
 
-_RERUNS = 6
 _GROSS = 8  # times the budget: a smaller error may pass elsewhere by luck
 
 
 def varies(lab: Lab) -> str | None:
-    """The runs must differ by much of the error, or the variation is not what makes it."""
-    finding = lab.finding
-    runs = [finding.got, *(finding.but().got for _ in range(_RERUNS))]
-    values = np.array([run[lab.wrong] for run in runs if run is not None])
-    moved = ~same(values, values[0]).all(axis=0)
-    error = np.abs(values[0] - finding.expected[lab.wrong])
-    if not moved.any() or (moved & ~(np.ptp(values, axis=0) < error / 2)).mean() < 0.25:
+    if not lab.varies:
         return None
-    at = lab.culprits[0].index
-    seen = ", ".join(dict.fromkeys(f"{run[at]:.6g}" for run in runs if run is not None))
-    return f"In {len(values)} runs on the same bits, the worst element was {seen}."
+    seen = dict.fromkeys(f"{run[lab.culprits[0].index]:.6g}" for run in lab.reruns)
+    runs = f"{len(lab.reruns)} runs on the same bits"
+    return f"{runs} gave these values for the worst element: {', '.join(seen)}."
 
 
 def depends_on_layout(lab: Lab) -> str | None:
@@ -44,7 +36,7 @@ def depends_on_layout(lab: Lab) -> str | None:
     if not milder or (error and error > 1 and error < 1.5 * (plain.verdict.budget_used or 0)):
         return None
     return (
-        f"With {' and '.join(odd)} the verdict is {found.status}. "
+        f"For {' and '.join(odd)} the verdict is {found.status}. "
         f"On the same values laid out contiguously it is {plain.verdict.status}."
     )
 

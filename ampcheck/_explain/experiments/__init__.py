@@ -1,0 +1,1 @@
+"""Each experiment takes a Lab, and returns its evidence in words, or None."""

@@ -1,0 +1,188 @@
+"""Experiments on roundings, and on the cancellation that magnifies them."""
+
+import numpy as np
+
+from ampcheck._explain.lab import (
+    Lab,
+    error_norm,
+    excess,
+    relative_error,
+    scaled,
+)
+from ampcheck._explain.trial import COTANGENT, Trial
+from ampcheck._formats import FP16, Array, format_of, widen
+from ampcheck._judge import excuses
+from ampcheck._ops import Variant
+from ampcheck._oracle.arithmetic import Float32
+from ampcheck._tensors import is_gradient
+
+_DIGITS_LOST = 16  # ULPs
+
+
+def rounds_scalars(lab: Lab) -> str | None:
+    if lab.finding.verdict.reason != excuses.SCALAR_ROUNDED.reason:
+        return None
+    return f"Every element is right if the Python scalars are rounded to {lab.finding.format.name}."
+
+
+def truncates(lab: Lab) -> str | None:
+    finding, fmt = lab.finding, lab.finding.result_format
+    assert finding.got is not None
+    wrong = lab.wrong & (np.abs(finding.expected) <= fmt.largest)
+    ulps = fmt.ulp(finding.expected[wrong])
+    cut_off = finding.got[wrong] == np.trunc(finding.expected[wrong] / ulps) * ulps
+    if not wrong.any() or lab.shared_by_fp32 or cut_off.mean() < 0.9:
+        return None
+    # A few elements may all have been rounded toward zero by chance.
+    if _rounds_away(finding) or _rounds_away(lab.tame):
+        return None
+    return (
+        f"Of {wrong.sum():,} wrong elements, {cut_off.sum():,} are the right value cut off toward "
+        "zero. No element is rounded away from zero."
+    )
+
+
+def _rounds_away(trial: Trial) -> bool:
+    if trial.got is None:
+        return False
+    size = np.abs(trial.expected) + trial.reference.tight[trial.tensor].error
+    return bool(((np.abs(trial.got) > size) & (size <= trial.result_format.largest)).any())
+
+
+def reads_rounded_output(lab: Lab) -> str | None:
+    """Replays each customary backward in fp32, on the output as the kernel stored it."""
+    finding = lab.finding
+    if not is_gradient(finding.tensor) or finding.reference.approximate or lab.shared_by_fp32:
+        return None
+    assert finding.got is not None
+    stored, reference = finding.but(tensor="out").got, finding.reference
+    if stored is None:
+        stored = reference.format_of("out").nearest(reference.tight["out"].value)
+    wrong = lab.wrong & np.isfinite(finding.got)
+    for variant in (Variant(), *reference.op.variants):
+        run = reference.evaluation(Float32(), variant)
+        if not run.outputs["out"].flags.writeable:
+            continue
+        run.outputs["out"][...] = stored
+        replay = widen(run.gradients(reference.cotangent.astype(np.float32))[finding.tensor])
+        gap, error = (np.abs(finding.got - each)[wrong] for each in (replay, finding.expected))
+        matches = gap <= np.maximum(error / 4, finding.result_format.ulp(replay)[wrong] / 2)
+        worst = np.abs(replay - finding.got) <= np.abs(finding.expected - finding.got) / 2
+        if wrong.any() and matches.mean() >= 0.75 and worst[lab.culprits[0].index]:
+            return (
+                f"A backward in fp32 that reads the output as stored in {finding.format.name} "
+                f"makes the same error in {matches.sum():,} of the {wrong.sum():,} wrong elements."
+            )
+    return _follows_output(finding) if reference.op.pointwise and len(finding.inputs) == 1 else None
+
+
+def _follows_output(finding: Trial) -> str | None:
+    """Whatever its formula, such a backward gives inputs with one output one gradient."""
+    ((name, x),) = finding.inputs.items()
+    if x.itemsize != 2:
+        return None
+    values = finding.format.patterns()
+    arrays = {name: values, COTANGENT: finding.format.round(np.ones(values.shape))}
+    trial = finding.but(arrays=arrays, layouts={name: "contiguous"})
+    stored = trial.but(tensor="out").got
+    if trial.got is None or stored is None:
+        return None
+    order = np.argsort(widen(values))
+    got, expected, stored = trial.got[order], trial.expected[order], stored[order]
+    differ = np.abs(np.diff(expected)) > 4 * finding.format.ulp(expected[1:])
+    telling = differ & (np.diff(stored) == 0) & (np.abs(expected[1:]) > FP16.smallest_normal)
+    if telling.sum() < 8 or np.diff(got)[telling].any():
+        return None
+    return (
+        f"{telling.sum():,} pairs of neighbouring inputs have one output in {finding.format.name} "
+        "but different slopes. The kernel gives each pair one gradient."
+    )
+
+
+def cancels_in_fp32(lab: Lab) -> str | None:
+    """A wrong formula has a smooth error. What is left of a cancellation is rounding noise."""
+    wide = lab.wide
+    if not lab.shared_by_fp32 or wide.got is None or not np.isfinite(lab.culprits[0].got):
+        return None
+    errors = np.where(lab.wrong, wide.got - wide.expected, 0)
+    at = np.unravel_index(
+        np.argmax(np.abs(np.nan_to_num(errors, posinf=0, neginf=0))), errors.shape
+    )
+    nudged = (scaled(wide, 1 + step / 97) for step in range(-6, 7))
+    seen = np.array([(t.got - t.expected)[at] for t in nudged if t.got is not None])
+    seen, size = seen[np.isfinite(seen)], abs(errors[at])
+    if not ((seen > size / 8).any() and (seen < -size / 8).any()):
+        return None
+    return (
+        f"In fp32 too, the result has lost its digits: as the inputs move by a few percent, the "
+        f"error of an element near {wide.expected[at]:.3g} jumps about between {seen.min():.2g} "
+        f"and {seen.max():.2g}."
+    )
+
+
+def needs_an_offset(lab: Lab) -> str | None:
+    """A variance that cancels to nothing is too wrong to look like noise."""
+    name, x = next(iter(lab.wide.inputs.items()), ("", np.zeros(0)))
+    if not lab.shared_by_fp32 or not format_of(x) or not 0 < 16 * x.std() < abs(offset := x.mean()):
+        return None
+    centred = lab.wide.with_values(lambda key, values: values - offset * (key == name))
+    before, after = error_norm(lab.wide), error_norm(centred)
+    if not after < min(before / 256, lab.finding.format.unit_roundoff):
+        return None
+    return (
+        f"{name} has a mean of {offset:.6g} and a spread of {x.std():.3g}. With the mean taken "
+        f"off, the relative error in fp32 falls from {before:.2g} to {after:.2g}."
+    )
+
+
+def cancels(lab: Lab) -> str | None:
+    finding, fmt = lab.finding, lab.finding.result_format
+    assert finding.got is not None
+    gap, worst = np.abs(finding.got - finding.expected), lab.culprits[0]
+    ulps = np.where(lab.wrong & np.isfinite(gap), gap / fmt.ulp(finding.expected), 0)
+    if ulps[worst.index] < _DIGITS_LOST or not _rounds_only(lab):
+        return None
+    # A steep function magnifies a rounding too, but then the error grows with the result.
+    terms = _term_sizes(finding)
+    if abs(worst.expected) > terms[worst.index] / 8:
+        return None
+    if (gap > 4 * fmt.unit_roundoff * terms**2)[ulps > 4].any():
+        return None
+    return (
+        f"The error is gone in fp32, and small on ordinary values. Here it is "
+        f"{gap[worst.index]:.3g} beside a result of {worst.expected:.3g}: a rounding of terms "
+        f"formed from numbers as large as {terms[worst.index]:.3g}, which then cancel."
+    )
+
+
+def rounds_twice(lab: Lab) -> str | None:
+    finding = lab.finding
+    if not _rounds_only(lab) or not np.isfinite(lab.culprits[0].got):
+        return None
+    if finding.verdict.reason == excuses.STEPWISE.reason:
+        return "The error is gone in fp32, and within what rounding after each step makes."
+    if lab.culprits[0].got == 0:
+        return None
+    # Without that excuse, the error must at least be all over the place, as roundings are.
+    if not (lab.tame.verdict.is_finding or relative_error(finding, lab.culprits[0]) < 2**-4):
+        return None
+    return (
+        "The error is gone in fp32, and on ordinary values it has the size of a few roundings: "
+        f"an intermediate is stored in {finding.format.name}."
+    )
+
+
+def _rounds_only(lab: Lab) -> bool:
+    """A bug in a path for 16 bits is gone in fp32 as well, but shows on ordinary values."""
+    return lab.cured_by_fp32 and np.isfinite(lab.culprits[0].expected) and excess(lab.tame) <= 8
+
+
+def _term_sizes(trial: Trial) -> Array:
+    """For each element, the largest number that goes into it, and at least 1."""
+    numbers = [widen(x) for x in trial.arrays.values() if format_of(x)]
+    numbers += [np.array(value) for value in trial.attrs.values() if isinstance(value, float)]
+    sizes = np.ones(trial.expected.shape)
+    for x in (np.nan_to_num(np.abs(each), posinf=0) for each in numbers):
+        in_place = trial.original.op.pointwise and x.shape == sizes.shape
+        sizes = np.maximum(sizes, x if in_place else x.max(initial=0))
+    return sizes

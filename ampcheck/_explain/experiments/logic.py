@@ -1,0 +1,35 @@
+"""Experiments on faults that no format is to blame for."""
+
+from ampcheck._explain.lab import (
+    Lab,
+    error_norm,
+    tight_budget,
+)
+from ampcheck._results import Status
+
+
+def errs_on_ordinary_values(lab: Lab) -> str | None:
+    tame = lab.tame_wide
+    if not lab.shared_by_fp32 or tame.got is None:
+        return None
+    error, allowed = error_norm(tame), error_norm(tame, tame.expected + tight_budget(tame))
+    if not error > 2 * allowed:
+        return None
+    return (
+        f"In fp32, on ordinary values of these shapes, the relative error is {error:.2g}. "
+        f"Rounding explains {allowed:.2g}."
+    )
+
+
+def errs_in_fp32(lab: Lab) -> str | None:
+    found, wide = lab.finding.verdict, lab.in_fp32
+    if wide is None or not lab.shared_by_fp32 or wide.reason != found.reason:
+        return None
+    if found.status is Status.WARN:  # an error that some rounding could have made
+        return None
+    if not (found.worst and wide.worst):
+        return f"In fp32 the verdict is the same: {found.status}, {found.reason}."
+    return (
+        f"The fault is the same in fp32, which gives {wide.worst.got:.6g} for "
+        f"{wide.worst.expected:.6g}, and no experiment ties it to range or rounding."
+    )

@@ -1,0 +1,78 @@
+"""Experiments on how a kernel accumulates."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ampcheck._explain.lab import (
+    Lab,
+    draws,
+    error_norm,
+    excess,
+    tight_budget,
+)
+from ampcheck._explain.trial import Trial
+from ampcheck._formats import FP16, FP32
+from ampcheck._judge import excuses
+
+_NO_OVERFLOW = 8192  # terms of order 1, and their count, fit fp16
+
+
+def sums_in_turn(lab: Lab) -> str | None:
+    if lab.finding.verdict.reason != excuses.SEQUENTIAL.reason or not lab.shared_by_fp32:
+        return None
+    return "The error is there in fp32 too, and is no more than one fp32 accumulator drifts here."
+
+
+def accumulates(lab: Lab) -> str | None:
+    # No sum, however narrow, loses a NaN.
+    if lab.shared_by_fp32 or np.isnan(lab.culprits[0].expected):
+        return None
+    return next(_growing_errors(lab), None) or next(_order_effects(lab), None)
+
+
+def _growing_errors(lab: Lab) -> Iterator[str]:
+    """Sums of positive terms stall in 16 bits, and nothing else gets worse with their length."""
+    whole = lab.cut_to(_NO_OVERFLOW) if lab.finding.format is FP16 else lab.finding
+    long = draws(whole, positive=True)
+    error, ratio = _typical(error_norm, long), _typical(excess, long)
+    if not ratio >= 3 or _typical(error_norm, [t.in_format(FP32) for t in long]) > error / 16:
+        return
+    for axis in (axis for axis in lab.axes if axis.length(whole) > 8):
+        # Odd and even lengths and several places, since a tail's bug or luck may spare one.
+        cuts = (axis.cut(t, *span) for t in long for span in ((0, 2), (2, 5), (5, 7)))
+        short = [each for each in cuts if each]
+        if short and _typical(excess, short) <= max(ratio / 8, min(ratio / 3, 1.5)):
+            yield (
+                f"On values near 1, the relative error grows along {axis}: "
+                f"{_typical(error_norm, short):.2g} at lengths 2 and 3, and {error:.2g} at "
+                f"{axis.length(whole):,}. That is {ratio:,.0f} times the error of rounding each "
+                "step but summing in fp32."
+            )
+
+
+def _typical(measure: Callable[[Trial], float], trials: Sequence[Trial]) -> float:
+    return float(np.mean(list(map(measure, trials))))
+
+
+def _order_effects(lab: Lab) -> Iterator[str]:
+    """Rounding each term is blind to their order. Rounding partial sums is not."""
+    # A dropped or doubled term depends on the order too, but is a gross error in a short sum.
+    if not lab.cured_by_fp32 or lab.varies or _typical(excess, draws(lab.cut_to(3))) > 8:
+        return
+    for trial, values in ((lab.finding, "the case's"), (lab.tame, "ordinary")):
+        if trial.got is None:
+            continue
+        for axis, seed in itertools.product(lab.axes, range(3)):
+            moved = axis.shuffled(trial, seed)
+            unchanged = np.isclose(moved.expected, trial.expected, 1e-9, 0)
+            if moved.got is None or not unchanged.all():
+                continue
+            finite = np.isfinite(trial.result_format.nearest(trial.expected))
+            finite &= np.isfinite(trial.got) & np.isfinite(moved.got)
+            if (apart := finite & (np.abs(moved.got - trial.got) > 3 * tight_budget(trial))).any():
+                yield (
+                    f"On {values} values, the result depends on the order along {axis} more than "
+                    f"fp32 sums can: {trial.got[apart][0]:.6g} becomes {moved.got[apart][0]:.6g}."
+                )
