@@ -144,7 +144,8 @@ def cancels(lab: Lab) -> str | None:
         return None
     # A steep function magnifies a rounding too, but then the error grows with the result.
     terms = _term_sizes(finding)
-    if abs(worst.expected) > terms[worst.index] / 8:
+    underflows = worst.expected and not fmt.nearest(worst.expected) and worst.got
+    if underflows or abs(worst.expected) > terms[worst.index] / 8:
         return None
     if (gap > 4 * fmt.unit_roundoff * terms**2)[ulps > 4].any():
         return None

@@ -26,8 +26,9 @@ def sums_in_turn(lab: Lab) -> str | None:
 
 
 def accumulates(lab: Lab) -> str | None:
-    # No sum, however narrow, loses a NaN.
-    if lab.shared_by_fp32 or np.isnan(lab.culprits[0].expected):
+    # A kernel may well have a narrow accumulator that is not to blame for a NaN, made or lost.
+    worst = lab.culprits[0]
+    if lab.shared_by_fp32 or np.isnan([worst.got, worst.expected]).any():
         return None
     return next(_growing_errors(lab), None) or next(_order_effects(lab), None)
 
