@@ -28,6 +28,11 @@ def threads_in_environment() -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def usual_threads(is_users_kernel: bool) -> int:
+    """One, since a library's sums depend on the number. A user's races need more to show."""
+    return threads_in_environment() or (LIBRARYS_OWN if is_users_kernel else 1)
+
+
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. Asking CUDA itself would load it into this process."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._formats import FORMATS, Format
 from ampcheck._gate.baseline import Baseline
-from ampcheck._machine import LIBRARYS_OWN, threads_in_environment
+from ampcheck._machine import usual_threads
 from ampcheck._results import BUNDLED_MARK
 from ampcheck._spec import limits
 from ampcheck._spec.cases import Case, Spec
@@ -68,8 +68,7 @@ class Check:
 
     @property
     def _usual_threads(self) -> int:
-        """One, since a library's sums depend on the number. A user's races need more to show."""
-        return threads_in_environment() or (LIBRARYS_OWN if self.kernel or self.kernel_grad else 1)
+        return usual_threads(bool(self.kernel or self.kernel_grad))
 
     @property
     def exhaustive(self) -> bool:

@@ -1,6 +1,7 @@
 """`ampcheck run` and `ampcheck report`."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,24 @@ _DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
 
 def _perform(**options: Any) -> None:
-    from ampcheck._audit.plan import Selection
-    from ampcheck._cli.perform import Job, perform
+    with _head_start(options):
+        from ampcheck._audit.plan import Selection
+        from ampcheck._cli.perform import Job, perform
 
-    chosen = {each.name: options.pop(each.name) for each in dataclasses.fields(Selection)}
-    perform(Job(**options), Selection(**chosen))
+        chosen = {each.name: options.pop(each.name) for each in dataclasses.fields(Selection)}
+        perform(Job(**options), Selection(**chosen))
+
+
+def _head_start(options: dict[str, Any]) -> AbstractContextManager[None]:
+    """For a short run, in which starting is most of the time."""
+    from ampcheck._machine import usual_threads
+    from ampcheck._worker.client import head_start
+
+    otherwise = ("saved", "baseline", "scheduler", "jobs", "threads")
+    is_plain = options["names"] and not any(map(options.get, otherwise))
+    backends = (options["backends"] or ["builtin"]) if is_plain else []
+    threads = usual_threads(bool(options["kernel"] or options["kernel_grad"]))
+    return head_start(backends, threads, (options["dtypes"] or ["bf16"])[0])
 
 
 @click.command()

@@ -1,8 +1,10 @@
 """A backend as the auditor sees it: a worker that is reused, and replaced when it is lost."""
 
+import contextlib
 import threading
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ampcheck._errors import InputError
 from ampcheck._machine import LIBRARYS_OWN, limited_to
@@ -10,11 +12,30 @@ from ampcheck._results import Status, Verdict
 from ampcheck._usercode import Code
 from ampcheck._worker.messages import Answer, Call, Load, Open, Ping, Warm
 from ampcheck._worker.process import Lost, Process
-from ampcheck._worker.server import InProcess
+
+if TYPE_CHECKING:
+    from ampcheck._worker.server import InProcess
 
 # Importing a framework or building an extension is slow, and is no hang of a kernel.
 STARTUP_SECONDS = 300
 _SERVER = "ampcheck._worker.server:serving"
+
+
+_started_early: dict[tuple[str, int], Process] = {}  # by backend and threads
+
+
+@contextlib.contextmanager
+def head_start(backends: Iterable[str], threads: int, dtype: str) -> Iterator[None]:
+    """Starts workers on a guess of what the run needs, to import while this process does too."""
+    for backend in backends:
+        process = Process(_SERVER, backend, environment=limited_to(threads))
+        _started_early[backend, threads] = process
+        process.tell(Warm(dtype))
+    try:
+        yield
+    finally:
+        while _started_early:
+            _started_early.popitem()[1].stop()
 
 
 class Worker:
@@ -88,14 +109,15 @@ class Worker:
         if isinstance(step, Open):
             self.descriptions[step.place] = reply
 
-    def _started(self) -> Process | InProcess:
+    def _started(self) -> "Process | InProcess":
         with self._starting:
             if self._closed:
                 raise CancelledError
             self._process = self._process or (
-                Process(_SERVER, self.backend, environment=self.environment)
+                _started_early.pop((self.backend, self._threads), None)
+                or Process(_SERVER, self.backend, environment=self.environment)
                 if self._isolated
-                else InProcess(self.backend)
+                else _in_process(self.backend)
             )
             return self._process
 
@@ -106,3 +128,9 @@ class Worker:
             self._process = None
             self._prepared.clear()
             return lost.verdict
+
+
+def _in_process(backend: str) -> "InProcess":
+    from ampcheck._worker.server import InProcess  # late, or it would delay a head start
+
+    return InProcess(backend)
