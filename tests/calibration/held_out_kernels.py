@@ -1,4 +1,4 @@
-"""Faulty NumPy kernels, held out from the development of `ampcheck explain`.
+"""Faulty NumPy kernels for `ampcheck explain`, which has since been tuned on them too.
 
 They are model-written and model-labelled, without sight of the experiments: their author had read
 the user documentation but not the code, and fixed the labels before running `explain` on any.
