@@ -73,7 +73,7 @@ DIALECTS = {
         "pytorch",
         "torch.{name}",
         "torch.tensor({values}, dtype={dtype}, device={device}).reshape({shape})",
-        ("'cpu'", "'cuda:{index}'"),
+        ('"cpu"', '"cuda:{index}"'),
         "torch.__version__",
         # contiguous() would leave an axis of length 1 its stride, which kernels look at.
         "{x}.permute({order}).clone(memory_format=torch.contiguous_format).permute({back})",
