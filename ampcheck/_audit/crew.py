@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ampcheck._audit.jobs import Job, Task
 from ampcheck._audit.plan import Check, Selection
 from ampcheck._audit.runner import Auditor, Descriptions
-from ampcheck._machine import LIBRARYS_OWN, cores, threads_in_environment, visible_gpus
+from ampcheck._machine import LIBRARYS_OWN, cores, visible_gpus
 
 # Below this many checks, another job's start costs more than it saves.
 _CHECKS_PER_JOB = 300
@@ -29,11 +29,11 @@ class Crew(Protocol):
 
 def staffed(selection: Selection, checks: Sequence[Check]) -> Selection:
     """With the number of jobs decided, and no more threads for each than it has cores."""
-    threads = {dataclasses.replace(check, selection=selection).threads for check in checks}
+    threads = {check.threads for check in checks}
     room = 1 if LIBRARYS_OWN in threads else cores() // max(threads, default=1)
     jobs = selection.jobs or max(1, min(room, _MOST_DEFAULT_JOBS, len(checks) // _CHECKS_PER_JOB))
     if (jobs > 1 or selection.scheduler) and selection.threads is None and LIBRARYS_OWN in threads:
-        selection = dataclasses.replace(selection, threads=threads_in_environment() or 1)
+        selection = dataclasses.replace(selection, threads=1)
     return dataclasses.replace(selection, jobs=jobs)
 
 

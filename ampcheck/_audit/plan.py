@@ -66,6 +66,10 @@ class Check:
     def threads(self) -> int:
         return self._usual_threads if self.selection.threads is None else self.selection.threads
 
+    def with_threads(self, threads: int | None) -> "Check":
+        selection = dataclasses.replace(self.selection, threads=threads)
+        return dataclasses.replace(self, selection=selection)
+
     @property
     def _usual_threads(self) -> int:
         return usual_threads(bool(self.kernel or self.kernel_grad))

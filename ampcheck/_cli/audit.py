@@ -1,7 +1,6 @@
 """Runs the checks of a command, and keeps what they found whatever ends the run."""
 
 import contextlib
-import dataclasses
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -51,12 +50,13 @@ def audit(
     draft: Path | None = None,
 ) -> tuple[Run, Outcome | None]:
     """The results, and what cut the run short. `draft` gets them now and then, against a kill."""
+    checks = [check.with_threads(selection.threads) for check in checks]  # a baseline's, perhaps
     shards: tuple[Shard, ...] = ()
     if shard:
-        checks, own = dealt([dataclasses.replace(c, selection=selection) for c in checks], *shard)
+        checks, own = dealt(checks, *shard)
         shards = (own,)
     selection = staffed(selection, checks)
-    checks = [dataclasses.replace(check, selection=selection) for check in checks]
+    checks = [check.with_threads(selection.threads) for check in checks]
     found: dict[int, list[Result]] = {}
 
     def so_far(complete: bool) -> Run:

@@ -49,7 +49,7 @@ def explain(script: Path | None, **chosen: Any) -> None:
     if result := target.worst_finding(results):
         key = result.op, result.case, result.dtype
         check = next(each for each in checks if each.key == key)
-        check = dataclasses.replace(check, selection=staffed(selection, checks))  # as it ran
+        check = check.with_threads(staffed(selection, checks).threads)  # as it ran
         sys.exit(_explain(result, check, script))
     console = make_console()
     print_diagnostics(console, results)

@@ -15,6 +15,7 @@ from helpers import IN_FOREGROUND, ROOT, wait_until
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._audit.tasks import CheckTask
+from ampcheck._cli.audit import audit
 from ampcheck._errors import InputError
 
 SELECTION = [
@@ -230,3 +231,10 @@ def test_a_spec_that_differs_where_it_runs_is_refused(cli):
     cli.write("k.py", "def kernel(x, **_):\n    return 2 * x.sum()\n")
     with pytest.raises(InputError, match="same files at the same paths"):
         task.run(Auditor(Selection()))
+
+
+def test_a_check_keeps_the_places_it_was_planned_with():
+    """`doctor` plans each backend's own places, which its selection does not name."""
+    checks = plan(Selection(["mean"], dtypes=["fp16"], places=["cpu"], cases=["ones"]))
+    run, _ = audit(Selection(), checks)
+    assert {result.place for result in run.results} == {"cpu"}
