@@ -147,3 +147,8 @@ class Run:
 
 def worst_of(results: Iterable[Result]) -> Result:
     return max(results, key=lambda result: result.verdict.badness)
+
+
+def wrong_shape(got: tuple[int, ...], expected: tuple[int, ...]) -> Verdict | None:
+    detail = f"The shape is {list(got)}, not {list(expected)}."
+    return None if got == expected else Verdict(Status.FAIL, "wrong_shape", detail)

@@ -18,7 +18,7 @@ from ampcheck._cli.progress import progress_of
 from ampcheck._cli.saving import STDOUT, saving
 from ampcheck._errors import InputError, printable
 from ampcheck._files import require_writable, write_whole
-from ampcheck._machine import cores
+from ampcheck._machine import cores, usual_threads
 from ampcheck._reports.sweep import print_sweep
 from ampcheck._reports.text import make_console
 from ampcheck._results import Status, Verdict
@@ -40,7 +40,7 @@ def perform_sweeps(op: str, chosen: Selection, path: Path, restart: bool, strict
     require_writable(path)
     saved = read_sweeps(path)
     sweeps = sweeps if restart else [resumed(each, saved, path) for each in sweeps]
-    threads = 1 if chosen.threads is None else chosen.threads
+    threads = usual_threads(is_users_kernel=False) if chosen.threads is None else chosen.threads
     jobs = chosen.jobs or max(1, min(cores() // (threads or cores()), _MOST_DEFAULT_JOBS))
     selection = dataclasses.replace(chosen, threads=threads, jobs=jobs)
 

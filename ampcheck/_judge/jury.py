@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from ampcheck._formats import Array
 from ampcheck._judge.tally import Tally, verdict_of
-from ampcheck._judge.verdict import judge, tally, wrong_shape
+from ampcheck._judge.verdict import judge, tally
 from ampcheck._oracle.blocks import BLOCK, LARGE, Block, blocks_of, part_of, size_of, sums_over_rows
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.summed import Summed
 from ampcheck._oracle.tables import Table
 from ampcheck._oracle.ties import settled
-from ampcheck._results import Verdict
+from ampcheck._results import Verdict, wrong_shape
 from ampcheck._spec.schema import Tolerance
 from ampcheck._tensors import input_name, is_gradient
 
@@ -66,7 +66,9 @@ class Jury:
     def _misfits(self, tensors: Tensors) -> dict[str, Verdict]:
         inputs, out_shape = self.reference.inputs, self.reference.out_shape
         found = {
-            name: wrong_shape(x, inputs[input_name(name)].shape if is_gradient(name) else out_shape)
+            name: wrong_shape(
+                x.shape, inputs[input_name(name)].shape if is_gradient(name) else out_shape
+            )
             for name, x in tensors.items()
         }
         return {name: verdict for name, verdict in found.items() if verdict}

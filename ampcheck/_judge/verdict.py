@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from ampcheck._formats import Array, Shape
+from ampcheck._formats import Array
 from ampcheck._judge.exact import judge_exactly
 from ampcheck._judge.excuses import EXCUSES
 from ampcheck._judge.measure import Derived, Stated, distance
 from ampcheck._judge.row import Row, picked
 from ampcheck._judge.tally import BLIND_ERROR, NOT_EXACT, OVER_BUDGET, Sight, Tally, verdict_of
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Status, Verdict, wrong_shape
 from ampcheck._spec.schema import Tolerance
 
 
@@ -30,7 +30,9 @@ def tally(
     got: Array, reference: Reference, tensor: str, tolerance: Tolerance, profiled: bool = False
 ) -> Tally:
     estimate = reference.tight[tensor]
-    if misfit := wrong_shape(got, estimate.value.shape) or _wrong_dtype(got, reference, tensor):
+    if misfit := wrong_shape(got.shape, estimate.value.shape) or _wrong_dtype(
+        got, reference, tensor
+    ):
         return Tally(misfit)
     judged = reference.defined(tensor)
     is_float = estimate.value.dtype.kind == "f"
@@ -43,11 +45,6 @@ def tally(
             found = _judge_floats(row, tolerance, profiled) if is_float else judge_exactly(row, got)
     verdict = dataclasses.replace(found.verdict, judged=count, unjudged=got.size - count)
     return dataclasses.replace(found, verdict=verdict)
-
-
-def wrong_shape(got: Array, shape: Shape) -> Verdict | None:
-    detail = f"The shape is {list(got.shape)}, not {list(shape)}."
-    return None if got.shape == shape else Verdict(Status.FAIL, "wrong_shape", detail)
 
 
 def _wrong_dtype(got: Array, reference: Reference, tensor: str) -> Verdict | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ampcheck._formats import FORMATS, Array, Format, bits_of, format_of, widen
 from ampcheck._ops import OPS, Op
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Status, Verdict, wrong_shape
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Rows
 from ampcheck.backend import Backend
@@ -27,7 +27,7 @@ class Screened:
 
 def screened(backend: Backend, call: Rows) -> Screened | Verdict:
     op, fmt = OPS[call.op], FORMATS[call.dtype]
-    bits = bits_of(fmt.patterns())
+    bits = bits_of(patterns := fmt.patterns())
     # Whole operands and no broadcast, since that is the path that every kernel has.
     operands = (
         np.repeat(bits[call.first : call.last], VALUES),
@@ -37,8 +37,12 @@ def screened(backend: Backend, call: Rows) -> Screened | Verdict:
     answer = execute(backend, dataclasses.replace(call, inputs=inputs))
     if isinstance(answer, Verdict):
         return answer
-    got, values = answer.tensors["out"], widen(fmt.patterns())
-    if misfit := answer.fault or _misfit(got, operands[0], op, fmt, call):
+    got, values = answer.tensors["out"], widen(patterns)
+    if (
+        misfit := answer.fault
+        or wrong_shape(got.shape, operands[0].shape)
+        or _wrong_dtype(got, op, fmt, call)
+    ):
         return misfit
     found, suspects = Screened(caveats=answer.caveats), []
     with np.errstate(all="ignore"):
@@ -69,10 +73,7 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
     return np.asarray(rest[~right])
 
 
-def _misfit(got: Array, x: Array, op: Op, fmt: Format, call: Rows) -> Verdict | None:
-    if got.shape != x.shape:
-        detail = f"The shape is {list(got.shape)}, not {list(x.shape)}."
-        return Verdict(Status.FAIL, "wrong_shape", detail)
+def _wrong_dtype(got: Array, op: Op, fmt: Format, call: Rows) -> Verdict | None:
     is_float = op.formula(np.ones(1), np.ones(1), **call.attrs).dtype.kind == "f"
     if not (format_of(got) is fmt if is_float else got.dtype == bool):
         seen = getattr(format_of(got), "numpy_name", got.dtype)
