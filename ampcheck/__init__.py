@@ -5,6 +5,15 @@ starts with an underscore is private and may change in any release.
 """
 
 from ampcheck._api import AuditError, AuditWarning, Row, assert_accurate, check
+from ampcheck._rounded import rounded
 
 __version__ = "0.1.0"
-__all__ = ["AuditError", "AuditWarning", "Row", "__version__", "assert_accurate", "check"]
+__all__ = [
+    "AuditError",
+    "AuditWarning",
+    "Row",
+    "__version__",
+    "assert_accurate",
+    "check",
+    "rounded",
+]
