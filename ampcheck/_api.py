@@ -26,6 +26,10 @@ class Row(TypedDict):
     max_rel: float | None
     max_ulp: float | None
     budget_used: float | None
+    rel_l2: float | None
+    noise: float | None
+    gain: float | None
+    detects: float | None
     judged: int | None
     unjudged: int | None
     blind: int | None
@@ -81,7 +85,7 @@ def assert_accurate(
     *inputs: Any,
     cotangent: Any = None,
     gradients: Mapping[str, Any] | None = None,
-    out_dtype: str | None = None,
+    out_dtype: str | Mapping[str | int, str] | None = None,
     strict: bool = False,
     **attrs: Any,
 ) -> list[Row]:

@@ -50,10 +50,13 @@ class Format:
         ulp *= 2 * self.unit_roundoff
         return ulp
 
-    def nearest(self, values: ArrayLike) -> Array:
-        """The nearest value of this format, as float64. Ties go to even, overflow to inf."""
+    def nearest(self, values: ArrayLike, ulp: Array | None = None) -> Array:
+        """The nearest value of this format, as float64. Ties go to even, overflow to inf.
+
+        `ulp` is that of the values, for a caller that has it.
+        """
         wide = widen(values)
-        ulp = self.ulp(wide)
+        ulp = self.ulp(wide) if ulp is None else ulp
         with np.errstate(all="ignore"):
             rounded = np.asarray(np.rint(wide / ulp))
             rounded *= ulp  # scaling by a power of two is exact
@@ -115,10 +118,10 @@ def same_bits(one: Array, other: Array | None) -> bool:
     return np.array_equal(bits_of(one), bits_of(other), equal_nan=one.dtype == np.float64)
 
 
-def widen(values: ArrayLike) -> Array:
-    if isinstance(values, np.ndarray) and values.dtype == np.float64:
+def widen(values: ArrayLike, dtype: type = np.float64) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype == dtype:
         return values
     if isinstance(values, np.ndarray) and values.dtype == BF16_BITS:
         values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return np.asarray(values, dtype=np.float64)
+        return np.asarray(values, dtype=dtype)

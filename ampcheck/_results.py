@@ -44,13 +44,19 @@ class Verdict:
     max_rel: float | None = None
     max_ulp: float | None = None
     budget_used: float | None = None
+    rel_l2: float | None = None
+    noise: float | None = None  # the L2 error over that of one rounding
+    gain: float | None = None  # the systematic relative error
+    detects: float | None = None  # the least uniform relative error that would have been flagged
     judged: int | None = None
     unjudged: int | None = None
     blind: int | None = None
     worst: Element | None = None
     next_worst: tuple[Element, ...] = ()
-    outside: int | None = None  # elements beyond the tight budget or the tolerance
-    # One NaN makes `budget_used` infinite, so these two tell how the rest of the tensor fares.
+    # For a baseline. These three count against the tolerance or the tight budget, without the room
+    # for declared roundings and tensor cores. One NaN makes `budget_used` infinite, so the last two
+    # tell how the rest of the tensor fares.
+    outside: int | None = None
     unbounded: int | None = None
     finite_budget_used: float | None = None
     varies: bool | None = None  # whether a second run gave other bits; only findings are rerun
@@ -60,7 +66,9 @@ class Verdict:
 
     @property
     def badness(self) -> tuple[int, float]:
-        return self.status.severity, self.budget_used or 0
+        """A tensor that only the pool objects to is within its budget, so there noise counts."""
+        pooled = self.is_finding and (self.budget_used or 0) <= 1
+        return self.status.severity, (self.noise if pooled else self.budget_used) or 0
 
     @property
     def is_finding(self) -> bool:

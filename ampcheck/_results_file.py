@@ -43,6 +43,8 @@ def dumps(value: Any) -> str:
 def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {name: plain(each) for name, each in vars(value).items()}
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
     return list(map(plain, value)) if isinstance(value, tuple) else value
 
 

@@ -16,6 +16,13 @@ def named_outputs(returned: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=False))
 
 
+def output_name(label: object) -> str:
+    """From how a spec or a caller refers to an output: `out`, a name or a position."""
+    if str(label).partition(":")[0] == "out":
+        return str(label)
+    return "out" if str(label) == "0" else f"out:{label}"
+
+
 def gradient_name(input_name: str) -> str:
     return f"grad:{input_name}"
 

@@ -11,20 +11,22 @@ import numpy as np
 from ampcheck._audit.references import require_agreement
 from ampcheck._backends.registry import backend_class
 from ampcheck._errors import InputError, unknown
-from ampcheck._formats import FORMATS, FP32, Array, Shape, format_of
+from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array, Shape, format_of
 from ampcheck._judge.jury import Jury
 from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
 from ampcheck._ops.registry import result_shape, spans_of
 from ampcheck._ops.shapes import Misfit
+from ampcheck._oracle.blocks import sample_of
+from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
-from ampcheck._oracle.untraced import UntracedReference
+from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._results import Result, Run
 from ampcheck._spec.attributes import converted
 from ampcheck._spec.scalars import dtype_name
 from ampcheck._spec.users_op import users_op
-from ampcheck._tensors import gradient_name, is_gradient, named_outputs
+from ampcheck._tensors import gradient_name, named_outputs, output_name
 
 
 def run_of_arrays(
@@ -34,7 +36,7 @@ def run_of_arrays(
     attrs: Mapping[str, Any],
     cotangent: Any,
     gradients: Mapping[str, Any],
-    out_dtype: str | None,
+    out_dtype: Any,
 ) -> Run:
     if (cotangent is None) != (not gradients):
         raise InputError("give cotangent and gradients together")
@@ -43,8 +45,8 @@ def run_of_arrays(
     given = dict(zip(op.inputs, inputs, strict=True))
     scalars: dict[str, Any] = {n: float(x) for n, x in given.items() if type(x) in (int, float)}
     scalars |= {n: None for n, x in given.items() if x is None is op.inputs[n].default}
-    arrays = {name: _on_host(x) for name, x in given.items() if name not in scalars}
-    outputs = [_on_host(each) for each in named_outputs(got).values()]
+    arrays = {name: _on_host(name, x) for name, x in given.items() if name not in scalars}
+    outputs = [_on_host(name, each) for name, each in named_outputs(got).items()]
     if wide := [name for name, x in arrays.items() if x.dtype == np.float64]:
         raise InputError(f"{wide[0]} is float64. Pass the inputs as the kernel got them.")
     formats = [fmt for fmt in map(format_of, [*arrays.values(), *outputs]) if fmt]
@@ -60,34 +62,38 @@ def run_of_arrays(
 
     @functools.cache
     def draw_cotangent(shape: Shape) -> Array:
-        incoming = _on_host(cotangent)
+        incoming = _on_host("the cotangent", cotangent)
         if incoming.shape != shape:
             raise InputError(
                 f"the cotangent has the shape {list(incoming.shape)}, not {list(shape)}"
             )
         return incoming
 
-    out_formats = {"out": FORMATS[dtype_name(str(out_dtype))]} if out_dtype else {}
-    fields = (op, arrays, keywords | scalars, fmt, out_formats, draw_cotangent)
-    reference = Reference(*fields)
+    stated = out_dtype if isinstance(out_dtype, Mapping) else {"out": out_dtype}
+    out_formats = {
+        output_name(key): FORMATS[dtype_name(str(dtype))] for key, dtype in stated.items() if dtype
+    }
+    precision = Precision.of(fmt, arrays, out_formats)
+    reference = Reference(op, arrays, keywords | scalars, precision, draw_cotangent)
     if callable(named):
         try:
-            require_agreement(
-                reference, UntracedReference(*fields).outputs_for(reference.wide_inputs)
-            )
+            sample = sample_of(reference)
+            require_agreement(sample, plain_outputs(op, sample.inputs, sample.attrs))
         except Untraceable as error:
             raise InputError(f"{error}, so no budget can be derived") from error
-    names = [n for n in reference.tight if not is_gradient(n)] if callable(named) else op.outputs
+    names = list(reference.outputs) if callable(named) else op.outputs
     if not 0 < len(outputs) <= len(names):
         raise InputError(f"{op.name} has {len(names)} outputs, and {len(outputs)} were given")
+    for name in out_formats.keys() - set(names):
+        raise InputError(f"out_dtype has an {unknown('output', name, names)}")
     tensors = dict(zip(names, outputs, strict=False))
-    is_float = not callable(named) or reference.tight["out"].value.dtype.kind == "f"
+    is_float = not callable(named) or reference.outputs["out"].dtype.kind == "f"
     known = [n for n, x in arrays.items() if format_of(x) and op.differentiable and is_float]
     for name, gradient in gradients.items():
         if name not in known or gradient is None:
             missing = f"the gradient of {name} is None"
             raise InputError(missing if name in known else unknown("gradient", name, known))
-        tensors[gradient_name(name)] = _on_host(gradient)
+        tensors[gradient_name(name)] = _on_host(gradient_name(name), gradient)
     (verdicts,) = Jury(reference, threads=cores()).verdicts([tensors])
     results = [
         Result(op.name, "arrays", "python", "cpu", fmt.name, name, verdict)
@@ -122,8 +128,12 @@ def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _on_host(tensor: Any) -> Array:
+def _on_host(name: str, tensor: Any) -> Array:
+    # By name, since libraries hand such tensors to NumPy as integers, or not at all.
+    dtype = str(getattr(tensor, "dtype", "")).rpartition(".")[2].lower()
+    if ("float" in dtype and dtype not in (*SPELLINGS, "float64")) or "complex" in dtype:
+        raise InputError(unknown_dtype(name, dtype))
     libraries = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
-    for name in libraries & {"torch", "paddle"}:
-        return backend_class(name)("cpu").download(tensor)
+    for library in libraries & {"torch", "paddle"}:
+        return backend_class(library)("cpu").download(tensor)
     return np.asarray(tensor.get() if "cupy" in libraries else tensor)

@@ -13,7 +13,7 @@ from ampcheck._backends.registry import backend_name, place_name
 from ampcheck._errors import printable
 from ampcheck._gate.baseline import Baseline
 from ampcheck._gate.review import Review, review
-from ampcheck._reports.faults import faults_of
+from ampcheck._reports.faults import baseline_lists, faults_of
 from ampcheck._reports.findings import gaps_of
 from ampcheck._results import BLIND, Run, Status
 from ampcheck._results_file import as_row
@@ -70,7 +70,10 @@ def account(found: Review, gaps: Sequence[Status] = (Status.UNSUPPORTED, Status.
     lines = []
     for fault in faults_of(found):
         lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
-        lines += [f"  {line}" for line in (*fault.lines, fault.worst.command) if line]
+        lines += [f"  {line}" for line in (*fault.lines, *fault.commands)]
+    if found.sharper:
+        *_, (title, listed) = baseline_lists(found).items()
+        lines += [title, *(f"  {line}" for line in listed)]
     for verdict, what, why in gaps_of(found.run.results):
         lines += [f"{verdict.status} {what}: {why}"] if verdict.status in gaps else []
     return printable("\n".join(lines))

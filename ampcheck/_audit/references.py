@@ -9,10 +9,13 @@ import numpy as np
 from ampcheck._audit.plan import Check
 from ampcheck._errors import InputError, described, line_in, source_in
 from ampcheck._formats import FORMATS, Array, Shape
-from ampcheck._judge.measure import same
+from ampcheck._judge.distances import same
+from ampcheck._oracle.blocks import sample_of
+from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
-from ampcheck._oracle.untraced import UntracedReference
+from ampcheck._oracle.untraced import untraced
+from ampcheck._precision import Precision
 from ampcheck._spec.generate import make_cotangent, make_inputs
 from ampcheck._spec.tensors import misfit_of
 
@@ -28,7 +31,8 @@ def reference_for(check: Check) -> Reference:
         return make_cotangent(case, shape, out_formats.get("out", check.format), seed)
 
     inputs = make_inputs(case, check.format, seed)
-    reference = Reference(case.op, inputs, case.attrs, check.format, out_formats, draw_cotangent)
+    precision = Precision.of(check.format, inputs, out_formats)
+    reference = Reference(case.op, inputs, case.attrs, precision, draw_cotangent)
     return _vetted(reference, check) if check.spec.reference else reference
 
 
@@ -50,9 +54,9 @@ def _vetted(traced: Reference, check: Check) -> Reference:
     assert check.spec.reference
     file = check.spec.reference.module
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    plain = UntracedReference(**traced.fields(), with_gradients=tolerance("grad:") != "auto")
+    sample = sample_of(traced)
     try:
-        outputs = plain.outputs_for(plain.wide_inputs)
+        outputs = plain_outputs(sample.op, sample.inputs, sample.attrs)
         if not outputs or any(each.dtype.kind not in "fiub" for each in outputs.values()):
             raise TypeError("it must return an array of real numbers, or a tuple of them")
     except (Exception, SystemExit) as error:
@@ -60,12 +64,12 @@ def _vetted(traced: Reference, check: Check) -> Reference:
         message = f"{where}: the reference fails on case {check.case.name!r}: {described(error)}"
         raise InputError(message) from None
     try:
-        require_agreement(traced, outputs)
+        require_agreement(sample, outputs)
     except InputError:
         raise
     except Exception as error:
         if tolerance("out") != "auto":
-            return plain
+            return untraced(traced, with_gradients=tolerance("grad:") != "auto")
         cause = str(error)
         if not isinstance(error, Untraceable):
             # Plain arrays got through, so it is the traced arrays that it cannot take.

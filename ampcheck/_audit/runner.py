@@ -16,9 +16,7 @@ from ampcheck._audit.target import Target, jury_for, verdicts_on
 from ampcheck._backends.cuda import open_cupy
 from ampcheck._errors import InputError, described
 from ampcheck._machine import cores
-from ampcheck._oracle.blocks import LARGE, size_of
 from ampcheck._oracle.device import Device
-from ampcheck._oracle.tuning import lean_numerics
 from ampcheck._results import Result, Status, Verdict
 from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import Worker
@@ -100,12 +98,10 @@ class Auditor:
     def _judged(self, targets: Sequence[Target]) -> list[dict[str, Verdict]]:
         check, reference = targets[0].check, targets[0].reference
         gpus = [target.place for target in targets if target.place.startswith("cuda")]
-        device = _device(gpus[0]) if gpus and size_of(reference) > LARGE else None
+        device = _device(gpus[0]) if gpus and reference.is_large else None
         jury = jury_for(check, reference, self._threads, device)
         replies = [target.replies() for target in targets]
-        with lean_numerics():
-            verdicts = verdicts_on(jury, replies)
-        return list(map(Target.concluded, targets, replies, verdicts))
+        return list(map(Target.concluded, targets, replies, verdicts_on(jury, replies)))
 
 
 @functools.cache

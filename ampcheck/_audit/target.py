@@ -9,7 +9,6 @@ from ampcheck._audit.calls import by_position, call_for, tensors_of
 from ampcheck._audit.plan import Check
 from ampcheck._formats import format_of, same_bits
 from ampcheck._judge.jury import Jury
-from ampcheck._oracle.blocks import LARGE, size_of
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
@@ -94,7 +93,7 @@ class Target:
     def _one_call_will_do(self) -> bool:
         """PyTorch's autodiff runs forward anyway, and a large one should run just once."""
         own_code = self.check.kernel or self.check.kernel_grad
-        return self.worker.backend == "torch" and not own_code and size_of(self.reference) > LARGE
+        return self.worker.backend == "torch" and not own_code and self.reference.is_large
 
 
 def verdicts_on(jury: Jury, everyones: Sequence[Replies]) -> list[dict[str, Verdict]]:

@@ -20,11 +20,13 @@ TITLES = {
     "rounded_output": "backward from a rounded output",
     "cancellation": "cancellation",
     "rounding": "truncation or double rounding",
+    "tf32": "TF32 in place of fp32",
     "logic": "a logic error that fp32 shares",
 }
 
 # Each test counts on those above it having found nothing: the narrowest evidence comes first.
 _MECHANISMS: list[tuple[str, Experiment]] = [
+    ("tf32", digits.rounds_to_tf32),
     ("flush", limits.flushes),
     ("rounding", digits.rounds_scalars),
     ("sequential", sums.sums_in_turn),

@@ -8,13 +8,15 @@ import numpy as np
 
 from ampcheck._audit.plan import Check
 from ampcheck._explain.causes import Cause, causes_of
-from ampcheck._explain.lab import Lab, outside, rounded_once
+from ampcheck._explain.lab import Lab, rounded_once
 from ampcheck._explain.shrink import Shrinker, Threshold
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, Array, widen
-from ampcheck._judge.measure import Derived
+from ampcheck._judge.distances import Derived
+from ampcheck._judge.jury import judge
 from ampcheck._results import Element, Result, Verdict
 from ampcheck._worker.client import Worker
+from ampcheck._worker.messages import Answer
 
 # The experiments run the oracle some dozens of times, so a larger case is cut down first.
 _EXPERIMENT_ELEMENTS = 2**18
@@ -24,7 +26,7 @@ _TRIES = 10
 @dataclass(frozen=True)
 class Culprit:
     element: Element
-    budget: float | None  # the tight one; None for exact results and stated tolerances
+    budget: float | None  # None for exact results and stated tolerances
     operands: dict[str, float]  # of the arrays that have one value at this element
 
 
@@ -44,8 +46,11 @@ class Explanation:
     @property
     def within_budget(self) -> bool:
         """Whether only a stated tolerance makes this a finding."""
-        with np.errstate(all="ignore"):
-            return not self.finding.reference.approximate and not outside(self.studied).any()
+        trial = self.studied
+        if trial.reference.approximate or not isinstance(trial.answer, Answer):
+            return False
+        derived = judge(trial.answer.tensors[trial.tensor], trial.reference, trial.tensor)
+        return not derived.is_finding
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The runs and measures that several experiments share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +9,12 @@ import numpy as np
 from ampcheck._explain.axes import Axis, axes_of
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import BF16, FP16, FP32, Array, format_of
-from ampcheck._judge.measure import Derived, distance, same
+from ampcheck._judge.distances import Derived, distance, same
+from ampcheck._judge.measure import judged_elements
+from ampcheck._oracle.budgets import defined, sound_bound
 from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.twins import Kind, eager_twins, result_of
 from ampcheck._results import Element, Verdict
 from ampcheck._worker.messages import Answer
 
@@ -32,8 +37,14 @@ class Lab:
 
     @lazy
     def wrong(self) -> Array:
-        """The elements beyond the tight budget."""
-        return outside(self.finding)
+        """The elements beyond their budget. If only the pool objects, those not rounded rightly."""
+        finding = self.finding
+        if (beyond := outside(finding)).any() or finding.verdict.reason == "over_tolerance":
+            return beyond
+        rounded = finding.result_format.nearest(finding.expected)
+        return np.asarray(
+            judged_elements(finding.reference, finding.tensor) & (finding.got != rounded)
+        )
 
     @lazy
     def wide(self) -> Trial:
@@ -153,16 +164,16 @@ def scaled(trial: Trial, factor: float) -> Trial:
 
 def tight_budget(trial: Trial) -> Array:
     assert trial.got is not None
-    error = trial.reference.tight[trial.tensor].error
+    error = sound_bound(trial.reference, trial.tensor).error
     return Derived(trial.expected, error, trial.result_format).budget(trial.got)
 
 
 def outside(trial: Trial) -> Array:
     assert trial.got is not None
-    estimate = trial.reference.tight[trial.tensor]
+    estimate = sound_bound(trial.reference, trial.tensor)
     budget = Derived(estimate.value.ravel(), estimate.error.ravel(), trial.result_format)
     beyond = (budget.used(trial.got.ravel()) > 1).reshape(trial.got.shape)
-    return np.asarray(beyond & trial.reference.defined(trial.tensor) & np.isfinite(estimate.error))
+    return np.asarray(beyond & judged_elements(trial.reference, trial.tensor))
 
 
 def error_norm(trial: Trial, got: Array | None = None) -> float:
@@ -170,19 +181,24 @@ def error_norm(trial: Trial, got: Array | None = None) -> float:
     got = trial.got if got is None else got
     if got is None:
         return np.nan
-    counted = trial.reference.defined(trial.tensor)
+    counted = defined(trial.reference, trial.tensor)
     counted = counted & (np.abs(trial.expected) <= trial.result_format.largest)
     gaps = np.nan_to_num((got - trial.expected)[counted], nan=np.inf, posinf=np.inf, neginf=np.inf)
     size = max(float(np.linalg.norm(trial.expected[counted])), trial.result_format.smallest_normal)
     return float(np.linalg.norm(gaps) / size)
 
 
+def twin_errors(trial: Trial, kinds: Callable[[Reference, str], list[Kind]]) -> list[float]:
+    reference, tensor = trial.reference, trial.tensor
+    twins = [] if reference.approximate else kinds(reference, tensor)
+    return [error_norm(trial, result_of(kind, reference, tensor)) for kind in twins]
+
+
 def excess(trial: Trial) -> float:
     """The kernel's error as a multiple of what rounding after each step costs."""
     if trial.got is None:
         return np.nan
-    twins = [] if trial.reference.approximate else trial.reference.twins
-    errors = [error_norm(trial, twin[trial.tensor]) for twin in twins]
+    errors = twin_errors(trial, eager_twins)
     errors.append(error_norm(trial, trial.expected + tight_budget(trial) / 2))
     usual = max([each for each in errors if 0 < each < np.inf], default=1e-300)
     return error_norm(trial) / usual

@@ -15,10 +15,13 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.target import jury_for, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
 from ampcheck._machine import cores
-from ampcheck._oracle.blocks import LARGE, blocks_of, size_of
+from ampcheck._oracle.blocks import blocks_of
+from ampcheck._oracle.budgets import sound_bound
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Estimate, Reference
-from ampcheck._oracle.ties import settled
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.ties import with_ties_like
+from ampcheck._oracle.values import Estimate
+from ampcheck._precision import Precision
 from ampcheck._results import Verdict
 from ampcheck._tensors import input_name, is_gradient
 from ampcheck._worker.client import Worker
@@ -82,23 +85,22 @@ class Trial:
             return np.resize(self.arrays.get(COTANGENT, 1.0), shape)
 
         given = self.original
-        return dataclasses.replace(
-            given,
+        outputs = {
+            name: fmt if fmt is FP32 or self.format is given.precision.working else self.format
+            for name, fmt in given.precision.outputs.items()
+        }
+        return given.but(
             op=dataclasses.replace(given.op, differentiable=is_gradient(self.tensor)),
             inputs=self.inputs,
             attrs=self.attrs,
-            format=self.format,
-            out_formats={
-                name: fmt if fmt is FP32 or self.format is given.format else self.format
-                for name, fmt in given.out_formats.items()
-            },
+            precision=Precision.of(self.format, self.inputs, outputs),
             draw_cotangent=draw_cotangent,
         )
 
     @lazy
     def reference(self) -> Reference:
         if is_gradient(self.tensor) and isinstance(self.answer, Answer):
-            return settled(self._reference, self.answer.tensors)
+            return with_ties_like(self._reference, self.answer.tensors)
         return self._reference
 
     @lazy
@@ -108,7 +110,7 @@ class Trial:
         return dataclasses.replace(
             call_for(check, self._reference, self.place),
             layouts=dict(self.layouts),
-            out_dtypes={name: fmt.name for name, fmt in self._reference.out_formats.items()},
+            out_dtypes={name: fmt.name for name, fmt in self._reference.precision.outputs.items()},
             cotangent=self._reference.cotangent if is_gradient(self.tensor) else None,
         )
 
@@ -157,21 +159,20 @@ class Trial:
         """Of the tensor in question."""
         if is_gradient(self.tensor):
             return self.arrays[input_name(self.tensor)].shape
-        return self._reference.out_shape if self.original.op.shape else self.expected.shape
+        reference = self._reference
+        return reference.out_shape if reference.op.shape else reference.outputs[self.tensor].shape
 
     def estimate_at(self, index: tuple[int, ...]) -> Estimate:
-        """One element's value and tight bound. Of a large case, only its block is computed."""
+        """One element's value and bound. Of a large case, only its block is computed."""
         reference, corner = self.reference, [0] * len(index)
-        if size_of(reference) > LARGE and reference.op.shape and not reference.op.rivals:
+        if reference.is_large and reference.cuts and not reference.op.rivals:
             for block in blocks_of(reference, [self.tensor]):
-                spans = [
-                    range(n)[s]
-                    for n, s in zip(self.shape, block.region_of(self.tensor), strict=True)
-                ]
+                region = block.regions[self.tensor] or (slice(None),) * len(index)
+                spans = [range(n)[s] for n, s in zip(self.shape, region, strict=True)]
                 if all(map(operator.contains, spans, index)):
-                    reference, corner = block.reference(), [each.start for each in spans]
+                    reference, corner = block.make(), [each.start for each in spans]
                     break
-        estimate, at = reference.tight[self.tensor], tuple(map(operator.sub, index, corner))
+        estimate, at = sound_bound(reference, self.tensor), tuple(map(operator.sub, index, corner))
         return Estimate(np.array([estimate.value[at]]), np.array([estimate.error[at]]))
 
     @property

@@ -19,7 +19,7 @@ from ampcheck._spec.scalars import Real, Whole, number
 from ampcheck._spec.schema import Model
 from ampcheck._spec.wording import as_input_error
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = """\
 # Known findings. `ampcheck report --update-baseline` rewrites this file and keeps each `note`.
 # `error`: the share of the tight budget used. `outside`, `unbounded`: elements beyond it, or NaN.
@@ -30,6 +30,7 @@ _OrEmpty = BeforeValidator(lambda value: value or {})
 class Entry(Model):
     status: Status
     reason: str | None = None
+    noise: Real | None = None
     error: Real | None = None
     outside: Whole | None = None
     unbounded: Whole | None = None
@@ -53,6 +54,8 @@ class Baseline(BaseModel):
     findings: Annotated[dict[str, Entry], _OrEmpty] = {}
     measured: Kernels = {}
     unsupported: Kernels = {}
+    # Those that were measured element by element only, as all of format 1 were.
+    unpooled: Kernels = {}
 
 
 def kernel_of(result_id: str) -> tuple[str, str]:
@@ -71,6 +74,7 @@ def entry_for(result: Result, note: str | None) -> Entry:
     return Entry.model_construct(
         status=verdict.status,
         reason=verdict.reason,
+        noise=_two_digits(verdict.noise),
         error=_two_digits(verdict.finite_budget_used),
         max_abs=_two_digits(verdict.max_abs) if verdict.varies else None,
         unbounded=verdict.unbounded or None,
@@ -90,7 +94,7 @@ def read_baseline(path: Path) -> Baseline:
         raise document.error(
             ["format"], f"format {version} is newer than {FORMAT}. Upgrade ampcheck."
         )
-    if version != FORMAT or "findings" not in document.data:
+    if version not in (1, FORMAT) or "findings" not in document.data:
         raise document.error([], "this is not an ampcheck baseline")
     try:
         baseline = Baseline.model_validate(document.data)
@@ -99,6 +103,8 @@ def read_baseline(path: Path) -> Baseline:
     for key in baseline.findings:
         if key.count("/") < 5:
             raise document.error(["findings", key], "an id is op/case/backend/place/dtype/tensor")
+    if version == 1:
+        baseline = baseline.model_copy(update={"format": FORMAT, "unpooled": baseline.measured})
     return _with_comments_as_notes(baseline, document)
 
 
@@ -150,7 +156,7 @@ def to_yaml(baseline: Baseline) -> str:
         fields = {name: value for name, value in entry if value is not None and value is not False}
         written = ", ".join(f"{name}: {_scalar(value)}" for name, value in fields.items())
         lines.append(f"  {_scalar(key)}: {{{written}}}")
-    for section in ("measured", "unsupported"):
+    for section in ("measured", "unsupported", *["unpooled"] * bool(baseline.unpooled)):
         lines.append(f"{section}:")
         kernels = sorted(getattr(baseline, section).items())
         lines += [f"  {_scalar(key)}: [{', '.join(sorted(each))}]" for key, each in kernels if each]

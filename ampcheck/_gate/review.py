@@ -1,22 +1,35 @@
 """Compares results with a baseline, and brings a baseline up to date."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ampcheck._errors import InputError
-from ampcheck._gate.baseline import FORMAT, Baseline, Entry, entry_for, kernel_of
+from ampcheck._gate.baseline import FORMAT, Baseline, Entry, Kernels, entry_for, kernel_of
 from ampcheck._machine import LIBRARYS_OWN
 from ampcheck._results import Result, Run, Status, Verdict
+
+Kernel = tuple[str, str]  # `op/backend/place/dtype`, and a direction
 
 # How far an error may grow before it is news.
 GROWTH = 2
 GROWTH_IF_VARYING = 8
 # Up to this many budgets, a varying kernel's record may just have been a lucky one.
 WITHIN_LUCK = 128
+# How far another machine may move the figures of a kernel that has not changed.
+UNCHANGED = 1.25
+
+_LOST_KERNEL = "was measured, and now has no kernel"
 
 # Reasons that differ in degree only, and all those that come with an error to compare.
-_BY_DEGREE = ("over_budget", "over_tolerance", "stepwise_rounding", "sequential_sum")
+_BY_DEGREE: tuple[str, ...] = (
+    "over_budget",
+    "over_tolerance",
+    "stepwise_rounding",
+    "sequential_sum",
+)
+_BY_DEGREE += ("biased", "cancellation", "tf32")
 _NUMERIC = (*_BY_DEGREE, "not_finite", "flushed_subnormals", "scalar_rounded", "fp32_overflow")
 
 
@@ -28,6 +41,11 @@ class Review:
     known: dict[str, str] = field(default_factory=dict)  # id -> its note
     fixed: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)  # their case no longer exists
+    # id -> its verdict. The kernel seems unchanged, and the baseline's judge was duller.
+    sharper: dict[str, str] = field(default_factory=dict)
+
+    def excuses(self, result_id: str) -> bool:
+        return result_id in self.known or result_id in self.sharper
 
 
 def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> Review:
@@ -38,7 +56,14 @@ def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> 
     found, varying = Review(run, True, stale=_stale(run, baseline)), _varying(baseline)
     for result in _present(run):
         entry, spread = baseline.findings.get(result.id), varying.get(kernel_of(result.id))
-        if change := _change(result, entry, spread, baseline, strict):
+        verdict, (kernel, direction) = result.verdict, kernel_of(result.id)
+        is_unpooled = direction in baseline.unpooled.get(kernel, []) and not (entry and entry.noise)
+        # Such an entry has no noise to compare.
+        compared = replace(result, verdict=replace(verdict, noise=None)) if is_unpooled else result
+        change = _change(compared, entry, spread, baseline, strict)
+        if change and change != _LOST_KERNEL and is_unpooled and _is_unchanged(verdict, entry):
+            found.sharper[result.id] = f"{verdict.status}. {verdict.detail}"
+        elif change:
             found.red[result.id] = change
         elif result.verdict.is_finding or (entry and _is_gap(result)):
             found.known[result.id] = (entry and entry.note) or ""
@@ -81,7 +106,7 @@ def _change(
     if _is_gap(result):
         was_gap = entry and (entry.status is Status.UNSUPPORTED or entry.reason == verdict.reason)
         if direction in baseline.measured.get(kernel, []) and not was_gap:
-            return "was measured, and now has no kernel"
+            return _LOST_KERNEL
         recorded = was_gap or direction in baseline.unsupported.get(kernel, [])
         if strict and verdict.status is Status.UNSUPPORTED and not recorded:
             return "newly unsupported"
@@ -90,6 +115,21 @@ def _change(
     if spread is not None and verdict.reason in _BY_DEGREE and not verdict.unbounded:
         return _beyond_luck(verdict, entry, spread)
     return _worsening(verdict, entry) if entry else "new finding"
+
+
+def _is_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
+    """By the figures against the tight budget, which mean what they meant in format 1."""
+    is_numeric = verdict.reason in (*_NUMERIC, "not_exact", "nan_lost", "inf_lost")
+    if not is_numeric or verdict.outside is None:
+        return False
+    if entry is None:
+        return not verdict.outside
+    return (
+        entry.reason in _NUMERIC
+        and verdict.outside <= UNCHANGED * (entry.outside or 0)
+        and (verdict.unbounded or 0) <= (entry.unbounded or 0)
+        and (verdict.finite_budget_used or 0) <= UNCHANGED * (entry.error or 0)
+    )
 
 
 def _worsening(verdict: Verdict, entry: Entry) -> str | None:
@@ -104,8 +144,10 @@ def _worsening(verdict: Verdict, entry: Entry) -> str | None:
     ):
         if now > GROWTH * before + spare:
             return f"{what} grew from {before:,} to {now:,}"
-    grown = (verdict.finite_budget_used or 0) > GROWTH * max(entry.error or 0, 1)
-    return _growth(verdict, entry) if grown else None
+    if (verdict.finite_budget_used or 0) > GROWTH * max(entry.error or 0, 1):
+        return _growth(verdict, entry)
+    noisier = (verdict.noise or 0) > GROWTH * (entry.noise or 1)
+    return f"noise grew from {entry.noise or 1:.3g} to {verdict.noise:.3g}" if noisier else None
 
 
 def _beyond_luck(verdict: Verdict, entry: Entry | None, spread: float) -> str | None:
@@ -162,19 +204,23 @@ def updated(run: Run, old: Baseline | None) -> Baseline:
         elif before and key in varying and key in faulty:
             findings[result.id] = before
 
-    def kernels(section: dict[str, list[str]], state: bool) -> dict[str, list[str]]:
-        pairs = {(kernel, way) for kernel, ways in section.items() for way in ways} - set(states)
-        pairs |= {key for key, measured in states.items() if measured is state}
-        grouped = defaultdict(list)
-        for kernel, direction in sorted(pairs):
-            grouped[kernel].append(direction)
-        return dict(grouped)
-
-    sections = dict(old)
+    measured = {key for key, state in states.items() if state}
+    unpooled = {
+        kernel_of(r.id) for r in results if r.verdict.max_ulp is not None and not r.verdict.noise
+    }
     return old.model_copy(
         update={
             "findings": findings,
-            "measured": kernels(sections["measured"], True),
-            "unsupported": kernels(sections["unsupported"], False),
+            "measured": _section(old.measured, states, measured),
+            "unsupported": _section(old.unsupported, states, set(states) - measured),
+            "unpooled": _section(old.unpooled, states if run.has_every_case else (), unpooled),
         }
     )
+
+
+def _section(old: Kernels, dropped: Iterable[Kernel], added: set[Kernel]) -> dict[str, list[str]]:
+    pairs = {(kernel, str(way)) for kernel, ways in old.items() for way in ways} - set(dropped)
+    grouped = defaultdict(list)
+    for kernel, direction in sorted(pairs | added):
+        grouped[kernel].append(direction)
+    return dict(grouped)

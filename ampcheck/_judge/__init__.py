@@ -1,1 +1,1 @@
-"""Compares a kernel's tensor with the reference, and gives the verdict."""
+"""Compares a kernel's tensor with the reference: `measure` gives figures, `decide` a verdict."""

@@ -1,26 +1,61 @@
-"""Ways to be outside the tight budget and still be common practice. Each is a `warn`."""
+"""Ways for an element to be outside its budget and still be common practice. Each is a `warn`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import FP16, Array
-from ampcheck._judge.measure import distance
+from ampcheck._formats import Array
+from ampcheck._judge.distances import distance
+from ampcheck._judge.reasons import Reason
 from ampcheck._judge.row import Row
+from ampcheck._judge.squares import HARMFUL
+from ampcheck._oracle.budgets import defined, loose_bound, sound_bound
 from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.twins import Kind, eager_twins, saved_output_twins, spoilt_by_range
+from ampcheck._oracle.values import Past
 from ampcheck._tensors import is_gradient
 
-# How many times the stepwise twin's L2 error a kernel may have.
-TWIN_MARGIN = 4
+# Where the loose bound has no end, an element may be this many times as far off as a twin's.
+_TWIN_MARGIN = 4
+# Of the tensor's median magnitude: what is near 0, and what fp32 may leave of terms that cancel.
+_NEAR_ZERO, _TRACE = 2.0**-4, 2.0**-13
 
 
 @dataclass(frozen=True)
-class Excuse:
-    reason: str
-    detail: str
-    # (row, the elements not yet explained) -> the elements that this explains
-    covers: Callable[[Row, Array], Array]
+class Excused:
+    reason: Reason | None  # None if some elements have no excuse
+    marked: Array  # the elements that need this reason, or have none
+    # Those that follow a convention and are no rounding errors, so that no twin speaks for them.
+    exempt: Array
+    twin: Kind | None = None  # that makes the very same errors
+
+
+def excused(row: Row, outside: Array) -> Excused:
+    """Tries each excuse on the elements still outside. The last one needed names the verdict."""
+    pending, exempt = outside, _nowhere(row)
+    for kind in saved_output_twins(row.reference, row.tensor):
+        if _reproduces(row, kind, outside):  # which spares all the bounds
+            return Excused(Reason.STEPWISE, outside, exempt, kind)
+    for reason, covers, is_convention in _EXCUSES:
+        covered = pending & covers(row)
+        exempt = exempt | covered if is_convention else exempt
+        if not (pending & ~covered).any():
+            return Excused(reason, pending, exempt)
+        pending = pending & ~covered
+    return Excused(None, pending, exempt)
+
+
+def _reproduces(row: Row, kind: Kind, outside: Array) -> bool:
+    """Bit for bit, but for the few elements where a near tie was rounded the other way."""
+    twin, exact = row.twin(kind), row.tight.expected
+    at = np.flatnonzero(outside & (row.got != twin))
+    # A twin that is far off has another trouble than its rounded output.
+    is_near = np.dot(twin, twin) - 2 * np.dot(twin, exact) < (HARMFUL**2 - 1) * np.dot(exact, exact)
+    if len(at) > np.count_nonzero(outside) / 100 or not is_near:
+        return False
+    room = 2 * row.format.ulp(twin[at]) + row.tight.error[at]
+    return bool((np.abs(row.got[at] - twin[at]) <= room).all())
 
 
 def _nowhere(row: Row) -> Array:
@@ -31,77 +66,73 @@ def _right_for(row: Row, other: Reference | None) -> Array:
     """Where the kernel is right for other inputs or attributes."""
     if other is None or other.tight[row.tensor].value.shape != row.judged.shape:
         return _nowhere(row)
-    right = row.budget_of(other.tight).used(row.got) <= 1
+    right = row.budget_of(other.tight[row.tensor]).used(row.got) <= 1
     if is_gradient(row.tensor):
-        return right | ~other.defined(row.tensor)[row.judged]
+        return right | ~defined(other, row.tensor)[row.judged]
     return right
 
 
-def _flushed(row: Row, _: Array) -> Array:
-    covered = _right_for(row, row.reference.with_flushed_inputs)
-    # fp16's subnormals are large enough to matter. A kernel that returns one does not flush them,
-    # so its zeros have another cause.
-    if row.format is FP16 and FP16.is_subnormal(row.got).any():
-        return covered
-    if row.format is not FP16:  # flushing some steps and not others leaves errors of this size
-        expected = row.budget_of(row.reference.tight).expected
-        covered |= np.abs(row.got - expected) <= 4 * row.format.smallest_normal
-    for reference in filter(None, (row.reference, row.reference.with_flushed_inputs)):
-        tight = row.budget_of(reference.tight)
-        covered |= (row.got == 0) & (
-            np.abs(tight.expected) - tight.error < row.format.smallest_normal
-        )
+def _flushed(row: Row) -> Array:
+    reference, least = row.reference, row.format.smallest_normal
+    covered = _right_for(row, reference.with_flushed_inputs)
+    if least <= reference.precision.accumulator.smallest_normal:
+        # Flushing some steps and not others leaves errors of this size.
+        covered |= np.abs(row.got - row.tight.expected) <= 4 * least
+    elif row.format.is_subnormal(row.got).any():
+        return covered  # a kernel that returns one does not flush, so its zeros have another cause
+    for each in filter(None, (reference, reference.with_flushed_inputs)):
+        tight = row.budget_of(each.tight[row.tensor])
+        covered |= (row.got == 0) & (tight.magnitude - tight.error < least)
     return covered
 
 
-def _scalar_rounded(row: Row, _: Array) -> Array:
+def _scalar_rounded(row: Row) -> Array:
     # Rounding a scalar changes every element, so a few that happen to match show nothing.
     right = _right_for(row, row.reference.with_rounded_scalars)
     return right if right.all() else _nowhere(row)
 
 
-def _fp32_overflow(row: Row, _: Array) -> Array:
+def _out_of_range(row: Row) -> Array:
     # Where a customary algorithm goes wrong, kernels go wrong each in their own way.
-    spoiled = _nowhere(row)
-    for tensors in row.reference.overflowed_in_fp32:
-        spoiled |= np.isnan(row.pick(tensors[row.tensor]))
-    return np.asarray(spoiled & np.isfinite(row.budget_of(row.reference.tight).expected))
+    spoilt = _nowhere(row)
+    for each in spoilt_by_range(row.reference, row.tensor):
+        spoilt |= each[row.judged]
+    return np.asarray(spoilt & np.isfinite(row.tight.expected))
 
 
-def _sequential(row: Row, _: Array) -> Array:
-    return row.budget_of(row.reference.sequential).used(row.got) <= 1
+def _sequential(row: Row) -> Array:
+    if Past.SUM not in row.estimate.past:
+        return _nowhere(row)
+    return row.budget_of(sound_bound(row.reference, row.tensor, sequential=True)).used(row.got) <= 1
 
 
-def _stepwise(row: Row, pending: Array) -> Array:
-    """Within the loose budget, and on the whole not much worse than the stepwise twin.
-
-    Worst cases add up, so the loose budget alone would admit garbage.
-    """
-    fine, loose = row.budget_of(row.reference.sequential), row.budget_of(row.reference.loose)
-    twins = np.array([row.pick(twin[row.tensor]) for twin in row.reference.twins])
-    # A twin that overflows excuses nothing.
-    twin_gap = np.nan_to_num(np.abs(twins - fine.expected), nan=0, posinf=0).max(axis=0)
-    unbounded = ~np.isfinite(loose.error)
-    stand_in = TWIN_MARGIN * twin_gap[unbounded].max(initial=0)
-    budget = np.fmax(np.where(unbounded, stand_in, loose.error), fine.budget(row.got))
-    gap = distance(row.got, fine.expected, row.format)
-    within = gap <= budget
-
-    # Errors are weighed by their budgets, or the largest elements alone would decide.
-    counted = within & (pending | (fine.used(row.got) <= 1))
-
-    def l2(errors: Array) -> float:
-        return float(np.linalg.norm((errors / budget)[counted]))
-
-    allowed = TWIN_MARGIN * max(l2(twin_gap), l2(np.nan_to_num(fine.budget(row.got))))
-    return np.asarray(within & (l2(gap) <= allowed))
+def _stepwise(row: Row) -> Array:
+    """Worst cases add up, so this bound admits garbage. The pool keeps that out."""
+    expected, bound = row.tight.expected, row.pick(loose_bound(row.reference, row.tensor).error)
+    if (unbounded := ~np.isfinite(bound)).any():
+        gaps = [(row.twin(k) - expected)[unbounded] for k in eager_twins(row.reference, row.tensor)]
+        # A twin that overflows excuses nothing.
+        most = np.nan_to_num(np.abs(gaps), nan=0, posinf=0).max()
+        bound = np.where(unbounded, _TWIN_MARGIN * most, bound)
+    return distance(row.got, expected, row.format) <= bound
 
 
-FLUSHED = Excuse("flushed_subnormals", "Subnormal values are treated as zero.", _flushed)
-SCALAR_ROUNDED = Excuse("scalar_rounded", "A Python scalar is rounded to 16 bits.", _scalar_rounded)
-OVERFLOW = Excuse("fp32_overflow", "The usual formula overflows even in fp32.", _fp32_overflow)
-SEQUENTIAL = Excuse("sequential_sum", "As inexact as one fp32 accumulator.", _sequential)
-STEPWISE = Excuse("stepwise_rounding", "As inexact as rounding after each step.", _stepwise)
+def _cancellation(row: Row) -> Array:
+    """Another algorithm may get a 0 of the formula as a difference of ordinary terms."""
+    sizes = row.tight.magnitude[np.isfinite(row.tight.magnitude)]
+    if row.reference.op.pointwise or not sizes.size or not row.tight.error.any():
+        return _nowhere(row)
+    usual = np.median(sizes)
+    gap = np.abs(row.got - row.tight.expected) - row.format.ulp(row.got) / 2
+    return np.asarray((row.tight.magnitude <= _NEAR_ZERO * usual) & (gap <= _TRACE * usual))
 
-# Conventions come first, so that they are named and not lost in the loose budget.
-EXCUSES = (FLUSHED, SCALAR_ROUNDED, OVERFLOW, SEQUENTIAL, STEPWISE)
+
+# Conventions come first, so that they are named and not lost in the loose bound.
+_EXCUSES: tuple[tuple[Reason, Callable[[Row], Array], bool], ...] = (
+    (Reason.FLUSHED, _flushed, True),
+    (Reason.SCALAR_ROUNDED, _scalar_rounded, False),
+    (Reason.OUT_OF_RANGE, _out_of_range, True),
+    (Reason.SEQUENTIAL, _sequential, False),
+    (Reason.STEPWISE, _stepwise, False),
+    (Reason.CANCELLATION, _cancellation, True),
+)

@@ -1,25 +1,28 @@
 """Judges every backend's tensors against one reference, a block at a time and on threads."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ampcheck._formats import Array
-from ampcheck._judge.tally import Tally, verdict_of
-from ampcheck._judge.verdict import judge, tally
-from ampcheck._oracle.blocks import BLOCK, LARGE, Block, blocks_of, part_of, size_of, sums_over_rows
+from ampcheck._formats import Array, Shape
+from ampcheck._judge.decide import Subject, decide, rests_on_twins
+from ampcheck._judge.figures import Figures
+from ampcheck._judge.measure import Request, measure
+from ampcheck._judge.pooling import Effort
+from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
-from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.summed import Summed
+from ampcheck._oracle.reference import LARGE, Method, Reference, directly
+from ampcheck._oracle.regions import part_of
 from ampcheck._oracle.tables import Table
-from ampcheck._oracle.ties import settled
-from ampcheck._results import Verdict, wrong_shape
-from ampcheck._spec.schema import Tolerance
+from ampcheck._oracle.ties import with_ties_like
+from ampcheck._oracle.tuning import lean_numerics
+from ampcheck._results import Status, Verdict, wrong_shape
+from ampcheck._spec.schema import Limit, Tolerance
 from ampcheck._tensors import input_name, is_gradient
 
 Tensors = Mapping[str, Array]  # what one backend returned on one place
+Key = tuple[int, str]  # the answer's number, and the tensor
 
 
 @dataclass(frozen=True)
@@ -33,68 +36,122 @@ class Jury:
     block_size: int = BLOCK
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
-        if size_of(self.reference) <= self.large or not self.reference.op.shape:
-            return [self._in_one_piece(tensors) for tensors in answers]
-        misfits = [self._misfits(tensors) for tensors in answers]
-        fitting = [
-            {name: x for name, x in tensors.items() if name not in unfit}
-            for tensors, unfit in zip(answers, misfits, strict=True)
+        with lean_numerics():
+            return self._checked(answers)
+
+    def _checked(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
+        reference = self.reference
+        in_blocks = reference.size > self.large and reference.cuts is not None
+        found = self._verdicts(answers, in_blocks)
+        failed = any(v.status is Status.FAIL for each in found for v in each.values())
+        # A trial on a few rows can miss that a user's formula counts its rows.
+        if (
+            in_blocks
+            and failed
+            and not reference.op.shape
+            and not cuts_hold(reference, self.block_size)
+        ):
+            return self._verdicts(answers, in_blocks=False)
+        return found
+
+    def _verdicts(self, answers: Sequence[Tensors], in_blocks: bool) -> list[dict[str, Verdict]]:
+        found: dict[Key, Verdict | None] = {
+            (number, name): wrong_shape(x.shape, self._shape(name, in_blocks))
+            for number, tensors in enumerate(answers)
+            for name, x in tensors.items()
+        }
+        subjects = {key: self._subject(key[1], answers[key[0]][key[1]].shape) for key in found}
+        thorough = Effort.ALL_TWINS_BRIEFLY if self.reference.is_large else Effort.ALL_TWINS
+        for effort in (Effort.FEW_TWINS, thorough):
+            keys = [key for key, verdict in found.items() if verdict is None]
+            for key, figures in self._measured(answers, keys, effort, in_blocks).items():
+                if isinstance(figures, Verdict):
+                    found[key] = figures
+                elif effort is thorough or not rests_on_twins(figures, subjects[key]):
+                    found[key] = decide(figures, subjects[key])
+        return [
+            {name: verdict for (of, name), verdict in found.items() if of == number and verdict}
+            for number in range(len(answers))
         ]
-        names = list(dict.fromkeys(name for tensors in fitting for name in tensors))
-        blocks = list(blocks_of(self.reference, names, self.block_size))
-        table = Table(self.reference) if blocks and Table.suits(self.reference) else None
-        tallies: dict[tuple[int, str], list[Tally]] = defaultdict(list)
+
+    def _shape(self, tensor: str, in_blocks: bool) -> Shape:
+        if is_gradient(tensor):
+            return self.reference.inputs[input_name(tensor)].shape
+        if in_blocks and self.reference.cuts:
+            return self.reference.cuts.outputs[tensor].shape
+        return self.reference.tight[tensor].value.shape
+
+    def _subject(self, tensor: str, shape: Shape) -> Subject:
+        reference, tolerance = self.reference, self.tolerance(tensor)
+        return Subject(
+            shape,
+            reference.format_of(tensor),
+            reference.precision.working,
+            reference.op.leading_axes,
+            tolerance.noise if isinstance(tolerance, Limit) else None,
+        )
+
+    def _measured(
+        self, answers: Sequence[Tensors], keys: Sequence[Key], effort: Effort, in_blocks: bool
+    ) -> dict[Key, Figures | Verdict]:
+        if not keys:
+            return {}
+        names = list(dict.fromkeys(name for _, name in keys))
+        if not in_blocks:
+            whole = Block(names, dict.fromkeys(names, ()), lambda: self.reference)
+            return self._of_block(answers, keys, effort, whole)
+        # Tied gradients are judged together, so a block has them all.
+        names += [
+            n for each in answers for n in each if self.reference.op.rivals and is_gradient(n)
+        ]
+        blocks = blocks_of(
+            self.reference, list(dict.fromkeys(names)), self.block_size, self._method()
+        )
+        totals: dict[Key, Figures | Verdict] = {}
         threads = ThreadPoolExecutor(self.threads)
         try:
-            for found in threads.map(functools.partial(self._tallies, fitting, table), blocks):
-                for key, each in found.items():
-                    tallies[key].append(each)
+            for found in threads.map(
+                functools.partial(self._of_block, answers, keys, effort), blocks
+            ):
+                for key, new in found.items():
+                    old = totals.get(key)
+                    adds = isinstance(old, Figures) and isinstance(new, Figures)
+                    totals[key] = old + new if adds else new  # type: ignore[operator]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        return [
-            {name: unfit.get(name) or verdict_of(tallies[number, name]) for name in tensors}
-            for number, (tensors, unfit) in enumerate(zip(answers, misfits, strict=True))
-        ]
+        return totals
 
-    def _in_one_piece(self, tensors: Tensors) -> dict[str, Verdict]:
-        reference = _settled(self.reference, tensors)
-        return {
-            name: judge(x, reference, name, self.tolerance(name), self.profiled)
-            for name, x in tensors.items()
-        }
+    def _method(self) -> Method:
+        """The quickest way to a block's tight bound."""
+        return Table(self.reference) if Table.suits(self.reference) else self.device or directly
 
-    def _misfits(self, tensors: Tensors) -> dict[str, Verdict]:
-        inputs, out_shape = self.reference.inputs, self.reference.out_shape
-        found = {
-            name: wrong_shape(
-                x.shape, inputs[input_name(name)].shape if is_gradient(name) else out_shape
-            )
-            for name, x in tensors.items()
-        }
-        return {name: verdict for name, verdict in found.items() if verdict}
-
-    def _tallies(
-        self, answers: Sequence[Tensors], table: Table | None, block: Block
-    ) -> dict[tuple[int, str], Tally]:
-        shared = block.reference()
-        if table:
-            shared = table.serving(shared)
-        elif sums_over_rows(block):
-            shared = Summed(**shared.fields(), block_size=self.block_size)
-        elif self.device and size_of(shared) < size_of(self.reference):
-            shared = self.device.serving(shared)
-        found = {}
+    def _of_block(
+        self, answers: Sequence[Tensors], keys: Sequence[Key], effort: Effort, block: Block
+    ) -> dict[Key, Figures | Verdict]:
+        shared, found = block.make(), dict[Key, Figures | Verdict]()
         for number, tensors in enumerate(answers):
-            regions = {name: block.region_of(name) for name in block.tensors if name in tensors}
+            regions = {name: block.regions[name] for name in block.tensors if name in tensors}
             parts = {name: part_of(tensors[name], region) for name, region in regions.items()}
-            reference = _settled(shared, parts)
-            for name, part in parts.items():
-                corner = [each.start or 0 for each in regions[name]]
-                found[number, name] = tally(part, reference, name, self.tolerance(name)).moved(
-                    corner
-                )
+            beside = parts if shared is not self.reference else tensors
+            reference = with_ties_like(shared, beside)
+            for name in (name for name in parts if (number, name) in keys):
+                shape = tensors[name].shape
+                corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
+                profiled = self.profiled and shared is self.reference
+                request = Request(name, shape, corner, self.tolerance(name), effort, profiled)
+                misfit = _wrong_dtype(parts[name], reference, name)
+                found[number, name] = misfit or measure(parts[name], reference, request)
         return found
 
 
-def _settled(reference: Reference, tensors: Tensors) -> Reference:
-    return settled(reference, {name: x for name, x in tensors.items() if is_gradient(name)})
+def judge(got: Array, reference: Reference, tensor: str, tolerance: Tolerance = "auto") -> Verdict:
+    return Jury(reference, lambda _: tolerance).verdicts([{tensor: got}])[0][tensor]
+
+
+def _wrong_dtype(got: Array, reference: Reference, tensor: str) -> Verdict | None:
+    expected = reference.tight[tensor].value
+    wanted = reference.format_of(tensor).dtype if expected.dtype.kind == "f" else expected.dtype
+    # Frameworks differ on the width of an index.
+    if got.dtype != wanted and not (got.dtype.kind in "iu" and wanted.kind in "iu"):
+        return Verdict(Status.FAIL, "wrong_dtype", f"The dtype is {got.dtype}, not {wanted}.")
+    return None

@@ -1,111 +1,150 @@
-"""Distances and budgets, per element. Arrays here are flat float64."""
+"""From a block of a kernel's tensor to its figures."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import Array, Format
-from ampcheck._oracle.lazy import lazy
+from ampcheck._formats import Array, Shape
+from ampcheck._judge.distances import Derived, Stated, distance
+from ampcheck._judge.exact import measure_exactly
+from ampcheck._judge.excuses import excused
+from ampcheck._judge.figures import Figures
+from ampcheck._judge.pooling import Effort, Errors, pooled
+from ampcheck._judge.reasons import Reason
+from ampcheck._judge.row import Row
+from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.values import Past
 from ampcheck._spec.schema import Tolerance
 
-
-def same(got: Array, expected: Array) -> Array:
-    return np.asarray((got == expected) | (np.isnan(got) & np.isnan(expected)))
-
-
-def distance(got: Array, expected: Array, fmt: Format) -> Array:
-    """|got - expected|, with 0 for matching NaN or inf and inf for a mismatch.
-
-    An overflow to inf counts as the value just past the largest, so that near the boundary either
-    side can be right.
-    """
-    gap: Array = np.abs(got - expected)
-    if not gap.max(initial=0) < np.inf:
-        odd = ~np.isfinite(gap)
-        got, expected = got[odd], expected[odd]
-        to_overflow = 2.0 ** (fmt.max_exponent + 1) - np.sign(got) * expected
-        mismatch = np.where(np.isinf(got) & np.isfinite(expected), to_overflow, np.inf)
-        gap[odd] = np.where(same(got, fmt.nearest(expected)), 0, mismatch)
-    return gap
-
-
-def share(gap: Array, budget: Array) -> Array:
-    """The share of the budget used: at most 1 where the element is within it."""
-    if budget.min(initial=1) > 0 and budget.max(initial=1) < np.inf:
-        return np.asarray(gap / budget)
-    return np.where(gap == 0, 0.0, np.where(np.isfinite(budget), gap / budget, np.inf))
+_SAMPLE = 1024  # elements, for how small an error the budgets would show
 
 
 @dataclass(frozen=True)
-class Derived:
-    """A budget from the oracle's error bound."""
-
-    expected: Array
-    error: Array
-    format: Format
-
-    @lazy
-    def magnitude(self) -> Array:
-        return np.abs(self.expected)
-
-    def of(self, elements: Array | slice) -> "Derived":
-        return Derived(self.expected[elements], self.error[elements], self.format)
-
-    def admits_zero(self) -> Array:
-        near = self.magnitude <= 2 * self.error + self.format.smallest_normal
-        if near.any():
-            near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
-        return np.asarray(near)
-
-    def budget(self, got: Array) -> Array:
-        """The bound, and half an ULP for the last rounding.
-
-        Below a power of two the gaps are half as wide, so the ULP is that of the side `got` is on.
-        """
-        # In place, because this is the judge's inner loop. 2⁻⁵³ steps off a power of two.
-        edge = np.asarray(self.magnitude * 2.0**-53)
-        edge += self.error
-        np.copysign(edge, np.abs(got) - self.magnitude, out=edge)
-        edge += self.magnitude
-        budget = self.format.ulp(np.maximum(edge, 0, out=edge))
-        budget *= 0.5
-        budget += self.error
-        return budget
-
-    def used(self, got: Array, gap: Array | None = None) -> Array:
-        """`gap` is the distance, for a caller that has it."""
-        gap = distance(got, self.expected, self.format) if gap is None else gap
-        used = share(gap, self.budget(got))
-        # With no error before the last rounding, even a tie has just one right answer.
-        if (tie := used == 1).any():
-            tie &= self.error == 0
-            right = got[tie] == self.format.nearest(self.expected[tie])
-            used[tie] = np.where(right, 1, 1 + 2.0**-20)
-        return used
+class Request:
+    tensor: str
+    shape: Shape  # of the whole tensor
+    corner: Shape  # where the block starts in it
+    tolerance: Tolerance = "auto"
+    effort: Effort = Effort.FEW_TWINS
+    profiled: bool = False
 
 
-@dataclass(frozen=True)
-class Stated:
-    """A budget from the spec's explicit tolerance."""
+def measure(got: Array, reference: Reference, request: Request) -> Figures:
+    judged = judged_elements(reference, request.tensor, request.tolerance)
+    found, count = Figures(), int(np.count_nonzero(judged))
+    if count:
+        row = Row(reference, request.tensor, request.corner, judged, got)
+        with np.errstate(all="ignore"):
+            is_float = row.estimate.value.dtype.kind == "f"
+            found = _measure_floats(row, request) if is_float else measure_exactly(row)
+    return dataclasses.replace(found, judged=count, unjudged=got.size - count)
 
-    expected: Array
-    tolerance: Tolerance
-    format: Format
-    doubt: Array  # the reference's own error
 
-    def of(self, elements: Array | slice) -> "Stated":
-        return Stated(self.expected[elements], self.tolerance, self.format, self.doubt[elements])
+def judged_elements(reference: Reference, tensor: str, tolerance: Tolerance = "auto") -> Array:
+    judged, estimate = defined(reference, tensor), reference.tight[tensor]
+    if tolerance == "auto" and estimate.value.dtype.kind == "f":
+        return np.asarray(judged & np.isfinite(estimate.error))  # a budget without end passes all
+    return judged
 
-    def admits_zero(self) -> Array:
-        return self.used(np.zeros(self.expected.shape)) <= 1
 
-    def used(self, got: Array, gap: Array | None = None) -> Array:
-        if self.tolerance == "exact":
-            return np.where(same(got, self.format.nearest(self.expected)), 0.0, np.inf)
-        limit = self.tolerance
-        assert not isinstance(limit, str)
-        finite = np.where(np.isfinite(self.expected), self.expected, 0)
-        budget = (limit.ulp or 0) * self.format.ulp(finite)
-        budget = budget + self.doubt + (limit.atol or 0) + (limit.rtol or 0) * np.abs(finite)
-        gap = distance(got, self.expected, self.format) if gap is None else gap
-        return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), budget)
+def _measure_floats(row: Row, request: Request) -> Figures:
+    tight, got = row.tight, row.got
+    errors = got - tight.expected
+    gap = distance(got, tight.expected, row.format, errors)
+    first: Derived | Stated = tight
+    if request.tolerance != "auto":
+        doubt = tight.error if row.reference.approximate else np.zeros(got.shape)
+        first = Stated(tight.expected, request.tolerance, row.format, doubt)
+    budget, used = first, _used(first, got, gap)
+    most, figures = _against(used)
+    # What is declared always counts. Tensor cores count only for a kernel that needs them.
+    if (
+        first is tight
+        and (most > 1 or Past.ROUNDED in row.estimate.past)
+        and row.sound is not tight
+    ):
+        budget, used = row.sound, _used(row.sound, got, gap)
+        most = float(used.max())
+    reason, marked, excuses = None, used > 1, None
+    if most > 1:
+        gap[np.isinf(used)] = np.inf
+        if isinstance(budget, Stated):
+            reason = Reason.OVER_TOLERANCE
+        else:
+            excuses = excused(row, marked)
+            marked = excuses.marked
+            reason = excuses.reason or _fault(row, int(np.argmax(np.where(marked, used, -1))))
+    signed = Errors(row, errors)
+    squares, pool = signed.squares, None
+    if isinstance(budget, Derived) and request.effort is not Effort.NO_TWINS:
+        squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
+    zero_passes, ulps = budget.admits_zero(), gap / tight.ulp
+    is_known = budget is not tight or not row.estimate.truncation
+    too_high, too_low = budget.of(_sample(tight)).least_errors() if is_known else [math.inf] * 2
+    return dataclasses.replace(
+        figures,
+        blind=int(np.count_nonzero(zero_passes & (tight.nearest != 0))),
+        max_abs=float(gap.max()),
+        max_rel=_max_relative(gap, tight),
+        max_ulp=float(ulps.max()),
+        budget_used=most,
+        finding=row.finding(reason, marked, used, got, tight.expected),
+        rounds=bool(tight.error.max()),
+        zeros_pass=bool(zero_passes.all()),
+        too_high=too_high,
+        too_low=too_low,
+        truncation=row.estimate.truncation,
+        profile=row.profile(ulps) if request.profiled else (),
+        squares=squares,
+        pool=pool,
+    )
+
+
+def _used(budget: Derived | Stated, got: Array, gap: Array) -> Array:
+    used = budget.used(got, gap)
+    if used.max() > 1:
+        used[np.isinf(got) & (used > 1)] = np.inf
+    return used
+
+
+def _against(used: Array) -> tuple[float, Figures]:
+    """The most of a budget that is used, and the figures that a baseline compares."""
+    most = float(used.max())
+    return most, Figures(
+        outside=int(np.count_nonzero(used > 1)) if most > 1 else 0,
+        unbounded=0 if most < np.inf else int(np.isinf(used).sum()),
+        finite_budget_used=most if most < np.inf else float(used[np.isfinite(used)].max(initial=0)),
+    )
+
+
+def _sample(tight: Derived) -> Array:
+    """Some of the elements that can be too large or too small, if there are any."""
+
+    def with_scale(among: Array) -> Array:
+        nearest = tight.nearest[among]
+        return np.asarray(among[np.isfinite(nearest) & (nearest != 0)])
+
+    size = tight.expected.size
+    found = with_scale(np.arange(0, size, size // _SAMPLE | 1))
+    return found if len(found) else with_scale(np.arange(size))[:_SAMPLE]
+
+
+def _max_relative(gap: Array, tight: Derived) -> float:
+    magnitude, least = tight.magnitude, tight.format.smallest_normal
+    if magnitude.min() >= least and magnitude.max() < np.inf:
+        return float((gap / magnitude).max())
+    scale = np.where(np.isfinite(magnitude), np.maximum(magnitude, least), 1)
+    return float((gap / scale)[magnitude != 0].max(initial=0))
+
+
+def _fault(row: Row, worst: int) -> Reason:
+    if np.isnan(rounded := row.tight.nearest[worst]):
+        return Reason.NAN_LOST
+    if np.isinf(rounded):
+        return Reason.INF_LOST
+    if not np.isfinite(row.got[worst]):
+        return Reason.NOT_FINITE
+    return Reason.OVER_BUDGET if row.tight.error.any() else Reason.NOT_EXACT

@@ -1,52 +1,106 @@
-"""The judged elements of one tensor."""
+"""The judged elements of one block of a tensor."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import Array, Format, widen
-from ampcheck._judge.measure import Derived
-from ampcheck._oracle.reference import Estimate, Reference
+from ampcheck._formats import Array, Format, Shape, widen
+from ampcheck._judge.distances import Derived
+from ampcheck._judge.figures import SHOWN_ELEMENTS, Culprit, Finding
+from ampcheck._judge.reasons import Reason
+from ampcheck._oracle.budgets import sound_bound
+from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.twins import Kind, result_of
+from ampcheck._oracle.values import Estimate
 from ampcheck._results import Element
-
-SHOWN_ELEMENTS = 5  # of a finding
-Ranked = tuple[float, Element]  # an element, after its badness
 
 
 @dataclass(frozen=True)
 class Row:
     reference: Reference
     tensor: str
-    judged: Array  # a mask in the tensor's shape
-    got: Array  # flat float64, as is all that `pick` returns
+    corner: Shape  # where the block starts in the whole tensor
+    judged: Array  # a mask in the block's shape
+    values: Array  # the block, as the kernel returned it
+
+    @lazy
+    def got(self) -> Array:
+        return self.pick(self.values)
 
     @property
     def format(self) -> Format:
         return self.reference.format_of(self.tensor)
 
-    def pick(self, values: Array) -> Array:
-        return picked(values, self.judged)
+    @property
+    def estimate(self) -> Estimate:
+        return self.reference.tight[self.tensor]
 
-    def budget_of(self, estimates: dict[str, Estimate]) -> Derived:
-        estimate = estimates[self.tensor]
+    @lazy
+    def tight(self) -> Derived:
+        return self.budget_of(self.estimate)
+
+    @lazy
+    def sound(self) -> Derived:
+        bound = sound_bound(self.reference, self.tensor)
+        return self.tight if bound is self.estimate else self.budget_of(bound)
+
+    @lazy
+    def _is_whole(self) -> bool:
+        return bool(self.judged.all())
+
+    def pick(self, values: Array) -> Array:
+        """The judged elements, flat and in float64."""
+        return widen(np.ravel(values) if self._is_whole else values[self.judged])
+
+    def spread(self, picked: Array) -> Array:
+        """The inverse of `pick`, with zeros for the rest."""
+        if self._is_whole:
+            return picked.reshape(self.judged.shape)
+        values = np.zeros(self.judged.shape, picked.dtype)
+        values[self.judged] = picked
+        return values
+
+    def budget_of(self, estimate: Estimate) -> Derived:
         return Derived(self.pick(estimate.value), self.pick(estimate.error), self.format)
 
-    def worst(self, expected: Array, among: Array | None, badness: Array) -> list[Ranked]:
-        """The worst of the marked elements, worst first. With no marks, the one worst of all."""
-        if among is None:
+    def twin(self, kind: Kind) -> Array:
+        """That twin's result."""
+        if kind not in self._twins:
+            self._twins[kind] = self.pick(result_of(kind, self.reference, self.tensor))
+        return self._twins[kind]
+
+    @lazy
+    def _twins(self) -> dict[Kind, Array]:
+        return {}
+
+    def finding(
+        self, reason: Reason | None, marked: Array, badness: Array, got: Array, expected: Array
+    ) -> Finding:
+        """Of the marked elements. With no reason, it has the one worst of all."""
+        if reason is None:
             places = [int(np.argmax(badness))]
         else:
-            marked = np.flatnonzero(among)
-            ranking, places = badness[marked], []
-            for _ in range(min(SHOWN_ELEMENTS, len(marked))):
-                places.append(int(marked[at := np.argmax(ranking)]))
+            among = np.flatnonzero(marked)
+            ranking, places = badness[among], []
+            for _ in range(min(SHOWN_ELEMENTS, len(among))):
+                places.append(int(among[at := np.argmax(ranking)]))
                 ranking[at] = -1
-        flat = places if self.judged.all() else np.flatnonzero(self.judged)[places]
-        indices = (tuple(map(int, np.unravel_index(at, self.judged.shape))) for at in flat)
-        return [
-            (float(badness[at]), Element(index, float(self.got[at]), float(expected[at])))
+        flat = places if self._is_whole else np.flatnonzero(self.judged)[places]
+        indices = (self._in_whole(np.unravel_index(at, self.judged.shape)) for at in flat)
+        worst = tuple(
+            Culprit(float(badness[at]), Element(index, float(got[at]), float(expected[at])), reason)
             for at, index in zip(places, indices, strict=True)
-        ]
+        )
+        if reason is None:
+            return Finding(worst=worst)
+        mask, axes = self.spread(marked), range(self.judged.ndim)
+        hit = [np.flatnonzero(mask.any(tuple(at for at in axes if at != axis))) for axis in axes]
+        first, last = (self._in_whole([each[end] for each in hit]) for end in (0, -1))
+        return Finding(reason, worst, len(among), first, last)
+
+    def _in_whole(self, index: Shape | list[int] | tuple[np.intp, ...]) -> Shape:
+        return tuple(int(at) + start for at, start in zip(index, self.corner, strict=True))
 
     def profile(self, ulps: Array) -> tuple[tuple[float, float], ...]:
         """The most ULPs in each of 64 ranges of the one input, with the input that has them."""
@@ -57,7 +111,3 @@ class Row:
         peaks = np.flatnonzero((ulps == most[ranges]) & np.isfinite(values))
         peaks = peaks[np.unique(ranges[peaks], return_index=True)[1]]
         return tuple(sorted((float(values[at]), float(f"{ulps[at]:.3g}")) for at in peaks))
-
-
-def picked(values: Array, judged: Array) -> Array:
-    return widen(np.ravel(values) if judged.all() else values[judged])

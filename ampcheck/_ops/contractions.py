@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ampcheck._formats import Shape
 from ampcheck._ops.normalisation import affine, softmax
+from ampcheck._ops.reductions import logsumexp
 from ampcheck._ops.registry import MaskOrTensor, Tensor, Variant, op
 from ampcheck._ops.shapes import Operand, elementwise, ranked, require, shaped
+from ampcheck._rounded import rounded
 
 
 def _vectors(x: Operand, y: Operand) -> Shape:
@@ -114,27 +117,40 @@ def _per_shared_head(gradient: Tensor, x: Tensor) -> Tensor:
     return np.sum(gradient.reshape(*x.shape[:-2], -1, *x.shape[-2:]), axis=-3)
 
 
-def _weights(
+def _masked_scores(
     q: Tensor, k: Tensor, scale: float | None, causal: bool = False, mask: Tensor = None
 ) -> Tensor:
     scores = (q @ _per_query_head(k, q).mT) * _factor(q, scale)
     mask = np.tri(q.shape[-2], k.shape[-2], dtype=bool) if causal else mask
     if mask is not None:
         scores = scores + mask if mask.dtype.kind == "f" else np.where(mask, scores, -np.inf)
-    return softmax(scores)
+    return scores
+
+
+def _from_log_sum_exp(scores: Tensor) -> Tensor:
+    """The softmax as flash attention's backward gets it back, from what forward saved in fp32."""
+    return np.exp(scores - logsumexp(scores, axis=-1, keepdims=True))
 
 
 def _attention_from_output(
-    g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, grouped: bool = False, **rest: Any
+    weigh: Callable[[Tensor], Tensor],
+    g: Tensor,
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grouped: bool = False,
+    **rest: Any,
 ) -> Any:
     """Tiled kernels get the softmax's row sums from the saved output."""
-    weights = _weights(q, k, **rest)
-    of_scores = weights * (g @ _per_query_head(v, q).mT - np.sum(g * out, axis=-1, keepdims=True))
-    slopes = of_scores * _factor(q, rest["scale"])
+    weights = weigh(_masked_scores(q, k, **rest))
+    row_sums = np.sum(g * rounded(out), axis=-1, keepdims=True)
+    of_scores = weights * (g @ _per_query_head(v, q).mT - row_sums)
+    slopes = rounded(of_scores * _factor(q, rest["scale"]))
     return {
         "q": slopes @ _per_query_head(k, q),
         "k": _per_shared_head(slopes.mT @ q, k),
-        "v": _per_shared_head(weights.mT @ g, v),
+        "v": _per_shared_head(rounded(weights).mT @ g, v),
         "mask": of_scores,
     }
 
@@ -144,7 +160,11 @@ _attending = functools.partial(
     scratch=_scores,
     defines_nan=False,
     optional=("grouped",),
-    variants=(Variant(backward=_attention_from_output),),
+    variants=(
+        Variant(backward=functools.partial(_attention_from_output, softmax)),
+        Variant(backward=functools.partial(_attention_from_output, _from_log_sum_exp), sound=True),
+    ),
+    leading_axes=("head", "batch"),
 )
 
 
@@ -159,7 +179,7 @@ def attention(
     grouped: bool = False,
 ) -> Tensor:
     """softmax(scale · q @ k.T) @ v. With `causal`, query i sees the keys up to i."""
-    return _weights(q, k, scale, causal) @ _per_query_head(v, q)
+    return rounded(softmax(_masked_scores(q, k, scale, causal))) @ _per_query_head(v, q)
 
 
 @_attending(_masked_heads)
@@ -173,7 +193,7 @@ def masked_attention(
     grouped: bool = False,
 ) -> Tensor:
     """Attention where a bool mask is true, or with a float mask added to the scores."""
-    return _weights(q, k, scale, mask=mask) @ _per_query_head(v, q)
+    return rounded(softmax(_masked_scores(q, k, scale, mask=mask))) @ _per_query_head(v, q)
 
 
 def _rotated(x: Operand, cos: Operand, sin: Operand) -> Shape:

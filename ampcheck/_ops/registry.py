@@ -28,6 +28,9 @@ class Variant:
     formula: Callable[..., Any] | None = None
     # (cotangent, saved output, *inputs, **attrs) -> the gradients, in place of autodiff
     backward: Callable[..., Any] | None = None
+    # GPUs leave a kernel no better way. It runs in fp32 with the roundings that it declares, and
+    # is a `pass`.
+    sound: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Op:
     rivals: Callable[..., Sequence[Array] | None] | None = None
     # For index outputs: (indices, *inputs, **attrs) -> (the values they select, which are valid).
     picks: Callable[..., tuple[Array, Array]] | None = None
+    # What the axes before the last two are called in a finding, from the innermost.
+    leading_axes: tuple[str, ...] = ()
 
     @cached_property
     def inputs(self) -> dict[str, inspect.Parameter]:

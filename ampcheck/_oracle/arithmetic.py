@@ -1,16 +1,22 @@
-"""The ways a formula is really run: in fp32, or rounded to 16 bits after each step."""
+"""What gives a formula's steps their meaning, and the plainest case: fp32 throughout."""
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from ampcheck._formats import Array, Format
+from ampcheck._formats import Array, Shape, widen
 from ampcheck._oracle.primitive import Primitive
+from ampcheck._oracle.values import Estimate, Past
 
 
 class Arithmetic(Protocol):
-    """Gives meaning to primitives. Its data is opaque, but has `shape` and `dtype`."""
+    """Its data is opaque, but has `shape` and `dtype`. Equal arithmetics give equal results."""
+
+    def given(self, values: Array, past: Past) -> Any:
+        """An input or a cotangent, which every kernel has exactly."""
 
     def constant(self, values: Array) -> Any:
         """A number of the formula or a float attribute, which a kernel has to round."""
@@ -20,58 +26,65 @@ class Arithmetic(Protocol):
     def values(self, data: Any) -> Array:
         """The data as a NumPy array on the host."""
 
+    def estimate(self, data: Any) -> Estimate: ...
 
+
+class Rounds(enum.Enum):
+    """Where a kernel rounds to the dtype under test, before the end."""
+
+    NOWHERE = enum.auto()
+    AS_DECLARED = enum.auto()  # where the formula says `rounded`
+    EACH_STEP = enum.auto()
+    # As EACH_STEP, until a wider tensor takes part. That is eager frameworks' type promotion.
+    UNTIL_PROMOTED = enum.auto()
+
+    def step_with(self, past: Past) -> bool:
+        """Scalars and tables are worked out in fp32, and rounded when they meet a narrow tensor.
+
+        So a β of 0.999 does not become 1 before 1 - β is taken, nor does a position lose digits.
+        """
+        if self is Rounds.UNTIL_PROMOTED:
+            return Past.NARROW in past and Past.WIDE not in past
+        return self is Rounds.EACH_STEP and Past.NARROW in past
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Says that a run is one of several whose results are added up.
+
+    A sum whose result has the size of such a tensor stands for a longer one, and goes on from
+    what the earlier parts left in its accumulator.
+    """
+
+    sizes: Collection[int]
+    share: float  # of all the terms
+    accumulators: dict[Shape, Array] = field(default_factory=dict)
+
+    def continues(self, step: Primitive, result: Array) -> bool:
+        return step.terms is not None and result.size in self.sizes
+
+
+@dataclass(frozen=True)
 class Float32:
-    """fp32 throughout, on NumPy or CuPy."""
+    """fp32 throughout, on NumPy or CuPy. It is the `builtin` kernel."""
 
-    def __init__(self, xp: Any = np) -> None:
-        self.xp = xp
+    xp: Any = np
+
+    def given(self, values: Array, past: Past) -> Any:
+        return self.xp.asarray(narrowed(widen(values)))
 
     def constant(self, values: Array) -> Any:
-        return self.xp.asarray(_narrowed(values))
+        return self.xp.asarray(narrowed(values))
 
     def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
-        return _narrowed(self.xp.asarray(step.compute(self.xp, *operands)))
+        return narrowed(self.xp.asarray(step.compute(self.xp, *operands)))
 
     def values(self, data: Any) -> Array:
         return np.asarray(data if self.xp is np else self.xp.asnumpy(data))
 
-
-class Stepwise(Float32):
-    """The stepwise twin: what an eager framework does, with each step's result stored narrow."""
-
-    def __init__(self, fmt: Format) -> None:
-        super().__init__()
-        self.format = fmt
-
-    def constant(self, values: Array) -> Any:
-        if values.dtype.kind != "f":
-            return values
-        # A constant that would turn into 0 or inf stays in fp32, as a careful kernel keeps it.
-        rounded = self.format.nearest(values)
-        return _narrowed(np.where(np.isfinite(rounded) & (rounded != 0), rounded, values))
-
-    def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
-        result = super().apply(step, operands)
-        if step.roundings and result.dtype.kind == "f":
-            return result.astype(self.format.dtype).astype(np.float32)  # from fp32 it rounds once
-        return result
+    def estimate(self, data: Any) -> Estimate:
+        return Estimate(self.values(data), np.broadcast_to(0.0, data.shape))
 
 
-class OverflowWatch(Float32):
-    """fp32 in which an overflow turns into NaN, and so marks all that depends on it."""
-
-    overflowed = False
-
-    def apply(self, step: Primitive, operands: Sequence[Any]) -> Any:
-        result = super().apply(step, operands)
-        if not step.roundings or np.isfinite(result).all():
-            return result
-        wide = step.compute(np, *(operand.astype(np.float64) for operand in operands))
-        lost = ~np.isfinite(result) & np.isfinite(wide)
-        self.overflowed |= bool(lost.any())
-        return np.where(lost, np.float32(np.nan), result)
-
-
-def _narrowed(array: Any) -> Any:
+def narrowed(array: Any) -> Any:
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array

@@ -1,140 +1,167 @@
 """float64 arithmetic that carries a running error bound beside each value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ampcheck._formats import FP32, Array, Format, Shape
-from ampcheck._oracle.lazy import lazy
+from ampcheck._formats import FP32, Array, Format, widen
+from ampcheck._oracle.arithmetic import Part, Rounds
 from ampcheck._oracle.primitive import Primitive
+from ampcheck._oracle.values import Estimate, Past, Value, past_of
+from ampcheck._precision import Precision
 
 # Kernels order and fuse their fp32 steps otherwise than the formula does, so each counts fourfold.
-FP32_ROUNDING = 4 * FP32.unit_roundoff
+SPARE_BITS = 2
+FP32_ROUNDING = 2**SPARE_BITS * FP32.unit_roundoff
 
 
 @dataclass(frozen=True)
-class Bounded:
-    value: Array
-    error: Array | None = None  # None: every kernel has exactly this value
-
-    @lazy
-    def magnitude(self) -> Array:
-        return np.abs(self.value)
-
-    @lazy
-    def least(self) -> float:
-        """Most arrays are clear of underflow, which one pass can tell for all that use them."""
-        return float(self.magnitude.min()) if self.value.size else np.inf
-
-    def within(self, error: Array) -> "Bounded":
-        """It inherits the least magnitude, but not the magnitudes, which take memory."""
-        bounded = Bounded(self.value, error)
-        vars(bounded).update({key: x for key, x in vars(self).items() if key == "least"})
-        return bounded
-
-    @property
-    def shape(self) -> Shape:
-        return self.value.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value.dtype
-
-
-@dataclass
 class Bounds:
-    """Bounds the error of a kernel that computes in fp32, or does worse in the ways named."""
+    """Bounds the error of a kernel that computes in the accumulator's format, or does worse."""
 
-    stored: Format | None = None  # each step's result is rounded to this format
-    sequential: bool = False  # sums may use a single fp32 accumulator
+    precision: Precision
+    rounds: Rounds = Rounds.NOWHERE  # with any other, matrix products may be tensor cores'
+    sequential: bool = False  # sums may use a single accumulator
     breaks_ties: bool = False  # tied gradients are shared out just as `builtin` does
+    part: Part | None = None
     xp: Any = np  # or CuPy, for the tight bound
-    met_a_tie: bool = field(default=False, init=False)
 
-    def constant(self, values: Array) -> Bounded:
+    def given(self, values: Array, past: Past) -> Value:
+        return Value(self.xp.asarray(widen(values)), past=past)
+
+    def constant(self, values: Array) -> Value:
         if values.dtype.kind != "f":
-            return self.given(values)
-        values = values.astype(np.float64)
-        held = self.stored or FP32
+            return Value(self.xp.asarray(values))
+        values, held = widen(values), self.precision.accumulator
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
-            return self.given(values)
-        error = np.where(inexact, rounding(Bounded(values), held), 0)
-        return Bounded(self.xp.asarray(values), self.xp.asarray(error))
+            return Value(self.xp.asarray(values))
+        error = np.where(inexact, self._inner_rounding(Value(values)), 0)
+        return Value(self.xp.asarray(values), self.xp.asarray(error))
 
-    def given(self, values: Array) -> Bounded:
-        """Values that every kernel has exactly."""
-        return Bounded(self.xp.asarray(values))
+    def values(self, data: Value) -> Array:
+        return self._on_host(data.value)
 
-    def on_host(self, array: Array) -> Array:
-        return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
+    def estimate(self, data: Value) -> Estimate:
+        error = 0.0 if data.error is None else self._on_host(data.error)
+        bound = np.broadcast_to(error, data.shape)
+        return Estimate(self.values(data), bound, data.past, data.truncation)
 
-    def values(self, data: Bounded) -> Array:
-        return self.on_host(data.value)
-
-    def apply(self, step: Primitive, operands: Sequence[Bounded]) -> Bounded:
+    def apply(self, step: Primitive, operands: Sequence[Value]) -> Value:
+        past = past_of(operands)
+        stores = self._is_narrow and self.rounds.step_with(past)
+        if step.marks is Past.ROUNDED:
+            (x,) = operands
+            x = self._stored(x) if self._is_narrow and not stores else x
+            return Value(x.value, x.error, past | Past.ROUNDED, x.truncation)
+        if stores:
+            operands = [x if Past.NARROW in x.past else self._stored(x) for x in operands]
         values = [operand.value for operand in operands]
-        errors = [flushable(operand) if step.roundings else operand.error for operand in operands]
-        parts = []
+        errors = [self._flushable(x) if step.roundings else x.error for x in operands]
+        parts, past = [], past | step.marks
         if step.interval and not (step.shares_a_tie and self.breaks_ties):
             centre, radius = step.interval(*values)
             result = self.xp.asarray(centre, np.float64)
             if np.any(radius):
                 parts.append(radius)
-                self.met_a_tie |= step.shares_a_tie
+                past |= Past.TIE if step.shares_a_tie else Past.NONE
         else:
             result = self.xp.asarray(step.compute(self.xp, *values))
         if result.dtype.kind == "f":
             result = result.astype(np.float64, copy=False)
         if any(error is not None for error in errors):
             parts.append(step.spread(step, result, values, errors))
-        exact = Bounded(result)
+        exact, truncation = Value(result), max(x.truncation for x in operands)
         if step.roundings and result.dtype.kind == "f":
-            parts.append(self.own_error(step, exact, operands))
+            own, lost = self._own_error(step, exact, values, stores)
+            parts.append(own)
+            truncation += lost
         if not parts:
-            return exact
+            return Value(result, None, past, truncation)
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
         error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
         whole = np.shape(error) == result.shape and finite.all()
-        return exact.within(self.xp.asarray(error) if whole else np.where(finite, error, 0.0))
+        error = self.xp.asarray(error) if whole else np.where(finite, error, 0.0)
+        return Value(result, error, past, truncation)
 
-    def own_error(self, step: Primitive, result: Bounded, operands: Sequence[Bounded]) -> Any:
-        scale = (
-            Bounded(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
+    @property
+    def _is_narrow(self) -> bool:
+        """Whether anything is rounded to a format other than the accumulator's."""
+        return self.rounds is not Rounds.NOWHERE and self.precision.is_wide(
+            self.precision.accumulator
         )
-        error = rounding(scale, FP32, step.fp32_roundings)
-        if self.stored not in (None, FP32):
-            assert self.stored
-            error += rounding(result, self.stored, step.roundings)
-        if step.terms is not None:
-            # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
-            terms = self.xp.asarray(step.terms)
-            growth = np.minimum(np.maximum(terms - 1, 0), 4 * np.sqrt(terms))
-            error = error + growth * FP32_ROUNDING * step.compute(
-                self.xp, *(np.abs(x.value) for x in operands)
-            )
-        if step.drift and self.sequential:
+
+    def _own_error(
+        self, step: Primitive, result: Value, values: Sequence[Array], stores: bool
+    ) -> tuple[Any, float]:
+        """The step's roundings, and the share of its result that tensor cores would lose."""
+        scale = Value(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
+        error = self._inner_rounding(scale, step.fp32_roundings)
+        part = self.part if self.part and self.part.continues(step, result.value) else None
+        if stores and not part:
+            error += rounding(result, self.precision.working, step.roundings)
+        if step.terms is None:
+            return error, 0.0
+        terms = self.xp.asarray(step.terms) / (part.share if part else 1)
+        unit = self.precision.accumulator.unit_roundoff
+        # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
+        growth = np.minimum(np.maximum(terms - 1, 0), 4 * np.sqrt(terms))
+        mass = step.compute(self.xp, *map(np.abs, values))
+        error = error + growth * 2**SPARE_BITS * unit * mass
+        if self.sequential and part:  # no one part shows how far the whole accumulator drifts
+            error = error + terms * unit / 2 * result.magnitude
+        elif self.sequential and step.drift:
             # Twice, because the kernel's order of terms need not be ours.
-            error = error + 2 * np.nan_to_num(step.drift(*(x.value for x in operands)), posinf=0)
-        return error
+            error = error + 2 * np.nan_to_num(step.drift(*values), posinf=0)
+        if Past.PRODUCT not in step.marks or not self.precision.is_wide(self.precision.accumulator):
+            return error, 0.0
+        if self._is_narrow:  # truncation loses up to an ULP of the running sum with each term
+            error = error + terms * 2 * unit * result.magnitude
+        return error, float(terms) * unit * _loss_per_term(result.magnitude, mass)
+
+    def _inner_rounding(self, x: Value, times: int = 1) -> Any:
+        return rounding(x, self.precision.accumulator, times, SPARE_BITS)
+
+    def _stored(self, x: Value) -> Value:
+        """x, rounded to the dtype under test."""
+        fmt = self.precision.working
+        if x.dtype.kind != "f":
+            return x
+        inexact = fmt.nearest(x.value) != x.value
+        if x.error is None and not inexact.any():
+            return x
+        before = 0.0 if x.error is None else x.error
+        moves = (inexact | (before != 0)) & np.isfinite(x.value)
+        return Value(x.value, before + np.where(moves, rounding(x, fmt), 0), x.past, x.truncation)
+
+    def _flushable(self, operand: Value) -> Array | None:
+        """The operand's error, given that hardware may flush a subnormal intermediate.
+
+        It is charged when a value is used, so that the final output carries no such floor.
+        """
+        least = self.precision.accumulator.smallest_normal
+        if operand.error is None or operand.dtype.kind != "f" or operand.least >= least:
+            return operand.error
+        tiny = (operand.magnitude < least) & (operand.error > 0)
+        return np.where(tiny, operand.error + operand.magnitude, operand.error)
+
+    def _on_host(self, array: Array) -> Array:
+        return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
 
 
-def rounding(x: Bounded, fmt: Format, times: int = 1) -> Any:
+def rounding(x: Value, fmt: Format, times: int = 1, spare_bits: int = 0) -> Any:
     """The most that roundings lose. Underflow is gradual, and never loses more than all."""
-    unit = FP32_ROUNDING if fmt is FP32 else fmt.unit_roundoff
+    unit = 2**spare_bits * fmt.unit_roundoff
     if x.least >= fmt.smallest_normal:
         return times * unit * x.magnitude
     return times * np.minimum(unit * np.maximum(x.magnitude, fmt.smallest_normal), x.magnitude)
 
 
-def flushable(operand: Bounded) -> Array | None:
-    """The operand's error, given that hardware may flush a subnormal fp32 intermediate.
-
-    It is charged when a value is used, so that the final output carries no such floor.
-    """
-    if operand.error is None or operand.dtype.kind != "f" or operand.least >= FP32.smallest_normal:
-        return operand.error
-    tiny = (operand.magnitude < FP32.smallest_normal) & (operand.error > 0)
-    return np.where(tiny, operand.error + operand.magnitude, operand.error)
+def _loss_per_term(magnitude: Array, mass: Array) -> float:
+    """In roundings. Truncations add up as far as the terms have one sign."""
+    sample = slice(None, None, magnitude.size // 1024 | 1)
+    size, mass = magnitude.ravel()[sample], mass.ravel()[sample]
+    one_sign = float(np.sum(size**3 / (mass + 1e-300)) / (np.sum(size**2) + 1e-300))
+    return 1 / 32 + (one_sign / 2 if one_sign < 1 else 1 / 2)

@@ -1,61 +1,56 @@
 """The reference and its tight budget in float64 on a GPU, through CuPy.
 
-The budgets behind a `warn` are seldom needed, and stay on the host.
+The other budgets and the twins are seldom needed, and stay on the host.
 """
 
 import sys
 import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ampcheck._errors import described
+from ampcheck._ops import Variant
+from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.bounds import Bounds
-from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Estimate, Reference, Shortcut
+from ampcheck._oracle.reference import Reference, Tensors, directly
+from ampcheck._oracle.values import Estimate
 
 
 class Device:
-    """The GPU is also what is being audited, so each op's first block is checked on the host."""
+    """A method. The GPU is also being audited, so each op's first block is checked on the host."""
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.cupy, self.index = cupy, index
         self._trusted: dict[str, bool] = {}
         self._checking = threading.Lock()
 
-    def serving(self, block: Reference) -> Reference:
-        there, name = _OnDevice(**block.fields(), device=self, plain=block), block.op.name
+    def __call__(self, block: Reference, arithmetic: Arithmetic, variant: Variant) -> Tensors:
+        if arithmetic != Bounds(block.precision):
+            return directly(block, arithmetic, variant)
+        name = block.op.name
         with self._checking:
             if name not in self._trusted:
                 self._trusted[name] = True
-                if not all(map(_agree, there.tight.values(), block.tight.values())):
-                    self.distrust(name, "It disagrees with the CPU.")
-        return there if self._trusted[name] else block
+                there, here = self._tight(block, variant), directly(block, arithmetic, variant)
+                if there and not all(map(_agree, there.values(), here.values())):
+                    self._distrust(name, "It disagrees with the CPU.")
+                return here
+        there = self._tight(block, variant) if self._trusted[name] else None
+        return there or directly(block, arithmetic, variant)
 
-    def distrust(self, op: str, why: str) -> None:
+    def _tight(self, block: Reference, variant: Variant) -> Tensors | None:
+        try:
+            with self.cupy.cuda.Device(self.index):  # it is a setting of the thread
+                return directly(block, Bounds(block.precision, xp=self.cupy), variant)
+        except Exception as error:  # most likely, the kernels have taken its memory
+            self._distrust(block.op.name, described(error))
+            return None
+
+    def _distrust(self, op: str, why: str) -> None:
         if self._trusted[op]:
             self._trusted[op] = False
             print(f"The reference of {op} runs on the CPU, not the GPU. {why}", file=sys.stderr)
-
-
-@dataclass(frozen=True)
-class _OnDevice(Shortcut):
-    device: Device = field(kw_only=True)
-
-    @lazy
-    def _tight_bounds(self) -> Bounds:
-        return Bounds(xp=self.device.cupy)
-
-    @lazy
-    def tight(self) -> dict[str, Estimate]:
-        try:
-            with self.device.cupy.cuda.Device(self.device.index):  # it is a setting of the thread
-                return self._estimates(self._tight_bounds)
-        except Exception as error:  # most likely, the kernels have taken its memory
-            self.device.distrust(self.op.name, described(error))
-            vars(self)["_tight_bounds"] = self.plain._tight_bounds
-            return self.plain.tight
 
 
 def _agree(one: Estimate, other: Estimate) -> bool:

@@ -5,12 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._formats import Array, format_of, widen
+from ampcheck._ops import Op
 from ampcheck._oracle import rules  # noqa: F401  (fills the table of handlers)
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.backward import gradients, unbroadcast
 from ampcheck._oracle.substitutes import tracing_in
 from ampcheck._oracle.traced import Node, Traced, constant, scalar
 from ampcheck._tensors import gradient_name, named_outputs
+
+
+def plain_outputs(
+    op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any]
+) -> dict[str, Array]:
+    """The formula on plain float64 arrays, which are its own to write to."""
+    given = {name: np.array(widen(x) if format_of(x) else x) for name, x in inputs.items()}
+    with np.errstate(all="ignore"):
+        returned = op.formula(**given, **attrs)
+    return {name: np.asarray(value) for name, value in named_outputs(returned).items()}
 
 
 class Evaluation:
@@ -46,7 +58,9 @@ class Evaluation:
         }
         # Kernels compute with float attributes too, and linspace has nothing else to trace.
         return inputs | {
-            name: scalar(self._arithmetic, value) if isinstance(value, float) else value
+            name: scalar(self._arithmetic, value, not self._leaves)
+            if isinstance(value, float)
+            else value
             for name, value in self._attrs.items()
         }
 
@@ -68,7 +82,7 @@ class Evaluation:
         """The gradient of the first output for these float inputs, or for each."""
         leaves = {name: x for name, x in self._leaves.items() if wrt is None or name in wrt}
         seed, out = Traced(self._arithmetic, Node(cotangent)), self._outputs["out"]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), tracing_in(self._arithmetic):
             if self._backward:
                 found = self._by_hand(self._backward(seed, out, **self._arguments()), leaves)
             else:

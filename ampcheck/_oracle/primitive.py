@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import Array
+from ampcheck._oracle.values import Past
 
 Errors = Sequence[Array | None]  # one bound per operand; None where the operand is exact
 Spread = Callable[["Primitive", Array, Sequence[Array], Errors], Any]
@@ -82,6 +83,12 @@ class Primitive:
     # Accumulations only: terms per result, and (*operands) -> a one-accumulator fp32 sum's error.
     terms: int | Array | None = None
     drift: Callable[..., Any] | None = None
+    # The same for a twin: (what the accumulator starts from, terms) -> its signed error. A matrix
+    # product has `sampling.Dots` here.
+    in_turn: Callable[..., Any] | None = None
+    marks: Past = Past.NONE  # what it adds to the past of its result
+    # The customary backward of a norm takes the cube of this value's reciprocal.
+    may_be_cubed: bool = False
     elementwise: bool = False
     # Leaves some operand elements unused, which then must contribute exactly zero to a gradient.
     selects: bool = False

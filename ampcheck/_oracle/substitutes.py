@@ -15,16 +15,21 @@ import numpy as np
 
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.traced import Traced, call, constant
+from ampcheck._rounded import ROUNDING
 
 _ARITHMETIC: ContextVar[Arithmetic | None] = ContextVar("arithmetic", default=None)
 
 
 @contextlib.contextmanager
 def tracing_in(arithmetic: Arithmetic) -> Iterator[None]:
-    token = _ARITHMETIC.set(arithmetic)
+    def rounded(x: Any) -> Any:
+        return call("rounded", x if isinstance(x, Traced) else constant(arithmetic, x))
+
+    token, rounding = _ARITHMETIC.set(arithmetic), ROUNDING.set(rounded)
     try:
         yield
     finally:
+        ROUNDING.reset(rounding)
         _ARITHMETIC.reset(token)
 
 

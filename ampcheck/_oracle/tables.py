@@ -1,13 +1,12 @@
 """A function of one 16-bit number has 65,536 results, so large cases look them up."""
 
-import dataclasses
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from ampcheck._formats import Array, format_of, widen
-from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.reference import Estimate, Reference, Shortcut
+from ampcheck._ops import Variant
+from ampcheck._oracle.arithmetic import Arithmetic
+from ampcheck._oracle.bounds import Bounds
+from ampcheck._oracle.reference import Reference, Tensors, directly
 from ampcheck._tensors import is_gradient
 
 # A gradient and its bound are proportional to the cotangent, until a step underflows.
@@ -15,27 +14,26 @@ _LEAST_COTANGENT, _MOST_COTANGENT = 2.0**-40, 2.0**40
 
 
 class Table:
+    """A method for the blocks of one case. It has the tight bound, and leaves the rest alone."""
+
     def __init__(self, whole: Reference) -> None:
         ((name, x),) = whole.inputs.items()
         fmt = format_of(x)
         assert fmt
 
-        def for_cotangent(size: float) -> dict[str, Estimate]:
-            return dataclasses.replace(
-                whole,
-                inputs={name: fmt.patterns()},
-                draw_cotangent=lambda shape: np.full(shape, size),
-            ).tight
+        def for_cotangent(size: float) -> Tensors:
+            inputs = {name: fmt.patterns()}
+            return whole.but(inputs=inputs, draw_cotangent=lambda shape: np.full(shape, size)).tight
 
-        self.estimates = for_cotangent(1.0)
-        self.proportional = np.ones(2**16, bool)
-        for tensor in filter(is_gradient, self.estimates):
-            unit = self.estimates[tensor]
+        self._attrs, self._estimates = whole.attrs, for_cotangent(1.0)
+        self._proportional = np.ones(2**16, bool)
+        for tensor in filter(is_gradient, self._estimates):
+            unit = self._estimates[tensor]
             for size in (_LEAST_COTANGENT, _MOST_COTANGENT):
                 other = for_cotangent(size)[tensor]
-                self.proportional &= np.isfinite(unit.value + unit.error)
-                self.proportional &= other.value == size * unit.value
-                self.proportional &= np.isclose(other.error, size * unit.error, 1e-9, 0)
+                self._proportional &= np.isfinite(unit.value + unit.error)
+                self._proportional &= other.value == size * unit.value
+                self._proportional &= np.isclose(other.error, size * unit.error, 1e-9, 0)
 
     @staticmethod
     def suits(reference: Reference) -> bool:
@@ -43,32 +41,25 @@ class Table:
         is_16_bits = len(arrays) == 1 and format_of(arrays[0]) and arrays[0].itemsize == 2
         return bool(is_16_bits and reference.op.pointwise)
 
-    def serving(self, block: Reference) -> Reference:
-        return _Tabulated(**block.fields(), table=self, plain=block)
-
-
-@dataclass(frozen=True)
-class _Tabulated(Shortcut):
-    table: Table = field(kw_only=True)
-
-    @lazy
-    def tight(self) -> dict[str, Estimate]:
-        (x,) = self.inputs.values()
+    def __call__(self, block: Reference, arithmetic: Arithmetic, variant: Variant) -> Tensors:
+        if not (arithmetic == Bounds(block.precision) and block.attrs == self._attrs):
+            return directly(block, arithmetic, variant)
+        (x,) = block.inputs.values()
         at, found = x.view(np.uint16).astype(np.intp), {}
-        for name, each in self.table.estimates.items():
-            if is_gradient(name) and self.wrt == ():
+        for name, each in self._estimates.items():
+            if is_gradient(name) and not block.wants_gradients:
                 continue
             value, error = (_looked_up(column, at) for column in (each.value, each.error))
             if is_gradient(name):
-                cotangent = widen(self.cotangent)
+                cotangent = widen(block.cotangent)
                 size = np.abs(cotangent)
                 least = size.min() or size.min(where=size != 0, initial=1)
                 usual = least >= _LEAST_COTANGENT and size.max() <= _MOST_COTANGENT
-                if not (usual and _looked_up(self.table.proportional, at).all()):
-                    return self.plain.tight
+                if not (usual and _looked_up(self._proportional, at).all()):
+                    return directly(block, arithmetic, variant)
                 value *= cotangent
                 error *= size
-            found[name] = Estimate(value, error)
+            found[name] = each.but(value=value, error=error)
         return found
 
 

@@ -9,7 +9,7 @@ from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._formats import FP32, Array, format_of, widen
 from ampcheck._reports.faults import described
-from ampcheck._reports.text import new_table, plain, print_wrapped, styled
+from ampcheck._reports.text import new_table, plain, pooled_figures, print_wrapped, styled
 from ampcheck._results import Result, Status, Verdict
 
 _SHOWN_VALUES = 16
@@ -19,6 +19,8 @@ def print_explanation(console: Console, result: Result, found: Explanation) -> N
     verdict = found.finding.verdict
     console.print(styled(verdict) + plain(f" {result.id}"), soft_wrap=True)
     print_wrapped(console, f"{verdict.reason}: {verdict.detail}")
+    if verdict.noise is not None:
+        print_wrapped(console, pooled_figures(verdict))
     _print_case(console, found.finding)
     if found.culprits:
         _heading(console, "Worst elements")

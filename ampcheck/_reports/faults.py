@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from ampcheck._gate.baseline import kernel_of
 from ampcheck._gate.review import Review
 from ampcheck._reports.text import counted, grouped
-from ampcheck._results import Element, Result, worst_of
+from ampcheck._results import Element, Result, Status, worst_of
+
+_BY_DEGREE = ("stepwise_rounding", "biased")  # warnings that are small amounts of a failure
 
 
 @dataclass(frozen=True)
 class Fault:
-    """The findings of one status in one op, backend, place and direction."""
+    """The findings in one op, backend and place that look like one bug."""
 
     results: list[Result]
     worst: Result
@@ -24,6 +26,10 @@ class Fault:
         return f"{counted(len(self.results), 'result')} in {dtypes}"
 
     @property
+    def commands(self) -> list[str]:
+        return commands_for(self.worst)
+
+    @property
     def lines(self) -> list[str]:
         verdict = self.worst.verdict
         lines = [f"Changed: {self.change}."] if self.change else []
@@ -32,31 +38,66 @@ class Fault:
             lines.append(
                 f"Drawn from statistics, not the model's data: {', '.join(origin.statistics)}."
             )
-        return lines + ([described(verdict.worst)] if verdict.worst else [])
+        lines += [described(verdict.worst)] if verdict.worst else []
+        tensors = dict.fromkeys(each.tensor for each in self.results)
+        others = [name for name in tensors if name != self.worst.tensor]
+        return lines + [f"Also in {', '.join(others)}."] * bool(others)
 
 
-def faults_of(review: Review, each_failure: bool = False) -> list[Fault]:
-    """All that is red or a finding and not known to the baseline, worst first."""
-
-    def kind(result: Result) -> tuple[object, ...]:
-        if each_failure and result.verdict.status == "fail":
-            return (result.id,)
-        where = result.op, result.backend, result.place, result.direction
-        return (*where, result.verdict.status, review.red.get(result.id, "-").partition(" ")[0])
-
+def faults_of(review: Review) -> list[Fault]:
+    """All that is red or a finding and is not known to the baseline or older than it, worst first."""
     news = (
         result
         for result in review.run.results
-        if result.id in review.red or (result.verdict.is_finding and result.id not in review.known)
+        if result.id in review.red or (result.verdict.is_finding and not review.excuses(result.id))
     )
     # Without a baseline, the diagnostics already say what is unsupported.
     news = (each for each in news if each.verdict.is_finding or review.has_baseline)
-    faults = [
-        Fault(group, worst, worst.id in review.red, review.red.get(worst.id, ""))
-        for group in grouped(news, kind).values()
-        for worst in [worst_of(group)]
-    ]
+    faults = []
+    for results in grouped(news, lambda r: (r.op, r.backend, r.place, r.kernel)).values():
+        for first, *rest in _of_one_bug(results, review):
+            worst = worst_of(first)
+            red = any(each.id in review.red for each in first)
+            members = [each for group in (first, *rest) for each in group]
+            faults.append(Fault(members, worst, red, review.red.get(worst.id, "")))
     return sorted(faults, key=lambda fault: (fault.red, fault.worst.verdict.badness), reverse=True)
+
+
+def _of_one_bug(results: list[Result], review: Review) -> list[list[list[Result]]]:
+    """One kernel's findings, by kind. The kinds that follow from a graver one come after it."""
+
+    def kind(r: Result) -> tuple[object, ...]:
+        is_convention = r.verdict.status is Status.WARN and r.verdict.reason not in _BY_DEGREE
+        return r.direction, r.verdict.status, is_convention, review.red.get(r.id, "").split(" ")[0]
+
+    bugs: list[list[list[Result]]] = []
+    kinds = grouped(results, kind).values()
+    for group in sorted(kinds, key=lambda g: (-g[0].verdict.status.severity, g[0].direction)):
+        cause = next((bug for bug in bugs if _follows(group, bug, review)), None)
+        if cause:
+            cause.append(group)
+        else:
+            bugs.append([group])
+    return bugs
+
+
+def _follows(group: list[Result], bug: list[list[Result]], review: Review) -> bool:
+    """A failure is milder in some cases, and a wrong forward spoils the gradients of its cases."""
+    new, old = group[0], bug[0][0]
+    is_milder = old.verdict.status is Status.FAIL and new.verdict.reason in _BY_DEGREE
+    if not (is_milder or new.verdict.status is old.verdict.status):
+        return False
+    if new.direction == old.direction:
+        return is_milder and (old.id in review.red or new.id not in review.red)
+    cases = {(each.case, each.dtype) for results in bug for each in results}
+    shared = sum((each.case, each.dtype) in cases for each in group)
+    return 2 * shared >= len(group) and (old.id in review.red or new.id not in review.red)
+
+
+def commands_for(result: Result) -> list[str]:
+    """One that repeats the result, and one that looks for its cause."""
+    run = result.command
+    return [run, run.replace("ampcheck run", "ampcheck explain", 1)] if run else []
 
 
 def described(element: Element) -> str:
@@ -66,10 +107,16 @@ def described(element: Element) -> str:
 
 def by_kernel(ids: Iterable[str]) -> list[str]:
     """A line for each kernel among these result ids."""
+    return list(_firsts_and_lines(ids).values())
+
+
+def _firsts_and_lines(ids: Iterable[str]) -> dict[str, str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for each in ids:
         groups.setdefault(kernel_of(each), []).append(each)
-    return [first + (f" and {len(rest)} more" if rest else "") for first, *rest in groups.values()]
+    return {
+        first: first + f" and {len(rest)} more" * bool(rest) for first, *rest in groups.values()
+    }
 
 
 def baseline_totals(review: Review) -> str:
@@ -79,4 +126,17 @@ def baseline_totals(review: Review) -> str:
         "fixed": review.fixed,
         "stale": review.stale,
     }
+    counts |= {"seen only by the sharper judge": review.sharper} if review.sharper else {}
     return ", ".join(f"{len(ids):,} {word}" for word, ids in counts.items())
+
+
+def baseline_lists(review: Review) -> dict[str, list[str]]:
+    """By title, what is green and still news."""
+    return {
+        "Fixed": by_kernel(review.fixed),
+        "Stale: these cases are gone": by_kernel(review.stale),
+        "Flagged by a sharper judge than the baseline's: look, then --update-baseline": [
+            f"{line}: {review.sharper[first]}"
+            for first, line in _firsts_and_lines(review.sharper).items()
+        ],
+    }

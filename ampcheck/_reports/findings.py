@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ampcheck._errors import printable
 from ampcheck._gate.review import Review
-from ampcheck._reports.faults import Fault, baseline_totals, by_kernel, faults_of
+from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import (
     counted,
@@ -31,8 +31,8 @@ _PASS_NOTES = {
 
 
 def print_findings(console: Console, review: Review, brief: bool = False) -> None:
-    """Every failure, worst first. When `brief`, one entry per fault, and green warnings by kind."""
-    faults = faults_of(review, each_failure=not brief)
+    """One entry per fault, worst first. When `brief`, green warnings go by kind."""
+    faults = faults_of(review)
     if faults:
         console.print("Findings", style="bold")
     for fault in faults:
@@ -53,16 +53,16 @@ def _print_fault(console: Console, fault: Fault) -> None:
     console.print(styled(fault.worst.verdict) + plain(f" {fault.worst.id}{more}"), soft_wrap=True)
     for line in fault.lines:
         print_wrapped(console, line)
-    # Never wrapped, so that it can be copied.
-    console.print(f"  {printable(fault.worst.command)}", style="dim", soft_wrap=True)
+    for command in fault.commands:  # never wrapped, so that it can be copied
+        console.print(f"  {printable(command)}", style="dim", soft_wrap=True)
     console.print()
 
 
 def print_baseline(console: Console, review: Review) -> None:
-    for title, ids in (("Fixed", review.fixed), ("Stale: these cases are gone", review.stale)):
-        if ids:
+    for title, lines in baseline_lists(review).items():
+        if lines:
             console.print(title, style="bold")
-            for line in by_kernel(ids):
+            for line in lines:
                 console.print(plain(f"  {line}"), soft_wrap=True)
     console.print(f"Against the baseline: {baseline_totals(review)}.")
 

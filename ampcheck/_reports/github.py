@@ -40,7 +40,7 @@ def _annotation(fault: Fault) -> str:
         f"{key}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}"
         for key, value in properties.items()
     )
-    message = _escaped("\n".join([*fault.lines, result.command]))
+    message = _escaped("\n".join([*fault.lines, *fault.commands]))
     return f"::{'error' if fault.red else 'warning'} {written}::{message}"
 
 

@@ -45,8 +45,8 @@ def _case(result: Result, review: Review) -> Element:
         # GitLab shows the text, and Jenkins the message too.
         failure = SubElement(case, tag, message=message, type=printable(verdict.reason or ""))
         failure.text = printable("\n".join([message, *lines[1:]]))
-    elif result.id in review.known:
-        note = review.known[result.id]
+    elif review.excuses(result.id):
+        note = review.known.get(result.id, "Only a sharper judge than the baseline's flags it.")
         SubElement(case, "skipped", message=printable(f"known {summary} {note}".strip()))
     elif not verdict.measured:
         SubElement(case, "skipped", message=printable(f"{verdict.status} ({verdict.reason})"))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ampcheck._audit.outcome import Outcome
 from ampcheck._errors import printable
 from ampcheck._gate.review import Review
-from ampcheck._reports.faults import Fault, baseline_totals, by_kernel, faults_of
+from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
 from ampcheck._reports.findings import gaps_of, totals
 from ampcheck._reports.summary import matrices
 
@@ -35,8 +35,8 @@ def _blocks(review: Review, outcome: Outcome) -> Iterator[str]:
     if review.has_baseline:
         yield f"Against the baseline: {baseline_totals(review)}.\n"
     yield from _section("Findings", (_entry(fault) for fault in faults if fault.red))
-    for title, ids in (("Fixed", review.fixed), ("Stale", review.stale)):
-        yield from _section(title, (f"- {_code(line)}" for line in by_kernel(ids)))
+    for title, lines in baseline_lists(review).items():
+        yield from _section(title, (f"- {_code(line)}" for line in lines))
     for backend, columns, rows in matrices(results):
         yield f"\n## {_code(backend)}\n"
         yield _row(["op", *map(_code, columns)])
@@ -55,9 +55,7 @@ def _section(title: str, items: Iterable[str]) -> list[str]:
 
 def _entry(fault: Fault) -> str:
     heading = f"- **{fault.worst.verdict.status}** {_code(fault.worst.id)} ({_code(fault.scope)})"
-    return "\n".join(
-        [heading, *(f"  - {_code(x)}" for x in (*fault.lines, fault.worst.command) if x)]
-    )
+    return "\n".join([heading, *(f"  - {_code(x)}" for x in (*fault.lines, *fault.commands))])
 
 
 def _row(cells: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ampcheck._reports.tables import STATISTICS_MARK, is_about_the_op, is_drawn, verdict_of
-from ampcheck._reports.text import grouped, new_table, percent, plain, print_wrapped
+from ampcheck._reports.text import grouped, new_table, plain, print_wrapped, times
 from ampcheck._results import Result, worst_of
 
 
@@ -27,7 +27,7 @@ def print_ranking(console: Console, results: Sequence[Result]) -> None:
 
 
 def _table(results: Sequence[Result]) -> Table:
-    table = new_table("op", "dtype", "calls", "budget", "verdict", "worst case", numbers=3)
+    table = new_table("op", "dtype", "calls", "noise", "verdict", "worst case", numbers=3)
     for column in table.columns[:-1]:
         column.no_wrap = True
     ops = grouped(results, lambda r: (r.op, r.dtype)).values()
@@ -39,7 +39,7 @@ def _table(results: Sequence[Result]) -> Table:
             plain(worst.op),
             worst.dtype,
             f"{sum(calls.values()):,}",
-            percent(worst.verdict.budget_used),
+            times(worst.verdict.noise),
             verdict_of(sorted(rows, key=lambda row: row is not worst)),
             plain(worst.case) + Text(STATISTICS_MARK * is_drawn(worst), "bold"),
         )

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from ampcheck._reports.text import STYLES, new_table, plain, print_wrapped
+from ampcheck._reports.text import STYLES, new_table, plain, print_wrapped, scientific, times
 from ampcheck._results import Status
 from ampcheck._sweep.record import EQUAL, NOT_FINITE, PAIRS, ROUNDED, SLABS, Pair, Sweep
 
@@ -31,6 +31,9 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
         console.print(table)
     if found.worst:
         print_wrapped(console, f"Worst: {found.worst.ulps:.6g} ULPs, {_described(found.worst)}", "")
+    if total := found.total:
+        pooled = f"rel L2 {scientific(total.rel_l2)}, noise {times(total.noise)}"
+        print_wrapped(console, f"Over all pairs: {pooled}, gain {scientific(total.gain)}", "")
     for detail in found.caveats.values():
         print_wrapped(console, detail, "")
     if finding := found.finding:

@@ -7,15 +7,14 @@ from rich.table import Table
 from rich.text import Text
 
 from ampcheck._reports.text import (
-    fixed,
     grouped,
     is_qualified,
     label,
     new_table,
-    percent,
     plain,
     scientific,
     styled,
+    times,
 )
 from ampcheck._results import Result, Status
 from ampcheck._tensors import is_gradient
@@ -38,7 +37,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             continue
         for start in range(0, len(backends), _BACKENDS_PER_TABLE):
             table = _side_by_side(group, backends[start : start + _BACKENDS_PER_TABLE])
-            _print(console, f"{op}, {dtype}, on {place}: max ULPs (out, grad) and verdict", table)
+            _print(console, f"{op}, {dtype}, on {place}: noise (out, grad) and verdict", table)
     if any(result.coverage == "exhaustive" and result.verdict.measured for result in shown):
         console.print(
             f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input. The rest is sampled.\n"
@@ -62,9 +61,7 @@ def _print(console: Console, title: str, table: Table) -> None:
 
 
 def _in_full(results: Sequence[Result]) -> Table:
-    table = new_table(
-        "case", "max abs", "max rel", "ULPs", "grad abs", "budget", "verdict", numbers=5
-    )
+    table = new_table("case", "max error", "rel L2", "noise", "grad error", "verdict", numbers=4)
     for column in table.columns[1:]:
         column.no_wrap = True
     for case, rows in grouped(results, lambda r: r.case).items():
@@ -72,10 +69,9 @@ def _in_full(results: Sequence[Result]) -> Table:
         table.add_row(
             _name(case, rows),
             scientific(most(outputs, "max_abs")),
-            scientific(most(outputs, "max_rel")),
-            fixed(most(outputs, "max_ulp")),
-            scientific(most(gradients, "max_abs")),
-            percent(most(rows, "budget_used")),
+            scientific(most(outputs, "rel_l2")),
+            times(most(outputs, "noise")),
+            scientific(most(gradients, "rel_l2")),
             verdict_of(rows),
         )
     return table
@@ -86,9 +82,9 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
     for case, rows in grouped(results, lambda r: r.case).items():
         cells = []
         for own in map(grouped(rows, lambda r: r.backend).__getitem__, backends):
-            ulps = [most(part, "max_ulp") for part in _split(own)]
+            noise = [most(part, "noise") for part in _split(own)]
             figures = (
-                "" if ulps == [None, None] else "".join(f"{_brief(each):>4} " for each in ulps)
+                "" if noise == [None, None] else "".join(f"{times(each):>4} " for each in noise)
             )
             cells.append(Text(figures) + verdict_of(own) if own else Text("-"))
         table.add_row(_name(case, rows), *cells)
@@ -98,12 +94,6 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
 def _name(case: str, rows: Sequence[Result]) -> Text:
     mark = _EXHAUSTIVE_MARK if rows[0].coverage == "exhaustive" else ""
     return plain(case) + Text(mark + STATISTICS_MARK * is_drawn(rows[0]), "bold")
-
-
-def _brief(ulps: float | None) -> str:
-    if ulps is None or ulps == float("inf"):
-        return fixed(ulps)
-    return f"{ulps:.1f}" if ulps < 99 else f"{ulps:.0f}" if ulps < 9999 else ">1e4"
 
 
 def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:

@@ -87,19 +87,18 @@ def scientific(value: float | None) -> str:
     return f"{value:.1e}" if value and math.isfinite(value) else f"{value:g}"
 
 
-def fixed(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.2f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.0e}"
+def times(noise: float | None) -> str:
+    """A noise, in at most five characters."""
+    if noise is None or math.isinf(noise):
+        return scientific(noise)
+    return f"{noise:.1f}" if noise < 99.95 else f"{noise:.0f}" if noise < 9999.5 else ">9999"
 
 
-def percent(share: float | None) -> str:
-    if share is None or math.isinf(share):
-        return fixed(share)
-    if share >= 10:
-        return f"{fixed(share) if share >= 100 else round(share)}x"
-    # A row that is over its budget must not read 100%.
-    return f"{math.ceil(100 * share) if share > 1 else round(100 * share)}%"
+def pooled_figures(verdict: Verdict) -> str:
+    return (
+        f"max error {scientific(verdict.max_abs)}, rel L2 {scientific(verdict.rel_l2)}, "
+        f"noise {times(verdict.noise)}, gain {scientific(verdict.gain)}"
+    )
 
 
 def counted(number: int, noun: str) -> str:

@@ -19,6 +19,7 @@ from ampcheck._spec.quantiles import spread
 from ampcheck._spec.schema import CaseEntry, Tolerances
 from ampcheck._spec.sets import expanded, open_floats
 from ampcheck._spec.tensors import TensorChecks
+from ampcheck._tensors import output_name
 
 
 def cases_of(
@@ -71,10 +72,7 @@ def cases_of(
                 tolerances=(entry.tolerance, tolerance),
                 dtypes=entry.dtypes,
                 length=_length(op, operands, attrs, set_length),
-                out_dtypes={
-                    key if key.partition(":")[0] == "out" else f"out:{key}": dtype
-                    for key, dtype in entry.out_dtype.items()
-                },
+                out_dtypes={output_name(key): dtype for key, dtype in entry.out_dtype.items()},
             )
 
 

@@ -79,8 +79,9 @@ def unknown_key(key: str, known: list[str]) -> str:
 
 
 class Limit(Model):
-    """Either `ulp`, or `atol` and `rtol`: |got - expected| <= atol + rtol * |expected|."""
+    """`noise`, `ulp`, or `atol` and `rtol`: |got - expected| <= atol + rtol * |expected|."""
 
+    noise: Real | None = None
     ulp: Real | None = None
     atol: Real | None = None
     rtol: Real | None = None
@@ -88,8 +89,10 @@ class Limit(Model):
     @model_validator(mode="after")
     def _usable(self) -> Self:
         given = self.model_dump(exclude_none=True)
-        if not given or ("ulp" in given and len(given) > 1):
-            raise ValueError("give either ulp, or atol and rtol")
+        if not given or (given.keys() & {"ulp", "noise"} and len(given) > 1):
+            raise ValueError("give either noise, or ulp, or atol and rtol")
+        if self.noise is not None and self.noise < 1:
+            raise KeyProblem("noise", "noise must be at least 1, which is that of one rounding")
         for key, value in given.items():
             if not 0 <= value < math.inf:
                 raise KeyProblem(key, f"{key} must be finite and not negative")
@@ -103,7 +106,7 @@ def _tolerance(value: Any) -> Any:
     if isinstance(value, dict):
         return Limit.model_validate(value)
     if not isinstance(value, str) or not isinstance(number(value), str):
-        raise ValueError("a tolerance is auto, exact, {ulp: N} or {atol: A, rtol: R}")
+        raise ValueError("a tolerance is auto, exact, {noise: N}, {ulp: N} or {atol: A, rtol: R}")
     if value.lower() not in ("auto", "exact"):
         raise ValueError(unknown("tolerance", value, ["auto", "exact"]))
     return value.lower()

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck._judge.squares import Squares
 from ampcheck._results import Status, Verdict
 
 SLABS = 256  # the parts of a sweep, by the upper byte of x
@@ -46,6 +47,13 @@ class Found:
     worst: Pair | None = None  # in ULPs
     finding: Finding | None = None  # the gravest
     caveats: dict[str, str] = field(default_factory=dict)
+    # By slab, since sums of floats would depend on the order in which the slabs were done.
+    squares: dict[int, Squares] = field(default_factory=dict)
+
+    @property
+    def total(self) -> Squares | None:
+        """None for a comparison, and for a sweep that was stored without them."""
+        return sum(self.squares.values(), Squares()) if self.squares else None
 
     def __add__(self, other: "Found") -> "Found":
         pairs = filter(None, (self.worst, other.worst))
@@ -58,6 +66,10 @@ class Found:
             max(pairs, key=lambda pair: (pair.ulps, -pair.number), default=None),
             max(findings, key=_gravity, default=None),
             self.caveats | other.caveats,
+            {
+                slab: self.squares.get(slab, Squares()) + other.squares.get(slab, Squares())
+                for slab in sorted({*self.squares, *other.squares})
+            },
         )
 
 

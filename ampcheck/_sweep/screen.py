@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck._formats import FORMATS, Array, Format, bits_of, format_of, widen
+from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS, Op
 from ampcheck._results import Status, Verdict, wrong_shape
 from ampcheck._worker.execute import execute
@@ -22,6 +23,7 @@ class Screened:
     worst: tuple[float, int, float] = (-1, 0, 0)  # among those: ULPs, minus its number, got
     suspects: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     got: Array = dataclasses.field(default_factory=lambda: np.zeros(0))  # for the suspects
+    squares: Squares = dataclasses.field(default_factory=Squares)  # of the correctly rounded
     caveats: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -51,13 +53,15 @@ def screened(backend: Backend, call: Rows) -> Screened | Verdict:
             expected = (op.exact or op.formula)(values[x : x + 1], values, **call.attrs)
             suspects.append(number * VALUES + _screen(found, x, widen(row), expected, op, fmt))
     at = np.concatenate(suspects)
+    found.squares = found.squares if format_of(got) else Squares()
     return dataclasses.replace(found, suspects=call.first * VALUES + at, got=got[at])
 
 
 def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: Format) -> Array:
     """Counts one row's correctly rounded results, and returns where the others are."""
     expected = widen(expected)
-    ulps = np.abs(got - expected)
+    errors = got - expected
+    ulps = np.abs(errors)
     ulps /= fmt.ulp(expected)
     # Under half an ULP is the nearest value. Ties, NaN and inf need a closer look.
     rest = np.flatnonzero(~(ulps < 0.5))
@@ -70,6 +74,12 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
     ulps[rest] = np.where(right, np.where(ulps[rest] == 0.5, 0.5, 0), -1)
     y = int(np.argmax(ulps))
     found.worst = max(found.worst, (float(ulps[y]), -(x * VALUES + y), float(got[y])))
+    uncounted = rest[~(right & np.isfinite(nearest))]
+    errors[uncounted] = expected[uncounted] = 0
+    error, exact, overlap = (
+        float(x @ y) for x, y in ((errors,) * 2, (expected,) * 2, (errors, expected))
+    )
+    found.squares += Squares(VALUES - len(uncounted), error, exact, overlap, rounding=error)
     return np.asarray(rest[~right])
 
 

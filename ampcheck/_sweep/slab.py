@@ -10,10 +10,14 @@ from ampcheck._audit.runner import Auditor
 from ampcheck._audit.tasks import digest_of
 from ampcheck._errors import InputError
 from ampcheck._formats import FORMATS, Array, widen
-from ampcheck._judge.measure import distance
-from ampcheck._judge.verdict import tally
+from ampcheck._judge.decide import Subject, decide
+from ampcheck._judge.distances import distance
+from ampcheck._judge.measure import Request, judged_elements, measure
+from ampcheck._judge.pooling import Effort
+from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS
 from ampcheck._oracle.reference import Reference
+from ampcheck._precision import Precision
 from ampcheck._results import Verdict
 from ampcheck._sweep.record import EQUAL, NOT_FINITE, ROUNDED, SLABS, Finding, Found, Pair, Sweep
 from ampcheck._sweep.screen import VALUES, Screened
@@ -77,24 +81,32 @@ class Slab:
         )
         operands = (each.astype(np.uint16).view(fmt.dtype) for each in np.divmod(numbers, VALUES))
         inputs = dict(zip(op.inputs, operands, strict=True))
-        return Reference(op, inputs, self._call(0).attrs, fmt, {}, np.ones)
+        return Reference(op, inputs, self._call(0).attrs, Precision.of(fmt, inputs), np.ones)
 
     def _correct(self, screened: Screened) -> Found:
         ulps, number, got = screened.worst
         numbers = np.array([-number])
         worst = _pair(self._reference(numbers), numbers, 0, got, ulps) if ulps >= 0 else None
         histogram = {EQUAL: screened.equal, ROUNDED: screened.rounded}
-        return Found(histogram=histogram, worst=worst, caveats=screened.caveats)
+        return Found(
+            histogram=histogram,
+            worst=worst,
+            caveats=screened.caveats,
+            squares=self._own(screened.squares),
+        )
+
+    def _own(self, squares: Squares | None) -> dict[int, Squares]:
+        return {self.number: squares} if squares and squares.count else {}
 
     def _judged(self, numbers: Array, got: Array) -> Found:
         """The full judge, for the pairs that are not correctly rounded."""
         reference = self._reference(numbers)
-        found, estimate = tally(got, reference, "out", "auto"), reference.tight["out"]
-        judged = reference.defined("out") & np.isfinite(estimate.error)
-        seen, expected = widen(got), widen(estimate.value)
+        figures = measure(got, reference, Request("out", got.shape, (0,), effort=Effort.NO_TWINS))
+        judged, fmt = judged_elements(reference, "out"), reference.format_of("out")
+        seen, expected = widen(got), widen(reference.tight["out"].value)
         with np.errstate(all="ignore"):
-            ulps = distance(seen, expected, reference.format) / reference.format.ulp(expected)
-            ulps[np.isinf(seen) & (np.abs(expected) <= reference.format.largest)] = np.inf
+            ulps = distance(seen, expected, fmt) / fmt.ulp(expected)
+            ulps[np.isinf(seen) & (np.abs(expected) <= fmt.largest)] = np.inf
             if got.dtype == bool:
                 ulps = np.ones(got.shape)
             powers = np.ceil(np.log2(ulps[judged])).clip(0, _WIDEST_CLASS + 1)
@@ -109,15 +121,19 @@ class Slab:
         def pair(at: int) -> Pair:
             return _pair(reference, numbers, at, seen[at], ulps[at])
 
-        verdict = found.verdict
+        # These pairs are picked by their error, so the finding speaks of no figure of the whole.
+        verdict = decide(dataclasses.replace(figures, squares=None), Subject(got.shape, fmt, fmt))
+        if reason := figures.finding.reason:
+            verdict = dataclasses.replace(verdict, detail=reason.sentence.format(format=fmt.name))
         return Found(
             histogram=histogram,
             outside=verdict.outside or 0,
             unjudged=verdict.unjudged or 0,
             worst=pair(int(np.argmax(np.where(judged, ulps, -1)))) if judged.any() else None,
-            finding=Finding.of(verdict, pair(*found.ranked[0][1].index))
-            if verdict.is_finding
+            finding=Finding.of(verdict, pair(*verdict.worst.index))
+            if verdict.is_finding and verdict.worst
             else None,
+            squares=self._own(figures.squares),
         )
 
 

@@ -11,7 +11,7 @@ from ampcheck._explain.lab import (
 )
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import FP16, Array, format_of, widen
-from ampcheck._judge import excuses
+from ampcheck._judge.reasons import Reason
 from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Float32
 from ampcheck._tensors import is_gradient
@@ -20,9 +20,18 @@ _DIGITS_LOST = 16  # ULPs
 
 
 def rounds_scalars(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != excuses.SCALAR_ROUNDED.reason:
+    if lab.finding.verdict.reason != Reason.SCALAR_ROUNDED.code:
         return None
     return f"Every element is right if the Python scalars are rounded to {lab.finding.format.name}."
+
+
+def rounds_to_tf32(lab: Lab) -> str | None:
+    if lab.finding.verdict.reason != Reason.TF32.code:
+        return None
+    return (
+        "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
+        "torch.set_float32_matmul_precision('highest') turns that off."
+    )
 
 
 def truncates(lab: Lab) -> str | None:
@@ -160,7 +169,7 @@ def rounds_twice(lab: Lab) -> str | None:
     finding = lab.finding
     if not _rounds_only(lab) or not np.isfinite(lab.culprits[0].got):
         return None
-    if finding.verdict.reason == excuses.STEPWISE.reason:
+    if finding.verdict.reason == Reason.STEPWISE.code:
         return "The error is gone in fp32, and within what rounding after each step makes."
     if lab.culprits[0].got == 0:
         return None

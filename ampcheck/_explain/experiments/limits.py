@@ -11,13 +11,13 @@ from ampcheck._explain.lab import (
 )
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import BF16, FP16
-from ampcheck._judge import excuses
+from ampcheck._judge.reasons import Reason
 from ampcheck._results import Element
 
 
 def flushes(lab: Lab) -> str | None:
     finding = lab.finding
-    if finding.verdict.reason != excuses.FLUSHED.reason:
+    if finding.verdict.reason != Reason.FLUSHED.code:
         return None
     # An overflowing divisor gives zeros too. Half as long, such a kernel returns subnormals.
     for axis in lab.axes:
@@ -31,8 +31,8 @@ def flushes(lab: Lab) -> str | None:
 
 def leaves_range(lab: Lab) -> str | None:
     finding, worst = lab.finding, lab.culprits[0]
-    if finding.verdict.reason == excuses.OVERFLOW.reason:
-        return "A step of the usual formula overflows on these values even in fp32."
+    if finding.verdict.reason == Reason.OUT_OF_RANGE.code:
+        return "A step of the usual formula leaves the range even of fp32 on these values."
     if not np.isfinite(worst.expected) and np.isfinite(worst.got):
         largest = finding.result_format.largest
         saturates = abs(worst.got) == largest and not np.isnan(worst.expected)

@@ -4,8 +4,10 @@ from ampcheck._explain.lab import (
     Lab,
     error_norm,
     tight_budget,
+    twin_errors,
 )
-from ampcheck._results import Status
+from ampcheck._oracle.twins import sound_twins
+from ampcheck._results import Status, Verdict
 
 
 def errs_on_ordinary_values(lab: Lab) -> str | None:
@@ -13,12 +15,20 @@ def errs_on_ordinary_values(lab: Lab) -> str | None:
     if not lab.shared_by_fp32 or tame.got is None:
         return None
     error, allowed = error_norm(tame), error_norm(tame, tame.expected + tight_budget(tame))
+    if tame.verdict.status is Status.FAIL:  # over a long sum, the budgets are far too wide
+        allowed = min(allowed, max(twin_errors(tame, sound_twins), default=allowed))
     if not error > 2 * allowed:
         return None
     return (
         f"In fp32, on ordinary values of these shapes, the relative error is {error:.2g}. "
         f"Rounding explains {allowed:.2g}."
-    )
+    ) + _one_factor(tame.verdict)
+
+
+def _one_factor(verdict: Verdict) -> str:
+    gain = verdict.gain or 0
+    is_uniform = (verdict.judged or 0) > 1 and 0.99 * (verdict.rel_l2 or 0) < abs(gain) < 0.995
+    return f" The result is the right one times {1 + gain:.6g}." * is_uniform
 
 
 def errs_in_fp32(lab: Lab) -> str | None:

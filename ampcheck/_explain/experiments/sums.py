@@ -14,13 +14,13 @@ from ampcheck._explain.lab import (
 )
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP16, FP32
-from ampcheck._judge import excuses
+from ampcheck._judge.reasons import Reason
 
 _NO_OVERFLOW = 8192  # terms of order 1, and their count, fit fp16
 
 
 def sums_in_turn(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != excuses.SEQUENTIAL.reason or not lab.shared_by_fp32:
+    if lab.finding.verdict.reason != Reason.SEQUENTIAL.code or not lab.shared_by_fp32:
         return None
     return "The error is there in fp32 too, and is no more than one fp32 accumulator drifts here."
 

@@ -8,6 +8,7 @@ import numpy as np
 from ampcheck._explain.lab import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.script.dialects import Dialect
 from ampcheck._explain.trial import Trial
+from ampcheck._oracle.budgets import loose_bound
 from ampcheck._results import Status
 from ampcheck._spec.schema import Limit
 
@@ -66,14 +67,16 @@ def _allowed(trial: Trial, index: tuple[int, ...]) -> float | None:
     assert trial.got is not None
     expected, fmt = trial.expected[index], trial.result_format
     tolerance = trial.check.case.tolerance(trial.format.name, trial.tensor)
-    if isinstance(tolerance, Limit):
+    if isinstance(tolerance, Limit) and tolerance.noise is None:
         relative = (tolerance.ulp or 0) * fmt.ulp(expected) + (tolerance.rtol or 0) * abs(expected)
         return float(relative + (tolerance.atol or 0))
     if tolerance == "exact" or not trial.reference.tight[trial.tensor].error[index]:
         return None
     gap, tight = abs(trial.got[index] - expected), float(tight_budget(trial)[index])
-    if trial.verdict.status is Status.FAIL:
-        loose = float(trial.reference.loose[trial.tensor].error[index])
+    if gap <= tight:  # only the pool objects, so go half way to what one rounding would leave
+        tight = float(gap + fmt.ulp(expected) / 2) / 2
+    elif trial.verdict.status is Status.FAIL and not trial.reference.approximate:
+        loose = float(loose_bound(trial.reference, trial.tensor).error[index])
         if tight < loose < min(np.nan_to_num(gap, nan=np.inf), abs(expected) / 2):
             tight = loose
     rounded_up = (float(f"{tight * (1 + 5 / 10**digits):.{digits}g}") for digits in (3, 6))

@@ -9,7 +9,9 @@ import numpy as np
 
 from ampcheck._formats import Array
 from ampcheck._oracle.primitive import Primitive, bilinear
+from ampcheck._oracle.sampling import product_error
 from ampcheck._oracle.traced import Untraceable, apply, handles, lifted
+from ampcheck._oracle.values import Past
 
 # One fp32 accumulator cannot leave the tight budget over fewer terms than this.
 _DRIFT_STARTS = 512
@@ -19,8 +21,12 @@ def _drift(a: Array, b: Array) -> Any:
     if a.shape[-1] < _DRIFT_STARTS:
         return 0.0
     left, right = a.astype(np.float32), b.astype(np.float32)
-    total = sum(left[..., k, None] * right[..., k, None, :] for k in range(a.shape[-1]))
-    return np.abs(total - np.matmul(left, right, dtype=np.float64))
+    error, scatter = product_error(_in_turn, left, right, left @ right, np.zeros((), np.float32))
+    return np.abs(error) + (0 if scatter is None else 3 * scatter)
+
+
+def _in_turn(rows: Array, columns: Array, start: Array) -> Array:
+    return np.cumsum(np.concatenate([start[:, None], rows * columns], axis=-1), axis=-1)[:, -1]
 
 
 @handles("matmul")
@@ -36,6 +42,8 @@ def _matmul(left: Any, right: Any) -> Any:
         bilinear,
         terms=x.shape[-1] + 1,  # the products round too
         drift=_drift,
+        in_turn=_in_turn,
+        marks=Past.SUM | Past.PRODUCT,
     )
     return apply(step, x, y)
 

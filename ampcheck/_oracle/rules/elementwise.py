@@ -10,7 +10,8 @@ import numpy as np
 
 from ampcheck._formats import Array
 from ampcheck._oracle.primitive import Errors, Primitive, additive, bilinear, probed
-from ampcheck._oracle.traced import HANDLERS, Traced, apply, concrete, handles, lifted
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
+from ampcheck._oracle.values import Past
 
 LN2, LN10 = math.log(2), math.log(10)
 NOT_NEGATIVE, UNIT = (0.0, math.inf), (-1.0, 1.0)
@@ -36,6 +37,7 @@ _SUBGRADIENT = Primitive(
 )
 
 
+_ROOT = Primitive(lambda xp, y: y, spread=additive, roundings=0, may_be_cubed=True)
 _TIE_SHARE = dataclasses.replace(_SUBGRADIENT, shares_a_tie=True)
 
 
@@ -157,7 +159,7 @@ define(
 )
 define("floor_divide", roundings=3)  # often (x - x mod y) / y
 define("square", lambda g, y, x: g * (2 * x))
-define("sqrt", lambda g, y, x: g / (2 * y), domain=NOT_NEGATIVE)
+define("sqrt", lambda g, y, x: g / (2 * apply(_ROOT, y)), domain=NOT_NEGATIVE)
 define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x)
 
 elementary(
@@ -190,6 +192,7 @@ derived(
     lambda g, y, a, b: -g * (a / (a * a + b * b)),
 )
 
+exact("rounded", lambda g, y, x: call("rounded", g), compute=lambda xp, x: x, marks=Past.ROUNDED)
 exact("negative", lambda g, y, x: -g, spread=additive)
 exact("absolute", _absolute_pullback, spread=additive)
 exact("copysign", lambda g, y, a, b: g * np.sign(a) * np.sign(y))

@@ -1,5 +1,6 @@
 """Accumulations: sums, running sums and scattered sums."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,9 @@ from ampcheck._formats import Array, Shape
 from ampcheck._oracle.primitive import Primitive, linear
 from ampcheck._oracle.rules.movement import concatenate, positions
 from ampcheck._oracle.traced import Traced, Untraceable, apply, call, concrete, handles, lifted
+from ampcheck._oracle.values import Past
+
+_accumulation = functools.partial(Primitive, marks=Past.SUM)
 
 
 def as_rows(x: Any, axis: Any, keepdims: bool) -> tuple[Any, Shape]:
@@ -37,6 +41,13 @@ def _strays(rows: Array) -> tuple[Array, Array]:
     return strayed / mass, mass
 
 
+def _running_error(start: Array, rows: Array) -> Array:
+    """The signed error of one fp32 accumulator, before the first term and after each."""
+    first = np.broadcast_to(start, rows.shape[:-1])[..., None]
+    terms = np.concatenate([first, rows], axis=-1)
+    return np.asarray(np.cumsum(terms, axis=-1) - np.cumsum(terms, axis=-1, dtype=np.float64))
+
+
 def _running_drift(rows: Array) -> Array:
     """The worst share so far counts, because the kernel's order of terms need not be ours."""
     share, mass = _strays(rows)
@@ -62,8 +73,14 @@ def _total(rows: Traced, divisor: int | None = None) -> Traced:
         worst, whole = (np.fmax.reduce(each, axis=-1, initial=0) for each in (share, mass))
         return divided(worst * whole)
 
+    def in_turn(start: Array, a: Array) -> Any:
+        return divided(_running_error(start * (divisor or 1), a)[..., -1])
+
     roundings = 0 if length == 1 else 1 if divisor is None else 2
-    return apply(Primitive(compute, [pullback], linear, roundings, terms=length, drift=drift), rows)
+    step = _accumulation(
+        compute, [pullback], linear, roundings, terms=length, drift=drift, in_turn=in_turn
+    )
+    return apply(step, rows)
 
 
 @handles("sum")
@@ -84,7 +101,7 @@ def _mean(x: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False
 def _length(x: Traced, axis: Any = 0, keepdims: bool = False) -> Any:
     """The Euclidean norm as one step, which is how frameworks with a norm kernel round it."""
     rows, shape = as_rows(x, axis, keepdims)
-    step = Primitive(
+    step = _accumulation(
         lambda xp, a: xp.sqrt(xp.sum(xp.square(a.astype(np.float64)), axis=-1)),
         [lambda g, y, a: np.expand_dims(g, -1) * (a / np.expand_dims(y, -1))],
         linear,  # the triangle inequality
@@ -99,13 +116,14 @@ def _cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
     if axis is None:
         x, axis = x.ravel(), 0
     rows = np.moveaxis(x, axis, -1)
-    step = Primitive(
+    step = _accumulation(
         # Libraries scan with one accumulator, which drifts in fp32.
         lambda xp, a: xp.cumsum(a, axis=-1, dtype=np.float64 if a.dtype.kind == "f" else None),
         [lambda g, y, a: np.flip(np.cumsum(np.flip(g, -1), axis=-1), -1)],
         linear,
         terms=np.arange(1, rows.shape[-1] + 1),
         drift=_running_drift,
+        in_turn=lambda _, a: _running_error(np.zeros((), np.float32), a)[..., 1:],
     )
     return call("moveaxis", apply(step, rows), -1, axis)
 
@@ -116,12 +134,17 @@ def _scatter_add(terms: Traced, where: Array, shape: Shape) -> Traced:
     size = math.prod(shape)
     counts = np.bincount(where.ravel(), minlength=size).reshape(shape)
 
-    def scattered(xp: Any, a: Any, accumulator: type) -> Any:
+    def scattered(xp: Any, a: Any, accumulator: type, start: Any = None) -> Any:
         totals = xp.zeros(size, accumulator)
+        if start is not None:
+            totals += np.ravel(start)
         xp.add.at(totals, xp.asarray(where.ravel()), a.ravel().astype(accumulator))
         return totals.reshape(shape)
 
-    step = Primitive(
+    def in_turn(start: Array, a: Array) -> Any:
+        return scattered(np, a, np.float32, start) - scattered(np, a, np.float64, start)
+
+    step = _accumulation(
         # A scatter has one accumulator per target and, on a GPU, no fixed order. float64 keeps
         # both out of the result.
         lambda xp, a: scattered(xp, a, np.float64),
@@ -129,7 +152,8 @@ def _scatter_add(terms: Traced, where: Array, shape: Shape) -> Traced:
         linear,
         roundings=int(counts.max(initial=0) > 1),
         terms=counts,
-        drift=lambda a: np.abs(scattered(np, a, np.float32) - scattered(np, a, np.float64)),
+        drift=lambda a: np.abs(in_turn(np.zeros((), np.float32), a)),
+        in_turn=in_turn,
     )
     return apply(step, terms)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ampcheck._audit.outcome import Outcome
 from ampcheck._gate.review import Review
-from ampcheck._reports.faults import baseline_totals, by_kernel
+from ampcheck._reports.faults import baseline_lists, baseline_totals, commands_for
 from ampcheck._reports.findings import gaps_of, totals
 from ampcheck._reports.summary import cell_of
 from ampcheck._reports.tables import is_about_the_op
@@ -28,8 +28,7 @@ def to_html(review: Review, outcome: Outcome) -> str:
         ],
         "environment": review.run.environment,
         "lists": {
-            "Fixed": by_kernel(review.fixed),
-            "Stale": by_kernel(review.stale),
+            **baseline_lists(review),
             "Not checked": [f"{what}: {why}" for _, what, why in gaps_of(results)],
         },
         "cells": [_cell(key, rows, review) for key, rows in cells.items()],
@@ -67,11 +66,10 @@ def _row(group: list[Result], review: Review) -> list[Any]:
             "change": review.red.get(result.id),
             "known": result.id in review.known and f"Known. {review.known[result.id]}",
             "elements": [[e.index, f"{e.got:.8g}", f"{e.expected:.8g}"] for e in elements],
-            "command": result.command,
+            "command": "\n".join(commands_for(result)),
         }
     case = result.case + (f" and {len(group) - 1} more" if len(group) > 1 else "")
-    figures = [
-        None if x is None else float(f"{x:.3g}") for x in (verdict.max_ulp, verdict.budget_used)
-    ]
+    measured = verdict.max_abs, verdict.rel_l2, verdict.noise, verdict.gain, verdict.detects
+    figures = [None if x is None else float(f"{x:.3g}") for x in measured]
     row = [case, result.tensor, verdict.status, label(verdict), *figures, result.length]
     return [*row, {name: value for name, value in more.items() if value}]

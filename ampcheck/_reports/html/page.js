@@ -13,8 +13,9 @@ const cells = data.cells.map(({ key: [op, backend, place, dtype], ...rest }, ind
 }));
 
 function rowsOf(cell) {
-  return cell.rows.map(([name, tensor, status, label, ulps, budget, length, more]) => ({
-    name, tensor, status, label, ulps: numeric(ulps), budget: numeric(budget), length, ...more,
+  return cell.rows.map(([name, tensor, status, label, error, l2, noise, gain, detects, length, more]) => ({
+    name, tensor, status, label, length, noise: numeric(noise),
+    figures: [error, l2, noise, gain, detects].map(numeric), ...more,
   }));
 }
 
@@ -32,7 +33,7 @@ function brief(value) {
   if (value === null) return "-";
   if (!Number.isFinite(value)) return "inf";
   const plain = value === 0 || (Math.abs(value) >= 0.01 && Math.abs(value) < 1e5);
-  return plain ? String(Number(value.toPrecision(3))) : value.toExponential(0).replace("+", "");
+  return plain ? String(Number(value.toPrecision(3))) : value.toExponential(1).replace(".0e", "e").replace("+", "");
 }
 
 function table(headers, rows) {
@@ -68,16 +69,16 @@ function markCurrent() {
   }
 }
 
-// Points are {x, ulps, status, title}. ULPs go on a log scale, with a top line of its own for inf.
+// Points are {x, y, status, title}. y goes on a log scale, with a top line of its own for inf.
 function plot(caption, points, ticks) {
   const [left, right, top, bottom] = [40, 385, 10, 150];
   const xs = points.map((point) => point.x);
   const [least, most] = [Math.min(...xs), Math.max(...xs)];
-  const highest = Math.max(1, ...points.map((point) => point.ulps).filter(Number.isFinite));
+  const highest = Math.max(1, ...points.map((point) => point.y).filter(Number.isFinite));
   const decades = Math.ceil(Math.log10(highest)) + 2;
   const across = (x) => left + 8 + ((right - left - 16) * (x - least)) / (most - least || 1);
-  const up = (ulps) => (Number.isFinite(ulps)
-    ? bottom - ((bottom - top - 16) * Math.max(Math.log10(ulps) + 2, 0)) / decades : top);
+  const up = (y) => (Number.isFinite(y)
+    ? bottom - ((bottom - top - 16) * Math.max(Math.log10(y) + 2, 0)) / decades : top);
   const step = Math.ceil(decades / 5);
   const levels = Array.from({ length: Math.floor(decades / step) + 1 }, (_, i) => 10 ** (i * step - 2));
   return make("figure", {}, make("figcaption", {}, caption),
@@ -87,14 +88,14 @@ function plot(caption, points, ticks) {
         make("text", { x: left - 4, y: up(level) + 3, "text-anchor": "end" },
           (i ? "" : "≤") + brief(level))]),
       ticks.map(([x, text]) => make("text", { x: across(x), y: 166, "text-anchor": "middle" }, text)),
-      points.map(({ x, ulps, status, title }) => make("circle",
-        { cx: across(x), cy: up(ulps), r: 3, class: status }, make("title", {}, title)))));
+      points.map(({ x, y, status, title }) => make("circle",
+        { cx: across(x), cy: up(y), r: 3, class: status }, make("title", {}, title)))));
 }
 
 // Inputs are spaced by rank, which is logarithmic on both sides of zero.
 function plotByInput(row) {
   const points = row.profile.map(([input, ulps], x) => ({
-    x, ulps: numeric(ulps), title: `x = ${input}: ${ulps} ULPs`,
+    x, y: numeric(ulps), title: `x = ${input}: ${ulps} ULPs`,
     status: numeric(ulps) <= 0.51 ? "pass" : row.status,
   }));
   const every = Math.ceil(points.length / 7);
@@ -103,16 +104,16 @@ function plotByInput(row) {
 }
 
 function plotByLength(tensor, rows) {
-  const usable = rows.filter((row) => row.tensor === tensor && row.length && row.ulps !== null);
+  const usable = rows.filter((row) => row.tensor === tensor && row.length && row.noise !== null);
   if (unique(usable.map((row) => row.length)).length < 3) return null;
   const points = usable.map((row) => ({
-    x: Math.log10(row.length), ulps: row.ulps, status: row.status,
-    title: `${row.name}: ${brief(row.ulps)} ULPs at length ${row.length}`,
+    x: Math.log10(row.length), y: row.noise, status: row.status,
+    title: `${row.name}: noise ${brief(row.noise)} at length ${row.length}`,
   }));
   const xs = points.map((point) => point.x);
   const ticks = [0, 1, 2, 3, 4, 5, 6, 7, 8]
     .filter((x) => x >= Math.min(...xs) && x <= Math.max(...xs)).map((x) => [x, brief(10 ** x)]);
-  return plot(`Max ULPs against length: ${tensor}`, points, ticks);
+  return plot(`Noise against length: ${tensor}`, points, ticks);
 }
 
 const tag = (row) => make("span", { class: `tag ${row.status}` }, row.label);
@@ -130,15 +131,17 @@ function finding(row, position) {
 function detailOf(cell) {
   const rows = rowsOf(cell);
   const findings = rows.filter((row) => row.detail).sort((a, b) =>
-    SEVERITY.indexOf(b.status) - SEVERITY.indexOf(a.status) || b.budget - a.budget || 0);
+    SEVERITY.indexOf(b.status) - SEVERITY.indexOf(a.status) || b.noise - a.noise || 0);
   return [
     make("h2", {}, `${cell.op}, ${cell.dtype}, ${cell.backend} on ${cell.place}`),
     rows.filter((row) => row.profile).map(plotByInput),
     unique(rows.map((row) => row.tensor)).map((tensor) => plotByLength(tensor, rows)),
     findings.length && [make("h3", {}, "Findings"), ...findings.map(finding)],
     make("h3", {}, "Every case"),
-    table(["case", "tensor", "inputs", "max ULPs", "× budget", "verdict"], rows.map((row) =>
-      [row.name, row.tensor, row.all ? "exhaustive" : "sampled", row.ulps, row.budget, tag(row)])),
+    table(["case", "tensor", "max error", "rel L2", "noise", "gain", "detects", "verdict"],
+      rows.map((row) => [row.name + (row.all ? " [all]" : ""), row.tensor, ...row.figures, tag(row)])),
+    make("p", {}, "Noise is the L2 error over that of one rounding, gain is the systematic relative "
+      + "error, and a row detects any uniform relative error from that size up. [all] is exhaustive."),
   ];
 }
 

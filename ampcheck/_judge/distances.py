@@ -1,0 +1,137 @@
+"""Distances and budgets, per element. Arrays here are flat float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._formats import Array, Format
+from ampcheck._oracle.lazy import lazy
+from ampcheck._spec.schema import Tolerance
+
+
+def same(got: Array, expected: Array) -> Array:
+    return np.asarray((got == expected) | (np.isnan(got) & np.isnan(expected)))
+
+
+def distance(got: Array, expected: Array, fmt: Format, errors: Array | None = None) -> Array:
+    """|got - expected|, with 0 for matching NaN or inf and inf for a mismatch.
+
+    An overflow to inf counts as the value just past the largest, so that near the boundary either
+    side can be right. `errors` is got - expected, for a caller that has it.
+    """
+    gap: Array = np.abs(got - expected if errors is None else errors)
+    if not gap.max(initial=0) < np.inf:
+        odd = ~np.isfinite(gap)
+        got, expected = got[odd], expected[odd]
+        to_overflow = 2.0 ** (fmt.max_exponent + 1) - np.sign(got) * expected
+        mismatch = np.where(np.isinf(got) & np.isfinite(expected), to_overflow, np.inf)
+        gap[odd] = np.where(same(got, fmt.nearest(expected)), 0, mismatch)
+    return gap
+
+
+def share(gap: Array, budget: Array) -> Array:
+    """The share of the budget used: at most 1 where the element is within it."""
+    if budget.min(initial=1) > 0 and budget.max(initial=1) < np.inf:
+        return np.asarray(gap / budget)
+    return np.where(gap == 0, 0.0, np.where(np.isfinite(budget), gap / budget, np.inf))
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A budget from the oracle's error bound."""
+
+    expected: Array
+    error: Array
+    format: Format
+
+    @lazy
+    def magnitude(self) -> Array:
+        return np.abs(self.expected)
+
+    @lazy
+    def ulp(self) -> Array:
+        return self.format.ulp(self.expected)
+
+    @lazy
+    def nearest(self) -> Array:
+        return self.format.nearest(self.expected, self.ulp)
+
+    def least_errors(self) -> list[float]:
+        """The least relative errors, upward and downward, that put some element over its budget."""
+        ulp, reach = self.ulp, self.ulp / 2 + self.error
+        # The first value beyond the budget, less the half ULP from which a result rounds to it.
+        above = (np.floor((self.magnitude + reach) / ulp) + 0.5) * ulp - self.magnitude
+        below = self.magnitude - (np.ceil((self.magnitude - reach) / ulp) - 0.5) * ulp
+        return [float((gap / self.magnitude).min(initial=np.inf)) for gap in (above, below)]
+
+    def of(self, elements: Array | slice) -> "Derived":
+        return Derived(self.expected[elements], self.error[elements], self.format)
+
+    def admits_zero(self) -> Array:
+        near = self.magnitude <= 2 * self.error + self.format.smallest_normal
+        if near.any():
+            near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
+        return np.asarray(near)
+
+    def budget(self, got: Array) -> Array:
+        """The bound, and half an ULP for the last rounding.
+
+        Below a power of two the gaps are half as wide, so the ULP is that of the side `got` is on.
+        """
+        # In place, because this is the judge's inner loop. 2⁻⁵³ steps off a power of two.
+        edge = np.asarray(self.magnitude * 2.0**-53)
+        edge += self.error
+        np.copysign(edge, np.abs(got) - self.magnitude, out=edge)
+        edge += self.magnitude
+        budget = self.format.ulp(np.maximum(edge, 0, out=edge))
+        budget *= 0.5
+        budget += self.error
+        return budget
+
+    def used(self, got: Array, gap: Array | None = None) -> Array:
+        """`gap` is the distance, for a caller that has it."""
+        gap = distance(got, self.expected, self.format) if gap is None else gap
+        used = share(gap, self.budget(got))
+        # With no error before the last rounding, even a tie has just one right answer.
+        if (tie := used == 1).any():
+            tie &= self.error == 0
+            right = got[tie] == self.format.nearest(self.expected[tie])
+            used[tie] = np.where(right, 1, 1 + 2.0**-20)
+        return used
+
+
+@dataclass(frozen=True)
+class Stated:
+    """A budget from the spec's explicit tolerance."""
+
+    expected: Array
+    tolerance: Tolerance
+    format: Format
+    doubt: Array  # the reference's own error
+
+    def of(self, elements: Array | slice) -> "Stated":
+        return Stated(self.expected[elements], self.tolerance, self.format, self.doubt[elements])
+
+    def admits_zero(self) -> Array:
+        return self.used(np.zeros(self.expected.shape)) <= 1
+
+    def used(self, got: Array, gap: Array | None = None) -> Array:
+        if self.tolerance == "exact":
+            return np.where(same(got, self.format.nearest(self.expected)), 0.0, np.inf)
+        gap = distance(got, self.expected, self.format) if gap is None else gap
+        return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), self._budget)
+
+    def least_errors(self) -> list[float]:
+        reach = self._budget + self.format.ulp(self.expected) / 2
+        return [float((reach / np.abs(self.expected)).min(initial=np.inf))] * 2
+
+    @lazy
+    def _budget(self) -> Array:
+        limit = self.tolerance
+        if isinstance(limit, str) or limit.noise is not None:
+            # A limit on the noise leaves one element free to be anything but NaN or inf.
+            free = 0.0 if limit == "exact" else np.finfo(np.float64).max
+            return np.full(self.expected.shape, free)
+        finite = np.where(np.isfinite(self.expected), self.expected, 0)
+        budget = (limit.ulp or 0) * self.format.ulp(finite) + (limit.rtol or 0) * np.abs(finite)
+        return np.asarray(budget + self.doubt + (limit.atol or 0))

@@ -1,0 +1,81 @@
+"""What the judge measures in a block of a tensor. The blocks' figures add up to the tensor's."""
+
+import math
+from dataclasses import dataclass
+
+from ampcheck._formats import Shape
+from ampcheck._judge.pool import Pool
+from ampcheck._judge.reasons import Reason, gravity
+from ampcheck._judge.squares import Squares
+from ampcheck._results import Element
+
+SHOWN_ELEMENTS = 5  # of a finding
+
+
+@dataclass(frozen=True)
+class Culprit:
+    badness: float
+    element: Element
+    reason: Reason | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The elements that need the gravest reason. With none, just the worst element."""
+
+    reason: Reason | None = None
+    worst: tuple[Culprit, ...] = ()
+    count: int = 0
+    first: Shape = ()  # the corners of the box around them
+    last: Shape = ()
+
+    def __add__(self, other: "Finding") -> "Finding":
+        if gravity(self.reason) != gravity(other.reason):
+            return max(self, other, key=lambda each: gravity(each.reason))
+        worst = sorted(self.worst + other.worst, key=lambda c: (-c.badness, c.element.index))
+        return Finding(
+            worst[0].reason if worst else None,
+            tuple(worst[:SHOWN_ELEMENTS]),
+            self.count + other.count,
+            tuple(map(min, self.first, other.first)),
+            tuple(map(max, self.last, other.last)),
+        )
+
+
+@dataclass(frozen=True)
+class Figures:
+    judged: int = 0
+    unjudged: int = 0
+    blind: int = 0
+    outside: int = 0
+    unbounded: int | None = None
+    max_abs: float | None = None
+    max_rel: float | None = None
+    max_ulp: float | None = None
+    budget_used: float | None = None
+    finite_budget_used: float | None = None
+    finding: Finding = Finding()
+    rounds: bool = False  # whether some element may have an error before its last rounding
+    zeros_pass: bool = True  # element by element
+    # The least relative errors, upward and downward, that put some element over its budget.
+    too_high: float = math.inf
+    too_low: float = math.inf
+    truncation: float = 0.0  # the share that tensor cores would lose
+    profile: tuple[tuple[float, float], ...] = ()
+    squares: Squares | None = None  # None for bool and integers
+    pool: Pool | None = None  # None where the elements' budgets leave it nothing to find
+
+    def __add__(self, other: "Figures") -> "Figures":
+        def combined(name: str) -> object:
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if mine is None or theirs is None:
+                return theirs if mine is None else mine
+            return _COMBINE[name](mine, theirs) if name in _COMBINE else mine + theirs
+
+        return Figures(**{name: combined(name) for name in vars(self)})  # type: ignore[arg-type]
+
+
+_LARGEST = "max_abs max_rel max_ulp budget_used finite_budget_used rounds truncation"
+_COMBINE = dict.fromkeys(_LARGEST.split(), max) | dict.fromkeys(
+    ("zeros_pass", "too_high", "too_low"), min
+)

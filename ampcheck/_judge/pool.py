@@ -1,0 +1,87 @@
+"""Errors pooled over groups of elements, for the kernel and for its twins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck._formats import Array, Shape
+from ampcheck._judge.groups import Groups
+
+_MOST_SCALED_ERROR = 1e9  # whose square still adds up in fp32
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of several runs of one kind of kernel."""
+
+    energy: Array  # [runs, groups]: the sum of the squared errors
+    overlap: Array  # [runs, groups]: the sum of error times true value
+    peak: Array  # [runs]: the largest scaled error
+
+    def __add__(self, other: "Moments") -> "Moments":
+        peak = np.maximum(self.peak, other.peak)
+        return Moments(self.energy + other.energy, self.overlap + other.overlap, peak)
+
+
+@dataclass(frozen=True)
+class Pool:
+    groups: Groups
+    count: Array  # by group
+    signal: Array  # by group: the sum of the squared true values
+    kernel: Moments
+    sound: tuple[Moments, ...]  # by kind of twin
+    eager: tuple[Moments, ...]
+
+    def __add__(self, other: "Pool") -> "Pool":
+        def added(mine: Sequence[Moments], theirs: Sequence[Moments]) -> tuple[Moments, ...]:
+            return tuple(one + other for one, other in zip(mine, theirs, strict=True))
+
+        return Pool(
+            self.groups,
+            self.count + other.count,
+            self.signal + other.signal,
+            self.kernel + other.kernel,
+            added(self.sound, other.sound),
+            added(self.eager, other.eager),
+        )
+
+
+class Pooler:
+    """Pools the errors of one block. Arrays are in its shape, and are 0 where nothing counts.
+
+    `weights` scale each element by the size of its terms, so that the largest do not decide alone.
+    """
+
+    def __init__(self, groups: Groups, corner: Shape, exact: Array, weights: Array) -> None:
+        self._groups, self._corner, self._exact, self._weights = groups, corner, exact, weights
+        self._numbers = [each.numbers(corner, exact.shape) for each in groups.partitions]
+        self._scaled = np.asarray(exact * weights, np.float32)
+        self.count, self.signal = self._sums(np.stack([weights != 0, np.square(self._scaled)]))
+        self.count[0], self.signal[0] = self.count[1], np.vdot(exact, exact)
+
+    def moments(self, runs: Sequence[Array]) -> Moments:
+        found = [self._of_run(errors) for errors in runs]
+        energy, overlap = np.stack([sums for sums, _ in found], axis=1)
+        return Moments(energy, overlap, np.array([peak for _, peak in found]))
+
+    def _of_run(self, errors: Array) -> tuple[Array, float]:
+        terms = np.empty((2, *errors.shape), np.float32)
+        squares, scaled = terms[0, ...], terms[1, ...]
+        np.multiply(errors, self._weights, out=scaled, casting="unsafe")
+        peak = max(float(scaled.max()), -float(scaled.min()))
+        if peak > _MOST_SCALED_ERROR:
+            np.clip(scaled, -_MOST_SCALED_ERROR, _MOST_SCALED_ERROR, out=scaled)
+        np.square(scaled, out=squares)
+        scaled *= self._scaled
+        sums = self._sums(terms)
+        sums[:, 0] = np.vdot(errors, errors), np.vdot(errors, self._exact)
+        return sums, peak
+
+    def _sums(self, terms: Array) -> Array:
+        sums = np.zeros((len(terms), self._groups.count))
+        found = terms.reshape(len(terms), -1)
+        for partition, numbers in zip(self._groups.partitions, self._numbers, strict=True):
+            sums[:, numbers] = found = partition.sums(terms, self._corner)
+        sums[:, 1] = found.sum(axis=1, dtype=np.float64)
+        return sums

@@ -1,0 +1,163 @@
+"""Runs the twins that a block needs, and pools their errors beside the kernel's."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from ampcheck._formats import Array, Shape
+from ampcheck._judge.excuses import Excused
+from ampcheck._judge.groups import groups_of
+from ampcheck._judge.limits import SOUND
+from ampcheck._judge.pool import Moments, Pool, Pooler
+from ampcheck._judge.row import Row
+from ampcheck._judge.squares import Squares
+from ampcheck._oracle import twins
+from ampcheck._oracle.bounds import FP32_ROUNDING
+from ampcheck._oracle.twins import Kind
+from ampcheck._oracle.values import Past
+
+_MANY = 1024  # elements
+
+
+class Effort(enum.Enum):
+    """The value is how many runs with another luck each kind of twin gets."""
+
+    NO_TWINS = -1  # for elements that were picked by their error, and so are no fair sample
+    FEW_TWINS = 0  # enough to clear most kernels
+    ALL_TWINS_BRIEFLY = 4
+    ALL_TWINS = 8
+
+
+class Errors:
+    """The signed errors of a block's elements whose true value fits the format. Others are 0."""
+
+    def __init__(self, row: Row, errors: Array) -> None:
+        self._row, tight = row, row.tight
+        self.exact, self.bound, self.kernel = tight.expected, tight.error, errors
+        self.ideal = tight.nearest - tight.expected
+        self.fits: Array | None = None  # None: all do, and the kernel's are finite
+        self.squares = self._squares()
+        if not np.isfinite(self.squares.error + self.squares.rounding + self.squares.bound):
+            self._without_the_infinite()
+
+    def _squares(self) -> Squares:
+        pairs = [
+            (self.kernel,) * 2,
+            (self.exact,) * 2,
+            (self.kernel, self.exact),
+            (self.ideal,) * 2,
+        ]
+        error, exact, overlap, rounding = (float(np.dot(*pair)) for pair in pairs)
+        count = self.exact.size if self.fits is None else int(np.count_nonzero(self.fits))
+        bound = float(np.dot(self.bound, self.bound))
+        return Squares(
+            count, error, exact, overlap, rounding, rounding, bound, bound / FP32_ROUNDING**2, error
+        )
+
+    def _without_the_infinite(self) -> None:
+        row = self._row
+        self.fits = np.isfinite(self.ideal) & np.isfinite(self.kernel)
+        # At the edge of the range, inf can be as right as the largest value.
+        wrong = ~self.fits & ~(row.tight.used(row.got) <= 1)
+        self.exact, self.kernel, self.ideal, self.bound = (
+            np.where(self.fits, x, 0) for x in (self.exact, self.kernel, self.ideal, self.bound)
+        )
+        self.bound = np.minimum(self.bound, row.format.largest)
+        self.squares = self._squares()
+        if wrong.any():
+            self.squares = dataclasses.replace(self.squares, error=np.inf, from_tf32=np.inf)
+
+    def of(self, kind: Kind) -> Array:
+        """A twin's. One that overflows excuses nothing."""
+        errors = self._row.twin(kind) - self.exact
+        if self.fits is None and np.isfinite(errors.sum()):
+            return errors
+        usable = np.isfinite(errors) if self.fits is None else np.isfinite(errors) & self.fits
+        return np.where(usable, errors, self.ideal)
+
+
+def pooled(
+    row: Row, errors: Errors, excused: Excused | None, shape: Shape, effort: Effort
+) -> tuple[Squares, Pool | None]:
+    """`excused` is None if every element is within its budget. `shape` is the whole tensor's."""
+    reference, tensor, squares = row.reference, row.tensor, errors.squares
+    is_quick = effort is Effort.FEW_TWINS
+    if not squares.count or (is_quick and not excused and _budgets_are_sharper(row)):
+        return squares, None
+    pooler, counted = _pooler(row, errors, excused, shape)
+
+    def as_counted(values: Array) -> Array:
+        return values if counted is None else np.where(counted, values, errors.ideal)
+
+    def moments(runs: Sequence[Array]) -> Moments:
+        return pooler.moments([row.spread(x if counted is None else x * counted) for x in runs])
+
+    def of_each(kinds: Sequence[Kind], lucky: Sequence[Kind] = ()) -> tuple[Moments, ...]:
+        families = [[kind] for kind in kinds]
+        families += [twins.with_other_luck(kind, effort.value) for kind in lucky]
+        return tuple(moments([errors.of(kind) for kind in family]) for family in families)
+
+    def noisiest(kinds: Sequence[Kind]) -> tuple[Moments, ...]:
+        """The same count from every block, so that the pools add up."""
+        return (max(of_each(kinds), key=lambda each: each.energy[0, 1]),)
+
+    kernel = moments([errors.kernel])
+    sound_kinds = twins.sound_twins(reference, tensor)
+    eager_kinds = twins.eager_twins(reference, tensor)
+    replays = excused and excused.twin
+    # The correctly rounded result is the best of sound twins, and costs no run.
+    is_ideal = squares.error <= (1 + SOUND.whole) / 2 * squares.rounding
+    if is_quick and squares.count >= _MANY and (replays or (is_ideal and not _declares(row))):
+        sound = (moments([errors.ideal]),)
+    else:
+        plain = (
+            sound_kinds if is_quick else sound_kinds + twins.tensor_core_twins(reference, tensor)
+        )
+        sound = noisiest(plain) if is_quick else of_each(plain, sound_kinds)
+        usual = max(float(np.sum(as_counted(errors.of(kind)) ** 2)) for kind in sound_kinds)
+        squares = dataclasses.replace(squares, twin=usual, from_tf32=_from_tf32(row, errors, usual))
+    if not is_quick:
+        eager = of_each(eager_kinds + twins.saved_output_twins(reference, tensor), eager_kinds)
+    elif excused and excused.twin:
+        eager = of_each([excused.twin])
+    else:
+        eager = noisiest(eager_kinds) if excused and excused.reason else sound
+    return squares, Pool(groups_of(shape), pooler.count, pooler.signal, kernel, sound, eager)
+
+
+def _declares(row: Row) -> bool:
+    return Past.ROUNDED in row.estimate.past
+
+
+def _budgets_are_sharper(row: Row) -> bool:
+    """Whether all that fp32 can lose is small beside the last rounding, as in most 16-bit ops."""
+    if _declares(row) or row.estimate.truncation:
+        return False
+    return bool((row.tight.error <= row.tight.ulp / 8).all())
+
+
+def _pooler(
+    row: Row, errors: Errors, excused: Excused | None, shape: Shape
+) -> tuple[Pooler, Array | None]:
+    """With the mask of the elements that count, unless all do."""
+    counted = errors.fits
+    if excused and excused.exempt.any():
+        counted = ~excused.exempt if counted is None else counted & ~excused.exempt
+    # The tight bound is in proportion to the terms, even where they cancel.
+    weights = errors.bound * (row.format.unit_roundoff / FP32_ROUNDING)
+    weights += row.tight.ulp
+    np.reciprocal(weights, out=weights)
+    exact = errors.exact
+    if counted is not None:
+        weights, exact = weights * counted, exact * counted
+    return Pooler(groups_of(shape), row.corner, row.spread(exact), row.spread(weights)), counted
+
+
+def _from_tf32(row: Row, errors: Errors, usual: float) -> float:
+    gaps = [errors.squares.error]
+    if 16 * usual < errors.squares.error < np.inf:
+        for kind in twins.tf32_twins(row.reference, row.tensor):
+            gaps.append(float(np.sum(np.square(errors.kernel - errors.of(kind)))))
+    return min(gaps)

@@ -1,0 +1,69 @@
+"""Sums of squares over a tensor, and the pooled figures that follow from them."""
+
+import math
+from dataclasses import dataclass
+
+# A relative error of this size is never a mere `warn`, and a row that lets it through is blind.
+HARMFUL = 0.05
+# Elements. Smaller slices are not judged, and nothing is said of a smaller tensor's error.
+HANDFUL = 16
+
+
+@dataclass(frozen=True)
+class Squares:
+    """Over the judged elements whose true value fits the format."""
+
+    count: int = 0
+    error: float = 0.0  # infinite if a NaN or inf is wrong
+    exact: float = 0.0
+    overlap: float = 0.0  # no square: the error times the true value
+    rounding: float = 0.0  # the error of the true value, rounded once
+    twin: float = 0.0  # the error of a sound twin
+    bound: float = 0.0  # the tight one
+    terms: float = 0.0  # their size, as that bound tells it
+    from_tf32: float = 0.0  # the distance to a twin whose products are TF32's
+
+    def __add__(self, other: "Squares") -> "Squares":
+        return Squares(**{name: x + getattr(other, name) for name, x in vars(self).items()})
+
+    @property
+    def rel_l2(self) -> float:
+        return ratio(self.error, self._size)
+
+    @property
+    def gain(self) -> float:
+        return self.overlap / self._size if self._size else 0.0
+
+    @property
+    def noise(self) -> float:
+        """Where one rounding is no yardstick, a twin's error is, or else a share of the bound."""
+        scale = self.rounding
+        if not scale or self.cancels:
+            scale = max(scale, self.twin, self.bound / 32**2)
+        return max(ratio(self.error, scale), 1.0)
+
+    @property
+    def cancels(self) -> bool:
+        """Whether so little is left of the terms that a sound kernel has a harmful error too."""
+        return HARMFUL**2 * self.exact <= self.twin or self._is_zero
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether one factor explains most of the error that a sound kernel does not have."""
+        if self.count < HANDFUL or self.cancels:
+            return False
+        return self.overlap**2 / self.exact > 0.8 * (self.error - self.twin) > 0
+
+    @property
+    def _is_zero(self) -> bool:
+        """As far as fp32 can tell."""
+        return self.exact <= self.bound / 100**2
+
+    @property
+    def _size(self) -> float:
+        return self.terms if self._is_zero else self.exact
+
+
+def ratio(square: float, other: float) -> float:
+    """Of the roots."""
+    return math.sqrt(square / other) if other else math.inf if square else 0.0

@@ -1,0 +1,85 @@
+"""The bounds on one element beyond the tight one, and which elements have a value to be judged."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from ampcheck._formats import Array, format_of, widen
+from ampcheck._ops import Variant
+from ampcheck._oracle.arithmetic import Rounds
+from ampcheck._oracle.bounds import Bounds, rounding
+from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.values import Estimate, Past, Value
+from ampcheck._tensors import input_name, is_gradient
+
+
+def sound_bound(reference: Reference, tensor: str, sequential: bool = False) -> Estimate:
+    """The tight bound, with the roundings that the formula declares and with tensor cores."""
+    tight = reference.tight[tensor]
+    if not sequential and not (tight.past & Past.ROUNDED or tight.truncation):
+        return tight
+    bounds = Bounds(reference.precision, Rounds.AS_DECLARED, sequential)
+    return _widest(reference, tensor, bounds, variants_of(reference, tensor, sound=True))
+
+
+def loose_bound(reference: Reference, tensor: str) -> Estimate:
+    """The widest bound among the op's customary algorithms, each rounded after every step."""
+    bounds = Bounds(reference.precision, stepwise(reference, tensor), sequential=True)
+    widest = _widest(reference, tensor, bounds, variants_of(reference, tensor))
+    if not is_gradient(tensor):
+        return widest
+    # Backward kernels differ more than forward ones in how they order their factors.
+    spare = rounding(Value(widest.value), reference.precision.working) * (widest.error > 0)
+    return widest.but(error=widest.error + spare)
+
+
+def stepwise(reference: Reference, tensor: str) -> Rounds:
+    """A tensor that is kept in fp32 is not excused for having been through 16 bits at will."""
+    is_wide = reference.precision.is_wide(reference.format_of(tensor))
+    return Rounds.UNTIL_PROMOTED if is_wide else Rounds.EACH_STEP
+
+
+def _widest(
+    reference: Reference, tensor: str, bounds: Bounds, variants: Iterable[Variant]
+) -> Estimate:
+    widest = reference.bounded(bounds)[tensor]
+    for variant in variants:
+        widest = widest.but(
+            error=np.fmax(widest.error, reference.run(bounds, variant)[tensor].error)
+        )
+    return widest
+
+
+def variants_of(reference: Reference, tensor: str, sound: bool = False) -> list[Variant]:
+    """Another backward makes no difference to an output."""
+    variants = (each for each in reference.op.variants if each.sound == sound)
+    return [each for each in variants if each.formula or is_gradient(tensor)]
+
+
+def defined(reference: Reference, tensor: str) -> Array:
+    """Where the tensor has one true value to compare with."""
+    value, op = reference.tight[tensor].value, reference.op
+    if is_gradient(tensor):
+        finite = np.isfinite(value) & np.isfinite(widen(reference.inputs[input_name(tensor)]))
+        return np.asarray(finite & ~_tied(reference, tensor))
+    # A NaN or inf that comes from no such input may be an accident of the formula.
+    found = np.ones(value.shape, bool)
+    for trusted, is_odd in ((op.defines_nan, np.isnan), (op.defines_inf, np.isinf)):
+        if not trusted and is_odd(value).any():
+            inputs = {
+                name: np.where(is_odd(widen(x)), np.ones((), x.dtype), x) if format_of(x) else x
+                for name, x in reference.inputs.items()
+            }
+            without = reference.but(inputs=inputs, op=dataclasses.replace(op, differentiable=False))
+            found &= ~(is_odd(value) & is_odd(without.tight[tensor].value))
+    return found
+
+
+def _tied(reference: Reference, tensor: str) -> Array:
+    """Where a gradient depends on how a tie is shared out, which no one element can show."""
+    estimate = reference.tight[tensor]
+    if Past.TIE not in estimate.past:
+        return np.zeros((), bool)
+    untied = reference.bounded(Bounds(reference.precision, breaks_ties=True))[tensor].error
+    return np.asarray(estimate.error > 2 * untied + reference.precision.working.ulp(estimate.value))

@@ -1,0 +1,134 @@
+"""Finds by trial along which axes a user's formula falls into independent parts."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Array, format_of, widen
+from ampcheck._ops import Op
+from ampcheck._ops.folds import Fold
+from ampcheck._ops.splits import Cuts, Follows, placeholder
+from ampcheck._oracle.evaluate import plain_outputs
+from ampcheck._oracle.regions import shape_within
+
+_LENGTH, _FIRST_PART = 7, 3  # uneven, so that a formula that pairs rows up does not get through
+_MOST_TRIALS = 16  # for one axis
+
+Axes = Mapping[str, int | None]  # by tensor: its axis that is cut, if any
+
+
+def probed_cuts(op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any]) -> Cuts | None:
+    """The axes are those of the largest input. The longest is tried first, on a few of its rows."""
+    if not inputs:
+        return None
+    largest = max(inputs, key=lambda name: inputs[name].size)
+    extent, sample = inputs[largest].shape, dict(inputs)
+    found: dict[int, Axes] = {}
+    outputs: dict[str, Array] = {}
+    for axis in sorted((at for at, n in enumerate(extent) if n > 1), key=lambda at: -extent[at]):
+        for axes in itertools.islice(_candidates(sample, largest, axis), _MOST_TRIALS):
+            short = _part(sample, axes, slice(_LENGTH))
+            runs = _runs(op, short, attrs, axes, min(_FIRST_PART, extent[axis] - 1))
+            if runs and (of_outputs := _joins(*runs)):
+                found[axis], sample, outputs = {**axes, **of_outputs}, short, runs[0]
+                break
+            if runs and not found and extent[axis] > _LENGTH and (fold := _adds(op, attrs, *runs)):
+                follows = _follows({axis: axes}, inputs) | {"out": ()}
+                return Cuts(op, inputs, attrs, extent, follows, runs[0], fold)
+    if not found:
+        return None
+    follows = _follows(found, {**inputs, **outputs})
+    outputs = {
+        name: placeholder(shape_within(extent, x.shape, follows[name]), x.dtype)
+        for name, x in outputs.items()
+    }
+    return Cuts(op, inputs, attrs, extent, follows, outputs)
+
+
+def _candidates(inputs: Mapping[str, Array], largest: str, axis: int) -> Iterator[Axes]:
+    """Each other input stays whole, or is cut along an axis as long. Broadcasting comes first."""
+    rank, length = inputs[largest].ndim, inputs[largest].shape[axis]
+
+    def choices(name: str) -> list[int | None]:
+        x = inputs[name]
+        alike = [at for at, n in enumerate(x.shape) if n == length]
+        aligned = [at for at in alike if at - x.ndim == axis - rank]
+        return [axis] if name == largest else list(dict.fromkeys([*aligned, None, *alike]))
+
+    for chosen in itertools.product(*map(choices, inputs)):
+        yield dict(zip(inputs, chosen, strict=True))
+
+
+def _part(inputs: Mapping[str, Array], axes: Axes, span: slice) -> dict[str, Array]:
+    return {
+        name: x if (at := axes[name]) is None else x[(*[slice(None)] * at, span)]
+        for name, x in inputs.items()
+    }
+
+
+def _runs(
+    op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any], axes: Axes, split: int
+) -> list[dict[str, Array]]:
+    """The outputs for all rows, for the first few and for the rest. Empty if the formula objects."""
+    random = np.random.default_rng(0)
+    # On constant data, rows that depend on each other might not show it.
+    varied = {
+        name: np.nan_to_num(widen(x), nan=1, posinf=1, neginf=-1) * random.uniform(0.5, 1, x.shape)
+        + random.uniform(0, 2**-6, x.shape)
+        if format_of(x) and axes[name] is not None
+        else x
+        for name, x in inputs.items()
+    }
+    spans = slice(None), slice(split), slice(split, None)
+    try:
+        return [plain_outputs(op, _part(varied, axes, span), attrs) for span in spans]
+    except Exception:  # whatever it raises, these are no inputs for it
+        return []
+
+
+def _joins(*runs: dict[str, Array]) -> Axes | None:
+    """For each output, the axis along which it is that of the two parts, one after the other."""
+    whole, first, rest = runs
+    found = {}
+    for name, x in whole.items():
+        parts = first[name], rest[name]
+        if any(part.ndim != x.ndim for part in parts):
+            return None
+        changed = [at for at, n in enumerate(x.shape) if any(p.shape[at] != n for p in parts)]
+        if len(changed) != 1 or x.shape[changed[0]] > _LENGTH:
+            return None
+        if not alike(np.concatenate(parts, changed[0]), x):
+            return None
+        found[name] = changed[0]
+    return found
+
+
+def _adds(op: Op, attrs: Mapping[str, Any], *runs: dict[str, Array]) -> Fold | None:
+    """A loss is the sum or the mean of its parts."""
+    if any(list(run) != ["out"] or run["out"].shape for run in runs):
+        return None
+    whole, first, rest = (run["out"] for run in runs)
+    if alike(first + rest, whole):
+        return Fold(op, attrs, lambda parts, shares: np.sum(parts))
+    if alike((_FIRST_PART * first + (_LENGTH - _FIRST_PART) * rest) / _LENGTH, whole):
+        return Fold(op, attrs, lambda parts, shares: np.sum(parts * shares))
+    return None
+
+
+def alike(one: Array, other: Array) -> bool:
+    """But for float64's own rounding. NaN and zeros alone show nothing."""
+    size = np.abs(other[np.isfinite(other)] * 1.0).max(initial=0)
+    fits = one.shape == other.shape and size > 0
+    return bool(fits and np.allclose(one, other, 1e-10, 1e-13 * size, equal_nan=True))
+
+
+def _follows(found: Mapping[int, Axes], tensors: Mapping[str, Array]) -> dict[str, Follows]:
+    return {
+        name: tuple(
+            next((axis for axis, axes in found.items() if axes[name] == at), None)
+            for at in range(x.ndim)
+        )
+        for name, x in tensors.items()
+    }

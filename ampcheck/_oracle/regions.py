@@ -1,0 +1,76 @@
+"""The geometry of blocks: how small they can get, and where each tensor's part of one lies."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
+
+from ampcheck._formats import Array, Shape
+from ampcheck._ops.splits import Cuts, Follows
+from ampcheck._tensors import input_name
+
+Region = tuple[slice, ...]
+
+# An input that stays whole is read again for each block. These bound the work that adds, for a
+# block of up to _ROOMY times the usual size and for a larger one.
+_ROOMY, _REREADING_IF_ROOMY, _REREADING = 16, 2.1, 8
+
+
+def part_of(array: Array, region: Region) -> Array:
+    return array[region] if region else array  # a 0-d array must stay an array
+
+
+def region_of(cuts: Cuts, tensor: str, region: Region) -> Region:
+    """From a region of the extent to that of an input, its gradient or an output."""
+    follows = cuts.follows[input_name(tensor)]
+    return tuple(slice(None) if at is None else region[at] for at in follows)
+
+
+def shape_within(extent: Shape, shape: Shape, follows: Follows) -> Shape:
+    """A tensor's shape in a case of another extent."""
+    return tuple(n if at is None else extent[at] for n, at in zip(shape, follows, strict=True))
+
+
+def axes_of(cuts: Cuts, tensors: Iterable[str]) -> frozenset[int]:
+    return frozenset(at for name in tensors for at in cuts.follows[name] if at is not None)
+
+
+def share_of(cuts: Cuts, region: Region) -> float:
+    return math.prod(len(range(n)[span]) / n for n, span in zip(cuts.extent, region, strict=True))
+
+
+def regions(cuts: Cuts, axes: Collection[int], size: int) -> Iterator[Region]:
+    """In row-major order."""
+    lengths, _ = smallest(cuts, axes, size)
+    starts = (range(0, max(n, 1), step) for n, step in zip(cuts.extent, lengths, strict=True))
+    for corner in itertools.product(*starts):
+        yield tuple(slice(at, at + step) for at, step in zip(corner, lengths, strict=True))
+
+
+def smallest(cuts: Cuts, axes: Collection[int], size: int) -> tuple[Shape, int]:
+    """The extent of a block, and the elements that it holds. It halves the axis that saves most."""
+    extent = tuple(max(n, 1) for n in cuts.extent)
+    shapes = {name: x.shape for name, x in {**cuts.inputs, "out": cuts.outputs["out"]}.items()}
+
+    def held(lengths: Shape) -> int:
+        return cuts.scratch * math.prod(lengths) // math.prod(extent) + sum(
+            math.prod(shape_within(lengths, shape, cuts.follows[name]))
+            for name, shape in shapes.items()
+        )
+
+    lengths = extent
+    while held(lengths) > size:
+        halved = [
+            (*lengths[:at], -(-lengths[at] // 2), *lengths[at + 1 :])
+            for at in sorted(axes)
+            if lengths[at] > 1
+        ]
+        # Of cuts that save about as much, the first axis keeps the blocks contiguous.
+        least = min(map(held, halved), default=0)
+        best = next((each for each in halved if held(each) <= 1.1 * least), None)
+        if best is None:
+            break
+        most = _REREADING_IF_ROOMY if held(lengths) <= _ROOMY * size else _REREADING
+        if held(best) * math.prod(extent) / math.prod(best) > most * held(extent):
+            break
+        lengths = best
+    return lengths, held(lengths)

@@ -1,0 +1,95 @@
+"""Which twins stand for a sound kernel, and which for an eager framework."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ampcheck._formats import Array
+from ampcheck._ops import Variant
+from ampcheck._oracle.arithmetic import Rounds
+from ampcheck._oracle.bounds import SPARE_BITS
+from ampcheck._oracle.budgets import stepwise, variants_of
+from ampcheck._oracle.reference import THE_FORMULA, Reference
+from ampcheck._oracle.twin import Sums, Twin
+from ampcheck._oracle.values import Past
+from ampcheck._rounded import rounded
+from ampcheck._tensors import is_gradient
+
+Kind = tuple[Twin, Variant]  # of kernel
+
+
+def sound_twins(reference: Reference, tensor: str) -> list[Kind]:
+    """fp32 inside, with the worst order of sums and with the roundings that are declared."""
+    twin = Twin(reference.precision, sums=Sums.IN_TURN, spare_bits=SPARE_BITS)
+    return [(twin, each) for each in (THE_FORMULA, *variants_of(reference, tensor, sound=True))]
+
+
+def tensor_core_twins(reference: Reference, tensor: str) -> list[Kind]:
+    if not reference.tight[tensor].truncation:
+        return []
+    return [
+        (dataclasses.replace(twin, sums=Sums.TENSOR_CORES), variant)
+        for twin, variant in sound_twins(reference, tensor)
+    ]
+
+
+def eager_twins(reference: Reference, tensor: str) -> list[Kind]:
+    """Each customary algorithm, rounded after every step."""
+    twin = Twin(reference.precision, stepwise(reference, tensor))
+    return [(twin, each) for each in (THE_FORMULA, *variants_of(reference, tensor))]
+
+
+def saved_output_twins(reference: Reference, tensor: str) -> list[Kind]:
+    """fp32 inside, with a backward that reads the output as it was stored."""
+    variants = (
+        each for each in variants_of(reference, tensor) if each.backward and is_gradient(tensor)
+    )
+    return [(Twin(reference.precision), _reading_rounded_output(each)) for each in variants]
+
+
+@functools.cache
+def _reading_rounded_output(variant: Variant) -> Variant:
+    def backward(cotangent: Any, out: Any, **arguments: Any) -> Any:
+        assert variant.backward
+        return variant.backward(cotangent, rounded(out), **arguments)
+
+    return dataclasses.replace(variant, backward=backward)
+
+
+def tf32_twins(reference: Reference, tensor: str) -> list[Kind]:
+    """Libraries round a product's operands to TF32, and bare tensor cores cut them off."""
+    precision = reference.precision
+    if Past.PRODUCT not in reference.tight[tensor].past or precision.is_wide(precision.accumulator):
+        return []
+    return [(Twin(precision, operands=each), THE_FORMULA) for each in (_to_tf32, _cut_to_tf32)]
+
+
+def _cut_to_tf32(x: Array) -> Array:
+    return np.asarray(x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def _to_tf32(x: Array) -> Array:
+    return _cut_to_tf32(np.asarray(x.view(np.uint32) + np.uint32(0x1000)))
+
+
+def with_other_luck(kind: Kind, count: int) -> list[Kind]:
+    twin, variant = kind
+    return [(dataclasses.replace(twin, luck=luck), variant) for luck in range(1, count + 1)]
+
+
+def result_of(kind: Kind, reference: Reference, tensor: str) -> Array:
+    """What that kernel would return, in float64."""
+    twin, variant = kind
+    return twin.output(reference.run(twin, variant)[tensor].value, reference.format_of(tensor))
+
+
+def spoilt_by_range(reference: Reference, tensor: str) -> Iterator[Array]:
+    """For each customary algorithm that leaves fp32's range, the elements that this spoils."""
+    watch = Twin(reference.precision, Rounds.NOWHERE, watches_range=True)
+    for variant in (THE_FORMULA, *variants_of(reference, tensor)):
+        found = reference.run(watch, variant)[tensor]
+        if Past.OUT_OF_RANGE in found.past:
+            yield np.isnan(found.value)
