@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ampcheck._judge.verdict import judge
 from click.testing import CliRunner
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._cli import main
 from ampcheck._formats import BF16, FP16
-from ampcheck._judge.verdict import judge
 from ampcheck._ops import OPS, Op
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Result, Run

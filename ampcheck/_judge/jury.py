@@ -1,15 +1,17 @@
 """Judges every backend's tensors against one reference, a block at a time and on threads."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ampcheck._formats import Array, Shape
-from ampcheck._judge.decide import Subject, decide, rests_on_twins
+from ampcheck._judge.decide import Subject, decide
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.measure import Request, measure
 from ampcheck._judge.pooling import Effort
+from ampcheck._judge.reasons import status_of
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import LARGE, Method, Reference, directly
@@ -23,6 +25,8 @@ from ampcheck._tensors import input_name, is_gradient
 
 Tensors = Mapping[str, Array]  # what one backend returned on one place
 Key = tuple[int, str]  # the answer's number, and the tensor
+
+_RUNS, _RUNS_IF_LARGE = 8, 4  # of a twin, with another luck each
 
 
 @dataclass(frozen=True)
@@ -55,24 +59,38 @@ class Jury:
         return found
 
     def _verdicts(self, answers: Sequence[Tensors], in_blocks: bool) -> list[dict[str, Verdict]]:
-        found: dict[Key, Verdict | None] = {
-            (number, name): wrong_shape(x.shape, self._shape(name, in_blocks))
-            for number, tensors in enumerate(answers)
-            for name, x in tensors.items()
-        }
-        subjects = {key: self._subject(key[1], answers[key[0]][key[1]].shape) for key in found}
-        thorough = Effort.ALL_TWINS_BRIEFLY if self.reference.is_large else Effort.ALL_TWINS
-        for effort in (Effort.FEW_TWINS, thorough):
-            keys = [key for key, verdict in found.items() if verdict is None]
-            for key, figures in self._measured(answers, keys, effort, in_blocks).items():
+        found: dict[Key, Verdict] = {}
+        pending: dict[Effort, list[Key]] = defaultdict(list)
+        for number, tensors in enumerate(answers):
+            for name, x in tensors.items():
+                if misfit := wrong_shape(x.shape, self._shape(name, in_blocks)):
+                    found[number, name] = misfit
+                else:
+                    pending[Effort()].append((number, name))
+        while pending:
+            effort = next(iter(pending))
+            measured = self._measured(answers, pending.pop(effort), effort, in_blocks)
+            for (number, name), figures in measured.items():
                 if isinstance(figures, Verdict):
-                    found[key] = figures
-                elif effort is thorough or not rests_on_twins(figures, subjects[key]):
-                    found[key] = decide(figures, subjects[key])
-        return [
-            {name: verdict for (of, name), verdict in found.items() if of == number and verdict}
-            for number in range(len(answers))
-        ]
+                    found[number, name] = figures
+                    continue
+                subject = self._subject(name, answers[number][name].shape)
+                found[number, name] = verdict = decide(figures, subject)
+                if more := self._more_effort(effort, figures, verdict):
+                    pending[more].append((number, name))
+        return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
+
+    def _more_effort(self, spent: Effort, figures: Figures, verdict: Verdict) -> Effort | None:
+        """No twin condemns a kernel before its own luck has been measured."""
+        by_elements = status_of(figures.finding.reason)
+        if figures.pool is None or verdict.status is by_elements:
+            return None
+        runs = _RUNS_IF_LARGE if self.reference.is_large else _RUNS
+        if not spent.sound and (by_elements is Status.PASS or figures.truncation):
+            return Effort(runs, spent.eager)
+        return (
+            Effort(spent.sound, runs) if verdict.status is Status.FAIL and not spent.eager else None
+        )
 
     def _shape(self, tensor: str, in_blocks: bool) -> Shape:
         if is_gradient(tensor):
@@ -94,8 +112,6 @@ class Jury:
     def _measured(
         self, answers: Sequence[Tensors], keys: Sequence[Key], effort: Effort, in_blocks: bool
     ) -> dict[Key, Figures | Verdict]:
-        if not keys:
-            return {}
         names = list(dict.fromkeys(name for _, name in keys))
         if not in_blocks:
             whole = Block(names, dict.fromkeys(names, ()), lambda: self.reference)

@@ -28,7 +28,8 @@ class Request:
     shape: Shape  # of the whole tensor
     corner: Shape  # where the block starts in it
     tolerance: Tolerance = "auto"
-    effort: Effort = Effort.FEW_TWINS
+    # None for elements that were picked by their error, and so are no fair sample for a pool.
+    effort: Effort | None = None
     profiled: bool = False
 
 
@@ -79,7 +80,7 @@ def _measure_floats(row: Row, request: Request) -> Figures:
             reason = excuses.reason or _fault(row, int(np.argmax(np.where(marked, used, -1))))
     signed = Errors(row, errors)
     squares, pool = signed.squares, None
-    if isinstance(budget, Derived) and request.effort is not Effort.NO_TWINS:
+    if isinstance(budget, Derived) and request.effort:
         squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
     zero_passes, ulps = budget.admits_zero(), gap / tight.ulp
     is_known = budget is not tight or not row.estimate.truncation

@@ -30,12 +30,12 @@ class Pool:
     count: Array  # by group
     signal: Array  # by group: the sum of the squared true values
     kernel: Moments
-    sound: tuple[Moments, ...]  # by kind of twin
-    eager: tuple[Moments, ...]
+    sound: list[Moments]  # by kind of twin
+    eager: list[Moments]
 
     def __add__(self, other: "Pool") -> "Pool":
-        def added(mine: Sequence[Moments], theirs: Sequence[Moments]) -> tuple[Moments, ...]:
-            return tuple(one + other for one, other in zip(mine, theirs, strict=True))
+        def added(mine: Sequence[Moments], theirs: Sequence[Moments]) -> list[Moments]:
+            return [one + other for one, other in zip(mine, theirs, strict=True)]
 
         return Pool(
             self.groups,

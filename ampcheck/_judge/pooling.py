@@ -1,8 +1,8 @@
 """Runs the twins that a block needs, and pools their errors beside the kernel's."""
 
 import dataclasses
-import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,13 +21,12 @@ from ampcheck._oracle.values import Past
 _MANY = 1024  # elements
 
 
-class Effort(enum.Enum):
-    """The value is how many runs with another luck each kind of twin gets."""
+@dataclass(frozen=True)
+class Effort:
+    """How many runs with another luck each kind of twin gets. Most kernels are cleared with none."""
 
-    NO_TWINS = -1  # for elements that were picked by their error, and so are no fair sample
-    FEW_TWINS = 0  # enough to clear most kernels
-    ALL_TWINS_BRIEFLY = 4
-    ALL_TWINS = 8
+    sound: int = 0
+    eager: int = 0
 
 
 class Errors:
@@ -83,48 +82,46 @@ def pooled(
 ) -> tuple[Squares, Pool | None]:
     """`excused` is None if every element is within its budget. `shape` is the whole tensor's."""
     reference, tensor, squares = row.reference, row.tensor, errors.squares
-    is_quick = effort is Effort.FEW_TWINS
-    if not squares.count or (is_quick and not excused and _budgets_are_sharper(row)):
+    if not squares.count or (effort == Effort() and not excused and _budgets_are_sharper(row)):
         return squares, None
     pooler, counted = _pooler(row, errors, excused, shape)
-
-    def as_counted(values: Array) -> Array:
-        return values if counted is None else np.where(counted, values, errors.ideal)
 
     def moments(runs: Sequence[Array]) -> Moments:
         return pooler.moments([row.spread(x if counted is None else x * counted) for x in runs])
 
-    def of_each(kinds: Sequence[Kind], lucky: Sequence[Kind] = ()) -> tuple[Moments, ...]:
-        families = [[kind] for kind in kinds]
-        families += [twins.with_other_luck(kind, effort.value) for kind in lucky]
-        return tuple(moments([errors.of(kind) for kind in family]) for family in families)
+    def of_kinds(kinds: Sequence[Kind], luck: int, others: Sequence[Kind] = ()) -> list[Moments]:
+        """Every block gives as many, so that the pools add up."""
+        plain = [moments([errors.of(kind)]) for kind in kinds]
+        if not luck:
+            return [max(plain, key=lambda each: each.energy[0, 1])]
+        families = [*([kind] for kind in others), *(twins.with_other_luck(k, luck) for k in kinds)]
+        return plain + [moments(list(map(errors.of, family))) for family in families]
 
-    def noisiest(kinds: Sequence[Kind]) -> tuple[Moments, ...]:
-        """The same count from every block, so that the pools add up."""
-        return (max(of_each(kinds), key=lambda each: each.energy[0, 1]),)
-
-    kernel = moments([errors.kernel])
-    sound_kinds = twins.sound_twins(reference, tensor)
-    eager_kinds = twins.eager_twins(reference, tensor)
-    replays = excused and excused.twin
+    kernel, replay = moments([errors.kernel]), excused and excused.twin
     # The correctly rounded result is the best of sound twins, and costs no run.
-    is_ideal = squares.error <= (1 + SOUND.whole) / 2 * squares.rounding
-    if is_quick and squares.count >= _MANY and (replays or (is_ideal and not _declares(row))):
-        sound = (moments([errors.ideal]),)
+    is_ideal = squares.error <= SOUND.whole * squares.rounding and not _declares(row)
+    if effort == Effort() and squares.count >= _MANY and (replay or is_ideal):
+        sound = [moments([errors.ideal])]
     else:
-        plain = (
-            sound_kinds if is_quick else sound_kinds + twins.tensor_core_twins(reference, tensor)
+        kinds = twins.sound_twins(reference, tensor)
+        sound = of_kinds(kinds, effort.sound, twins.tensor_core_twins(reference, tensor))
+        runs = (errors.of(kind) for kind in kinds)
+        usual = max(
+            _square(x if counted is None else np.where(counted, x, errors.ideal)) for x in runs
         )
-        sound = noisiest(plain) if is_quick else of_each(plain, sound_kinds)
-        usual = max(float(np.sum(as_counted(errors.of(kind)) ** 2)) for kind in sound_kinds)
         squares = dataclasses.replace(squares, twin=usual, from_tf32=_from_tf32(row, errors, usual))
-    if not is_quick:
-        eager = of_each(eager_kinds + twins.saved_output_twins(reference, tensor), eager_kinds)
-    elif excused and excused.twin:
-        eager = of_each([excused.twin])
+    if replay and not effort.eager:
+        eager = of_kinds([replay], 0)
+    elif effort != Effort() or (excused and excused.reason):
+        kinds = twins.eager_twins(reference, tensor)
+        eager = of_kinds(kinds, effort.eager, twins.saved_output_twins(reference, tensor))
     else:
-        eager = noisiest(eager_kinds) if excused and excused.reason else sound
+        eager = sound
     return squares, Pool(groups_of(shape), pooler.count, pooler.signal, kernel, sound, eager)
+
+
+def _square(errors: Array) -> float:
+    return float(np.dot(errors, errors))
 
 
 def _declares(row: Row) -> bool:
@@ -159,5 +156,5 @@ def _from_tf32(row: Row, errors: Errors, usual: float) -> float:
     gaps = [errors.squares.error]
     if 16 * usual < errors.squares.error < np.inf:
         for kind in twins.tf32_twins(row.reference, row.tensor):
-            gaps.append(float(np.sum(np.square(errors.kernel - errors.of(kind)))))
+            gaps.append(_square(errors.kernel - errors.of(kind)))
     return min(gaps)

@@ -15,6 +15,8 @@ from ampcheck._oracle.tensor_cores import least_exact
 from ampcheck._oracle.values import Estimate, Past, Value, past_of
 from ampcheck._precision import Precision
 
+_EXPONENT_BITS = np.uint32(0xFF << 23)
+
 
 class Sums(enum.Enum):
     """How a twin accumulates, and how many times the error of that counts."""
@@ -80,7 +82,7 @@ class Twin:
         """The last rounding. With another luck, a result is not exact just because ours is."""
         with np.errstate(all="ignore"):
             if not self.luck:
-                return widen(narrowed(values).astype(fmt.dtype))
+                return widen(_rounded(narrowed(values), fmt))
             return fmt.nearest(widen(values) * self._grid) / self._grid
 
     @property
@@ -90,19 +92,19 @@ class Twin:
 
     def _stored(self, x: Array) -> Array:
         """Rounded to the dtype under test. What that holds exactly stays exact on any grid."""
-        dtype = self.precision.working.dtype
-        rounded = x.astype(dtype).astype(np.float32)  # from fp32 it rounds once
+        fmt = self.precision.working
+        rounded = _rounded(x, fmt)
         if not self.luck:
             return rounded
-        shifted = np.asarray(x * self._grid).astype(dtype).astype(np.float32) / self._grid
-        return np.where((rounded == x) | np.isinf(shifted), rounded, shifted)
+        return np.where(rounded == x, x, _rounded(x * self._grid, fmt) / self._grid)
 
     def _met(self, x: Value) -> Array:
         """An operand of a narrow step. One that would turn into 0 or inf stays in fp32."""
         if Past.NARROW in x.past or x.dtype.kind != "f":
             return x.value
-        rounded = x.value.astype(self.precision.working.dtype).astype(np.float32)
-        return np.where(np.isfinite(rounded) & (rounded != 0), rounded, x.value)
+        fmt = self.precision.working
+        rounded = _rounded(x.value, fmt)
+        return np.where((np.abs(rounded) <= fmt.largest) & (rounded != 0), rounded, x.value)
 
     def _coarse(self, x: Array, roundings: int = 1) -> Array:
         """Rounded to fewer bits, by Veltkamp's splitting."""
@@ -143,6 +145,19 @@ class Twin:
         if core and all(np.array_equal(self._stored(x), x, equal_nan=True) for x in operands):
             return functools.partial(core.dot, least_exponent=1 - fmt.max_exponent)
         return None
+
+
+def _rounded(x: Array, fmt: Format) -> Array:
+    """From fp32 to fp32. It does not overflow, since a twin that did would show nothing."""
+    x = np.asarray(x)
+    binade = np.asarray(x.view(np.uint32) & _EXPONENT_BITS).view(np.float32)
+    np.clip(binade, fmt.smallest_normal, 2.0**127, out=binade)
+    rounded = np.asarray(x / binade)
+    rounded *= 0.5 / fmt.unit_roundoff
+    np.rint(rounded, out=rounded)
+    rounded *= 2 * fmt.unit_roundoff
+    rounded *= binade
+    return rounded
 
 
 def _out_of_range(step: Primitive, result: Array, values: list[Array], past: Past) -> Array:

@@ -13,7 +13,6 @@ from ampcheck._formats import FORMATS, Array, widen
 from ampcheck._judge.decide import Subject, decide
 from ampcheck._judge.distances import distance
 from ampcheck._judge.measure import Request, judged_elements, measure
-from ampcheck._judge.pooling import Effort
 from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS
 from ampcheck._oracle.reference import Reference
@@ -101,7 +100,7 @@ class Slab:
     def _judged(self, numbers: Array, got: Array) -> Found:
         """The full judge, for the pairs that are not correctly rounded."""
         reference = self._reference(numbers)
-        figures = measure(got, reference, Request("out", got.shape, (0,), effort=Effort.NO_TWINS))
+        figures = measure(got, reference, Request("out", got.shape, (0,)))
         judged, fmt = judged_elements(reference, "out"), reference.format_of("out")
         seen, expected = widen(got), widen(reference.tight["out"].value)
         with np.errstate(all="ignore"):

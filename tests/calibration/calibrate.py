@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 
 import numpy as np
+from ampcheck._judge.verdict import judge
 from corpus_tools import F
 from correct_kernels import CORRECT
 from faulty_kernels import FAULTY
@@ -14,7 +15,6 @@ from faulty_kernels import FAULTY
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._formats import format_of, widen
-from ampcheck._judge.verdict import judge
 from ampcheck._oracle.ties import settled
 
 

@@ -8,6 +8,7 @@ import sys
 from collections import Counter, defaultdict
 
 import numpy as np
+from ampcheck._judge.verdict import judge
 from calibrate import result_of
 from cause_labels import CAUSES
 from corpus_tools import F
@@ -22,7 +23,6 @@ from ampcheck._explain.lab import Lab
 from ampcheck._explain.target import worst_finding
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, SPELLINGS, format_of
-from ampcheck._judge.verdict import judge
 from ampcheck._oracle.ties import settled
 from ampcheck._usercode import LiveCode
 from ampcheck._worker.client import Worker

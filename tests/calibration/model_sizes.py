@@ -3,20 +3,25 @@
 python tests/calibration/model_sizes.py tuning|held_out [SEEDS] [PROBLEM]...
 """
 
+import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-import ampcheck
-from ampcheck._formats import FORMATS
+from ampcheck._backends.registry import backend_class
+from ampcheck._formats import FORMATS, format_of
+from ampcheck._judge.jury import Jury
+from ampcheck._machine import cores
 from ampcheck._ops import OPS
-from ampcheck._tensors import named_outputs
+from ampcheck._oracle.reference import Reference
+from ampcheck._precision import Precision
+from ampcheck._spec.users_op import users_op
+from ampcheck._tensors import is_gradient, named_outputs
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -29,18 +34,20 @@ class Trial:
     kernel: str
     dtype: str
     is_sound: bool
-    rows: list  # ampcheck's, one for each output and gradient
+    rows: dict  # ampcheck's verdicts, by output and gradient
     objections: set  # the rules in use today that reject it
     is_gross: bool  # 3 times the error of eager PyTorch, or a gain of 3 roundings
 
     @property
     def status(self):
-        return next(s for s in ("fail", "warn", "pass") if s in {r["status"] for r in self.rows})
+        return max((each.status for each in self.rows.values()), key=lambda status: status.severity)
 
 
 def tensors_of(kernel, inputs, problem, cotangent):
     """The outputs, then the gradients."""
-    given = {name: x.clone().requires_grad_(name in problem.gradients) for name, x in inputs.items()}
+    given = {
+        name: x.clone().requires_grad_(name in problem.gradients) for name, x in inputs.items()
+    }
     found = named_outputs(kernel(*given.values(), **problem.attrs))
     if problem.gradients:
         leaves = [given[name] for name in problem.gradients]
@@ -50,23 +57,18 @@ def tensors_of(kernel, inputs, problem, cotangent):
     return {name: x.detach() for name, x in found.items()}
 
 
-def audited(problem, inputs, tensors, cotangent):
-    outputs = {name: x for name, x in tensors.items() if not name.startswith("grad:")}
-    gradients = {name[5:]: x for name, x in tensors.items() if name not in outputs}
-    out = outputs["out"]
-    with warnings.catch_warnings(action="ignore", category=ampcheck.AuditWarning):
-        try:
-            return ampcheck.assert_accurate(
-                tuple(outputs.values()),
-                problem.op,
-                *inputs.values(),
-                cotangent=cotangent(out.shape).to(out.dtype) if gradients else None,
-                gradients=gradients,
-                out_dtype=dict(enumerate(x.dtype for x in outputs.values())),
-                **problem.attrs,
-            )
-        except ampcheck.AuditError as error:
-            return error.results
+def audited(problem, dtype, inputs, answers, cotangent):
+    """Each kernel's verdicts. They share one reference, as the backends of a run do."""
+    download = backend_class("torch")("cpu").download
+    arrays, *answers = ({n: download(x) for n, x in each.items()} for each in (inputs, *answers))
+    op = OPS.get(problem.op) or users_op(problem.name, problem.op, tuple(inputs))
+    attrs = {name: each.default for name, each in op.attrs.items()} | dict(problem.attrs)
+    attrs |= dict.fromkeys(op.inputs.keys() - inputs.keys())
+    formats = {name: format_of(x) for name, x in answers[0].items() if not is_gradient(name)}
+    precision = Precision.of(FORMATS[dtype], arrays, formats)
+    incoming = functools.cache(lambda shape: download(cotangent(shape)))
+    reference = Reference(op, arrays, attrs, precision, incoming, problem.gradients)
+    return Jury(reference, threads=cores()).verdicts(answers)
 
 
 def objections(got, exact, eager):
@@ -105,18 +107,21 @@ def trials(problem, size, dtype, seed, kernels):
         return tensor(np.asarray(np.random.default_rng([seed, 1]).normal(size=shape)))
 
     drawn = problem.draw(random, **size)
-    inputs = {name: tensor(np.asarray(x)) for name, x in zip(names_of(problem), drawn, strict=False)}
+    inputs = {
+        name: tensor(np.asarray(x)) for name, x in zip(names_of(problem), drawn, strict=False)
+    }
     wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     exact, eager = (tensors_of(problem.eager, each, problem, cotangent) for each in (wide, inputs))
-    for name, kernel in kernels.items():
-        got = tensors_of(kernel, inputs, problem, cotangent)
+    answers = [tensors_of(kernel, inputs, problem, cotangent) for kernel in kernels.values()]
+    verdicts = audited(problem, dtype, inputs, answers, cotangent)
+    for name, got, rows in zip(kernels, answers, verdicts, strict=True):
         compared = list(zip(got.values(), exact.values(), eager.values(), strict=True))
         yield Trial(
             problem.name,
             name,
             dtype,
             name in problem.sound,
-            audited(problem, inputs, got, cotangent),
+            rows,
             set().union(*(objections(*each) for each in compared)),
             any(is_gross(*each) for each in compared),
         )
@@ -168,7 +173,7 @@ def main(name, seeds=20, *chosen):
     print(*table(found), sep="\n", flush=True)
     more = range(1, int(seeds) + 1)
     again = [t for p in problems for t in sound_over_seeds(p, more, p.small_sizes + p.model_sizes)]
-    statuses = Counter(row["status"] for trial in again for row in trial.rows)
+    statuses = Counter(str(row.status) for trial in again for row in trial.rows.values())
     print(f"\nRows of sound kernels over {seeds} more seeds and all sizes: {dict(statuses)}\n")
     for t in found + again:
         if t.status != ("pass" if t.is_sound else "fail"):

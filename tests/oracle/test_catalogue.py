@@ -6,12 +6,12 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
+from ampcheck._judge.verdict import judge
 from helpers import HALVES, ROOT, catalogue, normal, outcome, reference, verdict
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._formats import BF16, FP16, widen
-from ampcheck._judge.verdict import judge
 from ampcheck._ops import OPS
 from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.ties import settled

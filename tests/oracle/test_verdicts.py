@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from ampcheck._judge.verdict import judge
 from helpers import HALVES, normal, outcome, reference, uniform, verdict
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 
 from ampcheck._formats import BF16, FP16, widen
-from ampcheck._judge.verdict import judge
 from ampcheck._ops import Op
 from ampcheck._spec.schema import Limit
 

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from ampcheck._oracle.summed import Summed
 from helpers import normal, reference
 
 from ampcheck._audit.plan import Selection, plan
@@ -14,7 +15,6 @@ from ampcheck._judge.jury import Jury
 from ampcheck._ops import OPS
 from ampcheck._oracle.arithmetic import Float32, Stepwise
 from ampcheck._oracle.blocks import blocks_of, size_of
-from ampcheck._oracle.summed import Summed
 from ampcheck._oracle.tables import Table
 
 FIGURES = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used")
