@@ -60,7 +60,13 @@ class Format:
         with np.errstate(all="ignore"):
             rounded = np.asarray(np.rint(wide / ulp))
             rounded *= ulp  # scaling by a power of two is exact
-            rounded[np.abs(rounded) > self.largest] *= np.inf
+            if (
+                not -self.largest
+                <= rounded.min(initial=0)
+                <= rounded.max(initial=0)
+                <= self.largest
+            ):
+                rounded[np.abs(rounded) > self.largest] *= np.inf
         return rounded
 
     def round(self, values: ArrayLike) -> Array:

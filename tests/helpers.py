@@ -8,15 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ampcheck._judge.verdict import judge
 from click.testing import CliRunner
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.runner import Auditor
 from ampcheck._cli import main
 from ampcheck._formats import BF16, FP16
+from ampcheck._judge.jury import judge
 from ampcheck._ops import OPS, Op
+from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.reference import Reference
+from ampcheck._oracle.twin import Twin
+from ampcheck._precision import Precision
 from ampcheck._results import Result, Run
 from ampcheck._results_file import to_json
 
@@ -41,11 +44,25 @@ def reference(op, *inputs, fmt=FP16, cotangent=None, **attrs):
         values = np.random.default_rng(7).normal(size=shape) if cotangent is None else cotangent
         return fmt.round(np.broadcast_to(values, shape))
 
-    return Reference(op, dict(zip(op.inputs, arrays, strict=True)), defaults | attrs, fmt, {}, draw)
+    named = dict(zip(op.inputs, arrays, strict=True))
+    return Reference(op, named, defaults | attrs, Precision.of(fmt, named), draw)
+
+
+def run_of(ref, arithmetic, *variant):
+    """The formula as a kernel: its tensors in their own dtypes."""
+    found = {name: each.value for name, each in ref.run(arithmetic, *variant).items()}
+    return {
+        name: ref.format_of(name).round(x) if x.dtype.kind == "f" else x
+        for name, x in found.items()
+    }
+
+
+def stepwise_run(ref):
+    return run_of(ref, Twin(ref.precision, Rounds.EACH_STEP))
 
 
 def verdict(got, ref, tensor="out", tolerance="auto"):
-    return judge(ref.format.round(got), ref, tensor, tolerance)
+    return judge(ref.format_of(tensor).round(got), ref, tensor, tolerance)
 
 
 def outcome(got, ref, tensor="out", tolerance="auto"):

@@ -9,6 +9,7 @@ import numpy as np
 from ampcheck._explain.trial import COTANGENT, Trial
 from ampcheck._formats import Array, Shape, widen
 from ampcheck._ops.registry import result_shape, spans_of
+from ampcheck._oracle.evaluate import plain_outputs
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,6 @@ def _result_shape(trial: Trial, shapes: Mapping[str, Shape]) -> Shape | None:
             name: np.resize(x if x.dtype.kind in "iub" else widen(x), shapes[name])
             for name, x in inputs.items()
         }
-        return trial.original.plain_outputs(arrays)["out"].shape
+        return plain_outputs(trial.original.op, arrays, trial.original.attrs)["out"].shape
     except Exception:
         return None

@@ -1,6 +1,5 @@
 """From a tensor's figures to its verdict. Nothing here looks at the tensor itself."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,10 +33,11 @@ def decide(figures: Figures, subject: Subject) -> Verdict:
     if not figures.judged:
         why = "has no element with a defined value and budget" if figures.unjudged else "is empty"
         detail = f"Only shape and dtype were checked: the tensor {why}."
-        counts = {"judged": 0, "unjudged": figures.unjudged, "blind": 0}
-        return dataclasses.replace(Verdict(Status.PASS, NOTHING_JUDGED, detail), **counts)  # type: ignore[arg-type]
+        return Verdict(
+            Status.PASS, NOTHING_JUDGED, detail, judged=0, unjudged=figures.unjudged, blind=0
+        )
     pool, squares = figures.pool, figures.squares
-    sound = pool and limits_of(pool, pool.sound, SOUND, subject.format)
+    sound = limits_of(pool, pool.sound, SOUND, subject.format) if pool else None
     worst, *others = (each.element for each in figures.finding.worst)
     own = {name: getattr(figures, name) for name in _COUNTS + _LARGEST}
     if squares:
@@ -93,6 +93,8 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, subject: 
     if sound and figures.pool and figures.pool.signal[1]:
         least, most = sound.least_gain[:2], sound.most_gain[:2]
         doubt = (most - least) / 2  # luck may hide as much again as it may feign
+        if squares.twin > 4 * squares.rounding:  # errors from inside may all move together
+            doubt = doubt + 4 * ratio(squares.twin, squares.exact)
         high = min(high, float(np.min(most + doubt)))
         low = min(low, float(np.min(doubt - least)) + 2 * figures.truncation)
     return max(high, low)

@@ -67,37 +67,45 @@ class Derived:
     def of(self, elements: Array | slice) -> "Derived":
         return Derived(self.expected[elements], self.error[elements], self.format)
 
-    def admits_zero(self) -> Array:
-        near = self.magnitude <= 2 * self.error + self.format.smallest_normal
-        if near.any():
-            near[near] = self.of(near).used(np.zeros(near.sum())) <= 1
-        return np.asarray(near)
+    def admitting_zero(self) -> Array:
+        """The positions at which 0 is within the budget."""
+        near = np.flatnonzero(self._in_ulps <= 2 * self.error_in_ulps + 1)
+        return np.asarray(near[self.of(near).used(np.zeros(len(near))) <= 1] if len(near) else near)
 
     def budget(self, got: Array) -> Array:
         """The bound, and half an ULP for the last rounding.
 
         Below a power of two the gaps are half as wide, so the ULP is that of the side `got` is on.
         """
-        # In place, because this is the judge's inner loop. 2⁻⁵³ steps off a power of two.
-        edge = np.asarray(self.magnitude * 2.0**-53)
-        edge += self.error
-        np.copysign(edge, np.abs(got) - self.magnitude, out=edge)
-        edge += self.magnitude
-        budget = self.format.ulp(np.maximum(edge, 0, out=edge))
-        budget *= 0.5
-        budget += self.error
-        return budget
+        # 2⁻⁵³ steps off a power of two.
+        reach = np.copysign(self.error + self.magnitude * 2.0**-53, np.abs(got) - self.magnitude)
+        return np.asarray(self.format.ulp(np.maximum(self.magnitude + reach, 0)) / 2 + self.error)
 
     def used(self, got: Array, gap: Array | None = None) -> Array:
         """`gap` is the distance, for a caller that has it."""
         gap = distance(got, self.expected, self.format) if gap is None else gap
-        used = share(gap, self.budget(got))
+        # This is the judge's inner loop. Few elements are within their bound of a power of two.
+        quarter = 0.25 / self.format.unit_roundoff
+        edge = np.abs(self._in_ulps - 3 * quarter)
+        edge += self.error_in_ulps
+        near = np.flatnonzero(~(edge < quarter))
+        budget = np.multiply(self.ulp, 0.5, out=edge)
+        budget += self.error
+        used = np.divide(gap, budget, out=budget)
+        used[near] = share(gap[near], self.of(near).budget(got[near]))
         # With no error before the last rounding, even a tie has just one right answer.
         if (tie := used == 1).any():
             tie &= self.error == 0
-            right = got[tie] == self.format.nearest(self.expected[tie])
-            used[tie] = np.where(right, 1, 1 + 2.0**-20)
+            used[tie] = np.where(got[tie] == self.nearest[tie], 1, 1 + 2.0**-20)
         return used
+
+    @lazy
+    def error_in_ulps(self) -> Array:
+        return np.asarray(self.error / self.ulp)
+
+    @lazy
+    def _in_ulps(self) -> Array:
+        return np.asarray(self.magnitude / self.ulp)
 
 
 @dataclass(frozen=True)
@@ -112,8 +120,8 @@ class Stated:
     def of(self, elements: Array | slice) -> "Stated":
         return Stated(self.expected[elements], self.tolerance, self.format, self.doubt[elements])
 
-    def admits_zero(self) -> Array:
-        return self.used(np.zeros(self.expected.shape)) <= 1
+    def admitting_zero(self) -> Array:
+        return np.flatnonzero(self.used(np.zeros(self.expected.shape)) <= 1)
 
     def used(self, got: Array, gap: Array | None = None) -> Array:
         if self.tolerance == "exact":

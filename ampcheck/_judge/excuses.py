@@ -12,7 +12,13 @@ from ampcheck._judge.row import Row
 from ampcheck._judge.squares import HARMFUL
 from ampcheck._oracle.budgets import defined, loose_bound, sound_bound
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.twins import Kind, eager_twins, saved_output_twins, spoilt_by_range
+from ampcheck._oracle.twins import (
+    Kind,
+    eager_twins,
+    saved_output_twins,
+    sound_twins,
+    spoilt_by_range,
+)
 from ampcheck._oracle.values import Past
 from ampcheck._tensors import is_gradient
 
@@ -102,6 +108,9 @@ def _out_of_range(row: Row) -> Array:
 
 def _sequential(row: Row) -> Array:
     if Past.SUM not in row.estimate.past:
+        return _nowhere(row)
+    # The first sound twin sums in turn. Where it does not drift, the bound can be spared.
+    if row.sound.used(row.twin(sound_twins(row.reference, row.tensor)[0])).max() <= 1:
         return _nowhere(row)
     return row.budget_of(sound_bound(row.reference, row.tensor, sequential=True)).used(row.got) <= 1
 

@@ -56,6 +56,7 @@ class Figures:
     finite_budget_used: float | None = None
     finding: Finding = Finding()
     rounds: bool = False  # whether some element may have an error before its last rounding
+    exempts: bool = False  # whether a convention keeps some element out of the pool
     zeros_pass: bool = True  # element by element
     # The least relative errors, upward and downward, that put some element over its budget.
     too_high: float = math.inf
@@ -75,7 +76,7 @@ class Figures:
         return Figures(**{name: combined(name) for name in vars(self)})  # type: ignore[arg-type]
 
 
-_LARGEST = "max_abs max_rel max_ulp budget_used finite_budget_used rounds truncation"
+_LARGEST = "max_abs max_rel max_ulp budget_used finite_budget_used rounds exempts truncation"
 _COMBINE = dict.fromkeys(_LARGEST.split(), max) | dict.fromkeys(
     ("zeros_pass", "too_high", "too_low"), min
 )

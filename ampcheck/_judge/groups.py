@@ -1,8 +1,9 @@
-"""The groups of elements whose errors are pooled: the whole, slices, rows and tiles."""
+"""The groups of elements whose errors are pooled: the whole, slices, rows, runs and tiles."""
 
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -70,10 +71,10 @@ def groups_of(shape: Shape) -> Groups:
         for axis in range(rank)
         if shape[axis] > 1
     }
-    rows, tiles = (1,) * (rank - 1) + shape[-1:], (1,) * rank
-    every = dict.fromkeys(
-        [*slices.values(), _widened(shape, rows, 1), _widened(shape, tiles, _TILE)]
-    )
+    ones = (1,) * rank
+    rows, runs = ((*ones[1:], *(min(n, most) for n in shape[-1:])) for most in (sys.maxsize, _TILE))
+    boxes = _widened(shape, rows, 1), _widened(shape, runs, _TILE, 1), _widened(shape, ones, _TILE)
+    every = dict.fromkeys([*slices.values(), *boxes])
     partitions, first = {}, 2
     for widths in (each for each in every if each != shape):
         partitions[widths] = Partition(widths, _counts(shape, widths), first)
@@ -86,13 +87,13 @@ def _counts(shape: Shape, widths: Shape) -> Shape:
     return tuple(-(-n // width) for n, width in zip(shape, widths, strict=True))
 
 
-def _widened(shape: Shape, widths: Shape, least: int) -> Shape:
-    """Doubles the boxes until they are large enough and few enough, the last two axes first."""
+def _widened(shape: Shape, widths: Shape, least: int, first: int = 2) -> Shape:
+    """Doubles the boxes until they are large and few enough, along the last `first` axes first."""
 
     def steps(widths: Shape) -> Iterator[Shape]:
         while open_axes := [at for at, n in enumerate(shape) if widths[at] < n]:
             yield widths
-            at = min(open_axes, key=lambda at: (max(len(shape) - 2 - at, 0), widths[at], -at))
+            at = min(open_axes, key=lambda at: (max(len(shape) - first - at, 0), widths[at], -at))
             widths = (*widths[:at], min(2 * widths[at], shape[at]), *widths[at + 1 :])
 
     def unfit(widths: Shape) -> bool:

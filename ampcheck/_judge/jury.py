@@ -1,6 +1,8 @@
 """Judges every backend's tensors against one reference, a block at a time and on threads."""
 
+import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +11,12 @@ from dataclasses import dataclass
 from ampcheck._formats import Array, Shape
 from ampcheck._judge.decide import Subject, decide
 from ampcheck._judge.figures import Figures
-from ampcheck._judge.measure import Request, measure
+from ampcheck._judge.measure import Request, measure, pool_again
 from ampcheck._judge.pooling import Effort
 from ampcheck._judge.reasons import status_of
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
-from ampcheck._oracle.reference import LARGE, Method, Reference, directly
+from ampcheck._oracle.reference import LARGE, Reference, directly
 from ampcheck._oracle.regions import part_of
 from ampcheck._oracle.tables import Table
 from ampcheck._oracle.ties import with_ties_like
@@ -25,6 +27,8 @@ from ampcheck._tensors import input_name, is_gradient
 
 Tensors = Mapping[str, Array]  # what one backend returned on one place
 Key = tuple[int, str]  # the answer's number, and the tensor
+Measure = Callable[[Array, Reference, Request], Figures]
+Measured = dict[Key, Figures | Verdict]  # a verdict for the wrong dtype
 
 _RUNS, _RUNS_IF_LARGE = 8, 4  # of a twin, with another luck each
 
@@ -36,49 +40,46 @@ class Jury:
     profiled: bool = False
     threads: int = 1
     device: Device | None = None
-    large: int = LARGE
+    large: float = LARGE
     block_size: int = BLOCK
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
         with lean_numerics():
-            return self._checked(answers)
+            found = self._verdicts(answers)
+            # A trial on a few rows can miss that a user's formula counts its rows.
+            failed = any(verdict.status is Status.FAIL for verdict in found.values())
+            in_doubt = failed and self._in_blocks and not self.reference.op.shape
+            if in_doubt and not cuts_hold(self.reference, self.block_size):
+                return dataclasses.replace(self, large=math.inf).verdicts(answers)
+        return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
 
-    def _checked(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
-        reference = self.reference
-        in_blocks = reference.size > self.large and reference.cuts is not None
-        found = self._verdicts(answers, in_blocks)
-        failed = any(v.status is Status.FAIL for each in found for v in each.values())
-        # A trial on a few rows can miss that a user's formula counts its rows.
-        if (
-            in_blocks
-            and failed
-            and not reference.op.shape
-            and not cuts_hold(reference, self.block_size)
-        ):
-            return self._verdicts(answers, in_blocks=False)
-        return found
+    @property
+    def _in_blocks(self) -> bool:
+        return self.reference.size > self.large and self.reference.cuts is not None
 
-    def _verdicts(self, answers: Sequence[Tensors], in_blocks: bool) -> list[dict[str, Verdict]]:
-        found: dict[Key, Verdict] = {}
-        pending: dict[Effort, list[Key]] = defaultdict(list)
-        for number, tensors in enumerate(answers):
-            for name, x in tensors.items():
-                if misfit := wrong_shape(x.shape, self._shape(name, in_blocks)):
-                    found[number, name] = misfit
-                else:
-                    pending[Effort()].append((number, name))
+    def _verdicts(self, answers: Sequence[Tensors]) -> dict[Key, Verdict]:
+        shapes = {(n, name): x.shape for n, each in enumerate(answers) for name, x in each.items()}
+        misfits = {key: wrong_shape(shape, self._shape(key[1])) for key, shape in shapes.items()}
+        found = {key: misfit for key, misfit in misfits.items() if misfit}
+        known: dict[Key, Figures] = {}
+        pending: dict[Effort, dict[Key, Measure]] = defaultdict(dict)
+        pending[Effort()] = {key: measure for key in shapes if key not in found}
         while pending:
             effort = next(iter(pending))
-            measured = self._measured(answers, pending.pop(effort), effort, in_blocks)
-            for (number, name), figures in measured.items():
-                if isinstance(figures, Verdict):
-                    found[number, name] = figures
+            for key, new in self._measured(answers, pending.pop(effort), effort).items():
+                if isinstance(new, Verdict):
+                    found[key] = new
                     continue
-                subject = self._subject(name, answers[number][name].shape)
-                found[number, name] = verdict = decide(figures, subject)
-                if more := self._more_effort(effort, figures, verdict):
-                    pending[more].append((number, name))
-        return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
+                figures = dataclasses.replace(
+                    known.get(key, new), squares=new.squares, pool=new.pool
+                )
+                found[key] = decide(figures, self._subject(key[1], shapes[key]))
+                if more := self._more_effort(effort, figures, found[key]):
+                    known[key], pending[more][key] = (
+                        figures,
+                        measure if figures.exempts else pool_again,
+                    )
+        return found
 
     def _more_effort(self, spent: Effort, figures: Figures, verdict: Verdict) -> Effort | None:
         """No twin condemns a kernel before its own luck has been measured."""
@@ -92,10 +93,10 @@ class Jury:
             Effort(spent.sound, runs) if verdict.status is Status.FAIL and not spent.eager else None
         )
 
-    def _shape(self, tensor: str, in_blocks: bool) -> Shape:
+    def _shape(self, tensor: str) -> Shape:
         if is_gradient(tensor):
             return self.reference.inputs[input_name(tensor)].shape
-        if in_blocks and self.reference.cuts:
+        if self._in_blocks and self.reference.cuts:
             return self.reference.cuts.outputs[tensor].shape
         return self.reference.tight[tensor].value.shape
 
@@ -110,53 +111,51 @@ class Jury:
         )
 
     def _measured(
-        self, answers: Sequence[Tensors], keys: Sequence[Key], effort: Effort, in_blocks: bool
-    ) -> dict[Key, Figures | Verdict]:
-        names = list(dict.fromkeys(name for _, name in keys))
-        if not in_blocks:
-            whole = Block(names, dict.fromkeys(names, ()), lambda: self.reference)
-            return self._of_block(answers, keys, effort, whole)
-        # Tied gradients are judged together, so a block has them all.
-        names += [
-            n for each in answers for n in each if self.reference.op.rivals and is_gradient(n)
-        ]
-        blocks = blocks_of(
-            self.reference, list(dict.fromkeys(names)), self.block_size, self._method()
-        )
-        totals: dict[Key, Figures | Verdict] = {}
+        self, answers: Sequence[Tensors], wanted: Mapping[Key, Measure], effort: Effort
+    ) -> Measured:
+        reference, names = self.reference, [name for _, name in wanted]
+        if reference.op.rivals and any(map(is_gradient, names)):  # tied gradients go together
+            names += filter(is_gradient, (name for tensors in answers for name in tensors))
+        names = list(dict.fromkeys(names))
+        of_block = functools.partial(self._of_block, answers, wanted, effort)
+        if not (names and self._in_blocks):
+            return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
+        quickest = Table(reference) if Table.suits(reference) else self.device or directly
+        totals: Measured = {}
         threads = ThreadPoolExecutor(self.threads)
         try:
             for found in threads.map(
-                functools.partial(self._of_block, answers, keys, effort), blocks
+                of_block, blocks_of(reference, names, self.block_size, quickest)
             ):
                 for key, new in found.items():
                     old = totals.get(key)
-                    adds = isinstance(old, Figures) and isinstance(new, Figures)
-                    totals[key] = old + new if adds else new  # type: ignore[operator]
+                    totals[key] = (
+                        old + new if isinstance(old, Figures) and isinstance(new, Figures) else new
+                    )
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         return totals
 
-    def _method(self) -> Method:
-        """The quickest way to a block's tight bound."""
-        return Table(self.reference) if Table.suits(self.reference) else self.device or directly
-
     def _of_block(
-        self, answers: Sequence[Tensors], keys: Sequence[Key], effort: Effort, block: Block
-    ) -> dict[Key, Figures | Verdict]:
-        shared, found = block.make(), dict[Key, Figures | Verdict]()
+        self,
+        answers: Sequence[Tensors],
+        wanted: Mapping[Key, Measure],
+        effort: Effort,
+        block: Block,
+    ) -> Measured:
+        shared, found = block.make(), Measured()
+        profiled = self.profiled and not self._in_blocks
         for number, tensors in enumerate(answers):
             regions = {name: block.regions[name] for name in block.tensors if name in tensors}
             parts = {name: part_of(tensors[name], region) for name, region in regions.items()}
-            beside = parts if shared is not self.reference else tensors
-            reference = with_ties_like(shared, beside)
-            for name in (name for name in parts if (number, name) in keys):
-                shape = tensors[name].shape
-                corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
-                profiled = self.profiled and shared is self.reference
-                request = Request(name, shape, corner, self.tolerance(name), effort, profiled)
-                misfit = _wrong_dtype(parts[name], reference, name)
-                found[number, name] = misfit or measure(parts[name], reference, request)
+            reference = with_ties_like(shared, parts)
+            for name, part in parts.items():
+                if how := wanted.get((number, name)):
+                    shape = tensors[name].shape
+                    corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
+                    request = Request(name, shape, corner, self.tolerance(name), effort, profiled)
+                    misfit = _wrong_dtype(part, reference, name)
+                    found[number, name] = misfit or how(part, reference, request)
         return found
 
 

@@ -17,11 +17,14 @@ class Margins:
     slices: float
     peak: float  # times its largest error
     gain: float  # in roundings
-    deviations: float  # of luck, for the L2 error
+    # With few elements, luck counts for more than those margins. Then it is this many times a
+    # twin's L2 error, and that many standard deviations of luck.
+    beside_luck: float
+    deviations: float
 
 
-SOUND = Margins(whole=1.1, slices=1.2, peak=2, gain=1 / 8, deviations=6)
-EAGER = Margins(whole=1.8, slices=2, peak=3, gain=2, deviations=4)
+SOUND = Margins(whole=1.1, slices=1.2, peak=2, gain=1 / 8, beside_luck=1.1, deviations=6)
+EAGER = Margins(whole=1.8, slices=2, peak=3, gain=2, beside_luck=1.3, deviations=4.5)
 _GAIN_DEVIATIONS = 6
 
 
@@ -56,14 +59,18 @@ def limits_of(pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Forma
     energy = np.max([each.energy.mean(axis=0) for each in twins], axis=0)
 
     usual = [gains(pool, each) for each in twins]
-    independent = np.sqrt(energy / np.maximum(pool.signal * pool.count, 1e-150))
+    scatter = np.max(
+        [(t.energy - t.overlap * g).mean(axis=0) for t, g in zip(twins, usual, strict=True)], axis=0
+    )
+    degrees = np.maximum(pool.count - 1, 1)
+    independent = np.sqrt(np.maximum(scatter, 0) / np.maximum(pool.signal * degrees, 1e-150))
     wander = np.max([independent, *(_deviation(each) for each in usual)], axis=0)
     floor = margins.gain * fmt.unit_roundoff + 2 * FP32_ROUNDING
     means, doubt = np.array([each.mean(axis=0) for each in usual]), _GAIN_DEVIATIONS * wander
     # What every sound kernel shares, such as the rounding of a constant result, is no fault.
     shared = means[: len(pool.sound)]
     return Limits(
-        energy * luck * margin**2,
+        energy * np.maximum(margin**2, margins.beside_luck**2 * luck),
         np.minimum(
             means.min(axis=0) - doubt, np.minimum(shared.min(axis=0), 0) - np.hypot(floor, doubt)
         ),

@@ -44,6 +44,19 @@ def measure(got: Array, reference: Reference, request: Request) -> Figures:
     return dataclasses.replace(found, judged=count, unjudged=got.size - count)
 
 
+def pool_again(got: Array, reference: Reference, request: Request) -> Figures:
+    """Only the pool, for a tensor whose elements are measured and all count."""
+    assert request.effort
+    judged = judged_elements(reference, request.tensor)
+    if not judged.any():
+        return Figures()
+    row = Row(reference, request.tensor, request.corner, judged, got)
+    with np.errstate(all="ignore"):
+        errors = Errors(row, row.got - row.tight.expected)
+        squares, pool = pooled(row, errors, None, request.shape, request.effort)
+    return Figures(squares=squares, pool=pool)
+
+
 def judged_elements(reference: Reference, tensor: str, tolerance: Tolerance = "auto") -> Array:
     judged, estimate = defined(reference, tensor), reference.tight[tensor]
     if tolerance == "auto" and estimate.value.dtype.kind == "f":
@@ -59,16 +72,12 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     if request.tolerance != "auto":
         doubt = tight.error if row.reference.approximate else np.zeros(got.shape)
         first = Stated(tight.expected, request.tolerance, row.format, doubt)
-    budget, used = first, _used(first, got, gap)
-    most, figures = _against(used)
+    budget, (used, most) = first, _used(first, got, gap)
+    figures = _for_baseline(used, most)
     # What is declared always counts. Tensor cores count only for a kernel that needs them.
-    if (
-        first is tight
-        and (most > 1 or Past.ROUNDED in row.estimate.past)
-        and row.sound is not tight
-    ):
-        budget, used = row.sound, _used(row.sound, got, gap)
-        most = float(used.max())
+    widens = first is tight and (most > 1 or Past.ROUNDED in row.estimate.past)
+    if widens and row.sound is not tight:
+        budget, (used, most) = row.sound, _used(row.sound, got, gap)
     reason, marked, excuses = None, used > 1, None
     if most > 1:
         gap[np.isinf(used)] = np.inf
@@ -82,19 +91,20 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     squares, pool = signed.squares, None
     if isinstance(budget, Derived) and request.effort:
         squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
-    zero_passes, ulps = budget.admits_zero(), gap / tight.ulp
+    zero_passes, ulps = budget.admitting_zero(), gap / tight.ulp
     is_known = budget is not tight or not row.estimate.truncation
     too_high, too_low = budget.of(_sample(tight)).least_errors() if is_known else [math.inf] * 2
     return dataclasses.replace(
         figures,
-        blind=int(np.count_nonzero(zero_passes & (tight.nearest != 0))),
+        blind=int(np.count_nonzero(tight.nearest[zero_passes])),
         max_abs=float(gap.max()),
         max_rel=_max_relative(gap, tight),
         max_ulp=float(ulps.max()),
         budget_used=most,
         finding=row.finding(reason, marked, used, got, tight.expected),
         rounds=bool(tight.error.max()),
-        zeros_pass=bool(zero_passes.all()),
+        exempts=bool(excuses and excuses.exempt.any()),
+        zeros_pass=len(zero_passes) == got.size,
         too_high=too_high,
         too_low=too_low,
         truncation=row.estimate.truncation,
@@ -104,17 +114,16 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     )
 
 
-def _used(budget: Derived | Stated, got: Array, gap: Array) -> Array:
+def _used(budget: Derived | Stated, got: Array, gap: Array) -> tuple[Array, float]:
+    """The share of its budget that each element uses, and the largest."""
     used = budget.used(got, gap)
-    if used.max() > 1:
-        used[np.isinf(got) & (used > 1)] = np.inf
-    return used
+    if (most := float(used.max())) > 1 and (overflowed := np.isinf(got) & (used > 1)).any():
+        used[overflowed] = most = np.inf
+    return used, most
 
 
-def _against(used: Array) -> tuple[float, Figures]:
-    """The most of a budget that is used, and the figures that a baseline compares."""
-    most = float(used.max())
-    return most, Figures(
+def _for_baseline(used: Array, most: float) -> Figures:
+    return Figures(
         outside=int(np.count_nonzero(used > 1)) if most > 1 else 0,
         unbounded=0 if most < np.inf else int(np.isinf(used).sum()),
         finite_budget_used=most if most < np.inf else float(used[np.isfinite(used)].max(initial=0)),

@@ -15,6 +15,7 @@ from ampcheck._judge.row import Row
 from ampcheck._judge.squares import Squares
 from ampcheck._oracle import twins
 from ampcheck._oracle.bounds import FP32_ROUNDING
+from ampcheck._oracle.budgets import near_a_jump
 from ampcheck._oracle.twins import Kind
 from ampcheck._oracle.values import Past
 
@@ -23,14 +24,14 @@ _MANY = 1024  # elements
 
 @dataclass(frozen=True)
 class Effort:
-    """How many runs with another luck each kind of twin gets. Most kernels are cleared with none."""
+    """How many runs with another luck each kind of twin gets. Most kernels need none."""
 
     sound: int = 0
     eager: int = 0
 
 
 class Errors:
-    """The signed errors of a block's elements whose true value fits the format. Others are 0."""
+    """The signed errors of the elements that have one true value in the format. Others are 0."""
 
     def __init__(self, row: Row, errors: Array) -> None:
         self._row, tight = row, row.tight
@@ -38,8 +39,10 @@ class Errors:
         self.ideal = tight.nearest - tight.expected
         self.fits: Array | None = None  # None: all do, and the kernel's are finite
         self.squares = self._squares()
-        if not np.isfinite(self.squares.error + self.squares.rounding + self.squares.bound):
-            self._without_the_infinite()
+        jumps = near_a_jump(row.reference, row.tensor)
+        is_finite = np.isfinite(self.squares.error + self.squares.rounding + self.squares.bound)
+        if jumps is not None or not is_finite:
+            self._leave_out(False if jumps is None else jumps[row.judged])
 
     def _squares(self) -> Squares:
         pairs = [
@@ -55,11 +58,13 @@ class Errors:
             count, error, exact, overlap, rounding, rounding, bound, bound / FP32_ROUNDING**2, error
         )
 
-    def _without_the_infinite(self) -> None:
+    def _leave_out(self, near_a_jump: Array | bool) -> None:
         row = self._row
-        self.fits = np.isfinite(self.ideal) & np.isfinite(self.kernel)
-        # At the edge of the range, inf can be as right as the largest value.
-        wrong = ~self.fits & ~(row.tight.used(row.got) <= 1)
+        # At the edge of the range inf can be as right as the largest value, and so can either
+        # side of a jump.
+        right = row.tight.used(row.got) <= 1
+        self.fits = np.isfinite(self.ideal) & np.isfinite(self.kernel) & ~(right & near_a_jump)
+        wrong = ~self.fits & ~right
         self.exact, self.kernel, self.ideal, self.bound = (
             np.where(self.fits, x, 0) for x in (self.exact, self.kernel, self.ideal, self.bound)
         )
@@ -100,6 +105,7 @@ def pooled(
     kernel, replay = moments([errors.kernel]), excused and excused.twin
     # The correctly rounded result is the best of sound twins, and costs no run.
     is_ideal = squares.error <= SOUND.whole * squares.rounding and not _declares(row)
+    is_ideal &= row.format is not reference.precision.accumulator
     if effort == Effort() and squares.count >= _MANY and (replay or is_ideal):
         sound = [moments([errors.ideal])]
     else:
@@ -110,7 +116,7 @@ def pooled(
             _square(x if counted is None else np.where(counted, x, errors.ideal)) for x in runs
         )
         squares = dataclasses.replace(squares, twin=usual, from_tf32=_from_tf32(row, errors, usual))
-    if replay and not effort.eager:
+    if replay and effort == Effort():
         eager = of_kinds([replay], 0)
     elif effort != Effort() or (excused and excused.reason):
         kinds = twins.eager_twins(reference, tensor)
@@ -132,7 +138,9 @@ def _budgets_are_sharper(row: Row) -> bool:
     """Whether all that fp32 can lose is small beside the last rounding, as in most 16-bit ops."""
     if _declares(row) or row.estimate.truncation:
         return False
-    return bool((row.tight.error <= row.tight.ulp / 8).all())
+    wide = int(np.count_nonzero(row.tight.error_in_ulps > 1 / 8))
+    # Without a sum, such elements are lone cancellations, whose budgets are still sharp.
+    return wide <= (0 if Past.SUM in row.estimate.past else row.got.size // 100)
 
 
 def _pooler(

@@ -1,6 +1,8 @@
 """The judged elements of one block of a tensor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import SupportsInt
 
 import numpy as np
 
@@ -99,7 +101,7 @@ class Row:
         first, last = (self._in_whole([each[end] for each in hit]) for end in (0, -1))
         return Finding(reason, worst, len(among), first, last)
 
-    def _in_whole(self, index: Shape | list[int] | tuple[np.intp, ...]) -> Shape:
+    def _in_whole(self, index: Sequence[SupportsInt]) -> Shape:
         return tuple(int(at) + start for at, start in zip(index, self.corner, strict=True))
 
     def profile(self, ulps: Array) -> tuple[tuple[float, float], ...]:

@@ -26,9 +26,12 @@ def fold_of(op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any]) -> Fo
         return Fold(op, whole if "axis" in attrs else attrs, lambda parts, shares: np.sum(parts))
     if op.name in ("mean", "nanmean") or attrs.get("reduction") == "mean":
         count = float(_counted(op, inputs, attrs))
-        summing = (OPS[op.name.replace("mean", "sum")], whole)
-        part = summing if "axis" in attrs else (op, {**attrs, "reduction": "sum"})
-        return Fold(*part, lambda parts, shares: np.sum(parts) / count)
+        summing = {**attrs, "reduction": "sum"} if "reduction" in attrs else whole
+        return Fold(
+            OPS[op.name.replace("mean", "sum")],
+            summing,
+            lambda parts, shares: np.sum(parts) / count,
+        )
     if op.name == "logsumexp" or (op.name == "vector_norm" and 0 < attrs["ord"] < math.inf):
         return Fold(op, whole, lambda parts, shares: op.formula(parts, **whole))
     if op.name in ("var", "std"):

@@ -12,23 +12,6 @@ from ampcheck._oracle.primitive import Primitive
 from ampcheck._oracle.values import Estimate, Past
 
 
-class Arithmetic(Protocol):
-    """Its data is opaque, but has `shape` and `dtype`. Equal arithmetics give equal results."""
-
-    def given(self, values: Array, past: Past) -> Any:
-        """An input or a cotangent, which every kernel has exactly."""
-
-    def constant(self, values: Array) -> Any:
-        """A number of the formula or a float attribute, which a kernel has to round."""
-
-    def apply(self, step: Primitive, operands: Sequence[Any]) -> Any: ...
-
-    def values(self, data: Any) -> Array:
-        """The data as a NumPy array on the host."""
-
-    def estimate(self, data: Any) -> Estimate: ...
-
-
 class Rounds(enum.Enum):
     """Where a kernel rounds to the dtype under test, before the end."""
 
@@ -48,6 +31,26 @@ class Rounds(enum.Enum):
         return self is Rounds.EACH_STEP and Past.NARROW in past
 
 
+class Arithmetic(Protocol):
+    """Its data is opaque, but has `shape` and `dtype`. Equal arithmetics give equal results."""
+
+    @property
+    def rounds(self) -> Rounds: ...
+
+    def given(self, values: Array, past: Past) -> Any:
+        """An input or a cotangent, which every kernel has exactly."""
+
+    def constant(self, values: Array) -> Any:
+        """A number of the formula or a float attribute, which a kernel has to round."""
+
+    def apply(self, step: Primitive, operands: Sequence[Any]) -> Any: ...
+
+    def values(self, data: Any) -> Array:
+        """The data as a NumPy array on the host."""
+
+    def estimate(self, data: Any) -> Estimate: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """Says that a run is one of several whose results are added up.
@@ -57,7 +60,7 @@ class Part:
     """
 
     sizes: Collection[int]
-    share: float  # of all the terms
+    share: float = 1.0  # of all the terms
     accumulators: dict[Shape, Array] = field(default_factory=dict)
 
     def continues(self, step: Primitive, result: Array) -> bool:
@@ -69,6 +72,7 @@ class Float32:
     """fp32 throughout, on NumPy or CuPy. It is the `builtin` kernel."""
 
     xp: Any = np
+    rounds = Rounds.NOWHERE
 
     def given(self, values: Array, past: Past) -> Any:
         return self.xp.asarray(narrowed(widen(values)))

@@ -31,7 +31,7 @@ class Block:
 def blocks_of(
     whole: Reference, tensors: Sequence[str], size: int = BLOCK, usual: Method = directly
 ) -> Iterator[Block]:
-    """Between them, the blocks have each element of the tensors once. Most have the `usual` method."""
+    """Between them, they have each element of the tensors once. Most have the `usual` method."""
     cuts = whole.cuts
     assert cuts
     if cuts.fold:
@@ -56,11 +56,16 @@ def blocks_of(
             default=every_axis,
         )
         by_axes.setdefault(finest, []).extend(outputs)
+    # Where an intermediate dwarfs the tensors, the parts of one sum can give them all.
+    coarsest = min(by_axes, key=len)
+    if cuts.scratch and is_summed(coarsest) and all(coarsest <= axes for axes in by_axes):
+        held = smallest(dataclasses.replace(cuts, scratch=0), coarsest, size)[1]
+        by_axes = {coarsest: list(tensors)} if held <= _OVERSIZED * size else by_axes
     for axes, names in by_axes.items():
         wrt = tuple(input_name(name) for name in names if is_gradient(name))
         method = usual
         if is_summed(axes):
-            method = functools.partial(partial_sums.summed, cuts, every_axis - axes, size)
+            method = functools.partial(partial_sums.summed, cuts, every_axis - axes, size, names)
         for region in regions(cuts, axes, size):
             make = functools.partial(partial_sums.part, whole, cuts, region, wrt=wrt, method=method)
             yield Block(names, {name: region_of(cuts, name, region) for name in names}, make)

@@ -9,7 +9,7 @@ import numpy as np
 from ampcheck._formats import FP32, Array, Format, widen
 from ampcheck._oracle.arithmetic import Part, Rounds
 from ampcheck._oracle.primitive import Primitive
-from ampcheck._oracle.values import Estimate, Past, Value, past_of
+from ampcheck._oracle.values import Estimate, Past, Value, joint_past
 from ampcheck._precision import Precision
 
 # Kernels order and fuse their fp32 steps otherwise than the formula does, so each counts fourfold.
@@ -25,6 +25,8 @@ class Bounds:
     rounds: Rounds = Rounds.NOWHERE  # with any other, matrix products may be tensor cores'
     sequential: bool = False  # sums may use a single accumulator
     breaks_ties: bool = False  # tied gradients are shared out just as `builtin` does
+    likely: bool = False  # a sum has about the error that it really has, and no bound's
+    smooth: bool = False  # nothing jumps
     part: Part | None = None
     xp: Any = np  # or CuPy, for the tight bound
 
@@ -38,7 +40,7 @@ class Bounds:
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
             return Value(self.xp.asarray(values))
-        error = np.where(inexact, self._inner_rounding(Value(values)), 0)
+        error = np.where(inexact, rounding(np.abs(values), held, 2**SPARE_BITS), 0)
         return Value(self.xp.asarray(values), self.xp.asarray(error))
 
     def values(self, data: Value) -> Array:
@@ -50,7 +52,7 @@ class Bounds:
         return Estimate(self.values(data), bound, data.past, data.truncation)
 
     def apply(self, step: Primitive, operands: Sequence[Value]) -> Value:
-        past = past_of(operands)
+        past = joint_past(operands)
         stores = self._is_narrow and self.rounds.step_with(past)
         if step.marks is Past.ROUNDED:
             (x,) = operands
@@ -73,18 +75,23 @@ class Bounds:
             result = result.astype(np.float64, copy=False)
         if any(error is not None for error in errors):
             parts.append(step.spread(step, result, values, errors))
-        exact, truncation = Value(result), max(x.truncation for x in operands)
+        if step.jumps and any(map(np.any, parts)):
+            parts, past = [] if self.smooth else parts, past | Past.JUMP
+        truncation = max(x.truncation for x in operands)
+        least = 0.0
         if step.roundings and result.dtype.kind == "f":
-            own, lost = self._own_error(step, exact, values, stores)
+            magnitude = np.abs(result)
+            least = float(magnitude.min()) if result.size else np.inf
+            own, lost = self._own_error(step, magnitude, least, values, stores)
             parts.append(own)
             truncation += lost
         if not parts:
-            return Value(result, None, past, truncation)
+            return Value(result, None, past, truncation, least)
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
         error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
         whole = np.shape(error) == result.shape and finite.all()
         error = self.xp.asarray(error) if whole else np.where(finite, error, 0.0)
-        return Value(result, error, past, truncation)
+        return Value(result, error, past, truncation, least)
 
     @property
     def _is_narrow(self) -> bool:
@@ -94,35 +101,33 @@ class Bounds:
         )
 
     def _own_error(
-        self, step: Primitive, result: Value, values: Sequence[Array], stores: bool
+        self, step: Primitive, magnitude: Array, least: float, values: Sequence[Array], stores: bool
     ) -> tuple[Any, float]:
         """The step's roundings, and the share of its result that tensor cores would lose."""
-        scale = Value(np.maximum(result.magnitude, step.fp32_scale)) if step.fp32_scale else result
-        error = self._inner_rounding(scale, step.fp32_roundings)
-        part = self.part if self.part and self.part.continues(step, result.value) else None
+        scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
+        error = rounding(scale, self.precision.accumulator, 2**SPARE_BITS, least)
+        error = error if step.fp32_roundings == 1 else step.fp32_roundings * error
+        part = self.part if self.part and self.part.continues(step, magnitude) else None
         if stores and not part:
-            error += rounding(result, self.precision.working, step.roundings)
+            error = error + step.roundings * rounding(magnitude, self.precision.working, 1, least)
         if step.terms is None:
             return error, 0.0
         terms = self.xp.asarray(step.terms) / (part.share if part else 1)
         unit = self.precision.accumulator.unit_roundoff
         # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
-        growth = np.minimum(np.maximum(terms - 1, 0), 4 * np.sqrt(terms))
+        growth = np.minimum(np.maximum(terms - 1, 0), 1 if self.likely else 4 * np.sqrt(terms))
         mass = step.compute(self.xp, *map(np.abs, values))
         error = error + growth * 2**SPARE_BITS * unit * mass
         if self.sequential and part:  # no one part shows how far the whole accumulator drifts
-            error = error + terms * unit / 2 * result.magnitude
+            error = error + terms * unit / 2 * magnitude
         elif self.sequential and step.drift:
             # Twice, because the kernel's order of terms need not be ours.
             error = error + 2 * np.nan_to_num(step.drift(*values), posinf=0)
         if Past.PRODUCT not in step.marks or not self.precision.is_wide(self.precision.accumulator):
             return error, 0.0
         if self._is_narrow:  # truncation loses up to an ULP of the running sum with each term
-            error = error + terms * 2 * unit * result.magnitude
-        return error, float(terms) * unit * _loss_per_term(result.magnitude, mass)
-
-    def _inner_rounding(self, x: Value, times: int = 1) -> Any:
-        return rounding(x, self.precision.accumulator, times, SPARE_BITS)
+            error = error + terms * 2 * unit * magnitude
+        return error, float(terms) * unit * _loss_per_term(magnitude, mass)
 
     def _stored(self, x: Value) -> Value:
         """x, rounded to the dtype under test."""
@@ -134,7 +139,12 @@ class Bounds:
             return x
         before = 0.0 if x.error is None else x.error
         moves = (inexact | (before != 0)) & np.isfinite(x.value)
-        return Value(x.value, before + np.where(moves, rounding(x, fmt), 0), x.past, x.truncation)
+        return Value(
+            x.value,
+            before + np.where(moves, rounding(np.abs(x.value), fmt), 0),
+            x.past,
+            x.truncation,
+        )
 
     def _flushable(self, operand: Value) -> Array | None:
         """The operand's error, given that hardware may flush a subnormal intermediate.
@@ -144,19 +154,24 @@ class Bounds:
         least = self.precision.accumulator.smallest_normal
         if operand.error is None or operand.dtype.kind != "f" or operand.least >= least:
             return operand.error
-        tiny = (operand.magnitude < least) & (operand.error > 0)
-        return np.where(tiny, operand.error + operand.magnitude, operand.error)
+        magnitude = np.abs(operand.value)
+        tiny = (magnitude < least) & (operand.error > 0)
+        return (
+            np.where(tiny, operand.error + magnitude, operand.error)
+            if tiny.any()
+            else operand.error
+        )
 
     def _on_host(self, array: Array) -> Array:
         return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
 
 
-def rounding(x: Value, fmt: Format, times: int = 1, spare_bits: int = 0) -> Any:
-    """The most that roundings lose. Underflow is gradual, and never loses more than all."""
-    unit = 2**spare_bits * fmt.unit_roundoff
-    if x.least >= fmt.smallest_normal:
-        return times * unit * x.magnitude
-    return times * np.minimum(unit * np.maximum(x.magnitude, fmt.smallest_normal), x.magnitude)
+def rounding(magnitude: Array, fmt: Format, units: int = 1, least: float = 0.0) -> Any:
+    """The most that a rounding loses. Underflow is gradual, and never loses more than all."""
+    unit = units * fmt.unit_roundoff
+    if least >= fmt.smallest_normal:
+        return unit * magnitude
+    return np.minimum(unit * np.maximum(magnitude, fmt.smallest_normal), magnitude)
 
 
 def _loss_per_term(magnitude: Array, mass: Array) -> float:

@@ -10,7 +10,7 @@ from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.bounds import Bounds, rounding
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.values import Estimate, Past, Value
+from ampcheck._oracle.values import Estimate, Past
 from ampcheck._tensors import input_name, is_gradient
 
 
@@ -30,7 +30,7 @@ def loose_bound(reference: Reference, tensor: str) -> Estimate:
     if not is_gradient(tensor):
         return widest
     # Backward kernels differ more than forward ones in how they order their factors.
-    spare = rounding(Value(widest.value), reference.precision.working) * (widest.error > 0)
+    spare = rounding(np.abs(widest.value), reference.precision.working) * (widest.error > 0)
     return widest.but(error=widest.error + spare)
 
 
@@ -74,6 +74,17 @@ def defined(reference: Reference, tensor: str) -> Array:
             without = reference.but(inputs=inputs, op=dataclasses.replace(op, differentiable=False))
             found &= ~(is_odd(value) & is_odd(without.tight[tensor].value))
     return found
+
+
+def near_a_jump(reference: Reference, tensor: str) -> Array | None:
+    """Where sound kernels may well differ by more than rounding: at a kink, or by a choice."""
+    if Past.JUMP not in reference.tight[tensor].past:
+        return None
+    either, smooth = (
+        reference.run(Bounds(reference.precision, likely=True, smooth=each))[tensor].error
+        for each in (False, True)
+    )
+    return np.asarray(~(either <= 2 * smooth))
 
 
 def _tied(reference: Reference, tensor: str) -> Array:

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ampcheck._formats import Array
+from ampcheck._formats import Array, Shape
 from ampcheck._ops import Variant
 from ampcheck._ops.splits import Cuts, placeholder
 from ampcheck._oracle.arithmetic import Arithmetic, Part
@@ -23,8 +23,8 @@ from ampcheck._oracle.regions import (
     shape_within,
     share_of,
 )
-from ampcheck._oracle.values import Estimate, Value, past_of
-from ampcheck._tensors import gradient_name
+from ampcheck._oracle.values import Estimate, Value, joint_past
+from ampcheck._tensors import gradient_name, input_name
 
 _TERMS = "terms"  # among a fold's tensors: the cotangents of its parts' results
 
@@ -44,20 +44,22 @@ def summed(
     of_whole: Cuts,
     axes: Collection[int],
     size: int,
+    tensors: Collection[str],
     block: Reference,
     arithmetic: Arithmetic,
     variant: Variant,
 ) -> Tensors:
-    """The gradients of inputs that the parts along `axes` share."""
+    """Cuts a block further along `axes`. What its parts share is added up, and the rest joined."""
     cuts = _of_block(of_whole, block)
-    names = [gradient_name(name) for name in block.wrt or ()]
-    sizes, accumulators = {block.inputs[name].size for name in block.wrt or ()}, {}  # type: ignore[var-annotated]
-    return _added(
-        {name: found[name] for name in names}
-        for region in regions(cuts, axes, size)
-        for within in [_within(arithmetic, Part(sizes, share_of(cuts, region), accumulators))]
-        for found in [directly(part(block, cuts, region), within, variant)]
-    )
+    shapes = {name: {**cuts.inputs, **cuts.outputs}[input_name(name)].shape for name in tensors}
+    shared = (name for name in tensors if axes_of(cuts, [input_name(name)]).isdisjoint(axes))
+    totals, whole = _Totals(shapes), Part({math.prod(shapes[name]) for name in shared})
+    for region in regions(cuts, axes, size):
+        within = _within(arithmetic, whole, share_of(cuts, region))
+        found = directly(part(block, cuts, region), within, variant)
+        for name in found.keys() & tensors:
+            totals.add(name, region_of(cuts, name, region), found[name])
+    return totals.tensors
 
 
 def folded(
@@ -72,17 +74,18 @@ def folded(
     cuts = dataclasses.replace(of_whole, inputs=whole.inputs)
     assert cuts.fold
     parts = list(regions(cuts, axes_of(cuts, cuts.inputs), size))
-    shares, accumulators = np.array([share_of(cuts, region) for region in parts]), {}  # type: ignore[var-annotated]
+    shares = np.array([share_of(cuts, region) for region in parts])
 
-    def evaluation(number: int, sizes: Collection[int]) -> Evaluation:
-        within = _within(arithmetic, Part(sizes, shares[number], accumulators))
-        return _term(whole, cuts, parts[number]).evaluation(within, _fitting(cuts, variant))
+    def evaluations(sums: Part) -> Iterator[Evaluation]:
+        for region, share in zip(parts, shares, strict=True):
+            within = _within(arithmetic, sums, share)
+            yield _term(whole, cuts, region).evaluation(within, _fitting(cuts, variant))
 
-    terms = [arithmetic.estimate(evaluation(n, [1]).outputs["out"]) for n in range(len(parts))]
+    terms = [arithmetic.estimate(run.outputs["out"]) for run in evaluations(Part([1]))]
     stacked = Value(
         np.stack([each.value for each in terms]),
         np.stack([each.error for each in terms]),
-        past_of(terms),
+        joint_past(terms),
         max(each.truncation for each in terms),
     )
     combine = functools.partial(cuts.fold.combine, shares=shares)
@@ -97,12 +100,12 @@ def folded(
         return found
     (incoming,) = top.gradients(whole.incoming(arithmetic, top.outputs["out"])).values()
     found[_TERMS] = cotangents = arithmetic.estimate(incoming)
-    sizes = {whole.inputs[name].size for name in shared}
-    gradients = (
-        evaluation(number, sizes).gradients(_one_of(cotangents, number), shared)
-        for number in range(len(parts) if shared else 0)
-    )
-    return found | _added({n: arithmetic.estimate(x) for n, x in g.items()} for g in gradients)
+    totals = _Totals({gradient_name(name): whole.inputs[name].shape for name in shared})
+    sums = Part({whole.inputs[name].size for name in shared})
+    for number, run in enumerate(evaluations(sums) if shared else ()):
+        for name, gradient in run.gradients(_one_of(cotangents, number), shared).items():
+            totals.add(name, (), arithmetic.estimate(gradient))
+    return found | totals.tensors
 
 
 def term(
@@ -149,24 +152,32 @@ def _of_block(cuts: Cuts, block: Reference) -> Cuts:
         for n, at in zip(x.shape, cuts.follows[name], strict=True)
     }
     extent = tuple(lengths.get(at, n) for at, n in enumerate(cuts.extent))
-    out = shape_within(extent, cuts.outputs["out"].shape, cuts.follows["out"])
+    outputs = {
+        name: placeholder(shape_within(extent, x.shape, cuts.follows[name]))
+        for name, x in cuts.outputs.items()
+    }
     scratch = cuts.scratch * math.prod(extent) // math.prod(cuts.extent)
     changes: dict[str, Any] = {"inputs": block.inputs, "attrs": block.attrs, "scratch": scratch}
-    return dataclasses.replace(cuts, extent=extent, outputs={"out": placeholder(out)}, **changes)
+    return dataclasses.replace(cuts, extent=extent, outputs=outputs, **changes)
 
 
-def _within(arithmetic: Any, part: Part) -> Arithmetic:
-    return dataclasses.replace(arithmetic, part=part)  # type: ignore[no-any-return]
+def _within(arithmetic: Any, whole: Part, share: float) -> Arithmetic:
+    within: Arithmetic = dataclasses.replace(
+        arithmetic, part=dataclasses.replace(whole, share=share)
+    )
+    return within
 
 
-def _added(parts: Iterable[Tensors]) -> Tensors:
-    totals: Tensors = {}
-    with np.errstate(all="ignore"):
-        for tensors in parts:
-            for name, each in tensors.items():
-                before = totals.get(name, Estimate(np.zeros(()), np.zeros(())))
-                value = np.asarray(before.value + each.value)
-                error = np.where(np.isfinite(value), before.error + each.error, 0)
-                truncation = max(before.truncation, each.truncation)
-                totals[name] = Estimate(value, error, before.past | each.past, truncation)
-    return totals
+class _Totals:
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.tensors = {name: Estimate(np.zeros(s), np.zeros(s)) for name, s in shapes.items()}
+
+    def add(self, name: str, region: Region, term: Estimate) -> None:
+        total = self.tensors[name]
+        value, error = part_of(total.value, region), part_of(total.error, region)
+        with np.errstate(all="ignore"):
+            value += term.value
+            error += term.error
+        error[~np.isfinite(value)] = 0  # inf and NaN are exact
+        truncation = max(total.truncation, term.truncation)
+        self.tensors[name] = total.but(past=total.past | term.past, truncation=truncation)

@@ -89,6 +89,7 @@ class Primitive:
     marks: Past = Past.NONE  # what it adds to the past of its result
     # The customary backward of a norm takes the cube of this value's reciprocal.
     may_be_cubed: bool = False
+    jumps: bool = False  # it is not continuous, or it stands for the slope at a kink
     elementwise: bool = False
     # Leaves some operand elements unused, which then must contribute exactly zero to a gradient.
     selects: bool = False

@@ -71,7 +71,7 @@ def _part(inputs: Mapping[str, Array], axes: Axes, span: slice) -> dict[str, Arr
 def _runs(
     op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any], axes: Axes, split: int
 ) -> list[dict[str, Array]]:
-    """The outputs for all rows, for the first few and for the rest. Empty if the formula objects."""
+    """The outputs for all rows, the first few and the rest. Empty if the formula objects."""
     random = np.random.default_rng(0)
     # On constant data, rows that depend on each other might not show it.
     varied = {

@@ -28,7 +28,7 @@ def product_error(
     balance = product.ravel() / mass
     balance[~np.isfinite(balance)] = 0
     random = np.random.default_rng(0)
-    extremes = np.argpartition(np.abs(balance), -_EXTREMES)[-_EXTREMES:]
+    extremes = _largest_of_each_part(np.abs(balance))
     at = np.concatenate([extremes, random.integers(product.size, size=count - _EXTREMES)])
     seen = np.nan_to_num(_error_at(at, dots, a, b, product, start) / mass[at], posinf=0, neginf=0)
     trends = np.stack([balance[at], balance[at] * np.abs(balance[at])], axis=-1)
@@ -36,6 +36,12 @@ def product_error(
     scatter = float(np.sqrt(np.mean((seen - trends @ slopes) ** 2)))
     bias = (float(slopes[0]) + float(slopes[1]) * np.abs(balance)) * product.ravel()
     return bias.reshape(product.shape), scatter * mass.reshape(product.shape)
+
+
+def _largest_of_each_part(values: Array) -> Array:
+    length = len(values) // _EXTREMES
+    parts = values[: _EXTREMES * length].reshape(_EXTREMES, length)
+    return np.asarray(parts.argmax(axis=1) + length * np.arange(_EXTREMES))
 
 
 def _error_at(at: Array, dots: Dots, a: Array, b: Array, product: Array, start: Array) -> Array:

@@ -12,9 +12,10 @@ from ampcheck._oracle.arithmetic import Part, Rounds, narrowed
 from ampcheck._oracle.primitive import Primitive
 from ampcheck._oracle.sampling import product_error
 from ampcheck._oracle.tensor_cores import least_exact
-from ampcheck._oracle.values import Estimate, Past, Value, past_of
+from ampcheck._oracle.values import Estimate, Past, Value, joint_past
 from ampcheck._precision import Precision
 
+_SHORT, _MANY = 128, 4096  # terms of a sum, and elements of a product
 _EXPONENT_BITS = np.uint32(0xFF << 23)
 
 
@@ -36,6 +37,9 @@ class Twin:
     # are as large and move together as before, but are drawn anew.
     luck: int = 0
     operands: Callable[[Array], Array] | None = None  # what a matrix product does to them first
+    # No gradient goes through a maximum that is only a shift. It would mend errors that kernels,
+    # which leave it out, keep.
+    skips_maxima: bool = False
     watches_range: bool = False  # a step that leaves fp32's range gives NaN, and so marks the rest
     part: Part | None = None
 
@@ -55,13 +59,15 @@ class Twin:
         return Estimate(data.value, np.broadcast_to(0.0, data.shape), data.past)
 
     def apply(self, step: Primitive, operands: Sequence[Value]) -> Value:
-        past = past_of(operands)
+        past = joint_past(operands)
         stores = self.rounds.step_with(past)
         values = [self._met(x) if stores else x.value for x in operands]
         if self.operands and Past.PRODUCT in step.marks:
             values = list(map(self.operands, values))
         result = narrowed(np.asarray(step.compute(np, *values)))
         past |= step.marks
+        if self.skips_maxima and step.marks is Past.MAXIMUM:
+            return Value(np.zeros_like(result), past=past)
         if result.dtype.kind != "f":
             return Value(result, past=past)
         if self.watches_range and (lost := _out_of_range(step, result, values, past)).any():
@@ -123,6 +129,9 @@ class Twin:
             start = self.part.accumulators.get(result.shape, start)
             self.part.accumulators[result.shape] = start + result
         first = values[0]
+        is_short = Past.PRODUCT in step.marks and first.shape[-1] <= _SHORT and not continues
+        if is_short and result.size > _MANY and self.sums is Sums.IN_TURN:
+            return result  # BLAS has summed these in turn
         if Past.PRODUCT not in step.marks:
             in_turn = self.sums is Sums.IN_TURN
             error = step.in_turn(start * grid, first * grid) if in_turn else 0.0

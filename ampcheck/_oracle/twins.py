@@ -14,16 +14,21 @@ from ampcheck._oracle.bounds import SPARE_BITS
 from ampcheck._oracle.budgets import stepwise, variants_of
 from ampcheck._oracle.reference import THE_FORMULA, Reference
 from ampcheck._oracle.twin import Sums, Twin
-from ampcheck._oracle.values import Past
+from ampcheck._oracle.values import Past, joint_past
 from ampcheck._rounded import rounded
 from ampcheck._tensors import is_gradient
 
 Kind = tuple[Twin, Variant]  # of kernel
 
 
+def _twin(reference: Reference, **traits: Any) -> Twin:
+    only_shifts = Past.MAXIMUM not in joint_past(list(reference.tight.values()))
+    return Twin(reference.precision, skips_maxima=only_shifts, **traits)
+
+
 def sound_twins(reference: Reference, tensor: str) -> list[Kind]:
     """fp32 inside, with the worst order of sums and with the roundings that are declared."""
-    twin = Twin(reference.precision, sums=Sums.IN_TURN, spare_bits=SPARE_BITS)
+    twin = _twin(reference, sums=Sums.IN_TURN, spare_bits=SPARE_BITS)
     return [(twin, each) for each in (THE_FORMULA, *variants_of(reference, tensor, sound=True))]
 
 
@@ -38,7 +43,7 @@ def tensor_core_twins(reference: Reference, tensor: str) -> list[Kind]:
 
 def eager_twins(reference: Reference, tensor: str) -> list[Kind]:
     """Each customary algorithm, rounded after every step."""
-    twin = Twin(reference.precision, stepwise(reference, tensor))
+    twin = _twin(reference, rounds=stepwise(reference, tensor))
     return [(twin, each) for each in (THE_FORMULA, *variants_of(reference, tensor))]
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import Array, Shape
-from ampcheck._oracle.lazy import lazy
 
 
 class Past(enum.Flag):
@@ -23,6 +22,8 @@ class Past(enum.Flag):
     ROUNDED = enum.auto()  # a rounding that the formula declares
     SUM = enum.auto()
     PRODUCT = enum.auto()  # of matrices
+    MAXIMUM = enum.auto()  # the gradient of one that is more than a shift for stability
+    JUMP = enum.auto()  # a kink, or a choice that rounding could tip
     TIE = enum.auto()
     OUT_OF_RANGE = enum.auto()  # a step that left the accumulator's range
 
@@ -33,15 +34,8 @@ class Value:
     error: Array | None = None  # None: every kernel has exactly this value, or it is a twin's
     past: Past = Past.NONE
     truncation: float = 0.0  # the share of it that tensor cores would lose
-
-    @lazy
-    def magnitude(self) -> Array:
-        return np.abs(self.value)
-
-    @lazy
-    def least(self) -> float:
-        """Most arrays are clear of underflow, which one pass can tell for all that use them."""
-        return float(np.abs(self.value).min()) if self.value.size else np.inf
+    # No magnitude is below it. Most arrays are clear of underflow, and this spares a look.
+    least: float = 0.0
 
     @property
     def shape(self) -> Shape:
@@ -68,5 +62,5 @@ class Estimate:
         return dataclasses.replace(self, **changes)
 
 
-def past_of(operands: Sequence[Value | Estimate]) -> Past:
+def joint_past(operands: Sequence[Value | Estimate]) -> Past:
     return functools.reduce(operator.or_, (each.past for each in operands))

@@ -45,7 +45,7 @@ class Fault:
 
 
 def faults_of(review: Review) -> list[Fault]:
-    """All that is red or a finding and is not known to the baseline or older than it, worst first."""
+    """All that is red, or a finding that the baseline does not excuse. Worst first."""
     news = (
         result
         for result in review.run.results

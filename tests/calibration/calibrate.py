@@ -7,7 +7,6 @@ import sys
 from collections import defaultdict
 
 import numpy as np
-from ampcheck._judge.verdict import judge
 from corpus_tools import F
 from correct_kernels import CORRECT
 from faulty_kernels import FAULTY
@@ -15,7 +14,9 @@ from faulty_kernels import FAULTY
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._formats import format_of, widen
-from ampcheck._oracle.ties import settled
+from ampcheck._judge.jury import judge
+from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.ties import with_ties_like
 
 
 def result_of(kernel, check, reference):
@@ -56,7 +57,7 @@ def alarms(kernels, seed, baselines=None):
                 if objects(got, reference, tensor)
             ]
             if ("fail", is_ordinary(check)) not in seen:
-                tied = settled(reference, {} if tensor == "out" else {tensor: got})
+                tied = with_ties_like(reference, {} if tensor == "out" else {tensor: got})
                 tolerance = check.case.tolerance(check.format.name, tensor)
                 raised.append(judge(got, tied, tensor, tolerance).status.value)
             for name in raised:
@@ -70,9 +71,9 @@ def assert_close_objects(**tolerance):
     import torch
 
     def objects(got, reference, tensor):
-        expected, defined = reference.tight[tensor].value, reference.defined(tensor)
+        expected, judged = reference.tight[tensor].value, defined(reference, tensor)
         dtype = getattr(torch, got.dtype.name)
-        pair = (torch.tensor(widen(each[defined])).to(dtype) for each in (got, expected))
+        pair = (torch.tensor(widen(each[judged])).to(dtype) for each in (got, expected))
         try:
             torch.testing.assert_close(*pair, equal_nan=True, **tolerance)
         except AssertionError:

@@ -8,7 +8,6 @@ import sys
 from collections import Counter, defaultdict
 
 import numpy as np
-from ampcheck._judge.verdict import judge
 from calibrate import result_of
 from cause_labels import CAUSES
 from corpus_tools import F
@@ -23,7 +22,8 @@ from ampcheck._explain.lab import Lab
 from ampcheck._explain.target import worst_finding
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, SPELLINGS, format_of
-from ampcheck._oracle.ties import settled
+from ampcheck._judge.jury import judge
+from ampcheck._oracle.ties import with_ties_like
 from ampcheck._usercode import LiveCode
 from ampcheck._worker.client import Worker
 
@@ -39,7 +39,7 @@ def worst_checks(kernels, seed):
             if kernel in worst and worst[kernel][0][1] == np.inf:
                 continue
             got = result_of(kernel, check, reference)
-            tied = settled(reference, {} if kernel.tensor == "out" else {kernel.tensor: got})
+            tied = with_ties_like(reference, {} if kernel.tensor == "out" else {kernel.tensor: got})
             badness = judge(got, tied, kernel.tensor).badness
             if kernel not in worst or badness > worst[kernel][0]:
                 worst[kernel] = badness, check

@@ -6,15 +6,16 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
-from ampcheck._judge.verdict import judge
-from helpers import HALVES, ROOT, catalogue, normal, outcome, reference, verdict
+from helpers import HALVES, ROOT, catalogue, normal, outcome, reference, run_of, verdict
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._formats import BF16, FP16, widen
+from ampcheck._judge.jury import judge
 from ampcheck._ops import OPS
 from ampcheck._oracle.arithmetic import Float32
-from ampcheck._oracle.ties import settled
+from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.ties import with_ties_like
 from ampcheck._tensors import named_outputs
 from ampcheck.backend import Unsupported
 
@@ -94,7 +95,7 @@ def test_against_pytorch_in_float64(op):
         tight = {n: x for n, x in ref.tight.items() if n[5:] not in OPS[op].buffers}
         theirs = dict(zip(tight, theirs.values(), strict=True))
         for name, estimate in tight.items():
-            value, judged = widen(theirs[name].detach().numpy()), ref.defined(name)
+            value, judged = widen(theirs[name].detach().numpy()), defined(ref, name)
             assert value.shape == estimate.value.shape
             ours = widen(estimate.value)
             with np.errstate(invalid="ignore"):
@@ -195,8 +196,10 @@ def test_the_right_values_inside_linspace():
 
 
 def judged_with_ties(ref, **gradients):
-    got = {f"grad:{name}": ref.format.round(values) for name, values in gradients.items()}
-    return {judge(each, settled(ref, got), name).status for name, each in got.items()}
+    got = {
+        f"grad:{name}": ref.precision.working.round(values) for name, values in gradients.items()
+    }
+    return {judge(each, with_ties_like(ref, got), name).status for name, each in got.items()}
 
 
 @pytest.mark.parametrize("fmt", HALVES)
@@ -273,8 +276,8 @@ def test_each_variant_computes_the_same_op(op):
     optional = [each for each in rest if each.spec.path.parent.name == "optional"]
     references = map(reference_for, [first, *optional])
     for ref, variant in itertools.product(references, OPS[op].variants):
-        for name, got in ref.run(Float32(), variant).items():
-            judged, expected = ref.defined(name), ref.tight[name].value
+        for name, got in run_of(ref, Float32(), variant).items():
+            judged, expected = defined(ref, name), ref.tight[name].value
             np.testing.assert_allclose(got[judged], expected[judged], rtol=1e-3, atol=1e-4)
 
 

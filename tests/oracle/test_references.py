@@ -8,6 +8,7 @@ import pytest
 from helpers import HALVES, normal, reference
 
 from ampcheck._formats import BF16, FP16, widen
+from ampcheck._oracle.budgets import loose_bound
 
 
 def exact_rows(ref):
@@ -88,5 +89,5 @@ def test_an_input_changes_no_reference_through_assignment():
         return x
 
     ref = reference(formula, [1.0, 2.0], cotangent=1)
-    assert ref.tight["out"].value.tolist() == ref.loose["out"].value.tolist() == [2, 4]
+    assert ref.tight["out"].value.tolist() == loose_bound(ref, "out").value.tolist() == [2, 4]
     assert ref.tight["grad:x"].value.tolist() == [2, 2]

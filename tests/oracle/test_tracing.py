@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import HALVES, outcome, reference, uniform
+from helpers import HALVES, outcome, reference, run_of, stepwise_run, uniform
 from scipy import special
 
 from ampcheck._formats import FP32, widen
@@ -104,13 +104,13 @@ def test_value_and_gradient(name):
 def test_budgets_hold_real_runs(name):
     for fmt in [*HALVES, FP32]:
         ref = traced(name, fmt)
-        for tensor, got in ref.run(Float32()).items():
+        for tensor, got in run_of(ref, Float32()).items():
             assert outcome(got, ref, tensor)[0] == "pass", (fmt.name, tensor)
-            assert outcome(ref.twins[0][tensor], ref, tensor)[0] != "fail", (fmt.name, tensor)
+            assert outcome(stepwise_run(ref)[tensor], ref, tensor)[0] != "fail", (fmt.name, tensor)
 
 
 def test_every_handler_is_a_real_name():
-    internal = {"getitem", "setitem", "scatter_add", "trigamma", "as_float32"}
+    internal = {"rounded", "getitem", "setitem", "scatter_add", "trigamma", "as_float32"}
     homes = (np, np.linalg, np.lib.stride_tricks, special)
     names = {name.partition(".")[0] for name in HANDLERS} - internal
     assert [name for name in names if not any(hasattr(home, name) for home in homes)] == []

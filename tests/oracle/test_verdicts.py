@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from ampcheck._judge.verdict import judge
 from helpers import HALVES, normal, outcome, reference, uniform, verdict
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 
 from ampcheck._formats import BF16, FP16, widen
+from ampcheck._judge.jury import judge
 from ampcheck._ops import Op
+from ampcheck._oracle.budgets import loose_bound
 from ampcheck._spec.schema import Limit
 
 halves = pytest.mark.parametrize("fmt", HALVES, ids=lambda fmt: fmt.name)
@@ -96,17 +97,23 @@ def norm(x):
 
 def test_the_twin_keeps_garbage_out_of_the_loose_budget():
     ref = reference(norm, normal(8, 256, mean=100), fmt=BF16)
+    x = widen(ref.inputs["x"])
+    assert np.mean(np.abs(norm(x)) <= loose_bound(ref, "out").error) > 0.5
+    assert verdict(np.zeros(x.shape), ref).status == "fail"
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "warn"), (10, "warn"), (100, "fail")])
+def test_stepwise_rounding_is_a_warning_until_it_does_harm(offset, status):
+    ref = reference(norm, normal(8, 256, mean=offset), fmt=BF16)
     r, x = BF16.nearest, widen(ref.inputs["x"])
     centred = r(x - r(x.mean(-1, keepdims=True)))
     eager = r(centred / r(np.sqrt(r(r(r(centred**2).mean(-1, keepdims=True)) + 1e-5))))
-    assert outcome(eager, ref) == ("warn", "stepwise_rounding")
-    assert np.mean(np.abs(norm(x)) <= ref.loose["out"].error) > 0.5
-    assert verdict(np.zeros(x.shape), ref).status == "fail"
+    harmful = np.linalg.norm(eager - norm(x)) > 0.05 * np.linalg.norm(norm(x))
+    assert (verdict(eager, ref).status, harmful) == (status, status == "fail")
 
 
 def test_a_twin_that_overflows_excuses_nothing():
     ref = reference("std", [300.0, -300.0], correction=0)
-    assert np.isinf(ref.twins[0]["out"])
     assert outcome(np.inf, ref) == ("fail", "not_finite")
     assert outcome(300, ref) == PASS
 

@@ -1,34 +1,26 @@
 """The fast path must say what the plain one says."""
 
-import dataclasses
+import inspect
 import tracemalloc
 
 import numpy as np
 import pytest
-from ampcheck._oracle.summed import Summed
-from helpers import normal, reference
+from helpers import normal, reference, run_of, stepwise_run, uniform
 
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
-from ampcheck._formats import BF16, format_of
+from ampcheck._formats import BF16, format_of, widen
 from ampcheck._judge.jury import Jury
 from ampcheck._ops import OPS
-from ampcheck._oracle.arithmetic import Float32, Stepwise
-from ampcheck._oracle.blocks import blocks_of, size_of
+from ampcheck._oracle.arithmetic import Float32, Rounds
+from ampcheck._oracle.blocks import blocks_of
+from ampcheck._oracle.bounds import Bounds
+from ampcheck._oracle.reference import directly
 from ampcheck._oracle.tables import Table
+from ampcheck._spec.users_op import users_op
 
-FIGURES = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used")
+FIGURES = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used", "rel_l2")
 COUNTS = ("judged", "unjudged", "blind", "outside", "unbounded")
-
-
-def results_of(ref, arithmetic):
-    with np.errstate(all="ignore"):
-        found = ref.run(arithmetic)
-    kinds = {name: each.value.dtype for name, each in ref.tight.items()}
-    return {
-        name: ref.format_of(name).round(x) if kinds[name].kind == "f" else x.astype(kinds[name])
-        for name, x in found.items()
-    }
 
 
 def spoiled(tensors):
@@ -70,9 +62,9 @@ def test_blocks_give_the_figures_of_the_whole(op):
     chosen = {(c.case.line, c.case.name.endswith("nan")): c for c in reversed(small)}
     for check in list(chosen.values())[-2:]:
         ref = reference_for(check)
-        good = results_of(ref, Float32())
+        good = run_of(ref, Float32())
         answers = [good, spoiled(good)]
-        fast = Jury(ref, large=0, block_size=size_of(ref) // 3, threads=2).verdicts(answers)
+        fast = Jury(ref, large=0, block_size=ref.size // 3, threads=2).verdicts(answers)
         for one, other in zip(Jury(ref).verdicts(answers), fast, strict=True):
             assert_same(one, other, check.case.name)
     assert chosen
@@ -82,7 +74,7 @@ def test_blocks_give_the_figures_of_the_whole(op):
 def test_stepwise_rounding_warns_in_blocks_too(op):
     inputs = [normal(64, 256), normal(256), normal(256)][: len(OPS[op].inputs)]
     ref = reference(op, *inputs, fmt=BF16)
-    answers = [results_of(ref, Stepwise(BF16))]
+    answers = [stepwise_run(ref)]
     (plain,), (fast,) = (
         Jury(ref).verdicts(answers),
         Jury(ref, large=0, block_size=4096).verdicts(answers),
@@ -94,45 +86,126 @@ def test_stepwise_rounding_warns_in_blocks_too(op):
         assert [each.index for each in fast[name].next_worst] == [e.index for e in one.next_worst]
 
 
-@pytest.mark.parametrize("budget", ["tight", "sequential", "loose"])
-def test_shared_parameters_get_the_bounds_of_the_whole(budget):
-    ref = reference("layer_norm", normal(3, 500, 9), normal(9), normal(9), cotangent=0.1)
-    summed = Summed(**ref.fields() | {"wrt": ("weight", "bias")}, block_size=1000)
-    for name in ("grad:weight", "grad:bias"):
-        one, other = getattr(ref, budget)[name], getattr(summed, budget)[name]
-        np.testing.assert_allclose(other.value, one.value, rtol=1e-10)
-        np.testing.assert_allclose(other.error, one.error, rtol=1e-10)
+@pytest.mark.parametrize("rounds", [Rounds.NOWHERE, Rounds.AS_DECLARED])
+@pytest.mark.parametrize("op", ["layer_norm", "linear"])
+def test_shared_parameters_get_the_bounds_of_the_whole(op, rounds):
+    weight = normal(9) if op == "layer_norm" else normal(2, 9)
+    ref = reference(op, normal(3, 500, 9), weight, normal(len(weight)), cotangent=0.1)
+    bounds = Bounds(ref.precision, rounds)
+    for block in blocks_of(ref, ["grad:weight", "grad:bias"], 100):
+        assert block.make().method is not directly
+        for name, region in block.regions.items():
+            one, other = ref.run(bounds)[name], block.make().run(bounds)[name]
+            np.testing.assert_allclose(other.value, one.value[region], rtol=1e-10)
+            # Each part has a last rounding of its own.
+            np.testing.assert_allclose(other.error, one.error[region], rtol=0.05)
+
+
+FULL_REDUCTIONS = "sum mean nansum nanmean var std logsumexp vector_norm dot mse_loss cross_entropy"
+
+
+@pytest.mark.parametrize("op", FULL_REDUCTIONS.split())
+def test_a_full_reduction_is_judged_in_parts(op):
+    x = uniform(6000) if op == "dot" else uniform(300, 20)
+    second = np.arange(300) % 20 if op == "cross_entropy" else normal(*x.shape, seed=1) + 1
+    attrs = {"ignore_index": 3} if op == "cross_entropy" else {}
+    ref = reference(op, *[x, second][: len(OPS[op].inputs)], fmt=BF16, **attrs)
+    assert len(list(blocks_of(ref, list(ref.tight), 1000))) > 6
+    good = run_of(ref, Float32())
+    off = {name: BF16.round(1.06 * widen(each)) for name, each in good.items()}
+    answers = [good, stepwise_run(ref), off]
+    passed, eager, failed = Jury(ref, large=0, block_size=1000).verdicts(answers)
+    for name, whole in Jury(ref).verdicts([good])[0].items():
+        assert (passed[name].status, failed[name].status) == ("pass", "fail"), name
+        assert eager[name].status != "fail", name
+        assert passed[name].rel_l2 == pytest.approx(whole.rel_l2, rel=1e-6)
+
+
+def rms(x, weight):
+    scale = 1 / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+    return x * scale * weight, scale
+
+
+def by_position(x):
+    return x * np.cos(np.arange(len(x)))[:, None]
+
+
+def late_rows_differ(x):
+    return x * np.where(np.arange(len(x)) < 100, 1.0, 2.0)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("formula", "follows"),
+    [
+        (rms, {"x": (0, None), "weight": (None,), "out": (0, None), "out:1": (0, None)}),
+        (by_position, {"x": (None, 1), "out": (None, 1)}),
+        (lambda x: x - x.mean(0) - x.mean(1, keepdims=True), None),
+        (
+            lambda x, weight: np.mean(np.square(x @ weight)),
+            {"x": (0, None), "weight": (None,), "out": ()},
+        ),
+        # Its first rows look independent, which a failure has to check.
+        (late_rows_differ, {"x": (0, 1), "out": (0, 1)}),
+    ],
+)
+def test_a_users_op_is_cut_where_its_parts_are_independent(formula, follows):
+    op = users_op("mine", formula, tuple(inspect.signature(formula).parameters))
+    ref = reference(op, *[normal(128, 128), normal(128, seed=1)][: len(op.inputs)], fmt=BF16)
+    assert (ref.cuts and ref.cuts.follows) == follows
+    good = run_of(ref, Float32())
+    passed, failed = Jury(ref, large=0, block_size=2000).verdicts([good, spoiled(good)])
+    assert {each.status for each in passed.values()} == {"pass"}
+    assert {each.status for each in failed.values()} == {"fail"}
+
+
+def test_causal_attention_is_cut_along_its_queries():
+    ref = reference("attention", *(normal(2, 96, 8, seed=n) for n in range(3)), causal=True)
+    (plain,), (fast,) = (
+        jury.verdicts([run_of(ref, Float32())])
+        for jury in (Jury(ref), Jury(ref, large=0, block_size=5000))
+    )
+    assert len(list(blocks_of(ref, ["out"], 5000))) > 2
+    for name, one in plain.items():
+        assert (fast[name].status, fast[name].noise) == ("pass", pytest.approx(one.noise))
 
 
 @pytest.mark.parametrize("cotangent", [None, 0.0, 1e-30, 1e30])
 def test_a_table_is_left_where_a_gradient_is_not_proportional(cotangent):
     for x in (normal(4096, std=3), BF16.patterns()):
         ref = reference("gelu", x, fmt=BF16, cotangent=cotangent)
-        for name, found in Table(ref).serving(ref).tight.items():
+        for name, found in ref.but(method=Table(ref)).tight.items():
             np.testing.assert_allclose(found.value, ref.tight[name].value, rtol=1e-9)
             np.testing.assert_allclose(found.error, ref.tight[name].error, rtol=1e-6)
 
 
 def test_a_wrong_shape_or_dtype_fails_in_blocks():
     ref = reference("exp", normal(64, 64))
-    good = results_of(ref, Float32())
+    good = run_of(ref, Float32())
     wrong = {"out": good["out"].ravel(), "grad:x": good["grad:x"].astype(np.float32)}
     (found,) = Jury(ref, large=0, block_size=1000).verdicts([wrong])
     assert [each.reason for each in found.values()] == ["wrong_shape", "wrong_dtype"]
 
 
-@pytest.mark.parametrize("op", ["mean", "softmax", "add", "rms_norm"])
-def test_working_memory_does_not_grow(op):
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        *((name, {"axis": -1}) for name in ("mean", "softmax")),
+        *((OPS[name], {}) for name in ("add", "rms_norm", "sum", "var", "mse_loss")),
+        (users_op("mine", rms, ("x", "weight")), {}),
+    ],
+    ids=lambda each: getattr(each, "name", None),
+)
+def test_working_memory_does_not_grow(op, attrs):
     def peak(rows):
-        shapes = {"x": (rows, 512), "y": (rows, 512), "weight": (512,)}
-        attrs = {"axis": -1} if "axis" in OPS[op].attrs else {}
-        ref = reference(op, *(normal(*shapes[name]) for name in OPS[op].inputs), **attrs)
-        answers, cotangent = [results_of(ref, Float32())], ref.cotangent
-        fresh = dataclasses.replace(ref, draw_cotangent=lambda _: cotangent)
+        names = (OPS[op] if isinstance(op, str) else op).inputs
+        inputs = (normal(512) if name == "weight" else normal(rows, 512) for name in names)
+        ref = reference(op, *inputs, **attrs)
+        answers, cotangent = [run_of(ref, Float32())], ref.cotangent
+        fresh = ref.but(draw_cotangent=lambda _: cotangent)
         tracemalloc.start()
         Jury(fresh, large=0, block_size=2**16).verdicts(answers)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return used
 
-    assert peak(2048) < 1.25 * peak(256)
+    assert peak(8192) < 1.25 * peak(4200)

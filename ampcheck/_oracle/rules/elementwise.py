@@ -8,9 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._formats import Array
+from ampcheck._formats import Array, Shape
+from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.primitive import Errors, Primitive, additive, bilinear, probed
-from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
+from ampcheck._oracle.traced import (
+    HANDLERS,
+    Traced,
+    apply,
+    call,
+    concrete,
+    handles,
+    lifted,
+    past_of,
+)
 from ampcheck._oracle.values import Past
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -33,17 +43,18 @@ _SUBGRADIENT = Primitive(
     lambda xp, chosen, low, high: chosen,
     spread=additive,
     roundings=0,
+    jumps=True,
     interval=lambda chosen, low, high: ((low + high) / 2, (high - low) / 2),
 )
 
 
 _ROOT = Primitive(lambda xp, y: y, spread=additive, roundings=0, may_be_cubed=True)
-_TIE_SHARE = dataclasses.replace(_SUBGRADIENT, shares_a_tie=True)
 
 
-def subgradient(chosen: Any, low: Any, high: Any, tie: bool = False) -> Traced:
+def subgradient(chosen: Any, low: Any, high: Any, tie: bool = False, jumps: bool = True) -> Traced:
     """A slope that `builtin` takes as `chosen`, and that is right anywhere from low to high."""
-    return apply(_TIE_SHARE if tie else _SUBGRADIENT, chosen, low, high)
+    step = dataclasses.replace(_SUBGRADIENT, shares_a_tie=tie, jumps=jumps)
+    return apply(step, chosen, low, high)
 
 
 def indicator(condition: Any) -> Any:
@@ -65,6 +76,26 @@ def _share_of_winner(tie: bool, g: Any, mine: Any, other: Any) -> Any:
     return np.where(level, g * share, _only_where(wins, g))
 
 
+def _divisor_pullback(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """Tiled attention gets the sum of these terms from its stored output, however it is written."""
+    is_shared = b.size < y.size and Past.SUM in past_of(b)
+    if is_shared and g.arithmetic.rounds is not Rounds.NOWHERE:
+        if Past.ROUNDED in past_of(y):  # the quotient is that output
+            y = call("rounded", y)
+        elif Past.PRODUCT in past_of(g):  # a product lies between them
+            g = _with_another_rounding(g, b.shape)
+    return -g * (y / b)
+
+
+def _with_another_rounding(g: Any, shared: Shape) -> Any:
+    """Of the size of the row's usual value, and independent of those that g has had."""
+    values, padded = concrete(g), (1,) * (g.ndim - len(shared)) + shared
+    along = tuple(axis for axis, length in enumerate(padded) if length == 1)
+    usual = np.sqrt(np.mean(np.square(values), axis=along, keepdims=True))
+    offset = np.copysign(1.5 * np.nan_to_num(usual, posinf=0), values).astype(np.float32)
+    return (call("rounded", g + offset) if Past.ROUNDED in past_of(g) else g + offset) - offset
+
+
 def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
     top, bottom = (0.0 if error is None else error for error in errors)
     spread = (top + np.abs(y) * bottom) / np.maximum(np.abs(values[1]) - bottom, 0)
@@ -75,8 +106,11 @@ def _growth_spread(step: Primitive, y: Array, values: Sequence[Array], errors: E
     """y · (exp(e) - 1). Its series is quicker than probing, and within 1e-7 of it up to 1/8."""
     (e,) = errors
     assert e is not None
-    if e.size and not e.max() <= 1 / 8:
+    most = float(e.max()) if e.size else 0.0
+    if not most <= 1 / 8:
         return probed(step, y, values, errors)
+    if most <= 2**-11:
+        return y * e * (1 + e / 2)
     return y * e * (1 + e * (1 / 2 + e * (1 / 6 + e * (1 / 24 + e * (1 / 120)))))
 
 
@@ -149,15 +183,25 @@ define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, spread=bi
 define(
     "divide",
     lambda g, y, a, b: g / b,
-    lambda g, y, a, b: -g * (y / b),
+    _divisor_pullback,
     spread=_quotient_spread,
     roundings=2,  # often a reciprocal and a product
 )
-define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), spread=_wrapping_spread)
 define(
-    "fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * np.trunc(a / b), spread=_wrapping_spread
+    "remainder",
+    lambda g, y, a, b: g,
+    lambda g, y, a, b: -g * (a // b),
+    spread=_wrapping_spread,
+    jumps=True,
 )
-define("floor_divide", roundings=3)  # often (x - x mod y) / y
+define(
+    "fmod",
+    lambda g, y, a, b: g,
+    lambda g, y, a, b: -g * np.trunc(a / b),
+    spread=_wrapping_spread,
+    jumps=True,
+)
+define("floor_divide", roundings=3, jumps=True)  # often (x - x mod y) / y
 define("square", lambda g, y, x: g * (2 * x))
 define("sqrt", lambda g, y, x: g / (2 * apply(_ROOT, y)), domain=NOT_NEGATIVE)
 define("as_float32", lambda g, y, x: g, spread=additive, compute=lambda xp, x: x)
@@ -205,9 +249,9 @@ exact(
     selects=True,
 )
 for _name in ("sign", "floor", "ceil", "trunc", "rint", "signbit"):
-    exact(_name)
+    exact(_name, jumps=True)
 for _name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"):
-    exact(_name)
+    exact(_name, jumps=True)
 for _name in ("isnan", "isinf", "isfinite"):
     exact(_name, spread=lambda *_: 0.0)
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):

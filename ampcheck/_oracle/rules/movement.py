@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.primitive import Primitive, linear
 from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
+from ampcheck._oracle.values import Past
 
 _move = functools.partial(Primitive, spread=linear, roundings=0)
 
@@ -66,6 +68,17 @@ def gather(x: Traced, where: Any) -> Traced:
         return call("scatter_add", g, where, a.shape)
 
     return apply(_move(compute, [pullback], selects=True), x)
+
+
+def placed(x: Traced, where: Array, shape: Shape, marks: Past) -> Traced:
+    """Zeros, with x's elements at the distinct flat positions `where`. Only pullbacks use it."""
+
+    def compute(xp: Any, a: Any) -> Any:
+        zeros = xp.zeros(math.prod(shape), a.dtype)
+        xp.put(zeros, xp.asarray(where), a)
+        return zeros.reshape(shape)
+
+    return apply(_move(compute, marks=marks), x)
 
 
 @handles("concatenate")

@@ -7,18 +7,29 @@ import numpy as np
 
 from ampcheck._oracle.primitive import Primitive, additive
 from ampcheck._oracle.rules.elementwise import indicator, subgradient, truth
+from ampcheck._oracle.rules.movement import placed
 from ampcheck._oracle.rules.sums import as_rows
 from ampcheck._oracle.traced import HANDLERS, Traced, apply, call, concrete, handles, lifted
+from ampcheck._oracle.values import Past
 
 
 def _max_pullback(g: Any, y: Any, rows: Any) -> Any:
-    g = np.expand_dims(g, -1)
-    chosen = concrete(rows) == concrete(y)[..., None]
-    ties = np.sum(chosen, axis=-1, keepdims=True)
-    alone = chosen & (ties == 1)
-    _, even_share = lifted(g, chosen / np.maximum(ties, 1))
-    tied_share = g * subgradient(even_share, indicator(alone), indicator(chosen), tie=True)
-    return np.where(alone | np.isnan(concrete(y))[..., None], g, tied_share)
+    """It works on the chosen elements alone, which are few."""
+    top = concrete(y)[..., None]
+    at = np.flatnonzero((concrete(rows) == top) | np.isnan(top))
+    row = at // rows.shape[-1]
+    ties = np.where(np.isnan(top.ravel()[row]), 1, np.bincount(row)[row])
+    share = np.take(g, row)
+    # A shift for stability gets a cotangent that is 0 within its bound.
+    known = g.arithmetic.estimate(share.node.data)
+    is_shift = not np.any(np.abs(known.value) > 1e-6 * known.error)
+    if not (alone := ties == 1).all():
+        _, even = lifted(g, 1 / ties)
+        # Between two elements, how such a cotangent is shared cannot double an error.
+        matters = bool(ties.max() > 2 or not is_shift)
+        part = subgradient(even, indicator(alone), 1.0, tie=matters, jumps=not is_shift)
+        share = np.where(alone, share, share * part)
+    return placed(share, at, rows.shape, Past.NONE if is_shift else Past.MAXIMUM)
 
 
 _MAX = Primitive(lambda xp, a: xp.max(a, axis=-1), [_max_pullback], roundings=0, selects=True)
