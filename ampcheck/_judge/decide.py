@@ -10,10 +10,11 @@ from ampcheck._formats import Format, Shape
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.limits import EAGER, SOUND, Limits, limits_of
 from ampcheck._judge.reasons import Reason, status_of
-from ampcheck._judge.squares import HANDFUL, HARMFUL, Squares, ratio
+from ampcheck._judge.squares import HARMFUL, Squares, ratio
 from ampcheck._judge.wording import detail_of
 from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
 
+_TOO_FEW = 2  # results, of which all may be near 0 by chance
 _COUNTS = ("judged", "unjudged", "blind", "outside", "unbounded")
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used", "profile")
 
@@ -63,9 +64,7 @@ def _reason(figures: Figures, sound: Limits | None, subject: Subject) -> Reason 
         return reason or (Reason.OVER_TOLERANCE if squares.noise > subject.most_noise else None)
     if sound and status_of(reason) is not Status.FAIL:
         pooled = _by_pool(figures, squares, sound, subject)
-        # The loose bound cannot tell a small bias from stepwise rounding, and the pool can.
-        renames = (reason, pooled) == (Reason.STEPWISE, Reason.BIASED)
-        if renames or status_of(pooled).severity > status_of(reason).severity:
+        if status_of(pooled).severity > status_of(reason).severity:
             reason = pooled
     return Reason.TF32 if reason and squares.from_tf32 < squares.error / 4 < math.inf else reason
 
@@ -77,7 +76,7 @@ def _by_pool(figures: Figures, squares: Squares, sound: Limits, subject: Subject
         return None
     # A twin that stepwise rounding ruins excuses nothing.
     is_harmful = pool.kernel.energy[0, 0] > HARMFUL**2 * squares.exact and not squares.cancels
-    if is_harmful and pool.count[0] >= HANDFUL and sound.noisy(pool)[0]:
+    if is_harmful and pool.count[0] > _TOO_FEW and sound.noisy(pool)[0]:
         return Reason.OVER_BUDGET
     if not limits_of(pool, pool.sound + pool.eager, EAGER, subject.working).admit(pool):
         return Reason.OVER_BUDGET
@@ -93,10 +92,11 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, subject: 
     if sound and figures.pool and figures.pool.signal[1]:
         least, most = sound.least_gain[:2], sound.most_gain[:2]
         doubt = (most - least) / 2  # luck may hide as much again as it may feign
+        doubt = np.maximum(doubt, 6 * ratio(squares.spacing / squares.count, squares.exact))
         if squares.twin > 4 * squares.rounding:  # errors from inside may all move together
             doubt = doubt + 4 * ratio(squares.twin, squares.exact)
-        high = min(high, float(np.min(most + doubt)))
-        low = min(low, float(np.min(doubt - least)) + 2 * figures.truncation)
+        high = min(high, float(np.min(np.maximum(most, doubt) + doubt)))
+        low = min(low, float(np.min(np.maximum(-least, doubt) + doubt)) + 2 * figures.truncation)
     return max(high, low)
 
 

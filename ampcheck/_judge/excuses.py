@@ -9,8 +9,8 @@ from ampcheck._formats import Array
 from ampcheck._judge.distances import distance
 from ampcheck._judge.reasons import Reason
 from ampcheck._judge.row import Row
-from ampcheck._judge.squares import HARMFUL
-from ampcheck._oracle.budgets import defined, loose_bound, sound_bound
+from ampcheck._judge.squares import HANDFUL, HARMFUL
+from ampcheck._oracle.budgets import defined, loose_bound, near_a_jump, sound_bound
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.twins import (
     Kind,
@@ -47,7 +47,7 @@ def excused(row: Row, outside: Array) -> Excused:
         covered = pending & covers(row)
         exempt = exempt | covered if is_convention else exempt
         if not (pending & ~covered).any():
-            return Excused(reason, pending, exempt)
+            return Excused(reason, pending, exempt | _tipped(row, reason))
         pending = pending & ~covered
     return Excused(None, pending, exempt)
 
@@ -62,6 +62,15 @@ def _reproduces(row: Row, kind: Kind, outside: Array) -> bool:
         return False
     room = 2 * row.format.ulp(twin[at]) + row.tight.error[at]
     return bool((np.abs(row.got[at] - twin[at]) <= room).all())
+
+
+def _tipped(row: Row, reason: Reason) -> Array:
+    """The elements that a rounding to 16 bits may carry across a jump. In a sum these even out."""
+    rounds = (
+        reason in (Reason.SCALAR_ROUNDED, Reason.STEPWISE) and Past.SUM not in row.estimate.past
+    )
+    near = near_a_jump(row.reference, row.tensor, stepwise_too=True) if rounds else None
+    return _nowhere(row) if near is None else near[row.judged]
 
 
 def _nowhere(row: Row) -> Array:
@@ -129,7 +138,7 @@ def _stepwise(row: Row) -> Array:
 def _cancellation(row: Row) -> Array:
     """Another algorithm may get a 0 of the formula as a difference of ordinary terms."""
     sizes = row.tight.magnitude[np.isfinite(row.tight.magnitude)]
-    if row.reference.op.pointwise or not sizes.size or not row.tight.error.any():
+    if row.reference.op.pointwise or sizes.size < HANDFUL or not row.tight.error.any():
         return _nowhere(row)
     usual = np.median(sizes)
     gap = np.abs(row.got - row.tight.expected) - row.format.ulp(row.got) / 2

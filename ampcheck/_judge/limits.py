@@ -10,22 +10,23 @@ from ampcheck._judge.pool import Moments, Pool
 from ampcheck._judge.squares import HANDFUL
 from ampcheck._oracle.bounds import FP32_ROUNDING
 
+ByGroup = tuple[float, float]  # for the whole tensor, and for a part of it
+
 
 @dataclass(frozen=True)
 class Margins:
-    whole: float  # times a twin's L2 error
-    slices: float
-    peak: float  # times its largest error
-    gain: float  # in roundings
-    # With few elements, luck counts for more than those margins. Then it is this many times a
-    # twin's L2 error, and that many standard deviations of luck.
-    beside_luck: float
+    noise: ByGroup  # times a twin's L2 error
+    # With few elements, luck counts for more. Then it is this many times that error, and so many
+    # standard deviations of luck.
+    beside_luck: ByGroup
     deviations: float
+    peak: float  # times a twin's largest error
+    gain: ByGroup  # in roundings
+    gain_deviations: ByGroup
 
 
-SOUND = Margins(whole=1.1, slices=1.2, peak=2, gain=1 / 8, beside_luck=1.1, deviations=6)
-EAGER = Margins(whole=1.8, slices=2, peak=3, gain=2, beside_luck=1.3, deviations=4.5)
-_GAIN_DEVIATIONS = 6
+SOUND = Margins((1.1, 1.2), (1.1, 1.1), 6, peak=2, gain=(1 / 8, 1 / 4), gain_deviations=(6, 8))
+EAGER = Margins((1.8, 2.5), (1.3, 1.6), 4.5, peak=3, gain=(2, 2.5), gain_deviations=(6, 6))
 
 
 @dataclass(frozen=True)
@@ -51,46 +52,65 @@ class Limits:
 
 def limits_of(pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Format) -> Limits:
     """The widest that any kind of twin allows. `fmt` sets the size of a rounding."""
-    margin = np.where(np.arange(pool.groups.count) < 2, margins.whole, margins.slices)
     # A kind with one run has as much luck as the others, which is only seen in theirs.
-    spread = np.max([_spread(pool, each) for each in twins], axis=0)
+    repeated = [each for each in twins if len(each.peak) > 1] or twins[:1]
+    spread = np.max([_spread(pool, each) for each in repeated], axis=0)
     # About the tail of a chi-squared distribution, after Wilson and Hilferty.
     luck = (1 + margins.deviations * spread / 3) ** 3
+    noise, beside_luck = (
+        _by_group(pool, each) ** 2 for each in (margins.noise, margins.beside_luck)
+    )
     energy = np.max([each.energy.mean(axis=0) for each in twins], axis=0)
-
-    usual = [gains(pool, each) for each in twins]
-    scatter = np.max(
-        [(t.energy - t.overlap * g).mean(axis=0) for t, g in zip(twins, usual, strict=True)], axis=0
-    )
-    degrees = np.maximum(pool.count - 1, 1)
-    independent = np.sqrt(np.maximum(scatter, 0) / np.maximum(pool.signal * degrees, 1e-150))
-    wander = np.max([independent, *(_deviation(each) for each in usual)], axis=0)
-    floor = margins.gain * fmt.unit_roundoff + 2 * FP32_ROUNDING
-    means, doubt = np.array([each.mean(axis=0) for each in usual]), _GAIN_DEVIATIONS * wander
-    # What every sound kernel shares, such as the rounding of a constant result, is no fault.
-    shared = means[: len(pool.sound)]
+    peak = max(float(each.peak.max()) for each in twins)
     return Limits(
-        energy * np.maximum(margin**2, margins.beside_luck**2 * luck),
-        np.minimum(
-            means.min(axis=0) - doubt, np.minimum(shared.min(axis=0), 0) - np.hypot(floor, doubt)
-        ),
-        np.maximum(
-            means.max(axis=0) + doubt, np.maximum(shared.max(axis=0), 0) + np.hypot(floor, doubt)
-        ),
-        max(float(each.peak.max()) for each in twins) * margins.peak * float(np.sqrt(luck[1])),
+        energy * np.maximum(noise, beside_luck * luck),
+        *_gain_limits(pool, twins, margins, fmt),
+        peak * margins.peak * float(np.sqrt(luck[1])),
     )
+
+
+def _gain_limits(
+    pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Format
+) -> tuple[Array, Array]:
+    usual = [gains(pool, each) for each in twins]
+    scatter = [(t.energy - t.overlap * g).mean(axis=0) for t, g in zip(twins, usual, strict=True)]
+    # The standard error if the errors are independent. If not, the runs differ by more.
+    weight = np.maximum(pool.signal * np.maximum(pool.count - 1, 1), 1e-150)
+    independent = np.sqrt(np.max(scatter, axis=0).clip(0) / weight)
+    doubt = np.max([independent, *map(_deviation, usual)], axis=0)
+    doubt *= _by_group(pool, margins.gain_deviations)
+    room = np.hypot(_by_group(pool, margins.gain) * fmt.unit_roundoff + 2 * FP32_ROUNDING, doubt)
+
+    if len(twins) > len(pool.sound):
+        # In a narrow range of values, all that stepwise rounding loses can go one way.
+        energy = np.max([each.energy.mean(axis=0) for each in twins], axis=0)
+        room[2:] = np.maximum(room, np.sqrt(energy / np.maximum(pool.signal, 1e-150)))[2:]
+
+    def most(means: Array) -> Array:
+        # What sound kernels share, such as the rounding of a constant result, is no fault. An
+        # eager twin's gain is in place of that room, since it comes from a few roundings too.
+        sound, eager = means[: len(pool.sound)], means[len(pool.sound) :]
+        eager_gain = margins.beside_luck[1] * eager.max(axis=0, initial=0)
+        return np.asarray(np.maximum(sound.max(axis=0, initial=0) + room, eager_gain + doubt))
+
+    means = np.array([each.mean(axis=0) for each in usual])
+    return -most(-means), most(means)
 
 
 def gains(pool: Pool, runs: Moments) -> Array:
     return np.asarray(runs.overlap / np.where(pool.signal > 1e-150, pool.signal, np.inf))
 
 
+def _by_group(pool: Pool, values: ByGroup) -> Array:
+    return np.where(np.arange(pool.groups.count) < 2, *values)
+
+
 def _tested(pool: Pool) -> Array:
-    return np.asarray((pool.count >= HANDFUL) | (np.arange(pool.groups.count) < 2))
+    return np.asarray(pool.count >= _by_group(pool, (1, HANDFUL)))
 
 
 def _deviation(runs: Array) -> Array:
-    return np.asarray(runs.std(axis=0, ddof=1 if len(runs) > 1 else 0))
+    return np.asarray(runs.std(axis=0, ddof=1)) if len(runs) > 1 else np.zeros(runs.shape[1])
 
 
 def _spread(pool: Pool, runs: Moments) -> Array:
@@ -98,10 +118,12 @@ def _spread(pool: Pool, runs: Moments) -> Array:
 
     Errors that move together have a smaller n, which shows in how the runs differ.
     """
-    variance = _deviation(runs.energy / np.maximum(runs.energy.mean(axis=0), 1e-300)) ** 2
-    for partition in pool.groups.partitions:
-        # Among thousands of groups, some seem steady by chance.
-        own = variance[partition.span]
-        np.maximum(own, own.mean(), out=own)
-    variance = np.maximum(variance, 2 / np.maximum(pool.count, 1))
+    variance = 2 / np.maximum(pool.count, 1)
+    if len(runs.energy) > 1:
+        seen = _deviation(runs.energy / np.maximum(runs.energy.mean(axis=0), 1e-300)) ** 2
+        for partition in pool.groups.partitions:
+            # Among thousands of groups, some seem steady by chance.
+            own = seen[partition.span]
+            np.maximum(own, own.mean(), out=own)
+        variance = np.maximum(variance, seen)
     return np.asarray(np.sqrt(variance * (1 + 1 / len(runs.energy))))

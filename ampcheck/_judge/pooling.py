@@ -45,17 +45,19 @@ class Errors:
             self._leave_out(False if jumps is None else jumps[row.judged])
 
     def _squares(self) -> Squares:
-        pairs = [
-            (self.kernel,) * 2,
-            (self.exact,) * 2,
-            (self.kernel, self.exact),
-            (self.ideal,) * 2,
-        ]
-        error, exact, overlap, rounding = (float(np.dot(*pair)) for pair in pairs)
-        count = self.exact.size if self.fits is None else int(np.count_nonzero(self.fits))
-        bound = float(np.dot(self.bound, self.bound))
+        error, rounding, bound = map(_square, (self.kernel, self.ideal, self.bound))
+        ulp = self._row.tight.ulp if self.fits is None else self._row.tight.ulp[self.fits]
         return Squares(
-            count, error, exact, overlap, rounding, rounding, bound, bound / FP32_ROUNDING**2, error
+            count=len(ulp),
+            error=error,
+            exact=_square(self.exact),
+            overlap=float(np.dot(self.kernel, self.exact)),
+            rounding=rounding,
+            spacing=_square(ulp) / 12,
+            twin=rounding,
+            bound=bound,
+            terms=bound / FP32_ROUNDING**2,
+            from_tf32=error,
         )
 
     def _leave_out(self, near_a_jump: Array | bool) -> None:
@@ -104,7 +106,7 @@ def pooled(
 
     kernel, replay = moments([errors.kernel]), excused and excused.twin
     # The correctly rounded result is the best of sound twins, and costs no run.
-    is_ideal = squares.error <= SOUND.whole * squares.rounding and not _declares(row)
+    is_ideal = squares.error <= SOUND.noise[0] * squares.rounding and not _declares(row)
     is_ideal &= row.format is not reference.precision.accumulator
     if effort == Effort() and squares.count >= _MANY and (replay or is_ideal):
         sound = [moments([errors.ideal])]
@@ -147,17 +149,19 @@ def _pooler(
     row: Row, errors: Errors, excused: Excused | None, shape: Shape
 ) -> tuple[Pooler, Array | None]:
     """With the mask of the elements that count, unless all do."""
-    counted = errors.fits
-    if excused and excused.exempt.any():
-        counted = ~excused.exempt if counted is None else counted & ~excused.exempt
+    # Where the terms cancel entirely, a twin may well be exact. The budgets go by their size.
+    counted = row.tight.magnitude >= 1e-7 * errors.bound
+    if errors.fits is not None:
+        counted &= errors.fits
+    if excused:
+        counted &= ~excused.exempt
     # The tight bound is in proportion to the terms, even where they cancel.
     weights = errors.bound * (row.format.unit_roundoff / FP32_ROUNDING)
     weights += row.tight.ulp
     np.reciprocal(weights, out=weights)
-    exact = errors.exact
-    if counted is not None:
-        weights, exact = weights * counted, exact * counted
-    return Pooler(groups_of(shape), row.corner, row.spread(exact), row.spread(weights)), counted
+    mask = None if counted.all() else counted
+    weights, exact = (row.spread(x if mask is None else x * mask) for x in (weights, errors.exact))
+    return Pooler(groups_of(shape), row.corner, exact, weights), mask
 
 
 def _from_tf32(row: Row, errors: Errors, usual: float) -> float:

@@ -18,6 +18,7 @@ class Squares:
     exact: float = 0.0
     overlap: float = 0.0  # no square: the error times the true value
     rounding: float = 0.0  # the error of the true value, rounded once
+    spacing: float = 0.0  # what that would be for values that lie anywhere between two others
     twin: float = 0.0  # the error of a sound twin
     bound: float = 0.0  # the tight one
     terms: float = 0.0  # their size, as that bound tells it
@@ -36,10 +37,10 @@ class Squares:
 
     @property
     def noise(self) -> float:
-        """Where one rounding is no yardstick, a twin's error is, or else a share of the bound."""
+        """Where rounding is exact or terms cancel, it is no yardstick, and others stand in."""
         scale = self.rounding
-        if not scale or self.cancels:
-            scale = max(scale, self.twin, self.bound / 32**2)
+        if scale <= 1e-12 * self.spacing or self.cancels:
+            scale = max(scale, self.spacing, self.twin, self.bound / 32**2)
         return max(ratio(self.error, scale), 1.0)
 
     @property

@@ -48,7 +48,7 @@ def _throughout(squares: Squares) -> str:
         percent = float(f"{100 * abs(squares.gain):.2g}")
         return f"It is {percent:g}% too {'large' if squares.gain > 0 else 'small'} throughout."
     usual = dataclasses.replace(squares, error=squares.twin).noise
-    if SOUND.whole * usual < squares.noise < 1e4:
+    if SOUND.noise[0] * usual < squares.noise < 1e4:
         return f"The noise is {squares.noise:,.1f}, and a sound twin's {usual:,.1f}."
     return ""
 
@@ -63,7 +63,7 @@ def _standing_out(pool: Pool) -> Spans:
         hot = (own > own.max() / 32) & (own > 5 * luck[partition.span])
         if hot.any() and own[hot].sum() >= 0.9 * own.sum():
             spans = _runs(hot, partition.widths[axis], length)
-            if 2 * sum(map(len, spans)) <= length:
+            if 2 * len(spans) * sum(map(len, spans)) <= length:  # scattered ones must be few
                 found[axis] = spans
     return found
 

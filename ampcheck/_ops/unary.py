@@ -63,7 +63,12 @@ _unary(
 )
 _unary("asinh", np.arcsinh, "Inverse hyperbolic sine.")
 _unary("acosh", np.arccosh, "Inverse hyperbolic cosine.")
-_unary("atanh", np.arctanh, "Inverse hyperbolic tangent.")
+_unary(
+    "atanh",
+    np.arctanh,
+    "Inverse hyperbolic tangent.",
+    variants=(Variant(backward=lambda g, out, x: 1 / (1 + x) * (g / (1 - x))),),
+)
 _unary("erf", lambda x: special.erf(x), "Error function.")
 _unary("erfc", lambda x: special.erfc(x), "1 - erf(x).")
 _unary("erfinv", lambda x: special.erfinv(x), "Inverse error function.")

@@ -1,5 +1,6 @@
 """float64 arithmetic that carries a running error bound beside each value."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,15 @@ class Bounds:
         return Value(self.xp.asarray(widen(values)), past=past)
 
     def constant(self, values: Array) -> Value:
+        held = self._held(values)
+        if self.precision.inputs or not self.rounds.step_with(Past.NARROW):
+            return held
+        # With no float tensor, the scalars are what a kernel computes with in 16 bits.
+        return dataclasses.replace(
+            self._stored(held) if self._is_narrow else held, past=Past.NARROW
+        )
+
+    def _held(self, values: Array) -> Value:
         if values.dtype.kind != "f":
             return Value(self.xp.asarray(values))
         values, held = widen(values), self.precision.accumulator
@@ -61,8 +71,11 @@ class Bounds:
         if stores:
             operands = [x if Past.NARROW in x.past else self._stored(x) for x in operands]
         values = [operand.value for operand in operands]
-        errors = [self._flushable(x) if step.roundings else x.error for x in operands]
+        flushes = step.roundings and not self.smooth
+        errors = [self._flushable(x) if flushes else x.error for x in operands]
         parts, past = [], past | step.marks
+        if any(error is not x.error for error, x in zip(errors, operands, strict=True)):
+            past |= Past.JUMP
         if step.interval and not (step.shares_a_tie and self.breaks_ties):
             centre, radius = step.interval(*values)
             result = self.xp.asarray(centre, np.float64)

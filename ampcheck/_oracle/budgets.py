@@ -25,13 +25,16 @@ def sound_bound(reference: Reference, tensor: str, sequential: bool = False) -> 
 
 def loose_bound(reference: Reference, tensor: str) -> Estimate:
     """The widest bound among the op's customary algorithms, each rounded after every step."""
-    bounds = Bounds(reference.precision, stepwise(reference, tensor), sequential=True)
-    widest = _widest(reference, tensor, bounds, variants_of(reference, tensor))
+    widest = _widest(reference, tensor, _loose(reference, tensor), variants_of(reference, tensor))
     if not is_gradient(tensor):
         return widest
     # Backward kernels differ more than forward ones in how they order their factors.
     spare = rounding(np.abs(widest.value), reference.precision.working) * (widest.error > 0)
     return widest.but(error=widest.error + spare)
+
+
+def _loose(reference: Reference, tensor: str) -> Bounds:
+    return Bounds(reference.precision, stepwise(reference, tensor), sequential=True)
 
 
 def stepwise(reference: Reference, tensor: str) -> Rounds:
@@ -76,12 +79,15 @@ def defined(reference: Reference, tensor: str) -> Array:
     return found
 
 
-def near_a_jump(reference: Reference, tensor: str) -> Array | None:
+def near_a_jump(reference: Reference, tensor: str, stepwise_too: bool = False) -> Array | None:
     """Where sound kernels may well differ by more than rounding: at a kink, or by a choice."""
-    if Past.JUMP not in reference.tight[tensor].past:
+    bounds = _loose(reference, tensor) if stepwise_too else Bounds(reference.precision)
+    found = reference.run(bounds)[tensor]
+    if Past.JUMP not in found.past:
         return None
+    bounds = dataclasses.replace(bounds, likely=Past.SUM in found.past)
     either, smooth = (
-        reference.run(Bounds(reference.precision, likely=True, smooth=each))[tensor].error
+        reference.run(dataclasses.replace(bounds, smooth=each))[tensor].error
         for each in (False, True)
     )
     return np.asarray(~(either <= 2 * smooth))

@@ -58,9 +58,7 @@ class Evaluation:
         }
         # Kernels compute with float attributes too, and linspace has nothing else to trace.
         return inputs | {
-            name: scalar(self._arithmetic, value, not self._leaves)
-            if isinstance(value, float)
-            else value
+            name: scalar(self._arithmetic, value) if isinstance(value, float) else value
             for name, value in self._attrs.items()
         }
 

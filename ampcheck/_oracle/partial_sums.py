@@ -35,7 +35,9 @@ def part(whole: Reference, cuts: Cuts, region: Region, **changes: Any) -> Refere
         op=dataclasses.replace(cuts.op, differentiable=whole.op.differentiable),
         inputs=_inputs(cuts, region),
         attrs=cuts.attrs,
-        draw_cotangent=lambda _: part_of(whole.cotangent, region_of(cuts, "out", region)),
+        draw_cotangent=lambda _: part_of(
+            whole.draw_cotangent(cuts.outputs["out"].shape), region_of(cuts, "out", region)
+        ),
         **changes,
     )
 
@@ -90,7 +92,7 @@ def folded(
     )
     combine = functools.partial(cuts.fold.combine, shares=shares)
     top = Evaluation(
-        lambda parts: np.reshape(combine(parts), whole.out_shape),
+        lambda parts: np.reshape(combine(parts), cuts.outputs["out"].shape),
         arithmetic,
         {"parts": stacked},
         {},

@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.arithmetic import Arithmetic
-from ampcheck._oracle.primitive import Primitive, additive
+from ampcheck._oracle.primitive import Primitive
 from ampcheck._oracle.values import Past, Value
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -25,7 +25,6 @@ _METHODS = {
     *("std", "sum", "swapaxes", "take", "trace", "var"),
 }
 _serial_numbers = itertools.count()
-_AS_OPERAND = Primitive(lambda xp, x, tensor: x, spread=additive, roundings=0)
 
 
 class Untraceable(Exception):
@@ -171,12 +170,8 @@ def constant(arithmetic: Arithmetic, values: Any) -> Traced:
     return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values))))
 
 
-def scalar(arithmetic: Arithmetic, value: float, is_operand: bool) -> Traced:
-    """Where there is no float tensor, the scalars are what a kernel computes with in 16 bits."""
-    data = arithmetic.constant(np.asarray(value))
-    if is_operand:
-        data = arithmetic.apply(_AS_OPERAND, [data, arithmetic.given(np.ones(()), Past.NARROW)])
-    return Traced(arithmetic, Node(data, literal=value))
+def scalar(arithmetic: Arithmetic, value: float) -> Traced:
+    return Traced(arithmetic, Node(arithmetic.constant(np.asarray(value)), literal=value))
 
 
 def detached(x: Any) -> Traced:

@@ -1,5 +1,6 @@
 """A twin: the formula really run in fp32, rounding where some kind of kernel would."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
@@ -50,7 +51,10 @@ class Twin:
         held = narrowed(values)
         if held.dtype.kind == "f" and self.spare_bits:
             held = np.where(held == values, held, self._coarse(held))
-        return Value(held)
+        if self.precision.inputs or not self.rounds.step_with(Past.NARROW):
+            return Value(held)
+        # With no float tensor, the scalars are what a kernel computes with in 16 bits.
+        return Value(self._met(Value(held)), past=Past.NARROW)
 
     def values(self, data: Value) -> Array:
         return data.value
@@ -81,7 +85,7 @@ class Twin:
             result = np.asarray(self._coarse(result + floor, step.fp32_roundings) - floor)
         declared = step.marks is Past.ROUNDED and self.rounds is not Rounds.NOWHERE
         if declared or (stores and step.roundings and not continues):
-            result = self._stored(result)
+            result = self._stored(result, is_composed=step.roundings > 2)
         return Value(result, past=past)
 
     def output(self, values: Array, fmt: Format) -> Array:
@@ -96,9 +100,13 @@ class Twin:
         # The golden ratio spreads the factors evenly over a binade.
         return float(np.float32(2 ** ((self.luck * 0.6180339887 + 0.5) % 1 - 0.5)))
 
-    def _stored(self, x: Array) -> Array:
-        """Rounded to the dtype under test. What that holds exactly stays exact on any grid."""
+    def _stored(self, x: Array, is_composed: bool = False) -> Array:
+        """Rounded to the dtype under test. What that holds exactly stays exact on any grid.
+
+        A function that frameworks compose of others loses a bit more.
+        """
         fmt = self.precision.working
+        fmt = dataclasses.replace(fmt, precision=fmt.precision - 1) if is_composed else fmt
         rounded = _rounded(x, fmt)
         if not self.luck:
             return rounded

@@ -23,7 +23,7 @@ class Past(enum.Flag):
     SUM = enum.auto()
     PRODUCT = enum.auto()  # of matrices
     MAXIMUM = enum.auto()  # the gradient of one that is more than a shift for stability
-    JUMP = enum.auto()  # a kink, or a choice that rounding could tip
+    JUMP = enum.auto()  # a kink, a choice that rounding could tip, or a value to be flushed
     TIE = enum.auto()
     OUT_OF_RANGE = enum.auto()  # a step that left the accumulator's range
 

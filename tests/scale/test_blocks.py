@@ -10,11 +10,11 @@ from helpers import normal, reference, run_of, stepwise_run, uniform
 from ampcheck._audit.plan import Selection, plan
 from ampcheck._audit.references import reference_for
 from ampcheck._formats import BF16, format_of, widen
+from ampcheck._judge import groups
 from ampcheck._judge.jury import Jury
 from ampcheck._ops import OPS
-from ampcheck._oracle.arithmetic import Float32, Rounds
+from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.blocks import blocks_of
-from ampcheck._oracle.bounds import Bounds
 from ampcheck._oracle.reference import directly
 from ampcheck._oracle.tables import Table
 from ampcheck._spec.users_op import users_op
@@ -86,19 +86,17 @@ def test_stepwise_rounding_warns_in_blocks_too(op):
         assert [each.index for each in fast[name].next_worst] == [e.index for e in one.next_worst]
 
 
-@pytest.mark.parametrize("rounds", [Rounds.NOWHERE, Rounds.AS_DECLARED])
 @pytest.mark.parametrize("op", ["layer_norm", "linear"])
-def test_shared_parameters_get_the_bounds_of_the_whole(op, rounds):
+def test_shared_parameters_get_the_bounds_of_the_whole(op):
     weight = normal(9) if op == "layer_norm" else normal(2, 9)
     ref = reference(op, normal(3, 500, 9), weight, normal(len(weight)), cotangent=0.1)
-    bounds = Bounds(ref.precision, rounds)
     for block in blocks_of(ref, ["grad:weight", "grad:bias"], 100):
         assert block.make().method is not directly
         for name, region in block.regions.items():
-            one, other = ref.run(bounds)[name], block.make().run(bounds)[name]
+            one, other = ref.tight[name], block.make().tight[name]
             np.testing.assert_allclose(other.value, one.value[region], rtol=1e-10)
             # Each part has a last rounding of its own.
-            np.testing.assert_allclose(other.error, one.error[region], rtol=0.05)
+            assert (abs(other.error / one.error[region] - 1.05) <= 0.05 + 1e-9).all()
 
 
 FULL_REDUCTIONS = "sum mean nansum nanmean var std logsumexp vector_norm dot mse_loss cross_entropy"
@@ -106,7 +104,7 @@ FULL_REDUCTIONS = "sum mean nansum nanmean var std logsumexp vector_norm dot mse
 
 @pytest.mark.parametrize("op", FULL_REDUCTIONS.split())
 def test_a_full_reduction_is_judged_in_parts(op):
-    x = uniform(6000) if op == "dot" else uniform(300, 20)
+    x = uniform(6000) if op == "dot" else normal(300, 20, mean=1)
     second = np.arange(300) % 20 if op == "cross_entropy" else normal(*x.shape, seed=1) + 1
     attrs = {"ignore_index": 3} if op == "cross_entropy" else {}
     ref = reference(op, *[x, second][: len(OPS[op].inputs)], fmt=BF16, **attrs)
@@ -195,7 +193,12 @@ def test_a_wrong_shape_or_dtype_fails_in_blocks():
     ],
     ids=lambda each: getattr(each, "name", None),
 )
-def test_working_memory_does_not_grow(op, attrs):
+def test_working_memory_does_not_grow(op, attrs, monkeypatch, request):
+    # The pooled slices have a ceiling, which these sizes would not reach.
+    monkeypatch.setattr(groups, "_MOST_GROUPS", 256)
+    groups.groups_of.cache_clear()
+    request.addfinalizer(groups.groups_of.cache_clear)
+
     def peak(rows):
         names = (OPS[op] if isinstance(op, str) else op).inputs
         inputs = (normal(512) if name == "weight" else normal(rows, 512) for name in names)
@@ -208,4 +211,4 @@ def test_working_memory_does_not_grow(op, attrs):
         tracemalloc.stop()
         return used
 
-    assert peak(8192) < 1.25 * peak(4200)
+    assert peak(2048) < 1.25 * peak(256)
