@@ -137,12 +137,15 @@ def _stepwise(row: Row) -> Array:
 
 def _cancellation(row: Row) -> Array:
     """Another algorithm may get a 0 of the formula as a difference of ordinary terms."""
-    sizes = row.tight.magnitude[np.isfinite(row.tight.magnitude)]
-    if row.reference.op.pointwise or sizes.size < HANDFUL or not row.tight.error.any():
+    tight = row.tight
+    sizes = tight.magnitude[np.isfinite(tight.magnitude) & (tight.magnitude > tight.error)]
+    if row.reference.op.pointwise or not sizes.size or not tight.error.any():
         return _nowhere(row)
     usual = np.median(sizes)
-    gap = np.abs(row.got - row.tight.expected) - row.format.ulp(row.got) / 2
-    return np.asarray((row.tight.magnitude <= _NEAR_ZERO * usual) & (gap <= _TRACE * usual))
+    # A handful of values do not tell what is small.
+    near_zero = tight.magnitude <= tight.error + _NEAR_ZERO * usual * (sizes.size >= HANDFUL)
+    gap = np.abs(row.got - tight.expected) - row.format.ulp(row.got) / 2
+    return np.asarray(near_zero & (gap <= _TRACE * usual))
 
 
 # Conventions come first, so that they are named and not lost in the loose bound.

@@ -163,7 +163,7 @@ def test_atomics_do_not_flake_but_can_still_regress(cli):
     ("text", "words"),
     [
         (None, "--update-baseline writes it"),
-        ("format: 2\nfindings:", "b.yaml:1: format 2 is newer"),
+        ("format: 3\nfindings:", "b.yaml:1: format 3 is newer"),
         ("op: mean", "not an ampcheck baseline"),
         ("format: 1\nseed: 3\nfindings:", "for --seed 3"),
         (
@@ -196,7 +196,9 @@ def test_the_format_1_samples_open_whole(cli):
     ran = cli(*args, "--update-baseline")
     assert (ran.code, "1 known" in ran.said) == (0, True)
     assert read_baseline(cli.folder / "b.yaml") == read_baseline(SAMPLES / "baseline.yaml")
-    assert ran.document["results"] == json.loads((SAMPLES / "results.json").read_text())["results"]
+    stored = json.loads((SAMPLES / "results.json").read_text())["results"]
+    added = dict.fromkeys(["rel_l2", "noise", "gain", "detects"])
+    assert ran.document["results"] == [row | added for row in stored]
 
 
 TEAMS_KERNEL = """

@@ -1,0 +1,82 @@
+"""Baselines and results from the release that judged element by element only."""
+
+import json
+import shutil
+
+import pytest
+from helpers import ROOT
+
+from ampcheck._gate.baseline import read_baseline, to_yaml
+
+
+@pytest.fixture
+def report(cli):
+    shutil.copytree(ROOT / "tests/samples/unpooled1", cli.folder, dirs_exist_ok=True)
+
+    def run(recorded, kernel, *more):
+        spec = "matmul.yaml" if "large" in recorded else "attention.yaml"
+        known = f"{recorded}.known.yaml"
+        return cli("report", spec, "--kernel", f"kernels.py:{kernel}", "--baseline", known, *more)
+
+    return run
+
+
+@pytest.mark.parametrize("kernel", ["slightly_large", "scaled_flash"])
+def test_what_only_the_sharper_judge_flags_is_listed_and_green(cli, report, kernel):
+    ran = report(kernel, kernel, "--strict", "--junit", "j.xml", "--markdown", "m.md")
+    assert (ran.code, ran.document["results"][0]["status"]) == (0, "fail")
+    for said in (ran.said, (cli.folder / "m.md").read_text()):
+        assert "1 seen only by the sharper judge" in said
+        assert "then --update-baseline" in said
+        assert ran.document["results"][0]["id"] in said
+    assert 'failures="0"' in (cli.folder / "j.xml").read_text()
+    assert report(kernel, kernel, "--update-baseline").code == 0
+    assert "sharper" not in report(kernel, kernel).said
+
+
+def test_a_sound_flash_attention_is_now_fixed(report):
+    ran = report("flash", "flash")
+    assert (ran.code, "1 fixed" in ran.said) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "kernel"),
+    [
+        ("slightly_large", "far_too_large"),
+        ("flash", "drops_a_key"),
+        ("flash", "scaled_flash"),
+        ("scaled_flash", "drops_a_key"),
+    ],
+)
+def test_a_kernel_that_got_worse_is_red(report, recorded, kernel):
+    assert report(recorded, kernel).code == 1
+
+
+def test_once_updated_the_baseline_is_as_sharp_as_the_judge(cli, report):
+    with (cli.folder / "kernels.py").open("a") as kernels:
+        kernels.write("right, larger = _product(1), _product(1.005)\n")
+    for before, after in (("right", "slightly_large"), ("slightly_large", "larger")):
+        assert report("slightly_large", before, "--update-baseline").code == 0
+        assert report("slightly_large", after).code == 1
+
+
+def test_an_update_keeps_what_it_did_not_look_at_as_it_was_judged(cli, report):
+    assert (
+        report("slightly_large", "slightly_large", "--update-baseline", "--dtype", "bf16").code == 0
+    )
+    ran = report("slightly_large", "slightly_large")
+    assert (ran.code, "sharper" in ran.said) == (0, True)
+
+
+def test_old_results_open_whole_and_make_a_baseline_of_their_own_kind(cli, report):
+    ran = cli("report", "--from", "scaled_flash.json", "--baseline", "b.yaml", "--update-baseline")
+    stored = json.loads((cli.folder / "scaled_flash.json").read_text())["results"]
+    added = dict.fromkeys(["rel_l2", "noise", "gain", "detects"])
+    assert ran.document["results"] == [row | added for row in stored]
+    old = read_baseline(cli.folder / "scaled_flash.known.yaml")
+    assert read_baseline(cli.folder / "b.yaml") == old
+
+
+def test_the_format_2_sample_opens_whole():
+    sample = ROOT / "tests/samples/baseline2/baseline.yaml"
+    assert to_yaml(read_baseline(sample)) == sample.read_text()
