@@ -66,9 +66,11 @@ class Verdict:
 
     @property
     def badness(self) -> tuple[int, float]:
-        """A tensor that only the pool objects to is within its budget, so there noise counts."""
-        pooled = self.is_finding and (self.budget_used or 0) <= 1
-        return self.status.severity, (self.noise if pooled else self.budget_used) or 0
+        """Findings within their budgets come after the others, in the order of their noise."""
+        used = self.budget_used or 0
+        if self.is_finding and self.noise and used <= 1:
+            used = 1 - 1 / self.noise
+        return self.status.severity, used
 
     @property
     def is_finding(self) -> bool:

@@ -76,7 +76,7 @@ def _by_pool(figures: Figures, squares: Squares, sound: Limits, subject: Subject
         return None
     # A twin that stepwise rounding ruins excuses nothing.
     is_harmful = pool.kernel.energy[0, 0] > HARMFUL**2 * squares.exact and not squares.cancels
-    if is_harmful and pool.count[0] > _TOO_FEW and sound.noisy(pool)[0]:
+    if is_harmful and squares.count > _TOO_FEW and sound.noisy(pool)[0]:
         return Reason.OVER_BUDGET
     if not limits_of(pool, pool.sound + pool.eager, EAGER, subject.working).admit(pool):
         return Reason.OVER_BUDGET

@@ -38,15 +38,18 @@ class Partition:
     def sums(self, terms: Array, corner: Shape) -> Array:
         """[kinds, *block] -> [kinds, the boxes that the block touches]"""
         for axis, (at, width) in enumerate(zip(corner, self.widths, strict=True), start=1):
-            length = terms.shape[axis]
-            starts = [0, *range(width - at % width, length, width)]
-            if len(starts) == 1:
-                terms = terms.sum(axis, keepdims=True)
-            elif at % width == 0 == length % width and width > 1:
-                split = (*terms.shape[:axis], -1, width, *terms.shape[axis + 1 :])
-                terms = terms.reshape(split).sum(axis + 1)
-            elif width > 1:
+            before, (length, *after) = terms.shape[:axis], terms.shape[axis:]
+            starts = [0, *range(width - at % width, length, width)] if width > 1 else range(length)
+            if len(starts) == length:
+                continue
+            if len(starts) > 1 and (at % width or length % width):
                 terms = np.add.reduceat(terms, starts, axis)
+                continue
+            # BLAS sums short runs several times as fast as NumPy does.
+            ones = np.ones(length // len(starts), terms.dtype)
+            runs = terms.reshape(-1, len(ones), math.prod(after))
+            summed = ones @ runs if runs.shape[-1] > 1 else runs[..., 0] @ ones
+            terms = summed.reshape(*before, len(starts), *after)
         return terms.reshape(len(terms), -1)
 
 

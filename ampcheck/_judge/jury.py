@@ -87,11 +87,11 @@ class Jury:
         if figures.pool is None or verdict.status is by_elements:
             return None
         runs = _RUNS_IF_LARGE if self.reference.is_large else _RUNS
-        if not spent.sound and (by_elements is Status.PASS or figures.truncation):
-            return Effort(runs, spent.eager)
-        return (
-            Effort(spent.sound, runs) if verdict.status is Status.FAIL and not spent.eager else None
+        needed = Effort(
+            sound=runs if by_elements is Status.PASS or figures.truncation else spent.sound,
+            eager=runs if verdict.status is Status.FAIL else spent.eager,
         )
+        return None if needed == spent else needed
 
     def _shape(self, tensor: str) -> Shape:
         if is_gradient(tensor):

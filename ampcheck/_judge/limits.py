@@ -10,7 +10,7 @@ from ampcheck._judge.pool import Moments, Pool
 from ampcheck._judge.squares import HANDFUL
 from ampcheck._oracle.bounds import FP32_ROUNDING
 
-ByGroup = tuple[float, float]  # for the whole tensor, and for a part of it
+ByGroup = tuple[float, float]  # for the whole tensor's scaled errors, and for any other group
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,11 @@ def gains(pool: Pool, runs: Moments) -> Array:
 
 
 def _by_group(pool: Pool, values: ByGroup) -> Array:
-    return np.where(np.arange(pool.groups.count) < 2, *values)
+    return np.where(np.arange(pool.groups.count) == 1, *values)
 
 
 def _tested(pool: Pool) -> Array:
-    return np.asarray(pool.count >= _by_group(pool, (1, HANDFUL)))
+    return np.asarray(pool.count >= np.where(np.arange(pool.groups.count) < 2, 1, HANDFUL))
 
 
 def _deviation(runs: Array) -> Array:

@@ -14,9 +14,8 @@ from ampcheck._judge.figures import Figures
 from ampcheck._judge.pooling import Effort, Errors, pooled
 from ampcheck._judge.reasons import Reason
 from ampcheck._judge.row import Row
-from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.budgets import defined, has_room
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.values import Past
 from ampcheck._spec.schema import Tolerance
 
 _SAMPLE = 1024  # elements, for how small an error the budgets would show
@@ -74,9 +73,7 @@ def _measure_floats(row: Row, request: Request) -> Figures:
         first = Stated(tight.expected, request.tolerance, row.format, doubt)
     budget, (used, most) = first, _used(first, got, gap)
     figures = _for_baseline(used, most)
-    # What is declared always counts. Tensor cores count only for a kernel that needs them.
-    widens = first is tight and (most > 1 or Past.ROUNDED in row.estimate.past)
-    if widens and row.sound is not tight:
+    if first is tight and most > 1 and row.sound is not tight:
         budget, (used, most) = row.sound, _used(row.sound, got, gap)
     reason, marked, excuses = None, used > 1, None
     if most > 1:
@@ -92,7 +89,8 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     if isinstance(budget, Derived) and request.effort:
         squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
     zero_passes, ulps = budget.admitting_zero(), gap / tight.ulp
-    is_known = budget is not tight or not row.estimate.truncation
+    is_known = budget is not tight or not has_room(row.estimate)
+    # The tight budget would claim more than a wider one, which was not needed, can keep.
     too_high, too_low = budget.of(_sample(tight)).least_errors() if is_known else [math.inf] * 2
     return dataclasses.replace(
         figures,

@@ -15,7 +15,7 @@ from ampcheck._judge.row import Row
 from ampcheck._judge.squares import Squares
 from ampcheck._oracle import twins
 from ampcheck._oracle.bounds import FP32_ROUNDING
-from ampcheck._oracle.budgets import near_a_jump
+from ampcheck._oracle.budgets import has_room, near_a_jump
 from ampcheck._oracle.twins import Kind
 from ampcheck._oracle.values import Past
 
@@ -106,7 +106,9 @@ def pooled(
 
     kernel, replay = moments([errors.kernel]), excused and excused.twin
     # The correctly rounded result is the best of sound twins, and costs no run.
-    is_ideal = squares.error <= SOUND.noise[0] * squares.rounding and not _declares(row)
+    is_ideal = (
+        squares.error <= SOUND.noise[0] * squares.rounding and Past.ROUNDED not in row.estimate.past
+    )
     is_ideal &= row.format is not reference.precision.accumulator
     if effort == Effort() and squares.count >= _MANY and (replay or is_ideal):
         sound = [moments([errors.ideal])]
@@ -132,13 +134,9 @@ def _square(errors: Array) -> float:
     return float(np.dot(errors, errors))
 
 
-def _declares(row: Row) -> bool:
-    return Past.ROUNDED in row.estimate.past
-
-
 def _budgets_are_sharper(row: Row) -> bool:
     """Whether all that fp32 can lose is small beside the last rounding, as in most 16-bit ops."""
-    if _declares(row) or row.estimate.truncation:
+    if has_room(row.estimate):
         return False
     wide = int(np.count_nonzero(row.tight.error_in_ulps > 1 / 8))
     # Without a sum, such elements are lone cancellations, whose budgets are still sharp.

@@ -168,7 +168,9 @@ class Bounds:
         if operand.error is None or operand.dtype.kind != "f" or operand.least >= least:
             return operand.error
         magnitude = np.abs(operand.value)
-        tiny = (magnitude < least) & (operand.error > 0)
+        tiny = magnitude < least
+        if tiny.any():
+            tiny = tiny & (magnitude > 0) & (operand.error > 0)
         return (
             np.where(tiny, operand.error + magnitude, operand.error)
             if tiny.any()

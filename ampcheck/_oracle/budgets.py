@@ -14,10 +14,15 @@ from ampcheck._oracle.values import Estimate, Past
 from ampcheck._tensors import input_name, is_gradient
 
 
+def has_room(tight: Estimate) -> bool:
+    """Whether a sound kernel may be beyond the tight bound."""
+    return Past.ROUNDED in tight.past or bool(tight.truncation)
+
+
 def sound_bound(reference: Reference, tensor: str, sequential: bool = False) -> Estimate:
     """The tight bound, with the roundings that the formula declares and with tensor cores."""
     tight = reference.tight[tensor]
-    if not sequential and not (tight.past & Past.ROUNDED or tight.truncation):
+    if not sequential and not has_room(tight):
         return tight
     bounds = Bounds(reference.precision, Rounds.AS_DECLARED, sequential)
     return _widest(reference, tensor, bounds, variants_of(reference, tensor, sound=True))
