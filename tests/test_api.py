@@ -23,6 +23,7 @@ def test_the_public_surface():
         "__version__",
         "assert_accurate",
         "check",
+        "rounded",
     ]
 
 
@@ -180,3 +181,32 @@ def test_the_plugin_fails_if_nothing_was_measured(suite, pytester, workers):
     ran = suite("--ampcheck", workers)
     ran.assert_outcomes(skipped=2)
     assert ran.ret == pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("total", [256, 16])
+def test_an_unknown_dtype_is_refused_by_name(library, total):
+    import ml_dtypes
+    import torch
+
+    def fp8(values):
+        if library == "torch":
+            return torch.tensor(values).to(torch.float8_e4m3fn)
+        return np.array(values).astype(ml_dtypes.float8_e4m3fn)
+
+    for x in (fp8([1.0] * 256), np.ones(256, np.float16)):
+        with pytest.raises(ValueError, match="is float8_e4m3fn, which ampcheck cannot judge"):
+            ampcheck.assert_accurate(fp8(float(total)), "sum", x)
+
+
+def test_a_further_output_may_be_wider():
+    def formula(x):
+        return 2 * x, np.sum(x)
+
+    x = np.float16([1, 2**-20])
+    got = 2 * x, x.sum(dtype=np.float32)
+    rows = ampcheck.assert_accurate(got, formula, x, out_dtype={1: "fp32"})
+    assert [(row["status"], row["noise"]) for row in rows] == [("pass", 1), ("pass", 1)]
+    with pytest.raises(ValueError, match="unknown output 'out:2'"):
+        ampcheck.assert_accurate(got, formula, x, out_dtype={2: "fp32"})

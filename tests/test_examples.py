@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import EXAMPLES
+from helpers import EXAMPLES, ROOT
 
 CUDA = EXAMPLES / "cuda"
 needs_toolkit = pytest.mark.needs("cupy", "nvidia")
@@ -106,3 +106,20 @@ def test_the_cuda_kernels_arithmetic_on_the_host(cli, monkeypatch):
     subprocess.run(["g++", *flags, source, "-o", "host/kernels.so"], check=True)
     monkeypatch.syspath_prepend(cli.folder / "host")
     check_cuda_example(cli, "--backend", "numpy", "--place", "cpu")
+
+
+@pytest.mark.needs("torch")
+def test_attention(cli):
+    def run(kernel):
+        named = f"{EXAMPLES}/attention/kernels.py:{kernel}"
+        return cli("run", EXAMPLES / "attention", "--backend", "torch", "--kernel", named)
+
+    sound, faulty = run("sound"), run("faulty")
+    assert set(sound.outcomes.values()) == {("pass", None)}
+    assert set(faulty.outcomes.values()) == {("fail", "over_budget")}
+    # One bug is one finding, though it spoils four tensors.
+    assert faulty.out.count("ampcheck explain ") == faulty.out.count("\nfail ") == 1
+    page = " ".join((ROOT / "docs/verdicts.md").read_text(encoding="utf-8").split())
+    for words in ("max error rel L2 noise grad error verdict", "It is in rows 32 to 47 of head 1."):
+        assert words in faulty.said
+        assert words in page

@@ -54,8 +54,8 @@ def _vetted(traced: Reference, check: Check) -> Reference:
     assert check.spec.reference
     file = check.spec.reference.module
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    sample = sample_of(traced)
     try:
+        sample = sample_of(traced)
         outputs = plain_outputs(sample.op, sample.inputs, sample.attrs)
         if not outputs or any(each.dtype.kind not in "fiub" for each in outputs.values()):
             raise TypeError("it must return an array of real numbers, or a tuple of them")

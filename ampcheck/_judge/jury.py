@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -46,16 +46,19 @@ class Jury:
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
         with lean_numerics():
             found = self._verdicts(answers)
-            # A trial on a few rows can miss that a user's formula counts its rows.
-            failed = any(verdict.status is Status.FAIL for verdict in found.values())
-            in_doubt = failed and self._in_blocks and not self.reference.op.shape
-            if in_doubt and not cuts_hold(self.reference, self.block_size):
+            if self._doubts_cuts(found.values()) and not cuts_hold(self.reference, self.block_size):
                 return dataclasses.replace(self, large=math.inf).verdicts(answers)
         return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
 
     @property
     def _in_blocks(self) -> bool:
         return self.reference.size > self.large and self.reference.cuts is not None
+
+    def _doubts_cuts(self, verdicts: Iterable[Verdict]) -> bool:
+        """A trial on a few rows can miss that a user's formula counts its rows, or weighs them."""
+        cuts = self.reference.cuts if self._in_blocks and not self.reference.op.shape else None
+        least = Status.WARN if cuts and cuts.fold else Status.FAIL
+        return bool(cuts) and any(each.status.severity >= least.severity for each in verdicts)
 
     def _verdicts(self, answers: Sequence[Tensors]) -> dict[Key, Verdict]:
         shapes = {(n, name): x.shape for n, each in enumerate(answers) for name, x in each.items()}

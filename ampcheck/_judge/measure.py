@@ -88,7 +88,7 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     squares, pool = signed.squares, None
     if isinstance(budget, Derived) and request.effort:
         squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
-    zero_passes, ulps = budget.admitting_zero(), gap / tight.ulp
+    zero_passes, ulps = first.admitting_zero(), gap / tight.ulp
     is_known = budget is not tight or not has_room(row.estimate)
     # The tight budget would claim more than a wider one, which was not needed, can keep.
     too_high, too_low = budget.of(_sample(tight)).least_errors() if is_known else [math.inf] * 2

@@ -33,7 +33,7 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
         print_wrapped(console, f"Worst: {found.worst.ulps:.6g} ULPs, {_described(found.worst)}", "")
     if total := found.total:
         pooled = f"rel L2 {scientific(total.rel_l2)}, noise {times(total.noise)}"
-        print_wrapped(console, f"Over all pairs: {pooled}, gain {scientific(total.gain)}", "")
+        print_wrapped(console, f"Pooled: {pooled}, gain {scientific(total.gain)}", "")
     for detail in found.caveats.values():
         print_wrapped(console, detail, "")
     if finding := found.finding:

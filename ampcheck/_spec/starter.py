@@ -16,7 +16,7 @@ op: {name}
 {reference}dtypes: [fp16, bf16]
 places: [cpu, cuda]
 tolerance:
-  forward: auto   # derived per element; or exact, {{ulp: 1}}, {{atol: 1e-3, rtol: 1e-2}}
+  forward: auto   # derived; or {{noise: 2}}, exact, {{ulp: 1}}, {{atol: 1e-3, rtol: 1e-2}}
   grad: auto
 cases:
   # An input has a shape and one source of values:

@@ -52,8 +52,9 @@ class Found:
 
     @property
     def total(self) -> Squares | None:
-        """None for a comparison, and for a sweep that was stored without them."""
-        return sum(self.squares.values(), Squares()) if self.squares else None
+        """None for a comparison, and for a sweep with parts that were stored without them."""
+        has_all = self.squares and len(self.squares) == len(self.slabs)
+        return sum(self.squares.values(), Squares()) if has_all else None
 
     def __add__(self, other: "Found") -> "Found":
         pairs = filter(None, (self.worst, other.worst))

@@ -23,7 +23,7 @@ class Screened:
     worst: tuple[float, int, float] = (-1, 0, 0)  # among those: ULPs, minus its number, got
     suspects: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     got: Array = dataclasses.field(default_factory=lambda: np.zeros(0))  # for the suspects
-    squares: Squares = dataclasses.field(default_factory=Squares)  # of the correctly rounded
+    squares: Squares | None = None  # of the correctly rounded; None for a comparison
     caveats: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -47,13 +47,13 @@ def screened(backend: Backend, call: Rows) -> Screened | Verdict:
     ):
         return misfit
     found, suspects = Screened(caveats=answer.caveats), []
+    found.squares = Squares() if format_of(got) else None
     with np.errstate(all="ignore"):
         for number, row in enumerate(got.reshape(-1, VALUES)):
             x = call.first + number
             expected = (op.exact or op.formula)(values[x : x + 1], values, **call.attrs)
             suspects.append(number * VALUES + _screen(found, x, widen(row), expected, op, fmt))
     at = np.concatenate(suspects)
-    found.squares = found.squares if format_of(got) else Squares()
     return dataclasses.replace(found, suspects=call.first * VALUES + at, got=got[at])
 
 
@@ -74,12 +74,13 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
     ulps[rest] = np.where(right, np.where(ulps[rest] == 0.5, 0.5, 0), -1)
     y = int(np.argmax(ulps))
     found.worst = max(found.worst, (float(ulps[y]), -(x * VALUES + y), float(got[y])))
-    uncounted = rest[~(right & np.isfinite(nearest))]
-    errors[uncounted] = expected[uncounted] = 0
-    error, exact, overlap = (
-        float(x @ y) for x, y in ((errors,) * 2, (expected,) * 2, (errors, expected))
-    )
-    found.squares += Squares(VALUES - len(uncounted), error, exact, overlap, rounding=error)
+    if found.squares:
+        uncounted = rest[~(right & np.isfinite(nearest))]
+        errors[uncounted] = expected[uncounted] = 0
+        error, exact, overlap = map(
+            float, (errors @ errors, expected @ expected, errors @ expected)
+        )
+        found.squares += Squares(VALUES - len(uncounted), error, exact, overlap, rounding=error)
     return np.asarray(rest[~right])
 
 

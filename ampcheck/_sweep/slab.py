@@ -95,7 +95,7 @@ class Slab:
         )
 
     def _own(self, squares: Squares | None) -> dict[int, Squares]:
-        return {self.number: squares} if squares and squares.count else {}
+        return {self.number: squares} if squares else {}
 
     def _judged(self, numbers: Array, got: Array) -> Found:
         """The full judge, for the pairs that are not correctly rounded."""

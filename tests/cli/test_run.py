@@ -16,7 +16,7 @@ def test_the_main_job(cli):
     assert ran.code == 0
     assert ran.rows["mean/long_axis/builtin/cpu/bf16/out"]["max_abs"] > 0
     assert ran.rows["mean/long_first/builtin/cpu/bf16/grad:x"]["max_abs"] > 0
-    assert "case max abs max rel ULPs grad abs budget verdict" in ran.said
+    assert "case max error rel L2 noise grad error verdict" in ran.said
     assert "builtin on cuda" in ran.said
     assert max(map(len, ran.out.splitlines())) <= 80
     assert "\x1b" not in ran.out
@@ -27,10 +27,17 @@ def test_the_main_job(cli):
 def test_numpys_fault_and_the_command_that_repeats_it(cli):
     ran = cli("run", "mean", "--dtype", "bf16", "--backend", "numpy", "--seed", 3)
     assert ran.code == 1
-    assert "got 0.0625, expected 1" in ran.said
+    assert ran.rows["mean/ones/numpy/cpu/bf16/out"]["worst"] == {
+        "index": [],
+        "got": 0.0625,
+        "expected": 1,
+    }
+    # One bug is one finding, however many cases show it.
+    assert sum(row["status"] == "fail" for row in ran.rows.values()) > 10
+    (heading,) = (line for line in ran.out.splitlines() if line.startswith(("fail ", "warn ")))
     assert ran.said.count("has no autodiff") == 1
+    assert ran.rows[heading.split()[1]]["command"] in ran.out
     row = ran.rows["mean/axes:axis=[0,1,2]/numpy/cpu/bf16/out"]
-    assert row["command"] in ran.out
     assert cli(*shlex.split(row["command"])[1:]).rows[row["id"]] == row
 
 
@@ -105,7 +112,7 @@ def test_names_stay_text(cli):
     name = "[red]a[/b] :smile: $(x)"
     cli.write("s.yaml", SPEC.replace("NAME", json.dumps(name)))
     ran = cli("run", "s.yaml", "--backend", "numpy", *CPU_BF16)
-    assert ran.out.count(name) == 3  # the table, the finding and its command
+    assert ran.out.count(name) == 4  # the table, the finding and its two commands
     assert name in cli("list", "s.yaml").out
     assert cli(*shlex.split(ran.document["results"][0]["command"])[1:]).rows == ran.rows
 

@@ -159,7 +159,7 @@ def test_the_html_report_in_a_browser(cli, page):
     page.select_option("[name=backend]", "numpy")
     page.select_option("[name=dtype]", "bf16")
     page.click("#map a")
-    page.wait_for_selector("text=Max ULPs against length")
+    page.wait_for_selector("text=Noise against length")
     finding = page.locator("details", has_text="--case ones ")
     if finding.get_attribute("open") is None:
         finding.locator("summary").click()

@@ -19,7 +19,8 @@ from ampcheck._oracle.reference import directly
 from ampcheck._oracle.tables import Table
 from ampcheck._spec.users_op import users_op
 
-FIGURES = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used", "rel_l2")
+FIGURES = ("max_abs", "max_rel", "max_ulp", "rel_l2")
+SHARES = ("budget_used", "finite_budget_used")
 COUNTS = ("judged", "unjudged", "blind", "outside", "unbounded")
 
 
@@ -32,7 +33,7 @@ def spoiled(tensors):
     return copies
 
 
-def assert_same(plain, fast, where):
+def assert_same(plain, fast, where, in_parts):
     assert plain.keys() == fast.keys()
     for name, one in plain.items():
         other = fast[name]
@@ -44,6 +45,11 @@ def assert_same(plain, fast, where):
         # float64 sums in another order differ in their last bits, which is all of a zero error.
         figures = pytest.approx([getattr(one, n) or 0 for n in FIGURES], rel=1e-4, abs=1e-6)
         assert [getattr(other, n) or 0 for n in FIGURES] == figures, (where, name)
+        # Where parts are added up, each has a last rounding of its own in the budget.
+        shares = pytest.approx(
+            [getattr(one, n) or 0 for n in SHARES], rel=0.05 if name in in_parts else 1e-4, abs=1e-6
+        )
+        assert [getattr(other, n) or 0 for n in SHARES] == shares, (where, name)
         if one.status != "warn" and one.outside in (0, 1):
             assert (other.status, other.reason, other.detail) == (
                 one.status,
@@ -65,8 +71,10 @@ def test_blocks_give_the_figures_of_the_whole(op):
         good = run_of(ref, Float32())
         answers = [good, spoiled(good)]
         fast = Jury(ref, large=0, block_size=ref.size // 3, threads=2).verdicts(answers)
+        blocks = blocks_of(ref, list(good), ref.size // 3) if ref.cuts else ()
+        in_parts = {name for b in blocks if b.make().method is not directly for name in b.tensors}
         for one, other in zip(Jury(ref).verdicts(answers), fast, strict=True):
-            assert_same(one, other, check.case.name)
+            assert_same(one, other, check.case.name, in_parts)
     assert chosen
 
 

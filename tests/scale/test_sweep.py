@@ -45,6 +45,12 @@ def test_the_histogram_counts_every_pair_once(cli):
     worst = swept.found.worst
     error = abs(Fraction(worst.got) - Fraction(worst.x) * Fraction(worst.y))
     assert (worst.ulps, error) == (0.5, Fraction(float(np.spacing(np.float16(worst.expected)))) / 2)
+    with np.errstate(all="ignore"):
+        errors = exact.astype(np.float16) - exact
+    fits, squares = np.isfinite(errors), swept.found.squares[ONE]
+    rel_l2 = np.linalg.norm(errors[fits]) / np.linalg.norm(exact[fits])
+    assert (squares.rel_l2, squares.noise) == (pytest.approx(rel_l2), 1)
+    assert "noise" not in ran.said  # the other slabs were stored without these figures
     assert (ran.code, "all 4,294,967,296 pairs" in ran.said) == (0, True)
 
 
@@ -162,4 +168,6 @@ def test_refusals(cli, args, code, words):
 
 def test_the_format_1_sample_opens_whole():
     path = ROOT / "tests/samples/sweep1/sweep.json"
-    assert json.loads(to_json(read_sweeps(path))) == json.loads(path.read_text())
+    stored = json.loads(path.read_text())
+    stored["sweeps"][0]["found"]["squares"] = {}
+    assert json.loads(to_json(read_sweeps(path))) == stored
