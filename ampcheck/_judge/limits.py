@@ -62,8 +62,14 @@ def limits_of(pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Forma
     )
     energy = np.max([each.energy.mean(axis=0) for each in twins], axis=0)
     peak = max(float(each.peak.max()) for each in twins)
+    energy = energy * np.maximum(noise, beside_luck * luck)
+    if len(twins) == len(pool.sound):
+        # The last rounding is no matter of luck: it moves a result by at most twice the error
+        # before it. That is the sharper limit where such errors are small.
+        inner = 2 * np.sqrt(pool.inner.energy.max(axis=0) * luck)
+        energy = np.minimum(energy, (np.sqrt(noise * pool.ideal.energy[0]) + inner) ** 2)
     return Limits(
-        energy * np.maximum(noise, beside_luck * luck),
+        energy,
         *_gain_limits(pool, twins, margins, fmt),
         peak * margins.peak * float(np.sqrt(luck[1])),
     )

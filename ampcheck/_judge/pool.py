@@ -32,6 +32,8 @@ class Pool:
     kernel: Moments
     sound: list[Moments]  # by kind of twin
     eager: list[Moments]
+    ideal: Moments  # of the true value, rounded once
+    inner: Moments  # of the sound twins, before their last rounding
 
     def __add__(self, other: "Pool") -> "Pool":
         def added(mine: Sequence[Moments], theirs: Sequence[Moments]) -> list[Moments]:
@@ -44,6 +46,8 @@ class Pool:
             self.kernel + other.kernel,
             added(self.sound, other.sound),
             added(self.eager, other.eager),
+            self.ideal + other.ideal,
+            self.inner + other.inner,
         )
 
 
@@ -64,6 +68,11 @@ class Pooler:
         found = [self._of_run(errors) for errors in runs]
         energy, overlap = np.stack([sums for sums, _ in found], axis=1)
         return Moments(energy, overlap, np.array([peak for _, peak in found]))
+
+    def nothing(self) -> Moments:
+        """Of a run without error."""
+        zeros = np.zeros((1, self._groups.count))
+        return Moments(zeros, zeros, np.zeros(1))
 
     def _of_run(self, errors: Array) -> tuple[Array, float]:
         terms = np.empty((2, *errors.shape), np.float32)

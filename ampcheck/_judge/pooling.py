@@ -76,8 +76,16 @@ class Errors:
             self.squares = dataclasses.replace(self.squares, error=np.inf, from_tf32=np.inf)
 
     def of(self, kind: Kind) -> Array:
-        """A twin's. One that overflows excuses nothing."""
-        errors = self._row.twin(kind) - self.exact
+        """A twin's."""
+        return self._usable(self._row.twin(kind) - self.exact)
+
+    def inner(self, kind: Kind) -> Array:
+        """A twin's, before its last rounding."""
+        row = self._row
+        return self._usable(row.pick(row.reference.run(*kind)[row.tensor].value) - self.exact)
+
+    def _usable(self, errors: Array) -> Array:
+        """A twin that overflows excuses nothing."""
         if self.fits is None and np.isfinite(errors.sum()):
             return errors
         usable = np.isfinite(errors) if self.fits is None else np.isfinite(errors) & self.fits
@@ -104,17 +112,22 @@ def pooled(
         families = [*([kind] for kind in others), *(twins.with_other_luck(k, luck) for k in kinds)]
         return plain + [moments(list(map(errors.of, family))) for family in families]
 
-    kernel, replay = moments([errors.kernel]), excused and excused.twin
+    kernel, ideal = moments([errors.kernel]), moments([errors.ideal])
+    replay = excused and excused.twin
     # The correctly rounded result is the best of sound twins, and costs no run.
     is_ideal = (
         squares.error <= SOUND.noise[0] * squares.rounding and Past.ROUNDED not in row.estimate.past
     )
     is_ideal &= row.format is not reference.precision.accumulator
     if effort == Effort() and squares.count >= _MANY and (replay or is_ideal):
-        sound = [moments([errors.ideal])]
+        sound, inner = [ideal], pooler.nothing()
     else:
         kinds = twins.sound_twins(reference, tensor)
-        sound = of_kinds(kinds, effort.sound, twins.tensor_core_twins(reference, tensor))
+        on_cores = twins.tensor_core_twins(reference, tensor) if effort.sound else []
+        sound = of_kinds(kinds, effort.sound, on_cores)
+        lucky = [each for kind in kinds for each in twins.with_other_luck(kind, effort.sound)]
+        worst = np.max([np.abs(errors.inner(kind)) for kind in kinds], axis=0)
+        inner = moments([worst, *map(errors.inner, on_cores + lucky)])
         runs = (errors.of(kind) for kind in kinds)
         usual = max(
             _square(x if counted is None else np.where(counted, x, errors.ideal)) for x in runs
@@ -127,7 +140,9 @@ def pooled(
         eager = of_kinds(kinds, effort.eager, twins.saved_output_twins(reference, tensor))
     else:
         eager = sound
-    return squares, Pool(groups_of(shape), pooler.count, pooler.signal, kernel, sound, eager)
+    return squares, Pool(
+        groups_of(shape), pooler.count, pooler.signal, kernel, sound, eager, ideal, inner
+    )
 
 
 def _square(errors: Array) -> float:

@@ -37,7 +37,7 @@ def blocks_of(
     if cuts.fold:
         yield from _folded(whole, cuts, tensors, size)
         return
-    every_axis = axes_of(cuts, cuts.follows)
+    every_axis = axes_of(cuts, cuts.inputs)
 
     def is_summed(axes: frozenset[int]) -> bool:
         held = smallest(cuts, axes, size)[1]
@@ -92,7 +92,7 @@ def sample_of(whole: Reference) -> Reference:
     """A small case whole, and of a large one the first block, without gradients."""
     if not (whole.is_large and (cuts := whole.cuts)):
         return whole
-    region = next(regions(cuts, axes_of(cuts, cuts.follows), BLOCK))
+    region = next(regions(cuts, axes_of(cuts, cuts.inputs), BLOCK))
     return partial_sums.part(whole, cuts, region, wrt=())
 
 

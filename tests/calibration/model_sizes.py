@@ -1,6 +1,6 @@
 """Judges kernels at the sizes of models, beside the rules that people use today.
 
-python tests/calibration/model_sizes.py tuning|held_out [SEEDS] [PROBLEM]...
+python tests/calibration/model_sizes.py tuning|held_out [SEEDS AT SMALL SIZES] [AT MODEL SIZES]
 """
 
 import functools
@@ -165,20 +165,30 @@ def table(found):
         yield f"| {title} | {' | '.join(str(sum(map(rejects, t))) for t in columns.values())} |"
 
 
-def main(name, seeds=20, *chosen):
+def main(name, small_seeds=20, model_seeds=2):
     torch.set_num_threads(1)
     problems = importlib.import_module(f"{name}_problems").PROBLEMS
-    problems = [each for each in problems if not chosen or each.name in chosen]
     found = [trial for problem in problems for trial in at_model_sizes(problem)]
     print(*table(found), sep="\n", flush=True)
-    more = range(1, int(seeds) + 1)
-    again = [t for p in problems for t in sound_over_seeds(p, more, p.small_sizes + p.model_sizes)]
-    statuses = Counter(str(row.status) for trial in again for row in trial.rows.values())
-    print(f"\nRows of sound kernels over {seeds} more seeds and all sizes: {dict(statuses)}\n")
-    for t in found + again:
+    print_misses(found)
+    for sizes, count in (("small_sizes", small_seeds), ("model_sizes", model_seeds)):
+        seeds = range(1, int(count) + 1)
+        again = [t for p in problems for t in sound_over_seeds(p, seeds, getattr(p, sizes))]
+        statuses = Counter(str(row.status) for trial in again for row in trial.rows.values())
+        print(f"\nRows of sound kernels at {sizes}, over {count} more seeds: {dict(statuses)}")
+        print_misses(again)
+
+
+def print_misses(found):
+    for t in found:
         if t.status != ("pass" if t.is_sound else "fail"):
             kind = "sound" if t.is_sound else "gross" if t.is_gross else "slight"
-            print(f"{kind} {t.status}: {t.problem}, {t.kernel}, {t.dtype}")
+            rows = {
+                n: (r.reason, r.judged, round(r.noise, 1))
+                for n, r in t.rows.items()
+                if r.is_finding
+            }
+            print(f"{kind} {t.status}: {t.problem}, {t.kernel}, {t.dtype} {rows}", flush=True)
 
 
 if __name__ == "__main__":

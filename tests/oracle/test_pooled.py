@@ -141,6 +141,14 @@ def test_errors_that_all_move_together_are_one_error(fmt, value):
     assert verdict(total / 67, ref).status != "fail"
 
 
+def test_few_results_of_long_sums_keep_a_sharp_limit():
+    ref = reference("sum", normal(32, 47000), fmt=BF16, axis=1).but(wrt=())
+    halves = widen(ref.inputs["x"]).reshape(32, 2, -1).sum(-1)
+    found = verdict(BF16.nearest(halves).sum(-1), ref)
+    assert (found.status, found.noise < 2) == ("warn", True)
+    assert outcome(np.cumsum(ref.inputs["x"].astype(np.float32), 1)[:, -1], ref) == ("pass", None)
+
+
 def test_a_tolerance_on_the_noise():
     ref, x, y = product(FP16)
     twice = FP16.nearest(x[:, :4096] @ y[:4096]) + FP16.nearest(x[:, 4096:] @ y[4096:])

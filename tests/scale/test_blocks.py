@@ -75,6 +75,9 @@ def test_blocks_give_the_figures_of_the_whole(op):
         in_parts = {name for b in blocks if b.make().method is not directly for name in b.tensors}
         for one, other in zip(Jury(ref).verdicts(answers), fast, strict=True):
             assert_same(one, other, check.case.name, in_parts)
+        # A kernel with no backward is cut along other axes, and more finely.
+        (forward,) = Jury(ref, large=0, block_size=ref.size // 12).verdicts([{"out": good["out"]}])
+        assert forward["out"].max_abs == pytest.approx(fast[0]["out"].max_abs, rel=1e-4, abs=1e-6)
     assert chosen
 
 
