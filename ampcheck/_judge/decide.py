@@ -10,11 +10,12 @@ from ampcheck._formats import Format, Shape
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.limits import EAGER, SOUND, Limits, limits_of
 from ampcheck._judge.reasons import Reason, status_of
-from ampcheck._judge.squares import HARMFUL, Squares, ratio
+from ampcheck._judge.squares import HANDFUL, HARMFUL, Squares, ratio
 from ampcheck._judge.wording import detail_of
 from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
 
-_TOO_FEW = 2  # results, of which all may be near 0 by chance
+_TOO_FEW = 2  # elements of a gradient, which may all lie where a rounded output saturates
+_PAST_THE_EDGE = 1.05
 _COUNTS = ("judged", "unjudged", "blind", "outside", "unbounded")
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "budget_used", "finite_budget_used", "profile")
 
@@ -28,6 +29,7 @@ class Subject:
     working: Format  # the dtype under test
     leading_axes: Sequence[str] = ()
     most_noise: float | None = None  # a tolerance, in place of all other limits
+    is_gradient: bool = False
 
 
 def decide(figures: Figures, subject: Subject) -> Verdict:
@@ -76,7 +78,8 @@ def _by_pool(figures: Figures, squares: Squares, sound: Limits, subject: Subject
         return None
     # A twin that stepwise rounding ruins excuses nothing.
     is_harmful = pool.kernel.energy[0, 0] > HARMFUL**2 * squares.exact and not squares.cancels
-    if is_harmful and squares.count > _TOO_FEW and sound.noisy(pool)[0]:
+    is_harmful &= squares.count > _TOO_FEW or not subject.is_gradient
+    if is_harmful and sound.noisy(pool)[0]:
         return Reason.OVER_BUDGET
     if not limits_of(pool, pool.sound + pool.eager, EAGER, subject.working).admit(pool):
         return Reason.OVER_BUDGET
@@ -88,11 +91,14 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, subject: 
     if subject.most_noise is not None:
         room = ratio((subject.most_noise**2 - 1) * squares.rounding, squares.exact)
         return room or (subject.format.unit_roundoff if squares.exact else math.inf)
-    high, low = figures.too_high, figures.too_low
-    if sound and figures.pool and figures.pool.signal[1]:
+    high, low = _PAST_THE_EDGE * figures.too_high, _PAST_THE_EDGE * figures.too_low
+    # Of a handful, the twins' luck has mostly not been measured.
+    if sound and figures.pool and figures.pool.signal[1] and squares.count >= HANDFUL:
         least, most = sound.least_gain[:2], sound.most_gain[:2]
         doubt = (most - least) / 2  # luck may hide as much again as it may feign
         doubt = np.maximum(doubt, 6 * ratio(squares.spacing / squares.count, squares.exact))
+        if squares.rounding < squares.spacing / 2:  # results on the format's grid round back to it
+            doubt = doubt + subject.format.unit_roundoff
         if squares.twin > 4 * squares.rounding:  # errors from inside may all move together
             doubt = doubt + 4 * ratio(squares.twin, squares.exact)
         high = min(high, float(np.min(np.maximum(most, doubt) + doubt)))

@@ -111,6 +111,7 @@ class Jury:
             reference.precision.working,
             reference.op.leading_axes,
             tolerance.noise if isinstance(tolerance, Limit) else None,
+            is_gradient(tensor),
         )
 
     def _measured(

@@ -14,6 +14,7 @@ from ampcheck._judge.figures import Figures
 from ampcheck._judge.pooling import Effort, Errors, pooled
 from ampcheck._judge.reasons import Reason
 from ampcheck._judge.row import Row
+from ampcheck._judge.squares import HANDFUL
 from ampcheck._oracle.budgets import defined, has_room
 from ampcheck._oracle.reference import Reference
 from ampcheck._spec.schema import Tolerance
@@ -89,9 +90,7 @@ def _measure_floats(row: Row, request: Request) -> Figures:
     if isinstance(budget, Derived) and request.effort:
         squares, pool = pooled(row, signed, excuses, request.shape, request.effort)
     zero_passes, ulps = first.admitting_zero(), gap / tight.ulp
-    is_known = budget is not tight or not has_room(row.estimate)
-    # The tight budget would claim more than a wider one, which was not needed, can keep.
-    too_high, too_low = budget.of(_sample(tight)).least_errors() if is_known else [math.inf] * 2
+    too_high, too_low = _least_errors(row, budget)
     return dataclasses.replace(
         figures,
         blind=int(np.count_nonzero(tight.nearest[zero_passes])),
@@ -126,6 +125,15 @@ def _for_baseline(used: Array, most: float) -> Figures:
         unbounded=0 if most < np.inf else int(np.isinf(used).sum()),
         finite_budget_used=most if most < np.inf else float(used[np.isfinite(used)].max(initial=0)),
     )
+
+
+def _least_errors(row: Row, budget: Derived | Stated) -> list[float]:
+    if budget is row.tight and has_room(row.estimate):
+        # The tight budget would claim too much. Of a larger tensor, the pool tells it for less.
+        if row.got.size >= HANDFUL:
+            return [math.inf] * 2
+        budget = row.sound
+    return budget.of(_sample(row.tight)).least_errors()
 
 
 def _sample(tight: Derived) -> Array:

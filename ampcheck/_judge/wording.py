@@ -35,7 +35,8 @@ def detail_of(
     if spans:
         words.append(f"It is in {_worded(spans, len(shape), leading_axes)}.")
     elif squares and most_noise is not None:
-        words.append(f"The noise is {squares.noise:.3g}, and may be {most_noise:g}.")
+        digits = 3 if squares.noise > 1.01 * most_noise else 9
+        words.append(f"The noise is {squares.noise:.{digits}g}, and may be {most_noise:g}.")
     elif squares and by_degree and squares.error < math.inf:
         words.append(_throughout(squares))
     if by_elements and figures.judged > 1:

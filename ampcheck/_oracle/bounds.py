@@ -171,11 +171,7 @@ class Bounds:
         tiny = magnitude < least
         if tiny.any():
             tiny = tiny & (magnitude > 0) & (operand.error > 0)
-        return (
-            np.where(tiny, operand.error + magnitude, operand.error)
-            if tiny.any()
-            else operand.error
-        )
+        return operand.error + np.where(tiny, magnitude, 0) if tiny.any() else operand.error
 
     def _on_host(self, array: Array) -> Array:
         return array if self.xp is np else np.asarray(self.xp.asnumpy(array))

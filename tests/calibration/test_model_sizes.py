@@ -1,5 +1,7 @@
 """Verdicts at the sizes of models: known kinds of kernel, and the published figures."""
 
+import os
+
 import pytest
 from helpers import ROOT
 
@@ -44,3 +46,16 @@ def test_known_kinds_of_kernel(name, dtype, right):
     for trial in trials(problem, problem.model_sizes[0], dtype, 0, kernels):
         worst = max(trial.rows.values(), key=lambda row: row.badness)
         assert {worst.status, worst.reason} & right[trial.kernel], (trial.kernel, worst)
+
+
+@pytest.mark.skipif(not os.environ.get("AMPCHECK_TEST_EVERYTHING"), reason="takes minutes")
+def test_the_published_figures_hold():
+    from held_out_problems import PROBLEMS
+    from model_sizes import at_model_sizes, table
+
+    head, _, *rows = table([trial for problem in PROBLEMS for trial in at_model_sizes(problem)])
+    page = (ROOT / "docs/calibration.md").read_text(encoding="utf-8").partition(head)[2]
+    for measured, published in zip(rows[:2], page.splitlines()[2:4], strict=True):
+        ours, theirs = ([int(x) for x in row.split("|")[2:5]] for row in (measured, published))
+        # A slight fault at the edge of a limit may fall either way on another processor.
+        assert (ours[0] >= theirs[0], ours[1] >= theirs[1] - 1, ours[2]) == (True, True, theirs[2])

@@ -41,6 +41,7 @@ def test_the_figures_are_as_defined(fmt):
         ("softmax", [(4, 999)], {}),
         ("attention", [(2, 32, 16), (2, 512, 16), (2, 512, 16)], {}),
         ("exp", [(3,)], {}),
+        ("mean", [(4096,)], {}),
     ],
 )
 def test_a_row_flags_the_error_that_it_says_it_detects(fmt, op, shapes, attrs):
@@ -50,7 +51,7 @@ def test_a_row_flags_the_error_that_it_says_it_detects(fmt, op, shapes, attrs):
     found = verdict(exact, ref)
     assert (found.status, found.reason, found.noise) == ("pass", None, 1)
     for sign in (1, -1):
-        assert verdict(exact * (1 + sign * 1.25 * found.detects), ref).status != "pass"
+        assert verdict(exact * (1 + sign * found.detects), ref).status != "pass"
 
 
 @formats
@@ -147,6 +148,19 @@ def test_few_results_of_long_sums_keep_a_sharp_limit():
     found = verdict(BF16.nearest(halves).sum(-1), ref)
     assert (found.status, found.noise < 2) == ("warn", True)
     assert outcome(np.cumsum(ref.inputs["x"].astype(np.float32), 1)[:, -1], ref) == ("pass", None)
+
+
+@pytest.mark.parametrize("factor", [0, 2])
+def test_a_lone_loss_that_is_far_off_fails(factor):
+    """Stepwise rounding can lose all of a confident model's loss, which excuses nothing."""
+    logits = normal(32, 100) + 12 * np.eye(32, 100)
+    ref = reference("cross_entropy", logits, np.arange(32), fmt=BF16)
+    assert verdict(factor * ref.tight["out"].value, ref).status == "fail"
+
+
+def test_a_lone_gradient_from_a_saturated_output_warns():
+    ref = reference("sigmoid", [6.25], fmt=BF16, cotangent=1)
+    assert outcome([0], ref, "grad:x") == ("warn", "stepwise_rounding")
 
 
 def test_a_tolerance_on_the_noise():
