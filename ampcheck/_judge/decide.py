@@ -110,4 +110,4 @@ def _blindness(figures: Figures, detects: float) -> str | None:
     if figures.zeros_pass and detects >= 1:
         return "All zeros would pass too."
     # NaN and inf cannot be too high or too low.
-    return f"An error of {HARMFUL:.0%} would pass too." if HARMFUL < detects < math.inf else None
+    return f"An error of {HARMFUL:.0%} might pass too." if HARMFUL < detects < math.inf else None

@@ -25,7 +25,7 @@ Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
 
 _PASS_NOTES = {
     "": "Some elements have no defined value, such as a gradient at NaN, and were not judged.",
-    BLIND: "Passed, but all zeros or a 5% error would pass too.",
+    BLIND: "Passed, but all zeros or a 5% error might pass too.",
     NOTHING_JUDGED: "Empty, or without a defined value: only shape and dtype were checked.",
 }
 
