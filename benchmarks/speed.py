@@ -12,6 +12,7 @@ from measure import AMPCHECK, megabytes, side_by_side
 
 HERE = Path(__file__).parent
 CASES = {"mean": 4096, "softmax": 4096, "gelu": 4096, "matmul": 2048}
+JOB_OPS = ["sum", "var", "softmax", "layer_norm", "matmul", "gelu", "add"]
 
 
 def audit(op, rows, columns, options):
@@ -66,7 +67,16 @@ def startup(options):
 def jobs(options):
     row("Backend", "`--jobs 1`", "`--jobs 2`", "Speed-up")
     for backend in ("builtin", "torch"):
-        report = [*AMPCHECK, "report", "--backend", backend, "--place", options.place, "--jobs"]
+        report = [
+            *AMPCHECK,
+            "report",
+            *JOB_OPS,
+            "--backend",
+            backend,
+            "--place",
+            options.place,
+            "--jobs",
+        ]
         one, two = side_by_side([[*report, "1"], [*report, "2"]], 1)
         row(backend, f"{one:.0f} s", f"{two:.0f} s", f"{one / two:.2f}")
 
