@@ -48,7 +48,7 @@ def sizes(options):
 
 def growth(options):
     row("Op", "4,096 rows", "40,960 rows", "Ratio")
-    for op in options.op or ("mean", "softmax", "gelu"):
+    for op in options.op or ("mean", "softmax"):
         small, large = side_by_side([audit(op, n, 4096, options) for n in (4096, 40960)], 1)
         row(op, f"{small:.1f} s", f"{large:.1f} s", f"{large / small:.1f}")
 

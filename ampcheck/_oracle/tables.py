@@ -6,7 +6,9 @@ from ampcheck._formats import Array, format_of, widen
 from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.bounds import Bounds
+from ampcheck._oracle.budgets import near_a_jump
 from ampcheck._oracle.reference import Reference, Tensors, directly
+from ampcheck._oracle.values import Past
 from ampcheck._tensors import is_gradient
 
 # A gradient and its bound are proportional to the cotangent, until a step underflows.
@@ -21,16 +23,19 @@ class Table:
         fmt = format_of(x)
         assert fmt
 
-        def for_cotangent(size: float) -> Tensors:
+        def for_cotangent(size: float) -> Reference:
             inputs = {name: fmt.patterns()}
-            return whole.but(inputs=inputs, draw_cotangent=lambda shape: np.full(shape, size)).tight
+            return whole.but(inputs=inputs, draw_cotangent=lambda shape: np.full(shape, size))
 
-        self._attrs, self._estimates = whole.attrs, for_cotangent(1.0)
+        every = for_cotangent(1.0)
+        self._attrs, self._estimates = whole.attrs, every.tight
+        # Some of all inputs are near a jump, and looking for them in every block would be slow.
+        self._jumps = {name: near_a_jump(every, name) for name in self._estimates}
         self._proportional = np.ones(2**16, bool)
         for tensor in filter(is_gradient, self._estimates):
             unit = self._estimates[tensor]
             for size in (_LEAST_COTANGENT, _MOST_COTANGENT):
-                other = for_cotangent(size)[tensor]
+                other = for_cotangent(size).tight[tensor]
                 self._proportional &= np.isfinite(unit.value + unit.error)
                 self._proportional &= other.value == size * unit.value
                 self._proportional &= np.isclose(other.error, size * unit.error, 1e-9, 0)
@@ -59,7 +64,10 @@ class Table:
                     return directly(block, arithmetic, variant)
                 value *= cotangent
                 error *= size
-            found[name] = each.but(value=value, error=error)
+            jumps = self._jumps[name]
+            is_smooth = jumps is None or not _looked_up(jumps, at).any()
+            past = each.past & ~Past.JUMP if is_smooth else each.past
+            found[name] = each.but(value=value, error=error, past=past)
         return found
 
 

@@ -17,6 +17,7 @@ from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.reference import directly
 from ampcheck._oracle.tables import Table
+from ampcheck._oracle.values import Past
 from ampcheck._spec.users_op import users_op
 
 FIGURES = ("max_abs", "max_rel", "max_ulp", "rel_l2")
@@ -185,6 +186,12 @@ def test_a_table_is_left_where_a_gradient_is_not_proportional(cotangent):
         for name, found in ref.but(method=Table(ref)).tight.items():
             np.testing.assert_allclose(found.value, ref.tight[name].value, rtol=1e-9)
             np.testing.assert_allclose(found.error, ref.tight[name].error, rtol=1e-6)
+
+
+def test_a_table_reports_a_jump_only_where_the_block_has_one():
+    for x, jumps in (([1.0, -2], False), ([1.0, 0], True)):
+        ref = reference("relu", x, fmt=BF16)
+        assert (Past.JUMP in ref.but(method=Table(ref)).tight["grad:x"].past) == jumps
 
 
 def test_a_wrong_shape_or_dtype_fails_in_blocks():
