@@ -156,7 +156,8 @@ def to_yaml(baseline: Baseline) -> str:
         fields = {name: value for name, value in entry if value is not None and value is not False}
         written = ", ".join(f"{name}: {_scalar(value)}" for name, value in fields.items())
         lines.append(f"  {_scalar(key)}: {{{written}}}")
-    for section in ("measured", "unsupported", *["unpooled"] * bool(baseline.unpooled)):
+    optional = ["unpooled"] if baseline.unpooled else []
+    for section in ("measured", "unsupported", *optional):
         lines.append(f"{section}:")
         kernels = sorted(getattr(baseline, section).items())
         lines += [f"  {_scalar(key)}: [{', '.join(sorted(each))}]" for key, each in kernels if each]

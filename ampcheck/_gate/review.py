@@ -23,13 +23,15 @@ UNCHANGED = 1.25
 _LOST_KERNEL = "was measured, and now has no kernel"
 
 # Reasons that differ in degree only, and all those that come with an error to compare.
-_BY_DEGREE: tuple[str, ...] = (
+_BY_DEGREE = (
     "over_budget",
     "over_tolerance",
     "stepwise_rounding",
     "sequential_sum",
+    "biased",
+    "cancellation",
+    "tf32",
 )
-_BY_DEGREE += ("biased", "cancellation", "tf32")
 _NUMERIC = (*_BY_DEGREE, "not_finite", "flushed_subnormals", "scalar_rounded", "fp32_overflow")
 
 
