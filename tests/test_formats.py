@@ -1,13 +1,15 @@
 import math
 from fractions import Fraction
 
+import gfloat
 import numpy as np
 import pytest
+from gfloat import formats
 from helpers import HALVES
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ampcheck._formats import BF16, FP16, FP32, widen
+from ampcheck._formats import BF16, FORMATS, FP16, FP32, widen
 
 halves = pytest.mark.parametrize("fmt", HALVES, ids=lambda fmt: fmt.name)
 
@@ -68,3 +70,71 @@ def test_patterns():
     sample = FP32.patterns()
     assert (sample.view(np.uint32) >> 16).tolist() == list(range(65536))
     assert np.isinf(sample).sum() == (sample == 0).sum() == 2
+
+
+TF32_WITNESS = gfloat.FormatInfo(
+    "tf32", 19, 11, bias=127, is_signed=True, domain=gfloat.Domain.Extended, has_nz=True,
+    num_high_nans=2**10 - 1, has_subnormals=True, is_twos_complement=False,
+)  # fmt: skip
+
+
+def fnuz(precision):
+    """As AMD has them: one more binade, and NaN in place of -0."""
+    return gfloat.FormatInfo(
+        "fnuz", 8, precision, bias=2 ** (7 - precision), is_signed=True, has_nz=False,
+        domain=gfloat.Domain.Finite, num_high_nans=0, has_subnormals=True, is_twos_complement=False,
+    )  # fmt: skip
+
+
+WITNESSES = {
+    "e4m3": formats.format_info_ocp_e4m3,
+    "e5m2": formats.format_info_ocp_e5m2,
+    "e4m3fnuz": fnuz(4),
+    "e5m2fnuz": fnuz(3),
+    "e2m1": formats.format_info_ocp_e2m1,
+    "e8m0": formats.format_info_ocp_e8m0,
+    "tf32": TF32_WITNESS,
+}
+
+
+def decoded(name):
+    witness = WITNESSES[name]
+    return gfloat.decode_ndarray(witness, np.arange(2**witness.k))
+
+
+@pytest.mark.parametrize("name", WITNESSES)
+def test_narrow_formats_have_gfloats_values(name):
+    fmt, values = FORMATS[name], decoded(name)
+    finite = values[np.isfinite(values)]
+    assert (fmt.largest, fmt.smallest) == (finite.max(), finite[finite > 0].min())
+    assert (fmt.has_inf, fmt.has_nan) == (np.isinf(values).any(), np.isnan(values).any())
+    if fmt.is_quantized:
+        np.testing.assert_array_equal(widen(fmt.patterns()), values)
+    else:
+        assert np.isin(fmt.patterns()[np.isfinite(fmt.patterns())], finite).all()
+
+
+@pytest.mark.parametrize("saturate", [False, True])
+@pytest.mark.parametrize("name", WITNESSES)
+def test_every_value_and_midpoint_rounds_as_in_gfloat(name, saturate):
+    fmt, witness, values = FORMATS[name], WITNESSES[name], decoded(name)
+    ladder = np.unique(np.abs(values[np.isfinite(values)]))
+    # One more step, for the boundary of overflow.
+    ladder = np.append(ladder, ladder[-1] + (ladder[-1] - ladder[-2]) * (2 - fmt.signed))
+    middle = (ladder[:-1] + ladder[1:]) / 2
+    x = np.concatenate(
+        [ladder, middle, np.nextafter(middle, 0), np.nextafter(middle, np.inf), [1e60, np.inf]]
+    )
+    x = np.concatenate([x, -x]) if fmt.signed else x
+    # A power of two has no digit to be even. PyTorch, JAX and ml_dtypes round its ties up.
+    ties = gfloat.RoundMode.TiesToEven if fmt.signed else gfloat.RoundMode.TiesToAway
+    expected = gfloat.round_ndarray(witness, x, ties, sat=saturate or not fmt.has_nan)
+    got = widen(fmt.round(x, saturate))
+    np.testing.assert_array_equal(got, expected)
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(got)].all()
+
+
+def test_test_data_gets_no_nan_from_a_narrow_range():
+    assert widen(FORMATS["e4m3"].as_input([1e4, -np.inf, 1])).tolist() == [448, -448, 1]
+    assert widen(FORMATS["e8m0"].as_input([-4, 0])).tolist() == [4, 2.0**-127]
+    assert widen(FORMATS["e5m2"].as_input([1e6])).tolist() == [np.inf]

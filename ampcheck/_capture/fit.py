@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ampcheck._capture.record import NoFormula, NotCovered
 from ampcheck._capture.translate import Draft
-from ampcheck._formats import FORMATS, Shape
+from ampcheck._formats import USUAL, Shape
 from ampcheck._layouts import extent, overlaps, strides_of
 from ampcheck._ops import OPS
 from ampcheck._ops.shapes import Misfit, Operand
@@ -18,7 +18,7 @@ from ampcheck._spec import limits
 from ampcheck._spec.attributes import converted
 from ampcheck._spec.expand import role_of
 
-FLOATS = {getattr(torch, fmt.numpy_name): name for name, fmt in FORMATS.items()}
+FLOATS = {getattr(torch, fmt.numpy_name): fmt.name for fmt in USUAL}
 OTHERS = {getattr(torch, name): name for name in ("bool", "uint8", "int32", "int64")}
 DTYPES = FLOATS | OTHERS | {torch.int8: "int8", torch.int16: "int16"}
 
