@@ -41,6 +41,11 @@ class Format:
         return SPELLINGS[self.numpy_name]
 
     @property
+    def rounds_operands(self) -> bool:
+        """Whether, as the dtype under test, it holds only the operands of matrix products."""
+        return self.stored is not self
+
+    @property
     def is_quantized(self) -> bool:
         """Whether it only stores numbers. Kernels widen such a format before they compute."""
         return self.bits <= 8
@@ -152,6 +157,7 @@ FORMATS = {
         _E8M0,
     )
 }
+EVERY_DTYPE = tuple(dict.fromkeys(fmt.numpy_name for fmt in FORMATS.values()))
 
 # Triton's, ONNX's, XLA's and CUDA's names, and what people type. NumPy's are there anyway.
 _OTHER_NAMES = {

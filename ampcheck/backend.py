@@ -44,6 +44,9 @@ class Backend(ABC):
     #: Op name -> function, called like a `--kernel`: inputs by position, attributes by keyword.
     ops: Mapping[str, Callable[..., Any]] = {}
 
+    #: The float dtypes that `upload` and `download` carry, as NumPy and ml_dtypes name them.
+    dtypes: Sequence[str] = ("float16", "bfloat16", "float32")
+
     def __init__(self, place: str) -> None:
         """Opens the place, or raises Unavailable."""
         self.place = place

@@ -24,14 +24,16 @@ def compare(
     strict: bool = False,
     seed: int = 0,
     require: str | Iterable[str] = (),
+    dtype: str | None = None,
 ) -> list[Row]:
     """Asserts that `kernel` is as accurate as `reference` is when run soundly in its own types.
 
     Both are PyTorch functions or modules, and are called with `*args, **kwargs`. It judges every
     output, every tensor that the reference changes in place, and the gradients of the parameters
     and of the arguments that require them. `vary=False` runs the given values only, and the name of
-    a case runs that case. `require` may name "deterministic" and "batch_invariant". It raises and
-    warns as `assert_accurate` does.
+    a case runs that case. `require` may name "deterministic" and "batch_invariant". With
+    `dtype="tf32"`, products of fp32 tensors may round their operands. It raises and warns as
+    `assert_accurate` does.
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude
@@ -39,7 +41,7 @@ def compare(
     from ampcheck._results.properties import property_names
 
     given = kernel, reference, args, kwargs or {}
-    return conclude(compare_in_process(*given, vary, seed, property_names(require)), strict)
+    return conclude(compare_in_process(*given, vary, seed, property_names(require), dtype), strict)
 
 
 def check(
@@ -101,8 +103,9 @@ def assert_accurate(
 
     `op` is an op's name or a plain-NumPy function. Arrays may be NumPy's, CuPy's, PyTorch's, JAX's
     or Paddle's, and `inputs` are those that the kernel got. With a `cotangent`, `gradients` maps
-    input names to the kernel's gradients. Raises AuditError on a `fail`, if nothing could be
-    judged, and with `strict` on a `warn`.
+    input names to the kernel's gradients. With `dtype="tf32"`, products of fp32 arrays may round
+    their operands. Raises AuditError on a `fail`, if nothing could be judged, and with `strict` on
+    a `warn`.
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude

@@ -30,6 +30,7 @@ class Row(TypedDict):
     blind: int | None
     deterministic: bool | None
     batch_invariant: bool | None
+    quantization_error: NotRequired[float]  # only for a product of quantised operands
     interpreted: NotRequired[bool]  # only where a Triton kernel was launched
 
 

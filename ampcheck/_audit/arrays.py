@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ampcheck._audit.references import require_agreement
+from ampcheck._audit.selection import dtype_under_test, format_named
 from ampcheck._audit.verdicts import with_unchecked
 from ampcheck._backends.registry import to_numpy
 from ampcheck._errors import InputError, described, unknown
-from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array, Format, Shape, format_of
+from ampcheck._formats import SPELLINGS, Array, Format, Shape, format_of
 from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
@@ -26,7 +27,6 @@ from ampcheck._oracle.users_formula import as_it_runs
 from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._results import Result, Run
 from ampcheck._spec.attributes import converted
-from ampcheck._spec.scalars import dtype_name
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import (
     OUT,
@@ -64,7 +64,8 @@ def run_of_arrays(
     if wide := [name for name, x in arrays.items() if x.dtype == np.float64]:
         raise InputError(f"{wide[0]} is float64. Pass the inputs as the kernel got them.")
     formats = [fmt for fmt in map(format_of, [*arrays.values(), *outputs]) if fmt]
-    fmt = next((each for each in formats if each is not FP32), FP32)
+    attrs = dict(attrs)  # a user's formula may have a `dtype` of its own
+    fmt = dtype_under_test(formats, None if "dtype" in op.attrs else attrs.pop("dtype", None))
     keywords = _attributes(op, attrs)
     try:
         if op.shape:
@@ -88,9 +89,12 @@ def run_of_arrays(
         return incoming
 
     stated = out_dtype if isinstance(out_dtype, Mapping) else {OUT: out_dtype}
-    out_formats = {
-        output_name(key): FORMATS[dtype_name(str(dtype))] for key, dtype in stated.items() if dtype
-    }
+    out_formats = op.out_formats(keywords, fmt)
+    if fmt.is_quantized and not keywords.get("to"):
+        # No result is due in the inputs' format, so each is judged in the one that it has.
+        own = zip(named_outputs(got) if callable(named) else op.outputs, outputs, strict=False)
+        out_formats |= {name: held for name, x in own if (held := format_of(x))}
+    out_formats |= {output_name(key): format_named(each) for key, each in stated.items() if each}
     precision = Precision.of(fmt, arrays, out_formats)
     reference = Reference(op, arrays, keywords | scalars, precision, draw_cotangent)
     floats = [OUT]
@@ -110,7 +114,7 @@ def run_of_arrays(
             raise InputError(
                 f"{op.name} fails on NumPy arrays: {described(error)}. {_IN_NUMPY}"
             ) from error
-    names = list(reference.outputs) if callable(named) else op.outputs
+    names = list(reference.outputs) if callable(named) else op.output_names(keywords)
     if not 0 < len(outputs) <= len(names):
         raise InputError(f"{op.name} has {len(names)} outputs, and {len(outputs)} were given")
     for name in out_formats.keys() - set(names):
@@ -175,6 +179,8 @@ def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(unknown(f"{op.name} attribute", key, op.attrs))
     found = {}
     for key, parameter in op.attrs.items():
+        if key in op.optional and key not in given:
+            continue
         if (value := given.get(key, parameter.default)) is parameter.empty:
             raise InputError(f"{op.name} needs the attribute {key!r}")
         typed = parameter.annotation is not parameter.empty

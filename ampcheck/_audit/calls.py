@@ -38,7 +38,8 @@ _LOST = ("crash", "timeout", "out_of_memory", TOO_LARGE)
 
 def tensors_of(check: Check, reference: Reference | None = None) -> list[str]:
     """The outputs, then the gradients. Only its reference tells those of a user's op."""
-    outputs, differentiable = list(check.case.op.outputs), check.case.op.differentiable
+    op = check.case.op
+    outputs, differentiable = op.output_names(check.case.attrs), op.differentiable
     if reference and check.spec.reference:
         outputs = list(reference.outputs)
         differentiable = differentiable and reference.is_differentiable
@@ -60,7 +61,7 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
         scalars={name: value for name, value in attrs.items() if name in op.inputs},
         told_dtype=op.told_dtype or not op.inputs,
         dtype=check.format.name,
-        out_dtypes=check.case.out_dtypes,
+        out_dtypes={name: fmt.name for name, fmt in reference.precision.outputs.items()},
         input_names=tuple(op.inputs),
         reference=None if check.kernel else check.spec.reference,
         in_pytorch=op.in_pytorch,

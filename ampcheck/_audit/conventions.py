@@ -59,9 +59,11 @@ def _unless_refused(check: Check, verdict: Verdict) -> Verdict:
         else:
             continue
         return Verdict(Status.UNSUPPORTED, "refused_attribute", detail)
-    if not later:
+    if not (later or check.case.op.has_recipes):
         return verdict
     if "NotImplementedError" in said:
-        return Verdict(Status.UNSUPPORTED, "refused_attribute", said)
+        return Verdict(Status.UNSUPPORTED, "refused_attribute" if later else "refused_input", said)
+    if not later:
+        return verdict.noting("(To decline such a case, raise NotImplementedError.)")
     given = ", ".join(f"{name}={value!r}" for name, value in later.items())
     return verdict.noting(f"(This case sets {given}. To decline it, raise NotImplementedError.)")

@@ -51,6 +51,12 @@ class Check:
     def case_digest(self) -> str:
         return case_digest(self.spec, self.case, self.format.name)
 
+    @property
+    def out_formats(self) -> dict[str, Format]:
+        """By tensor, where it is not the dtype under test."""
+        stated = {name: FORMATS[dtype] for name, dtype in self.case.out_dtypes.items()}
+        return self.case.op.out_formats(self.case.attrs, self.format) | stated
+
     def setup(self, backend: str, place: str) -> Setup:
         is_listed = {
             "backend": backend == self._usual_backend,
@@ -97,12 +103,14 @@ class Check:
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the inputs are the whole domain: every value of a lone 16-bit operand."""
+        """Whether the inputs are the whole domain: every value of a lone operand."""
         if len(self.case.inputs) != 1 or not self.case.op.pointwise:
             return False
         (x,) = self.case.inputs.values()
         altered = x.values.special or x.values.hide or x.values.scaled
-        return x.values.exhaustive and not altered and (x.dtype or self.format.name) != "fp32"
+        return (
+            x.values.exhaustive and not altered and FORMATS[x.dtype or self.format.name].bits <= 16
+        )
 
     @property
     def source(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ampcheck._audit.plan import Check
 from ampcheck._errors import InputError, described, line_in, source_in, unknown
-from ampcheck._formats import FORMATS, Array, Format, Shape
+from ampcheck._formats import Array, Format, Shape
 from ampcheck._judge.distances import same
 from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.evaluate import plain_outputs
@@ -30,7 +30,6 @@ _IN_PYTORCH = "If it is PyTorch code, write `torch_reference` in place of `refer
 
 def reference_for(check: Check) -> Reference:
     case, seed = check.case, check.selection.seed
-    out_formats = {name: FORMATS[dtype] for name, dtype in case.out_dtypes.items()}
 
     @functools.cache
     def draw_cotangent(output: str, shape: Shape, fmt: Format) -> Array | None:
@@ -46,7 +45,7 @@ def reference_for(check: Check) -> Reference:
         return make_cotangent(case, shape, fmt, seed, output)
 
     inputs = make_inputs(case, check.format, seed)
-    precision = Precision.of(check.format, inputs, out_formats)
+    precision = Precision.of(check.format, inputs, check.out_formats)
     reference = Reference(case.op, inputs, case.attrs, precision, draw_cotangent)
     if case.op.in_pytorch:
         reference = _in_pytorch(check, reference)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck._backends.registry import DEFAULT_BACKEND, backend_name
+from ampcheck._errors import InputError
+from ampcheck._formats import FORMATS, FP32, Format
 from ampcheck._places import place_name
 from ampcheck._spec import limits
 from ampcheck._spec.scalars import dtype_name
@@ -43,3 +45,17 @@ def names_of(kind: str, given: Any) -> list[str]:
     several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     texts = (getattr(each, "__name__", str(each)) for each in several)
     return list(dict.fromkeys(name_of(word.strip()) for text in texts for word in text.split(",")))
+
+
+def format_named(dtype: Any) -> Format:
+    """From a name, or from any library's dtype."""
+    return FORMATS[dtype_name(getattr(dtype, "__name__", str(dtype)))]
+
+
+def dtype_under_test(formats: Sequence[Format], stated: Any = None) -> Format:
+    """That of the first tensor that is not in fp32. Only TF32 cannot be told from the tensors."""
+    found = next((fmt for fmt in formats if fmt is not FP32), FP32)
+    chosen = found if stated is None else format_named(stated)
+    if chosen.stored is not found and (chosen.stored is FP32 or chosen not in formats):
+        raise InputError(f"dtype is {chosen.name}, but the tensors are {found.name}")
+    return chosen

@@ -13,7 +13,7 @@ from ampcheck._backends.bindings import numpy_like
 from ampcheck._backends.cuda import cupys_shortcuts, describe_cupy, open_cupy
 from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._errors import described
-from ampcheck._formats import Array, Shape
+from ampcheck._formats import EVERY_DTYPE, Array, Shape
 from ampcheck.backend import Unsupported
 
 _NO_KERNEL = re.compile(
@@ -30,6 +30,8 @@ class ArrayTransport(WithShortcuts):
     def __init__(self, place: str) -> None:
         super().__init__(place)
         self.xp: Any = np if self.kind == "cpu" else open_cupy(self.index)
+        if self.xp is np:
+            self.dtypes = EVERY_DTYPE
 
     def describe(self) -> dict[str, Any]:
         return {"numpy": np.__version__} if self.xp is np else describe_cupy(self.xp, self.index)

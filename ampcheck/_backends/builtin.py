@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._backends.arrays import ArrayTransport
-from ampcheck._formats import Format, format_of
+from ampcheck._formats import USUAL, Format, format_of
 from ampcheck._ops import Op
 from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.evaluate import Evaluation
@@ -41,9 +41,9 @@ class Builtin(ArrayTransport):
         def forward(*inputs: Any, **keywords: Any) -> dict[str, Any]:
             run, named = evaluated(inputs, keywords), dict(zip(op.inputs, inputs, strict=True))
             for name in op.mutates or ():
-                named[name][...] = run.outputs[mutated_name(name)].astype(named[name].dtype)
+                named[name][...] = self._like(named[name], run.outputs[mutated_name(name)])
             return {
-                output_label(name): value.astype(out(name).dtype) if format_of(value) else value
+                output_label(name): self._rounded(value, out(name)) if format_of(value) else value
                 for name, value in run.returned.items()
             }
 
@@ -54,6 +54,12 @@ class Builtin(ArrayTransport):
                 {name: x.astype(np.float32) for name, x in pairs if x is not None}
             )
             floats = [x for x in inputs if not isinstance(x, float | None) and format_of(x)]
-            return [g.astype(x.dtype) for g, x in zip(found.values(), floats, strict=True)]
+            return [self._like(*pair) for pair in zip(floats, found.values(), strict=True)]
 
         return forward, backward
+
+    def _rounded(self, x: Any, fmt: Format) -> Any:
+        return x.astype(fmt.dtype) if fmt in USUAL else self.upload(fmt.round(self.download(x)))
+
+    def _like(self, stored: Any, x: Any) -> Any:
+        return self._rounded(x, fmt) if (fmt := format_of(stored)) else x.astype(stored.dtype)

@@ -13,14 +13,15 @@ from ampcheck._backends import Function, kernel_named
 from ampcheck._backends.bindings.jax_ import bindings
 from ampcheck._backends.cuda import require_device
 from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts
-from ampcheck._formats import Array
+from ampcheck._formats import EVERY_DTYPE, Array
 from ampcheck.backend import Unavailable
 
 _NO_KERNEL = re.compile(
     r"Unsupported dtype|is not supported by (\w+) on"
     r"|Differentiation rule for '(\w+)' not implemented"
     r"|(Pure callback|IO callback)s? do(?:es)? not support JVP"
-    r"|(\w+) does not accept dtype b?float16"
+    r"|(\w+) does not accept dtype b?float"
+    r"|have no available implicit dtype (promotion) path"
 )
 _TF32 = Shortcut(
     "JAX's default precision for fp32 products, which is TF32",
@@ -32,6 +33,7 @@ _TF32 = Shortcut(
 class Jax(WithShortcuts):
     places = ("cpu", "cuda")
     ops = bindings()
+    dtypes = EVERY_DTYPE
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -63,7 +65,7 @@ class Jax(WithShortcuts):
         return jax.device_put(array.copy(), self.device)
 
     def borrow(self, array: Array) -> Any:
-        if self.kind != "cpu":
+        if self.kind != "cpu" or array.dtype.name.startswith("float4"):  # which XLA packs
             return None
         tensor = jax.device_put(array, self.device, may_alias=True)
         # JAX copies what it narrows, such as int64.

@@ -18,14 +18,16 @@ _OPSET, _IR_VERSION = 23, 11
 class Value:
     name: str
     shape: Shape = ()  # known for the graph's inputs only
+    element_type: int = 0  # likewise
 
 
 class Graph:
     INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
+    INT8, UINT8, E8M0 = TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E8M0
     type_of = staticmethod(helper.np_dtype_to_tensor_dtype)
 
     def __init__(self, fmt: Format) -> None:
-        self.format = fmt
+        self.format, self.opsets = fmt, {"": _OPSET}
         self.nodes: list[Any] = []
         self._inputs: list[Any] = []
         self._constants: list[Any] = []
@@ -33,7 +35,7 @@ class Graph:
     def input(self, element_type: int, shape: Shape) -> Value:
         name = f"input{len(self._inputs)}"
         self._inputs.append(helper.make_tensor_value_info(name, element_type, shape))
-        return Value(name, shape)
+        return Value(name, shape, element_type)
 
     def constant(self, array: Array) -> Value:
         name = f"constant{len(self._constants)}"
@@ -64,6 +66,6 @@ class Graph:
     def model(self, outputs: Sequence[Value]) -> bytes:
         results = [helper.make_empty_tensor_value_info(each.name) for each in outputs]
         graph = helper.make_graph(self.nodes, "op", self._inputs, results, self._constants)
-        opsets = [helper.make_opsetid("", _OPSET)]
+        opsets = [helper.make_opsetid(*each) for each in self.opsets.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         return bytes(model.SerializeToString())

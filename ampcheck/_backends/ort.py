@@ -18,9 +18,10 @@ import onnxruntime
 from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
-from ampcheck._formats import FP32, SPELLINGS, Array
+from ampcheck._backends.shortcuts import Shortcut, WithShortcuts, switched
+from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array
 from ampcheck._machine import threads_in_environment
-from ampcheck.backend import Backend, Fallback, Unavailable
+from ampcheck.backend import Fallback, Unavailable
 
 _CUDA = "CUDAExecutionProvider"
 _NO_KERNEL = re.compile(
@@ -32,10 +33,11 @@ _NO_KERNEL = re.compile(
 SELECTED: ContextVar["OnnxRuntime"] = ContextVar("selected")
 
 
-class OnnxRuntime(Backend):
+class OnnxRuntime(WithShortcuts):
     """Tensors stay on the host, and a CUDA session copies them, as in ordinary use."""
 
     places = ("cpu", "cuda")
+    dtypes = tuple(fmt.numpy_name for fmt in FORMATS.values() if fmt.bits >= 8)
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -43,6 +45,7 @@ class OnnxRuntime(Backend):
         self.ops = {
             name: functools.partial(self.run_graph, build) for name, build in GRAPHS.items()
         }
+        self._tf32 = False
         if self.kind == "cuda":
             self._require_cuda()
 
@@ -67,6 +70,12 @@ class OnnxRuntime(Backend):
             yield
         finally:
             SELECTED.reset(token)
+
+    def shortcuts(self) -> dict[str, Shortcut]:
+        return {}
+
+    def with_tf32(self) -> contextlib.AbstractContextManager[object]:
+        return switched(lambda: self._tf32, functools.partial(setattr, self, "_tf32"), True)
 
     def upload(self, array: Array) -> Any:
         return self.borrow(array.copy(order="C"))  # it would misread any other order
@@ -110,7 +119,7 @@ class OnnxRuntime(Backend):
         options.intra_op_num_threads = threads_in_environment() or 0  # it reads no variable itself
         providers: list[Any] = ["CPUExecutionProvider"]
         if self.kind == "cuda":
-            providers = [(_CUDA, {"device_id": self.index, "use_tf32": 0})]
+            providers = [(_CUDA, {"device_id": self.index, "use_tf32": int(self._tf32)})]
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder, "as_run.onnx"))

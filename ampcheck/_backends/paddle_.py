@@ -14,7 +14,7 @@ from ampcheck._backends import Function, kernel_named
 from ampcheck._backends.bindings.paddle_ import bindings
 from ampcheck._backends.cuda import require_device
 from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts, switched
-from ampcheck._formats import BF16, Array, Shape
+from ampcheck._formats import EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck.backend import Unavailable, Unsupported
 
 _NO_KERNEL = re.compile(
@@ -26,6 +26,7 @@ _NO_KERNEL = re.compile(
 class Paddle(WithShortcuts):
     places = ("cpu", "cuda")
     ops = bindings()
+    dtypes = tuple(name for name in EVERY_DTYPE if hasattr(paddle, name))
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -55,13 +56,16 @@ class Paddle(WithShortcuts):
         return {TF32: found} if is_on else {}
 
     def upload(self, array: Array) -> Any:
+        if (fmt := format_of(array)) and fmt.is_quantized:
+            return self.upload(array.view(np.int8)).view(getattr(paddle, fmt.numpy_name))
         # To Paddle, uint16 means bf16.
         bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
         return paddle.to_tensor(bits, place=self.device)
 
     def download(self, tensor: Any) -> Array:
-        array = np.asarray(tensor.numpy())
-        return array.view(BF16.dtype) if tensor.dtype == paddle.bfloat16 else array
+        # It hands bf16 and fp8 over as integers.
+        array, fmt = np.asarray(tensor.numpy()), SPELLINGS.get(str(tensor.dtype).rpartition(".")[2])
+        return array.view(fmt.dtype) if fmt else array
 
     def place_of(self, tensor: Any) -> str:
         if not isinstance(tensor, paddle.Tensor):

@@ -16,14 +16,23 @@ from ampcheck._backends.bindings.pytorch import bindings
 from ampcheck._backends.cuda import require_device
 from ampcheck._backends.pytorch_memory import filled_tensors
 from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
-from ampcheck._formats import BF16, Array, Shape, format_of
+from ampcheck._formats import BF16, EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._layouts import ALIGNMENT, extent
+from ampcheck._oracle.pytorch.tensors import (
+    as_stored,
+    dtype_of,
+    format_of_dtype,
+    from_array,
+    is_packed,
+    to_array,
+)
 from ampcheck.backend import Unavailable, Unsupported
 
 _NO_KERNEL = re.compile(
     r"\"(.+?)\" not implemented for '\w+'|([\w.]+): Low precision dtypes not supported"
     r"|Could not run '(.+?)' with arguments from|derivative for '?([\w:.]+)'? is not implemented"
     r"|Trying to backward through (\S+) but no autograd formula|Unsupported dtype \w+"
+    r"|(Promotion) for Float8 Types is not supported"
 )
 
 _COMPILATIONS = 64
@@ -32,6 +41,7 @@ _COMPILATIONS = 64
 class Torch(WithShortcuts):
     places = ("cpu", "cuda")
     ops = bindings()
+    dtypes = EVERY_DTYPE
     _bf16: Any = None  # bf16 is downloaded as it was uploaded: as ml_dtypes has it, or as bits
 
     def __init__(self, place: str) -> None:
@@ -67,23 +77,23 @@ class Torch(WithShortcuts):
     def shortcuts(self) -> dict[str, Shortcut]:
         return pytorch_flags.shortcuts(self.kind)
 
+    def with_tf32(self) -> contextlib.AbstractContextManager[object]:
+        return pytorch_flags.with_tf32(self.kind)
+
     def upload(self, array: Array) -> Any:
         return self._made(array, lambda x: torch.tensor(x, device=self.device))
 
     def borrow(self, array: Array) -> Any:
-        return self._made(array, torch.from_numpy) if self.kind == "cpu" else None
+        can_share = self.kind == "cpu" and not is_packed(format_of(array))
+        return self._made(array, torch.from_numpy) if can_share else None
 
     def _made(self, array: Array, make: Function) -> Any:
         if format_of(array) is BF16:
             self._bf16 = array.dtype
-            return make(array.view(np.int16)).view(torch.bfloat16)
-        return make(array)
+        return from_array(array, make)
 
     def download(self, tensor: Any) -> Array:
-        tensor = tensor.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy().view(self._bf16 or BF16.dtype))
-        return np.asarray(tensor.numpy())
+        return to_array(tensor, self._bf16)
 
     def place_of(self, tensor: Any) -> str:
         if not isinstance(tensor, torch.Tensor):
@@ -91,6 +101,7 @@ class Torch(WithShortcuts):
         return str(tensor.device)
 
     def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        shape, strides, offset = as_stored(flat.dtype, shape, strides, offset)
         storage, skipped = flat.untyped_storage(), offset * flat.element_size()
         if extent(shape, strides) == math.prod(shape) and skipped % ALIGNMENT == 0:
             # Like a tensor that was allocated by itself, it begins its storage.
@@ -104,13 +115,15 @@ class Torch(WithShortcuts):
         return filled_tensors(byte, most)
 
     def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
-        return {"dtype": getattr(torch, dtype.name), "device": self.device}
+        return {"dtype": dtype_of(SPELLINGS[dtype.name]), "device": self.device}
 
     def run(self, function: Function, inputs: Sequence[Any]) -> Any:
         with _compiling_each_layout():
             return function(*inputs)
 
     def write(self, tensor: Any, array: Array) -> bool:
+        if is_packed(format_of_dtype(tensor.dtype)):
+            return False
         torch.clear_autocast_cache()  # it holds casts of the old values
         tensor.detach_().grad = None
         tensor.copy_(self.upload(array))  # it counts up `_version`, which a sound cache may rely on

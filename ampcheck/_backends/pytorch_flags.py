@@ -46,6 +46,11 @@ def shortcuts(kind: str) -> dict[str, Shortcut]:
     return found
 
 
+def with_tf32(kind: str) -> Any:
+    owners = (cuda.matmul, cudnn.conv) if kind == "cuda" else ()
+    return changed(owners, "fp32_precision", "tf32")
+
+
 def _reduction(dtype: str) -> str:
     return f"{dtype}_reduced_precision_reduction"
 

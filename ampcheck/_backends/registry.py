@@ -51,6 +51,7 @@ _BUNDLED = {
         takes_bf16_bits=True,
         launches_triton=True,
     ),
+    "torchao": Traits("torchao_.TorchAO", "torchao", eager_autodiff=True, takes_bf16_bits=True),
     "jax": Traits("jax_.Jax", "jax", immutable=True, compiles=True),
     "jax-jit": Traits("jax_.JaxJit", "jax", immutable=True, compiles=True),
     "paddle": Traits("paddle_.Paddle", "paddle"),

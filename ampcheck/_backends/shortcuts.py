@@ -22,6 +22,10 @@ class WithShortcuts(Backend):
         """Those that are on at this moment, by name."""
         raise NotImplementedError
 
+    def with_tf32(self) -> contextlib.AbstractContextManager[object]:
+        """While it is entered, fp32 products use TF32 where they can. Many do by default."""
+        return contextlib.nullcontext()
+
 
 def shortcuts_of(backend: Backend) -> Mapping[str, Shortcut]:
     return backend.shortcuts() if isinstance(backend, WithShortcuts) else {}

@@ -37,7 +37,9 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
     help="Replace a module-level number or shape, such as batch_size; repeatable.",
 )
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
-@options.repeatable("dtype", "DTYPE", "fp16, bf16 or fp32; repeatable. Default: fp16 and bf16.")
+@options.repeatable(
+    "dtype", "DTYPE", "fp16, bf16, fp32 or tf32; repeatable. Default: fp16 and bf16."
+)
 @options.repeatable("place", "PLACE", "cpu (default), cuda or cuda:N; repeatable.")
 @options.repeatable("backend", "NAME", "One with PyTorch tensors; repeatable. Default: torch.")
 @options.require

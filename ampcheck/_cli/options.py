@@ -53,7 +53,11 @@ def _shard(_: Any, __: Any, text: str | None) -> tuple[int, int] | None:
 _NAMES = "[OP | SPEC.yaml | DIR]..."
 
 names = click.argument("names", nargs=-1, metavar=_NAMES)
-dtypes = repeatable("dtype", "DTYPE", "fp16, bf16 or fp32; repeatable. Default: the spec's.")
+dtypes = repeatable(
+    "dtype",
+    "DTYPE",
+    "fp16, bf16, fp32, tf32 or an fp8 or fp4 format; repeatable. Default: the spec's.",
+)
 places = repeatable("place", "PLACE", "cpu, cuda or cuda:N; repeatable. Default: the spec's.")
 backends = repeatable(
     "backend",

@@ -46,7 +46,6 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     from ampcheck._reports.text import make_console
     from ampcheck._sweep.file import read_sweeps, text_with
     from ampcheck._sweep.plan import resumed, sweeps_for
-    from ampcheck._sweep.record import SLABS
     from ampcheck._sweep.report import print_sweep
     from ampcheck._sweep.run import as_run, run_sweep
 
@@ -64,8 +63,9 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     save_progress(now=True)
     with interruptible() as ending:
         for position, begun in enumerate(sweeps):
-            if (left := SLABS - len(begun.found.slabs)) < SLABS:
-                click.echo(f"Resuming {begun.dtype} with {left} of {SLABS} parts to go.", err=True)
+            if (left := begun.slabs - len(begun.found.slabs)) < begun.slabs:
+                message = f"Resuming {begun.dtype} with {left} of {begun.slabs} parts to go."
+                click.echo(message, err=True)
             with progress_of(left, "parts") as advance:
                 for sweeps[position] in run_sweep(begun, selection, kernel, file):
                     advance(f"{op} {begun.dtype}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._audit.selection import dtype_under_test, format_named
 from ampcheck._backends.registry import to_numpy
 from ampcheck._compare.variations import (
     VARIATIONS,
@@ -19,10 +20,11 @@ from ampcheck._compare.variations import (
     varied,
     with_noise,
 )
-from ampcheck._formats import FP32, SPELLINGS, Array, Format, Shape, format_of
+from ampcheck._formats import Array, Format, Shape, format_of
 from ampcheck._layouts import is_contiguous, overlaps, strides_of
 from ampcheck._ops import Op
 from ampcheck._ops.user_formula import UserFormula
+from ampcheck._oracle.pytorch.tensors import strides_in_elements
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
 
@@ -43,10 +45,10 @@ class Example:
     def arrays(self) -> dict[str, Array]:
         return {name: to_numpy(x) for name, x in {**self.arguments, **self.state}.items()}
 
-    def working_format(self, autocast: Any = None) -> Format:
-        """The dtype under test: autocast's, or the narrowest among the tensors."""
-        formats = [fmt for fmt in map(format_of, self.arrays.values()) if fmt and fmt is not FP32]
-        return SPELLINGS[str(autocast).removeprefix("torch.")] if autocast else [*formats, FP32][0]
+    def tested_format(self, autocast: Any = None, stated: Any = None) -> Format:
+        """The dtype under test: autocast's, or that of the tensors."""
+        formats = list(filter(None, map(format_of, self.arrays.values())))
+        return dtype_under_test([format_named(autocast)] if autocast else formats, stated)
 
     def op(self, name: str, reference: Callable[..., Any], device: str) -> Op:
         """`reference` takes the arguments and then the state, by position."""
@@ -105,7 +107,7 @@ class Example:
     ) -> Case:
         inputs, laid_out = {}, self._laid_out(variation) if variation else []
         for key, x in self.arrays.items():
-            fmt, layout = format_of(x), _layout_of({**self.arguments, **self.state}[key])
+            fmt, layout = format_of(x), _layout_of({**self.arguments, **self.state}[key], x.shape)
             if variation and variation.layout and key in laid_out:
                 layout = variation.layout
             elif key in draws and not isinstance(layout, str) and overlaps(x.shape, layout):
@@ -150,6 +152,6 @@ def _cotangent(layout: str) -> Cotangent:
     return Cotangent.model_validate({"layout": layout, **values})
 
 
-def _layout_of(x: Any) -> str | Shape:
-    dense = [int(np.prod(x.shape[axis + 1 :])) for axis in range(x.ndim)]
-    return "contiguous" if list(x.stride()) == dense else tuple(x.stride())
+def _layout_of(x: Any, shape: Shape) -> str | Shape:
+    dense = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(x.ndim))
+    return "contiguous" if (strides := strides_in_elements(x)) == dense else strides

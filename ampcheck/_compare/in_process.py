@@ -47,6 +47,7 @@ def compare_in_process(
     vary: bool | str,
     seed: int,
     require: Sequence[str],
+    dtype: Any = None,
 ) -> Run:
     _require_callables(kernel, reference)
     if isinstance(vary, str) and vary not in CASES:
@@ -74,10 +75,11 @@ def compare_in_process(
 
     def command(case: str) -> str:
         given = ", kwargs" * bool(kwargs) + f", require={list(require)}" * bool(require)
+        given += f', dtype="{fmt.name}"' * (dtype is not None)
         call = f'ampcheck.compare(kernel, reference, args{given}, vary="{case}", seed={seed})'
         return f"{call}  # {VARIATIONS[case].about}" if case in VARIATIONS else call
 
-    fmt = example.working_format(autocast)
+    fmt = example.tested_format(autocast, dtype)
     spec = Spec(Path(code.module), op.name, [fmt.name], [place], cases, code, own, None, command)
 
     def audit(backend: str) -> Run:

@@ -174,7 +174,7 @@ def varied(x: Array, draw: Draw, random: Random) -> Array:
     assert fmt
     # A power of two, so that another example of the same kind gives the very same values.
     scale = 2.0 ** np.rint(np.log2(np.sqrt(np.mean(np.square(values))) or 1))
-    return fmt.round(draw(random, values, scale))
+    return fmt.as_input(draw(random, values, scale))
 
 
 def with_noise(random: Random, x: Array, scale: float) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import Array, Shape
 from ampcheck._ops.registry import result_shape, spans_of
+from ampcheck._ops.scaling import block_length
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._tensors import OUT, cotangent_name
 
@@ -120,9 +121,24 @@ def _fits(trial: Trial) -> bool:
     return _result_shapes(trial, {name: x.shape for name, x in trial.inputs.items()}) is not None
 
 
+def _keeps_blocks(trial: Trial, shapes: Mapping[str, Shape]) -> bool:
+    """A kernel has its blocks' length built in, though the op would take any."""
+    blocks, original = trial.original.op.blocks, trial.original.inputs
+    assert blocks
+    pairs = zip(
+        blocks({name: x.shape for name, x in original.items()}), blocks(shapes), strict=True
+    )
+    return all(
+        new == (1 if count == 1 else -(-length // (block_length(before, count) or 1)))
+        for (before, count), (length, new) in pairs
+    )
+
+
 def _result_shapes(trial: Trial, shapes: Mapping[str, Shape]) -> dict[str, Shape] | None:
     op, inputs = trial.original.op, trial.inputs
     try:
+        if op.blocks and not _keeps_blocks(trial, shapes):
+            return None
         if op.shape:
             return {OUT: result_shape(op, shapes, trial.attrs, spans_of(inputs))}
         # A user's op has no shape rule, so its formula has to be tried.

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._explain.experiments import conditions, digits, limits, logic, memory, state, sums
+from ampcheck._explain.experiments import (
+    conditions,
+    digits,
+    limits,
+    logic,
+    memory,
+    quantized,
+    state,
+    sums,
+)
 from ampcheck._explain.lab import Lab
 
 Experiment = Callable[[Lab], str | None]  # the evidence, if it finds any
@@ -23,12 +32,14 @@ TITLES = {
     "tf32": "TF32 in place of fp32",
     "logic": "a logic error that fp32 shares",
     **memory.TITLES,
+    **quantized.TITLES,
     **state.TITLES,
 }
 
 # Each test counts on those above it having found nothing: the narrowest evidence comes first.
 _MECHANISMS: list[tuple[str, Experiment]] = [
     ("tf32", digits.rounds_to_tf32),
+    *quantized.EXPERIMENTS,
     ("flush", limits.flushes),
     ("rounding", digits.rounds_scalars),
     ("sequential", sums.sums_in_turn),

@@ -38,6 +38,7 @@ class Explanation:
     worst_elements: list[WorstElement]
     studied: Trial  # the finding, or a part of it that is about as wrong
     causes: list[Cause]
+    can_widen: bool  # whether it makes sense to ask what fp32 does
     in_fp32: Verdict | None
     why_no_fp32: Verdict | None
     smallest: Trial
@@ -91,7 +92,7 @@ def explain_finding(finding: Trial) -> Explanation:
     causes = [] if hangs else causes_of(lab)
     with np.errstate(all="ignore"):
         in_fp32 = None if hangs else lab.in_fp32
-        refusal = None if hangs or in_fp32 or finding.format is FP32 else lab.wide.answer
+        refusal = None if hangs or in_fp32 or not lab.can_widen else lab.wide.answer
         if in_fp32 and lab.finding is not finding:  # this answer must hold for the whole case
             in_fp32 = rounded_once(finding, finding.in_format(FP32), lab.varies)
         shrinker = Shrinker(lab.finding, varies=lab.varies)
@@ -101,6 +102,7 @@ def explain_finding(finding: Trial) -> Explanation:
             worst_elements_of(finding),
             lab.finding,
             causes,
+            lab.can_widen,
             in_fp32,
             refusal if isinstance(refusal, Verdict) else None,
             smallest,

@@ -49,7 +49,7 @@ class Lab:
 
     @lazy
     def wide(self) -> Trial:
-        return self.finding.in_format(FP32)
+        return self.finding.in_format(FP32) if self.can_widen else self.finding
 
     @lazy
     def reruns(self) -> list[Array]:
@@ -69,9 +69,15 @@ class Lab:
     @lazy
     def in_fp32(self) -> Verdict | None:
         """The verdict on the kernel's fp32 result, rounded once. None if it has no such result."""
-        if self.finding.format is FP32 or self._stays_narrow:
+        if not self.can_widen or self._stays_narrow:
             return None
         return rounded_once(self.finding, self.wide, self.varies)
+
+    @property
+    def can_widen(self) -> bool:
+        """Not where narrowing is the op, or where a kernel's very operands are quantised."""
+        formats = [self.finding.format, *self.finding.original.precision.outputs.values()]
+        return self.finding.format.stored is not FP32 and not any(f.is_quantized for f in formats)
 
     @property
     def _stays_narrow(self) -> bool:
@@ -96,7 +102,7 @@ class Lab:
     def shared_by_fp32(self) -> bool:
         """Whether the fault is there with no 16-bit number involved."""
         if self.in_fp32 is None or not self.in_fp32.is_finding:
-            return self.finding.format is FP32
+            return self.finding.format.stored is FP32
         if (
             self.varies
             or self.wide.got is None

@@ -13,7 +13,7 @@ from ampcheck._explain.script import failure_to_reproduce, script_for
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._files import write_whole
-from ampcheck._formats import FP32, Array, format_of, widen
+from ampcheck._formats import Array, format_of, widen
 from ampcheck._reports.faults import described
 from ampcheck._reports.text import (
     make_console,
@@ -74,7 +74,7 @@ def print_explanation(console: Console, result: Result, found: Explanation) -> N
         if verdict.reason == "wrong_index":
             print_wrapped(console, "These are the values that the indices select.", "")
     _print_causes(console, found)
-    if found.finding.format is not FP32:
+    if found.can_widen:
         _print_fp32(console, found)
     _heading(console, "Smallest failing input" + " (the search hit its limit)" * found.gave_up)
     _print_case(console, found.smallest)

@@ -14,7 +14,7 @@ from ampcheck._audit.plan import Check
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.verdicts import judge_for, left_out_of, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
-from ampcheck._judge.scope import wrong_dtype
+from ampcheck._judge.scope import as_judged, wrong_dtype
 from ampcheck._machine import cores
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.budgets import sound_bound
@@ -65,7 +65,7 @@ class Trial:
     def with_values(self, change: Callable[[str, Array], Any]) -> "Trial":
         """`change` gets each float array's name and its values in float64."""
         changed = {
-            name: fmt.round(change(name, widen(x)))
+            name: fmt.as_input(change(name, widen(x)))
             for name, x in self.arrays.items()
             if (fmt := format_of(x))
         }
@@ -90,8 +90,9 @@ class Trial:
             return None if given is None else np.resize(given, shape)
 
         given = self.original
+        is_same = self.format is given.precision.tested
         outputs = {
-            name: fmt if fmt is FP32 or self.format is given.precision.working else self.format
+            name: fmt if fmt is FP32 or is_same or self.attrs.get("to") else self.format
             for name, fmt in given.precision.outputs.items()
         }
         return given.but(
@@ -108,6 +109,8 @@ class Trial:
             left_out = left_out_of(self.answer, self.check.case)
             own = self._reference.without_cotangents(left_out) if left_out else self._reference
             return with_ties_like(own, self.answer.tensors)
+        if self.original.op.scales and isinstance(self.answer, Answer):
+            return self._reference.with_scales_like(self.answer.tensors)
         return self._reference
 
     @lazy
@@ -137,7 +140,6 @@ class Trial:
             layouts=dict(self.layouts),
             tuning=self.tuning,
             inference=call_for(self.check, self.original, self.place).inference,
-            out_dtypes={name: fmt.name for name, fmt in self._reference.precision.outputs.items()},
             cotangents=dict(self._reference.cotangents) if is_gradient(self.tensor) else {},
         )
 
@@ -166,8 +168,8 @@ class Trial:
             return answer
         check = dataclasses.replace(self.check, format=self.format)
         judge = dataclasses.replace(judge_for(check, self._reference, cores()), profiled=False)
-        # Tied gradients are judged together.
-        names = answer.tensors if self.original.op.tie_groups else ()
+        # Tied gradients are judged together, and so are values and their scales.
+        names = answer.tensors if self.original.op.tie_groups or self.original.op.scales else ()
         return verdicts_on(judge, check.case, [dict.fromkeys([self.tensor, *names], answer)])[0][
             self.tensor
         ]
@@ -178,7 +180,9 @@ class Trial:
         tensor = self.answer.tensors.get(self.tensor) if isinstance(self.answer, Answer) else None
         if tensor is None or tensor.shape != self.expected.shape:
             return None
-        return None if wrong_dtype(tensor, self.expected, self.result_format) else widen(tensor)
+        if wrong_dtype(tensor, self.expected, self.result_format):
+            return None
+        return as_judged(widen(tensor), self.reference, self.tensor)
 
     @property
     def expected(self) -> Array:
@@ -197,7 +201,8 @@ class Trial:
         if is_gradient(self.tensor):
             return self.arrays[input_name(self.tensor)].shape
         reference = self._reference
-        return reference.out_shape if reference.op.shape else reference.outputs[self.tensor].shape
+        is_ruled = reference.op.shape and self.tensor in reference.op.outputs
+        return reference.out_shape if is_ruled else reference.outputs[self.tensor].shape
 
     def estimate_at(self, index: tuple[int, ...]) -> Estimate:
         """One element's value and bound. Of a large case, only its block is computed."""

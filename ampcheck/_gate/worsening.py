@@ -18,9 +18,15 @@ _UNCHANGED = 1.25
 _BY_DEGREE = codes(Reason.OVER_BUDGET, Reason.OVER_TOLERANCE, Reason.TF32, Reason.BIASED)
 _BY_DEGREE |= codes(Reason.STEPWISE, Reason.NOISIER, Reason.SEQUENTIAL, Reason.CANCELLATION)
 _NUMERIC = _BY_DEGREE | codes(
-    Reason.NOT_FINITE, Reason.FLUSHED, Reason.SCALAR_ROUNDED, Reason.OUT_OF_RANGE
+    Reason.NOT_FINITE,
+    Reason.FLUSHED,
+    Reason.SCALE_FLOOR,
+    Reason.SCALAR_ROUNDED,
+    Reason.OUT_OF_RANGE,
 )
-_WITH_COUNTS = _NUMERIC | codes(Reason.NOT_EXACT, Reason.NAN_LOST, Reason.INF_LOST)
+_WITH_COUNTS = _NUMERIC | codes(
+    Reason.NOT_EXACT, Reason.NAN_LOST, Reason.INF_LOST, Reason.OVERFLOW_LOST
+)
 _WARNINGS = codes(*(reason for reason in Reason if reason.status is Status.WARN))
 
 

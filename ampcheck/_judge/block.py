@@ -6,9 +6,10 @@ from typing import SupportsInt
 
 import numpy as np
 
-from ampcheck._formats import Array, Format, Shape, widen
+from ampcheck._formats import Array, Format, Shape, bits_of, widen
 from ampcheck._judge.distances import DerivedBudget
 from ampcheck._judge.figures import SHOWN_ELEMENTS, Finding, WorstElement
+from ampcheck._judge.scope import as_judged
 from ampcheck._oracle.budgets import sound_bound
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Reference
@@ -28,7 +29,7 @@ class JudgedBlock:
 
     @lazy
     def got(self) -> Array:
-        return self.pick(self.values)
+        return self.pick(as_judged(self.values, self.reference, self.tensor))
 
     @property
     def format(self) -> Format:
@@ -109,7 +110,7 @@ class JudgedBlock:
     def profile(self, ulps: Array) -> tuple[tuple[float, float], ...]:
         """The most ULPs in each of 64 ranges of the one input, with the input that has them."""
         (x,) = self.reference.inputs.values()
-        values, ranges = self.pick(x), x[self.judged].view(np.uint16) >> 10
+        values, ranges = self.pick(x), bits_of(x)[self.judged] >> (8 * x.itemsize - 6)
         most = np.zeros(64)
         np.maximum.at(most, ranges, ulps)
         peaks = np.flatnonzero((ulps == most[ranges]) & np.isfinite(values))

@@ -28,7 +28,7 @@ class TensorInfo:
 
     shape: Shape
     format: Format
-    working: Format  # the dtype under test
+    working: Format  # what an eager kernel's steps round to
     leading_axes: Sequence[str] = ()
     most_noise: float | None = None  # a tolerance, in place of all other limits
     is_gradient: bool = False
@@ -51,7 +51,7 @@ def decide(figures: Figures, info: TensorInfo) -> Verdict:
         own["detects"] = _detects(figures, squares, sound, info)
     reason = _reason(figures, sound, info)
     if reason is None:
-        blindness = _blindness(figures, own.get("detects", 0))
+        blindness = _blindness(figures, own.get("detects", 0), info.format)
         return Verdict(Status.PASS, BLIND if blindness else None, blindness, worst=worst, **own)
     detail = detail_of(reason, figures, info.shape, info.leading_axes, info.most_noise)
     detail = detail.format(format=info.format.name)
@@ -80,6 +80,7 @@ def _by_pool(figures: Figures, squares: Squares, sound: Limits, info: TensorInfo
     if sound.admit(pool):
         # A ruined twin would let anything pass. Kinks alone can put a gradient several % off.
         most = _RUINED_GRADIENT if info.is_gradient else GROSS_ERROR
+        most = max(most, info.format.unit_roundoff)  # rounding alone may be over 5%
         is_ruined = squares.rel_l2 > most and squares.count >= MIN_ELEMENTS and not squares.is_zero
         return Reason.INEXACT_REFERENCE if info.empirical and is_ruined else None
     # A gross error fails even if rounding after each step would cause one too.
@@ -115,12 +116,10 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, info: Ten
     return max(high, low)
 
 
-def _blindness(figures: Figures, detects: float) -> str | None:
+def _blindness(figures: Figures, detects: float, fmt: Format) -> str | None:
     if figures.zeros_pass and detects >= 1:
         return "All zeros would pass too."
+    # Where each element must be rounded rightly, a coarse format is no weakness of the check.
+    most = GROSS_ERROR if figures.pool else max(GROSS_ERROR, 2 * fmt.unit_roundoff)
     # NaN and inf cannot be too high or too low.
-    return (
-        f"An error of {GROSS_ERROR:.0%} might pass too."
-        if GROSS_ERROR < detects < math.inf
-        else None
-    )
+    return f"An error of {GROSS_ERROR:.0%} might pass too." if most < detects < math.inf else None

@@ -6,6 +6,7 @@ import numpy as np
 
 from ampcheck._formats import Array, Format
 from ampcheck._oracle.lazy import lazy
+from ampcheck._results.reasons import Reason
 from ampcheck._spec.schema import Tolerance
 
 
@@ -23,10 +24,19 @@ def distance(got: Array, expected: Array, fmt: Format, errors: Array | None = No
     if not gap.max(initial=0) < np.inf:
         odd = ~np.isfinite(gap)
         got, expected = got[odd], expected[odd]
-        to_overflow = 2.0 ** (fmt.max_exponent + 1) - np.sign(got) * expected
+        to_overflow = fmt.past_largest - np.sign(got) * expected
         mismatch = np.where(np.isinf(got) & np.isfinite(expected), to_overflow, np.inf)
         gap[odd] = np.where(same(got, fmt.nearest(expected)), 0, mismatch)
     return gap
+
+
+def special_lost(expected: float, fmt: Format) -> Reason:
+    """For a wrong element where either side is NaN or inf. `expected` is rounded."""
+    if np.isfinite(expected):
+        return Reason.NOT_FINITE
+    if np.isnan(expected):
+        return Reason.NAN_LOST
+    return Reason.INF_LOST if fmt.has_inf else Reason.OVERFLOW_LOST
 
 
 def share(gap: Array, budget: Array) -> Array:

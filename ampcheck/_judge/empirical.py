@@ -6,7 +6,7 @@ import numpy as np
 
 from ampcheck._formats import Array, widen
 from ampcheck._judge.block import JudgedBlock
-from ampcheck._judge.distances import DerivedBudget, distance, same
+from ampcheck._judge.distances import DerivedBudget, distance, same, special_lost
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.groups import Groups, groups_of
 from ampcheck._judge.limits import EAGER
@@ -43,7 +43,7 @@ def measure_by_twins(block: JudgedBlock, runs: int) -> Figures:
         wrong = ~fits & ~same(got, nearest) & ~(gap <= ulp / 2 + 2.0**-12 * np.abs(exact))
         used[~fits] = np.where(wrong[~fits], np.inf, 0)
         gap[wrong] = np.inf
-        reason = _lost(nearest[wrong][0]) if wrong.any() else None
+        reason = special_lost(nearest[wrong][0], fmt) if wrong.any() else None
     squares, pool, warn_pool = _pooled(block, twins, fits, counted)
     if reason:
         squares = dataclasses.replace(squares, error=np.inf, from_tf32=np.inf)
@@ -73,16 +73,6 @@ def measure_by_twins(block: JudgedBlock, runs: int) -> Figures:
         squares=squares,
         pool=pool,
         warn_pool=warn_pool,
-    )
-
-
-def _lost(expected: float) -> Reason:
-    return (
-        Reason.NAN_LOST
-        if np.isnan(expected)
-        else Reason.INF_LOST
-        if np.isinf(expected)
-        else Reason.NOT_FINITE
     )
 
 

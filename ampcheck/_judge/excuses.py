@@ -27,6 +27,7 @@ _TWIN_MARGIN = 4
 # As shares of the tensor's median magnitude: what counts as near 0, and the residue that fp32 may
 # leave when terms cancel.
 _NEAR_ZERO, _TRACE = 2.0**-4, 2.0**-13
+_HIGHEST_FLOOR = 2.0**-15  # of a scale. An amax of 1e-4 over fp4's largest value is below it
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ def _right_for(block: JudgedBlock, other: Reference | None) -> Array:
 def _flushed(block: JudgedBlock) -> Array:
     reference, least = block.reference, block.format.smallest_normal
     covered = _right_for(block, reference.with_flushed_inputs)
+    if block.format.is_quantized and block.tensor not in reference.op.scales:
+        return covered  # no hardware flushes those, and they are a large part of the format
     if least <= reference.precision.accumulator.smallest_normal:
         # Flushing some steps and not others leaves errors of this size.
         covered |= np.abs(block.got - block.tight.expected) <= 4 * least
@@ -103,6 +106,16 @@ def _flushed(block: JudgedBlock) -> Array:
         tight = block.budget_of(each.tight[block.tensor])
         covered |= (block.got == 0) & (tight.magnitude - tight.error < least)
     return covered
+
+
+def _floored(block: JudgedBlock) -> Array:
+    """Quantizers keep a scale above some small constant, so as never to divide by 0."""
+    too_large = (block.got > block.tight.expected) & (block.tight.used(block.got) > 1)
+    if block.tensor not in block.reference.op.scales or not too_large.any():
+        return _nowhere(block)
+    floor = block.got[too_large].min()
+    is_floor = floor <= max(_HIGHEST_FLOOR, block.format.smallest_normal)
+    return np.asarray(too_large & (block.got == floor) & is_floor)
 
 
 def _scalar_rounded(block: JudgedBlock) -> Array:
@@ -163,10 +176,11 @@ def _cancellation(block: JudgedBlock) -> Array:
 
 _EXCUSES: dict[Reason, Callable[[JudgedBlock], Array]] = {
     Reason.FLUSHED: _flushed,
+    Reason.SCALE_FLOOR: _floored,
     Reason.SCALAR_ROUNDED: _scalar_rounded,
     Reason.OUT_OF_RANGE: _out_of_range,
     Reason.SEQUENTIAL: _sequential,
     Reason.STEPWISE: _stepwise,
     Reason.CANCELLATION: _cancellation,
 }
-_CONVENTIONS = (Reason.FLUSHED, Reason.OUT_OF_RANGE, Reason.CANCELLATION)
+_CONVENTIONS = (Reason.FLUSHED, Reason.SCALE_FLOOR, Reason.OUT_OF_RANGE, Reason.CANCELLATION)

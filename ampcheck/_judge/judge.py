@@ -25,7 +25,7 @@ from ampcheck._oracle.tuning import keep_freed_memory, single_threaded_blas
 from ampcheck._results import Status, Verdict
 from ampcheck._results.reasons import status_of
 from ampcheck._spec.schema import Limit, Tolerance
-from ampcheck._tensors import input_name, is_gradient
+from ampcheck._tensors import OUT, input_name, is_gradient
 
 Tensors = Mapping[str, Array]  # what one backend returned on one place
 Key = tuple[int, str]  # the answer's number, and the tensor
@@ -55,6 +55,9 @@ class Judge:
                 self.reference, self.block_size
             ):
                 return dataclasses.replace(self, large=math.inf).verdicts(answers)
+        for key in found.keys() & {(number, OUT) for number in range(len(answers))}:
+            error = self.reference.quantization_error
+            found[key] = dataclasses.replace(found[key], quantization_error=error)
         return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
 
     @property
@@ -174,7 +177,7 @@ class Judge:
         for number, tensors in enumerate(answers):
             regions = {name: block.regions[name] for name in block.tensors if name in tensors}
             parts = {name: part_of(tensors[name], region) for name, region in regions.items()}
-            reference = with_ties_like(shared, parts)
+            reference = with_ties_like(shared.with_scales_like(tensors), parts)
             for name, part in parts.items():
                 if how := wanted.get((number, name)):
                     shape = tensors[name].shape

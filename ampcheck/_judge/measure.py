@@ -8,7 +8,7 @@ import numpy as np
 
 from ampcheck._formats import Array, Shape
 from ampcheck._judge.block import JudgedBlock
-from ampcheck._judge.distances import DerivedBudget, StatedBudget, distance
+from ampcheck._judge.distances import DerivedBudget, StatedBudget, distance, special_lost
 from ampcheck._judge.empirical import measure_by_twins, measure_integers_by_twins
 from ampcheck._judge.exact import measure_exactly
 from ampcheck._judge.excuses import excused
@@ -157,10 +157,7 @@ def _max_relative(gap: Array, tight: DerivedBudget) -> float:
 
 
 def _fault(block: JudgedBlock, worst: int) -> Reason:
-    if np.isnan(rounded := block.tight.nearest[worst]):
-        return Reason.NAN_LOST
-    if np.isinf(rounded):
-        return Reason.INF_LOST
-    if not np.isfinite(block.got[worst]):
-        return Reason.NOT_FINITE
+    expected = block.tight.nearest[worst]
+    if not np.isfinite([expected, block.got[worst]]).all():
+        return special_lost(expected, block.format)
     return Reason.OVER_BUDGET if block.tight.error.any() else Reason.NOT_EXACT

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ampcheck._formats import Array, Format
+from ampcheck._formats import Array, Format, widen
 from ampcheck._oracle.budgets import defined
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Status, Verdict
@@ -27,6 +27,23 @@ def judged_elements(reference: Reference, tensor: str, tolerance: object = "auto
     if reference.empirical:
         return np.asarray(np.isfinite(estimate.error))
     judged = defined(reference, tensor)
+    if estimate.value.dtype.kind == "f" and (fmt := reference.format_of(tensor)).is_quantized:
+        judged = np.asarray(judged & fmt.has_rounding_for(estimate.value))
     if tolerance == "auto" and estimate.value.dtype.kind == "f":
         return np.asarray(judged & np.isfinite(estimate.error))  # an infinite budget passes all
     return judged
+
+
+def as_judged(got: Array, reference: Reference, tensor: str) -> Array:
+    """`got`, with inf where a narrow format had to store a true overflow as something else.
+
+    That is NaN if it has no inf, and the largest value if the kernel is free to saturate.
+    """
+    true = reference.tight[tensor]
+    if true.value.dtype.kind != "f" or not (fmt := reference.format_of(tensor)).is_quantized:
+        return got
+    got, size, edge = widen(got), np.abs(true.value), (fmt.largest + fmt.past_largest) / 2
+    overflows = np.isnan(got) & (size + true.error >= edge) & (not fmt.has_inf)
+    if reference.op.may_saturate(reference.attrs) or not fmt.has_nan:
+        overflows |= (got == np.copysign(fmt.largest, true.value)) & np.isinf(fmt.nearest(size))
+    return np.where(overflows, np.copysign(np.inf, true.value), got)

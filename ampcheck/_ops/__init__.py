@@ -10,7 +10,9 @@ from ampcheck._ops import (  # noqa: F401  (each registers its ops)
     normalisation,
     ordering,
     predicates,
+    quantizers,
     reductions,
+    scaled_products,
     unary,
     windows,
 )

@@ -1,11 +1,11 @@
-"""Ops that make a tensor from attributes alone, and the cast."""
+"""Ops that make a tensor from attributes alone."""
 
 import math
 
 import numpy as np
 
 from ampcheck._formats import Shape
-from ampcheck._ops.registry import Tensor, op, pointwise
+from ampcheck._ops.registry import Tensor, op
 from ampcheck._ops.shapes import require
 
 
@@ -46,9 +46,3 @@ def arange(*, start: float = 0.0, stop: float, step: float = 1.0) -> Tensor:
     """start, start + step, and so on, short of stop."""
     count = math.ceil((float(stop) - float(start)) / float(step))
     return start + np.arange(count) * step
-
-
-@pointwise(told_dtype=True)
-def cast(x: Tensor) -> Tensor:
-    """Round an input of one `dtype` to the dtype under test, or to `out_dtype`."""
-    return x

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from ampcheck._formats import Array, Shape
+from ampcheck._formats import FP32, Array, Format, Shape
 from ampcheck._ops.cuts import Cut, by_element
 from ampcheck._ops.shapes import Operand, elementwise
 from ampcheck._ops.user_formula import UserFormula
@@ -24,6 +24,10 @@ TensorOrScalar = Annotated[Any, "scalar"]
 Index = Annotated[Array, "int64"]
 Mask = Annotated[Array, "bool"]
 MaskOrTensor = Annotated[Any, "any"]
+Scale = Annotated[Any, "fp32"]
+Codes = Annotated[Array, "int8"]
+DtypeName = Annotated[str, "dtype"]  # an attribute that names a float format
+OptionalDtypeName = Annotated[str | None, "dtype"]
 Axes = int | tuple[int, ...] | None
 
 Inputs = Mapping[str, Array]
@@ -89,8 +93,21 @@ class Op:
     buffers: tuple[str, ...] = ()
     # Inputs that the op changes in place. A PyTorch formula may leave them to be found by running.
     mutates: tuple[str, ...] | None = ()
-    # The kernel is told the result's `dtype` and `device`, as an op without inputs always is.
+    # The kernel may ask for the result's `dtype` and `device`, as in an op without inputs.
     told_dtype: bool = False
+    # (attrs, the dtype under test) -> the formats of the outputs that have one of their own
+    out_formats: Callable[[Attrs, Format], dict[str, Format]] = lambda attrs, tested: {}
+    # Whether a result that overflows a format of 8 bits may be stored as its largest value.
+    may_saturate: Callable[[Attrs], bool] = lambda attrs: True
+    # The outputs that are scales, and (a kernel's outputs) -> the formula that takes its scales.
+    scales: tuple[str, ...] = ()
+    given_scales: Callable[[Inputs], Callable[..., Any]] | None = None
+    # Where the shapes give the blocks: for each such axis, its length and its number of scales.
+    blocks: Callable[[Shapes], list[tuple[int, int]]] | None = None
+    # The relative L2 error that the result has from the inputs' being quantised at all.
+    quantization_error: Callable[[Inputs, Attrs], float | None] | None = None
+    # No kernel takes every format and layout of scales, so one may decline any bundled case.
+    has_recipes: bool = False
     # For ops such as max: (*inputs, **attrs) -> per float input, a group id for each element.
     # Equal values in one group are tied, and a kernel may split their gradient in any way.
     tie_groups: Callable[..., Sequence[Array] | None] | None = None
@@ -106,6 +123,9 @@ class Op:
     @cached_property
     def attrs(self) -> dict[str, inspect.Parameter]:
         return {name: p for name, p in self._parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    def output_names(self, attrs: Attrs) -> list[str]:
+        return list(dict.fromkeys([*self.outputs, *self.out_formats(attrs, FP32)]))
 
     def later_attrs(self, attrs: Attrs) -> Attrs:
         """Those of a case's attributes that an older kernel may not know."""

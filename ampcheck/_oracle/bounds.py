@@ -10,6 +10,7 @@ import numpy as np
 from ampcheck._formats import FP32, Array, Format, widen
 from ampcheck._oracle.arithmetic import Part, Rounds
 from ampcheck._oracle.primitive import Primitive
+from ampcheck._oracle.tensor_cores import FP8_CORE, PROMOTION, takes_fp8
 from ampcheck._oracle.values import Estimate, Provenance, Value, joint_provenance
 from ampcheck._precision import Precision
 
@@ -39,7 +40,7 @@ class Bounds:
         if self.precision.inputs or not self.rounds.rounds_after(Provenance.NARROW):
             return held
         # An op with no float input, such as linspace, may compute with its scalars in 16 bits.
-        stored = self._to_working(held) if self._is_narrow else held
+        stored = _rounded(held, self.precision.working) if self._is_narrow else held
         return dataclasses.replace(stored, provenance=Provenance.NARROW)
 
     def _in_accumulator(self, values: Array) -> Value:
@@ -65,11 +66,16 @@ class Bounds:
         stores = self._is_narrow and self.rounds.rounds_after(provenance)
         if step.marks is Provenance.ROUNDED:
             (x,) = operands
-            x = self._to_working(x) if self._is_narrow and not stores else x
+            fmt = self.precision.declared
+            # If each step rounds, x is in the working format already.
+            held = self.precision.working if stores else self.precision.accumulator
+            is_lossy = self.rounds is not Rounds.NOWHERE and fmt.precision < held.precision
+            x = _rounded(x, fmt) if is_lossy else x
             return Value(x.value, x.error, provenance | Provenance.ROUNDED, x.truncation)
         if stores:
+            fmt = self.precision.working
             operands = [
-                x if Provenance.NARROW in x.provenance else self._to_working(x) for x in operands
+                x if Provenance.NARROW in x.provenance else _rounded(x, fmt) for x in operands
             ]
         values = [operand.value for operand in operands]
         flushes = step.roundings and not self.smooth
@@ -96,7 +102,7 @@ class Bounds:
         if step.roundings and result.dtype.kind == "f":
             magnitude = np.abs(result)
             least = float(magnitude.min()) if result.size else np.inf
-            own, lost = self._own_error(step, magnitude, least, values, stores)
+            own, lost = self._own_error(step, magnitude, least, operands, stores)
             parts.append(own)
             truncation += lost
         if not parts:
@@ -114,7 +120,12 @@ class Bounds:
         return self.rounds is not Rounds.NOWHERE and precision.is_wide(precision.accumulator)
 
     def _own_error(
-        self, step: Primitive, magnitude: Array, least: float, values: Sequence[Array], stores: bool
+        self,
+        step: Primitive,
+        magnitude: Array,
+        least: float,
+        operands: Sequence[Value],
+        stores: bool,
     ) -> tuple[Any, float]:
         """The step's roundings, and the share of its result that tensor cores would lose."""
         scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
@@ -125,6 +136,7 @@ class Bounds:
             error = error + step.roundings * rounding(magnitude, self.precision.working, 1, least)
         if step.terms is None:
             return error, 0.0
+        values = [operand.value for operand in operands]
         terms = self.xp.asarray(step.terms) / (part.share if part else 1)
         unit = self.precision.accumulator.unit_roundoff
         # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
@@ -136,26 +148,32 @@ class Bounds:
         elif self.sequential and step.drift:
             # Twice, because the kernel's order of terms need not be ours.
             error = error + 2 * np.nan_to_num(step.drift(*values), posinf=0)
-        if Provenance.PRODUCT not in step.marks or not self.precision.is_wide(
-            self.precision.accumulator
-        ):
+        if Provenance.PRODUCT not in step.marks:
             return error, 0.0
-        if self._is_narrow:  # truncation loses up to an ULP of the running sum with each term
-            error = error + terms * 2 * unit * magnitude
-        return error, float(terms) * unit * _loss_per_term(magnitude, mass)
+        on_cores, lost = self._on_tensor_cores(operands, float(terms), magnitude, mass)
+        return error if on_cores is None else error + on_cores, lost
 
-    def _to_working(self, x: Value) -> Value:
-        """x, rounded to the dtype under test."""
-        fmt = self.precision.working
-        if x.dtype.kind != "f":
-            return x
-        inexact = fmt.nearest(x.value) != x.value
-        if x.error is None and not inexact.any():
-            return x
-        before = 0.0 if x.error is None else x.error
-        moves = (inexact | (before != 0)) & np.isfinite(x.value)
-        error = before + np.where(moves, rounding(np.abs(x.value), fmt), 0)
-        return Value(x.value, error, x.provenance, x.truncation)
+    def _on_tensor_cores(
+        self, operands: Sequence[Value], terms: float, magnitude: Array, mass: Array
+    ) -> tuple[Array | None, float]:
+        """The error that they add to a product, if it is allowed for, and the share they lose."""
+        unit, of_mass, lost = self.precision.accumulator.unit_roundoff, 0.0, 0.0
+        if takes_fp8(operands):
+            # Each sum between two promotions may be large, whatever is left of them in the end.
+            terms, unit = min(terms, PROMOTION), 2.0 ** -(FP8_CORE.fraction_bits + 1)
+            of_mass = terms * unit
+        elif (
+            fmt := self.precision.tested
+        ).rounds_operands:  # two operands, each cut off by up to an ULP
+            of_mass, lost = 4 * fmt.unit_roundoff, 2 * fmt.unit_roundoff
+        elif not self.precision.is_wide(self.precision.accumulator):
+            return None, 0.0
+        lost += terms * unit * _loss_per_term(magnitude, mass)
+        if self.rounds is Rounds.NOWHERE:
+            return None, lost
+        # Truncation loses up to an ULP of the running sum with each term.
+        error = terms * 2 * unit * magnitude
+        return error + of_mass * mass if of_mass else error, lost
 
     def _error_if_flushed(self, operand: Value) -> Array | None:
         """The operand's error, given that hardware may flush a subnormal intermediate.
@@ -173,6 +191,19 @@ class Bounds:
 
     def _on_host(self, array: Array) -> Array:
         return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
+
+
+def _rounded(x: Value, fmt: Format) -> Value:
+    """x, with the error of rounding it to that format."""
+    if x.dtype.kind != "f":
+        return x
+    inexact = fmt.nearest(x.value) != x.value
+    if x.error is None and not inexact.any():
+        return x
+    before = 0.0 if x.error is None else x.error
+    moves = (inexact | (before != 0)) & np.isfinite(x.value)
+    error = before + np.where(moves, rounding(np.abs(x.value), fmt), 0)
+    return Value(x.value, error, x.provenance, x.truncation)
 
 
 def rounding(magnitude: Array, fmt: Format, units: int = 1, least: float = 0.0) -> Any:

@@ -136,7 +136,8 @@ def unsound_tensors(reference: Reference) -> set[str]:
                 rounded = reference.format_of(name).nearest(estimate.value)
                 finite = np.isfinite(exact) & np.isfinite(rounded)
                 usable = finite & np.isfinite(error)
-                most = _GROSS * math.sqrt(2 if twin.seed else 1) * _norm(exact[usable])
+                gross = max(_GROSS, reference.format_of(name).unit_roundoff)
+                most = gross * math.sqrt(2 if twin.seed else 1) * _norm(exact[usable])
                 is_off = _norm((rounded - exact)[usable]) > most
             if is_off or (finite_inputs and not (finite | (rounded == exact)).all()):
                 found.add(name)

@@ -127,9 +127,11 @@ class Reference:
 
     def _provenance_of(self, x: Array) -> Provenance:
         """If all inputs are wider than the dtype under test, a kernel may round them to it."""
-        is_wide = self.precision.is_wide
-        if not is_wide(format_of(x) or self.precision.working):
-            return Provenance.NARROW
+        is_wide, fmt = self.precision.is_wide, format_of(x) or self.precision.working
+        if not is_wide(fmt):
+            return (
+                Provenance.NARROW | Provenance.QUANTIZED if fmt.is_quantized else Provenance.NARROW
+            )
         has_narrow = not all(map(is_wide, self.precision.inputs.values()))
         return Provenance.WIDE if has_narrow else Provenance.WIDE | Provenance.NARROW
 
@@ -256,6 +258,18 @@ class Reference:
         return {name: widen(x) if format_of(x) else x for name, x in self.inputs.items()}
 
     @lazy
+    def quantization_error(self) -> float | None:
+        with np.errstate(all="ignore"):
+            estimate = self.op.quantization_error
+            return estimate(self.inputs, self.attrs) if estimate else None
+
+    def with_scales_like(self, got: Mapping[str, Array]) -> "Reference":
+        """A quantizer's values are right or wrong for the scales that it returned."""
+        if self.op.given_scales is None:
+            return self
+        return self.but(op=dataclasses.replace(self.op, formula=self.op.given_scales(got)))
+
+    @lazy
     def with_flushed_inputs(self) -> "Reference | None":
         inputs = {name: _flushed(array) for name, array in self.inputs.items()}
         if all(inputs[name] is array for name, array in self.inputs.items()):
@@ -295,7 +309,7 @@ def _differ(one: Array, other: Array, fmt: Format) -> Array:
 def _flushed(array: Array) -> Array:
     """With subnormals flushed to zero. Working on the bits avoids a float64 copy."""
     fmt = format_of(array)
-    if fmt is None:
+    if fmt is None or fmt.is_quantized:  # no hardware flushes those
         return array
     bits = bits_of(array)
     sign = bits.dtype.type(1 << (8 * array.itemsize - 1))

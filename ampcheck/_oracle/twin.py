@@ -12,7 +12,7 @@ from ampcheck._formats import Array, Format, widen
 from ampcheck._oracle.arithmetic import Part, Rounds, to_float32
 from ampcheck._oracle.primitive import Primitive
 from ampcheck._oracle.sampling import product_error
-from ampcheck._oracle.tensor_cores import least_accurate
+from ampcheck._oracle.tensor_cores import FP8_CORE, TensorCore, least_accurate, takes_fp8
 from ampcheck._oracle.values import Estimate, Provenance, Value, joint_provenance
 from ampcheck._precision import Precision
 
@@ -38,6 +38,8 @@ class Twin:
     # of rounding errors, with the same size and correlation.
     seed: int = 0
     operands: Callable[[Array], Array] | None = None  # applied to a matrix product's operands
+    fp8_core: TensorCore = FP8_CORE
+    margin: float | None = None  # in place of the safety factor of `sums`
     # Send no gradient through a maximum that is only a stabilising shift. Kernels leave that path
     # out, and it would cancel errors that they keep.
     skips_maxima: bool = False
@@ -81,14 +83,15 @@ class Twin:
             )
         continues = bool(self.part and self.part.continues(step, result))
         if step.roundings and step.sequential and self.sums is not Sums.PAIRWISE:
-            result = self._accumulate(step, values, result, continues)
+            result = self._accumulate(step, operands, values, result, continues)
         if step.roundings and self.spare_bits:
             # Library functions are less exact than arithmetic, as the bounds allow too.
             floor = np.copysign(np.float32(step.fp32_scale), result) if step.fp32_scale else 0
             result = np.asarray(self._drop_bits(result + floor, step.fp32_roundings) - floor)
-        declared = step.marks is Provenance.ROUNDED and self.rounds is not Rounds.NOWHERE
-        if declared or (stores and step.roundings and not continues):
-            result = self._to_working(result, is_composed=step.roundings > 2)
+        if step.marks is Provenance.ROUNDED and self.rounds is not Rounds.NOWHERE:
+            result = self._rounded(result, self.precision.declared)
+        elif stores and step.roundings and not continues:
+            result = self._rounded(result, self.precision.working, is_composed=step.roundings > 2)
         return Value(result, provenance=provenance)
 
     def output(self, values: Array, fmt: Format) -> Array:
@@ -103,12 +106,11 @@ class Twin:
         # The golden ratio spreads the factors evenly over a binade.
         return float(np.float32(2 ** ((self.seed * 0.6180339887 + 0.5) % 1 - 0.5)))
 
-    def _to_working(self, x: Array, is_composed: bool = False) -> Array:
-        """Rounded to the dtype under test. Values that it holds exactly stay so with any seed.
+    def _rounded(self, x: Array, fmt: Format, is_composed: bool = False) -> Array:
+        """Values that the format holds exactly stay so with any seed.
 
         A function that frameworks compose of others loses one more bit.
         """
-        fmt = self.precision.working
         fmt = dataclasses.replace(fmt, precision=fmt.precision - 1) if is_composed else fmt
         rounded = _round_to_format(x, fmt)
         if not self.seed:
@@ -131,7 +133,12 @@ class Twin:
         return np.where(np.isfinite(split), coarse / self._grid if self.seed else coarse, x)
 
     def _accumulate(
-        self, step: Primitive, values: list[Array], result: Array, continues: bool
+        self,
+        step: Primitive,
+        operands: Sequence[Value],
+        values: list[Array],
+        result: Array,
+        continues: bool,
     ) -> Array:
         """The result of an accumulation, with the error of this twin's way to make it."""
         assert step.sequential
@@ -146,7 +153,11 @@ class Twin:
         if Provenance.PRODUCT not in step.marks:
             sequential = self.sums is Sums.SEQUENTIAL
             error = step.sequential(start * grid, first * grid) if sequential else 0.0
-        elif dots := step.sequential if self.sums is Sums.SEQUENTIAL else self._tensor_core(values):
+        elif (
+            dots := step.sequential
+            if self.sums is Sums.SEQUENTIAL
+            else self._core(operands, values)
+        ):
             error, scatter = product_error(
                 dots, first * grid, values[1], result * grid, start * grid
             )
@@ -156,14 +167,16 @@ class Twin:
         else:
             return result
         error = np.where(np.isfinite(error), error, 0)
-        return np.asarray(to_float32(result + self.sums.value / grid * error))
+        return np.asarray(to_float32(result + (self.margin or self.sums.value) / grid * error))
 
-    def _tensor_core(self, operands: list[Array]) -> Callable[..., Array] | None:
-        """None unless both operands are in the dtype under test, and tensor cores take that."""
-        fmt = self.precision.working
+    def _core(self, operands: Sequence[Value], values: list[Array]) -> Callable[..., Array] | None:
+        """None unless tensor cores take both operands as they are."""
+        if takes_fp8(operands):
+            return self.fp8_core.dot
+        fmt = self.precision.tested if self.operands else self.precision.working
         core = least_accurate(fmt.name)
-        if core and all(np.array_equal(self._to_working(x), x, equal_nan=True) for x in operands):
-            return functools.partial(core.dot, least_exponent=1 - fmt.max_exponent)
+        if core and all(np.array_equal(self._rounded(x, fmt), x, equal_nan=True) for x in values):
+            return functools.partial(core.dot, least_exponent=fmt.min_exponent)
         return None
 
 

@@ -13,12 +13,15 @@ from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.bounds import SPARE_BITS
 from ampcheck._oracle.budgets import stepwise, variants_of
 from ampcheck._oracle.reference import THE_FORMULA, Reference
+from ampcheck._oracle.tensor_cores import round_tf32, trunc_tf32
 from ampcheck._oracle.twin import Sums, Twin
 from ampcheck._oracle.values import Provenance, joint_provenance
 from ampcheck._rounded import rounded
 from ampcheck._tensors import is_gradient
 
 TwinKind = tuple[Twin, Variant]  # a kind of kernel: how it rounds, and its algorithm
+
+_TO_TF32 = round_tf32, trunc_tf32
 
 
 def _twin(reference: Reference, **traits: Any) -> Twin:
@@ -41,8 +44,9 @@ def tensor_core_twins(reference: Reference, tensor: str) -> list[TwinKind]:
     if not reference.tight[tensor].truncation:
         return []
     return [
-        (dataclasses.replace(twin, sums=Sums.TENSOR_CORES), variant)
+        (dataclasses.replace(twin, sums=Sums.TENSOR_CORES, operands=operands), variant)
         for twin, variant in sound_twins(reference, tensor)
+        for operands in (_TO_TF32 if reference.precision.tested.rounds_operands else [None])
     ]
 
 
@@ -69,21 +73,11 @@ def _reading_rounded_output(variant: Variant) -> Variant:
 
 
 def tf32_twins(reference: Reference, tensor: str) -> list[TwinKind]:
-    """Libraries round a product's operands to TF32, and bare tensor cores truncate them."""
+    """Kernels that use TF32 where fp32 is under test."""
     precision = reference.precision
-    if Provenance.PRODUCT not in reference.tight[tensor].provenance or precision.is_wide(
-        precision.accumulator
-    ):
+    if Provenance.PRODUCT not in reference.tight[tensor].provenance or precision.is_low:
         return []
-    return [(Twin(precision, operands=each), THE_FORMULA) for each in (_round_tf32, _trunc_tf32)]
-
-
-def _trunc_tf32(x: Array) -> Array:
-    return np.asarray(x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-
-
-def _round_tf32(x: Array) -> Array:
-    return _trunc_tf32(np.asarray(x.view(np.uint32) + np.uint32(0x1000)))
+    return [(Twin(precision, operands=each), THE_FORMULA) for each in _TO_TF32]
 
 
 def with_other_seeds(kind: TwinKind, count: int) -> list[TwinKind]:

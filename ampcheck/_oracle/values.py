@@ -17,8 +17,9 @@ class Provenance(enum.Flag):
     """What a value depends on. A step's result depends on all that its operands do."""
 
     NONE = 0
-    NARROW = enum.auto()  # a tensor in the dtype under test
+    NARROW = enum.auto()  # a tensor in the working format, or a narrower one
     WIDE = enum.auto()  # a tensor in a wider format
+    QUANTIZED = enum.auto()  # a tensor of 8 bits or fewer
     ROUNDED = enum.auto()  # a rounding that the formula declares
     SUM = enum.auto()  # an accumulation
     PRODUCT = enum.auto()  # a matrix product

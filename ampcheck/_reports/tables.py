@@ -48,6 +48,8 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
         console.print(
             f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input. The rest is sampled.\n"
         )
+    if largest(shown, "quantization_error") and len({result.backend for result in shown}) == 1:
+        console.print("quant error: the rel L2 that quantising the inputs costs. Not judged.\n")
 
 
 def is_about_the_op(result: Result) -> bool:
@@ -78,7 +80,10 @@ def _print(console: Console, title: str, table: Table) -> None:
 
 
 def _in_full(results: Sequence[Result]) -> Table:
-    table = new_table("case", "max error", "rel L2", "noise", "grad error", "verdict", numbers=4)
+    # Ops with a quantisation error have no gradients, so it takes their column.
+    is_quantized = largest(results, "quantization_error") is not None
+    last = "quant error" if is_quantized else "grad error"
+    table = new_table("case", "max error", "rel L2", "noise", last, "verdict", numbers=4)
     for column in table.columns[1:]:
         column.no_wrap = True
     for case, rows in grouped(results, lambda r: r.case).items():
@@ -88,7 +93,7 @@ def _in_full(results: Sequence[Result]) -> Table:
             scientific(largest(outputs, "max_abs")),
             scientific(largest(outputs, "rel_l2")),
             times(largest(outputs, "noise")),
-            scientific(largest(gradients, "rel_l2")),
+            scientific(largest(outputs, "quantization_error") or largest(gradients, "rel_l2")),
             verdict_of(rows),
         )
     return table

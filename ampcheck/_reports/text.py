@@ -96,10 +96,11 @@ def times(noise: float | None) -> str:
 
 
 def pooled_figures(verdict: Verdict) -> str:
+    own = verdict.quantization_error
     return (
         f"max error {scientific(verdict.max_abs)}, rel L2 {scientific(verdict.rel_l2)}, "
         f"noise {times(verdict.noise)}, gain {scientific(verdict.gain)}"
-    )
+    ) + f", quantisation error {scientific(own)}" * (own is not None)
 
 
 def counted(number: int, noun: str) -> str:

@@ -79,6 +79,8 @@ class Verdict:
     profile: tuple[tuple[float, float], ...] = ()
     caveats: tuple[str, ...] = ()  # ways in which the run was not what the case asked for
     behind: tuple[str, ...] = ()  # the reasons that it would have without the fault in `reason`
+    # The relative L2 error that quantising the inputs has caused. No verdict depends on it.
+    quantization_error: float | None = None
     interpreted: bool | None = None  # for Triton kernels: in the interpreter, or compiled
 
     def behind_fault(self, fault: "Verdict") -> "Verdict":

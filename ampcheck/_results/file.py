@@ -22,8 +22,9 @@ def as_row(result: Result) -> dict[str, Any]:
     optional = ("captured", "required", "setup")
     trailer |= {name: plain(each) for name in optional if (each := fields.pop(name))}
     figures = {key: value for key, value in plain(verdict).items() if value or key != "behind"}
-    if verdict.interpreted is None:
-        del figures["interpreted"]
+    for name in ("interpreted", "quantization_error"):
+        if figures[name] is None:
+            del figures[name]
     return {"id": result.id, **fields, **figures, **trailer}
 
 

@@ -13,6 +13,7 @@ class Reason(enum.Enum):
     """Each has its stable code, its status and a sentence. Among warnings, later is graver."""
 
     FLUSHED = "flushed_subnormals", Status.WARN, "Subnormal values are treated as zero."
+    SCALE_FLOOR = "scale_floor", Status.WARN, "Tiny blocks get a larger scale than they need."
     SCALAR_ROUNDED = "scalar_rounded", Status.WARN, "A Python scalar is rounded to 16 bits."
     OUT_OF_RANGE = "fp32_overflow", Status.WARN, "The usual formula leaves the range even of fp32."
     SEQUENTIAL = "sequential_sum", Status.WARN, "As inexact as one fp32 accumulator."
@@ -38,6 +39,7 @@ class Reason(enum.Enum):
     NOT_FINITE = "not_finite", Status.FAIL, "NaN or inf where the result fits {format}."
     NAN_LOST = "nan_lost", Status.FAIL, "The result must be NaN."
     INF_LOST = "inf_lost", Status.FAIL, "The result must be infinite."
+    OVERFLOW_LOST = "overflow_lost", Status.FAIL, "The result is too large for {format}."
 
     def __init__(self, code: str, status: Status, sentence: str) -> None:
         self.code, self.status, self.sentence = code, status, sentence

@@ -11,8 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from ampcheck._errors import unknown
 from ampcheck._ops import Op
+from ampcheck._ops.registry import DtypeName, OptionalDtypeName
 from ampcheck._spec.document import Document, KeyPath
-from ampcheck._spec.scalars import guess_type
+from ampcheck._spec.scalars import Dtype, guess_type
 from ampcheck._spec.schema import CaseEntry, unknown_key
 from ampcheck._spec.wording import cause_of
 
@@ -69,6 +70,8 @@ def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> A
 
 
 def converted(annotation: Any, value: Any) -> Any:
+    if annotation in (DtypeName, OptionalDtypeName) and value is not None:
+        annotation, value = Dtype, getattr(value, "__name__", str(value))
     # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
     items = value if isinstance(value, tuple) else (value,)
     strict = annotation is not bool and bool in map(type, items)

@@ -60,6 +60,8 @@ def cases_of(
                     raise document.error(where, f"{misfit}{among}") from None
                 checks.size(shape, "the result", at)
                 checks.fills(cotangent, shape, (*at, "cotangent"))
+            if attrs.get("to") and op.shape and OUT in map(output_name, entry.out_dtype):
+                raise document.error((*at, "out_dtype"), "give `to` or out_dtype, not both")
             if op.scratch:
                 checks.size(op.scratch(*operands, **attrs), "an intermediate tensor", at)
             yield Case(
@@ -118,7 +120,7 @@ def _length(op: Op, operands: list[Any], attrs: dict[str, Any], of_set: int | No
 
 
 def role_of(parameter: inspect.Parameter) -> str:
-    """`float`, `scalar` (a float or a Python scalar), an index or mask dtype, or `any`."""
+    """`float`, `scalar` (a float or a Python scalar), the input's default dtype, or `any`."""
     if parameter.annotation is parameter.empty:
         return "any"
     is_annotated = typing.get_origin(parameter.annotation) is typing.Annotated

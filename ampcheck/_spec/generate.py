@@ -53,27 +53,27 @@ def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Ar
     if tensor.make:
         return tensor.make()
     source, size = tensor.values, math.prod(tensor.shape)
-    fmt = FORMATS.get(tensor.dtype) if tensor.dtype else under_test
+    fmt = FORMATS.get(tensor.dtype) if tensor.dtype else under_test.stored
     if fmt is None:
         flat = np.asarray(_draw(source, 0, size, random)).astype(tensor.dtype)
     elif source.exhaustive:
         flat = np.resize(fmt.patterns(), size)
         if source.quiet_nans:
-            flat[np.isnan(widen(flat))] = fmt.round(np.nan)
+            flat[np.isnan(widen(flat))] = fmt.as_input(np.nan)
     elif source.values is not None:
-        flat = np.resize(fmt.round(source.values), size)
+        flat = np.resize(fmt.as_input(source.values), size)
     else:
         # In pieces, so that no float64 copy of a large tensor exists. The stream is the same.
         flat = np.empty(size, fmt.dtype)
         for start in range(0, size, _PIECE):
             count = min(_PIECE, size - start)
-            flat[start : start + count] = fmt.round(_draw(source, start, count, random))
+            flat[start : start + count] = fmt.as_input(_draw(source, start, count, random))
     if source.shuffle:
         flat = flat[random.permutation(size)]
     flat = with_structure(flat.reshape(tensor.shape), source, fmt).reshape(size)
     if source.special:
         at = special_index(source, size) or random.choice(size, len(source.special), replace=False)
-        flat[at] = fmt.round(source.special) if fmt else source.special
+        flat[at] = fmt.as_input(source.special) if fmt else source.special
     return flat.reshape(tensor.shape)
 
 

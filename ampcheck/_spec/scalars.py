@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
 
 from ampcheck._errors import printable, shortened, unknown
-from ampcheck._formats import SPELLINGS
+from ampcheck._formats import FORMATS, SPELLINGS
 
 _NON_FLOAT_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8")
 _DOTTED_SPECIAL = re.compile(r"([-+]?)\.(inf|nan)", re.IGNORECASE)
@@ -42,7 +42,7 @@ def as_list(value: Any) -> Any:
 def dtype_name(text: str) -> str:
     spelling = text.strip().lower().rpartition(".")[2]  # torch.float16, np.float16
     if spelling not in SPELLINGS:
-        raise ValueError(unknown("dtype", text, ["fp16", "bf16", "fp32", "float16", "bfloat16"]))
+        raise ValueError(unknown("dtype", text, FORMATS))
     return SPELLINGS[spelling].name
 
 
@@ -51,7 +51,7 @@ def _input_dtype(text: str) -> str:
     if spelling in _NON_FLOAT_DTYPES:
         return spelling
     if spelling not in SPELLINGS:
-        raise ValueError(unknown("dtype", text, ["fp16", "bf16", "fp32", *_NON_FLOAT_DTYPES]))
+        raise ValueError(unknown("dtype", text, [*FORMATS, *_NON_FLOAT_DTYPES]))
     return SPELLINGS[spelling].name
 
 
@@ -99,10 +99,10 @@ Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": ["string", 
 Dtype = Annotated[
     str,
     AfterValidator(dtype_name),
-    WithJsonSchema({"type": "string", "examples": ["fp16", "bf16", "fp32"]}),
+    WithJsonSchema({"type": "string", "examples": list(FORMATS)}),
 ]
 InputDtype = Annotated[
     str,
     AfterValidator(_input_dtype),
-    WithJsonSchema({"type": "string", "examples": ["fp32", *_NON_FLOAT_DTYPES]}),
+    WithJsonSchema({"type": "string", "examples": [*FORMATS, *_NON_FLOAT_DTYPES]}),
 ]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -10,12 +10,13 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from ampcheck._errors import unknown
-from ampcheck._formats import SPELLINGS
+from ampcheck._formats import FORMATS, SPELLINGS
 from ampcheck._spec import limits
 from ampcheck._spec.scalars import (
     Dtype,
@@ -121,12 +122,16 @@ class Directions(Model):
     grad: _Tolerance | None = Field(default=None, description="For the gradients.")
 
 
-class Tolerances(Directions):
-    """`auto` derives the budgets. Anything else replaces them: within it pass, beyond it fail."""
+if TYPE_CHECKING:
+    _ByDtype = Directions
+else:
+    _ByDtype = create_model(
+        "ByDtype", __base__=Directions, **dict.fromkeys(FORMATS, (Directions | None, None))
+    )
 
-    fp16: Directions | None = None
-    bf16: Directions | None = None
-    fp32: Directions | None = None
+
+class Tolerances(_ByDtype):
+    """`auto` derives the budgets. Anything else replaces them: within it pass, beyond it fail."""
 
     @classmethod
     def _normalise_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -352,7 +357,9 @@ class CaseEntry(Model):
             lambda value: {OUT: value} if isinstance(value, str) else value,
             json_schema_input_type=dict[str, Dtype] | Dtype,
         ),
-    ] = Field(default={}, description="If the kernel returns a result wider; by name for several.")
+    ] = Field(
+        default={}, description="The result's, if not the dtype under test; by name for several."
+    )
 
     @model_validator(mode="after")
     def _named(self) -> Self:

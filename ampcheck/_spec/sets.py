@@ -72,7 +72,10 @@ def fill_sets(
     template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
     floats = unset_floats(entry, roles)
     for case in members(entry.sets).values():
-        inputs = {name: _fill_input(each, name, floats, case) for name, each in template.items()}
+        inputs = {
+            name: _fill_input(each, name, roles[name], floats, case)
+            for name, each in template.items()
+        }
         if any(x.layout == "channels_last" and len(x.shape or ()) < 3 for x in inputs.values()):
             continue
         dtypes = case.dtypes or entry.dtypes
@@ -137,7 +140,7 @@ def _is_float(entry: Input, role: str) -> bool:
     return entry.dtype in FORMATS if entry.dtype else role in ("float", "scalar", "any")
 
 
-def _fill_input(entry: Input, name: str, floats: list[str], case: SetCase) -> Input:
+def _fill_input(entry: Input, name: str, role: str, floats: list[str], case: SetCase) -> Input:
     def sized(sizes: Any) -> Any:
         return [getattr(case, each) if isinstance(each, str) else each for each in sizes]
 
@@ -149,6 +152,6 @@ def _fill_input(entry: Input, name: str, floats: list[str], case: SetCase) -> In
         update |= dict(case.values) | {"layout": layout or entry.layout}
     elif name in floats:
         update |= dict(case.second) if case.second else dict(case.values) | _NO_SPECIALS
-    elif entry.is_unset:
+    elif entry.is_unset and role not in FORMATS:
         update |= dict(case.indices) | {"dtype": case.index_dtype or entry.dtype}
     return entry.model_copy(update=update)

@@ -12,11 +12,11 @@ def with_structure(tensor: Array, source: Values, fmt: Format | None) -> Array:
     """Works in place. `fmt` is None for integers and bools."""
     if source.scaled and fmt:
         part = _part(source.scaled, tensor.ndim)
-        tensor[part] = fmt.round(widen(tensor[part]) * source.scaled.by)
+        tensor[part] = fmt.as_input(widen(tensor[part]) * source.scaled.by)
     if source.hide:
         fill = fill_of(source.hide, fmt is not None)
         hidden = _hidden(source.hide, tensor.shape)
-        np.copyto(tensor, fmt.round(fill) if fmt else fill, "unsafe", where=hidden)
+        np.copyto(tensor, fmt.as_input(fill) if fmt else fill, "unsafe", where=hidden)
     return tensor
 
 

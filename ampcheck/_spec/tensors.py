@@ -27,7 +27,7 @@ class TensorChecks:
     max_elements: int
 
     def input(self, name: str, entry: Input, role: str, at: KeyPath) -> tuple[Tensor, Operand]:
-        """`role` is `float`, the default dtype of an index or mask, or `any` in a user's op."""
+        """`role` is `float`, the input's default dtype, or `any` in a user's op."""
         role = "float" if role == "scalar" else role
         values = self.values(entry, at)
         stored = read_tensor(values.file) if values.file else None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError, unknown
+from ampcheck._formats import FORMATS
 from ampcheck._ops import OPS
 from ampcheck._sweep.record import Sweep
 from ampcheck._usercode import CodeRef, digest_of
@@ -21,8 +22,8 @@ def sweeps_for(op: str, selection: Selection, kernel: CodeRef | None) -> list[Sw
         )
     if op not in OPS:
         raise InputError(unknown("binary op", op, binary))
-    if "fp32" in selection.dtypes:
-        raise InputError("fp32 has 2⁶⁴ pairs. sweep takes fp16 and bf16.")
+    for name in (name for name in selection.dtypes if FORMATS[name].bits > 16):
+        raise InputError(f"{name} has 2⁶⁴ pairs. sweep takes formats of up to 16 bits.")
     chosen = (
         selection.dtypes or ["fp16", "bf16"],
         selection.backends_to_run,

@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck._formats import FORMATS
 from ampcheck._judge.squares import Squares
 from ampcheck._results import Status, Verdict
 
-SLABS = 256  # the parts of a sweep, by the upper byte of x
-PAIRS = 2**32
+VALUES = 2**16  # a pair's number is x's bits times this, plus y's bits
+_ROWS = 256  # values of x in a slab, which is one part of a sweep
 
 # The histogram's classes. Between the last two come the powers of two, as "1", "2", "4" ULPs.
 EQUAL, ROUNDED, NOT_FINITE = "equal", "correctly_rounded", "not_finite"
@@ -93,8 +94,16 @@ class Sweep:
         return self.op, self.dtype, self.backend, self.place, self.kernel
 
     @property
+    def values(self) -> int:
+        return 1 << FORMATS[self.dtype].bits
+
+    @property
+    def slabs(self) -> int:
+        return max(self.values // _ROWS, 1)
+
+    @property
     def is_complete(self) -> bool:
-        return len(self.found.slabs) == SLABS
+        return len(self.found.slabs) == self.slabs
 
     def plus(self, found: Found) -> "Sweep":
         return dataclasses.replace(self, found=self.found + found)

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from ampcheck._reports.text import STYLES, new_table, plain, print_wrapped, scientific, times
 from ampcheck._results import Status
-from ampcheck._sweep.record import EQUAL, NOT_FINITE, PAIRS, ROUNDED, SLABS, Pair, Sweep
+from ampcheck._sweep.record import EQUAL, NOT_FINITE, ROUNDED, Pair, Sweep
 
 _CLASSES = {
     EQUAL: "none: equal to float64",
@@ -18,8 +18,9 @@ _CLASSES = {
 def print_sweep(console: Console, sweep: Sweep) -> None:
     found = sweep.found
     kernel = f"{sweep.kernel} with " if sweep.kernel else ""
-    done = len(found.slabs) * (PAIRS // SLABS)
-    extent = f"all {PAIRS:,}" if sweep.is_complete else f"{done:,} of {PAIRS:,}"
+    pairs = sweep.values**2
+    done = len(found.slabs) * pairs // sweep.slabs
+    extent = f"all {pairs:,}" if sweep.is_complete else f"{done:,} of {pairs:,}"
     title = f"{sweep.op}, {sweep.dtype}, {kernel}{sweep.backend} on {sweep.place}: {extent} pairs"
     console.print(plain(title, "bold"))
     if done:

@@ -10,7 +10,7 @@ from ampcheck._imports import changed
 from ampcheck._machine import cores, usual_threads
 from ampcheck._results import Result, Run, Status, Verdict
 from ampcheck._sweep.plan import changed_error
-from ampcheck._sweep.record import SLABS, Finding, Found, Sweep
+from ampcheck._sweep.record import Finding, Found, Sweep
 from ampcheck._sweep.slab import Slab
 from ampcheck._tensors import OUT
 from ampcheck._usercode import CodeRef
@@ -26,7 +26,7 @@ def run_sweep(
     jobs = chosen.jobs or max(1, min(cores() // (threads or cores()), _MOST_DEFAULT_JOBS))
     selection = dataclasses.replace(chosen, threads=threads, jobs=jobs)
     # With nothing to go, one slab runs again, to show that the library is still the same.
-    numbers = [n for n in range(SLABS) if n not in sweep.found.slabs] or [0]
+    numbers = [n for n in range(sweep.slabs) if n not in sweep.found.slabs] or [0]
     slabs = [Slab(selection, dataclasses.replace(sweep, found=Found()), kernel, n) for n in numbers]
     with executor_for(selection, [sweep.place]) as executor:
         for _, reply in map_unordered(executor, Slab.run, slabs):

@@ -10,12 +10,11 @@ from ampcheck._judge.scope import wrong_dtype, wrong_shape
 from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS, Op
 from ampcheck._results import Verdict
+from ampcheck._sweep.record import VALUES
 from ampcheck._tensors import OUT
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Call
 from ampcheck.backend import Backend
-
-VALUES = 2**16  # a pair's number is x's bits times this, plus y's bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +44,7 @@ def screen_rows(backend: Backend, call: Rows) -> Screened | Verdict:
     bits = bits_of(patterns := fmt.patterns())
     # Whole operands and no broadcast, since that is the path that every kernel has.
     operands = (
-        np.repeat(bits[call.first : call.last], VALUES),
+        np.repeat(bits[call.first : call.last], len(bits)),
         np.tile(bits, call.last - call.first),
     )
     inputs = {name: each.view(fmt.dtype) for name, each in zip(op.inputs, operands, strict=True)}
@@ -60,12 +59,13 @@ def screen_rows(backend: Backend, call: Rows) -> Screened | Verdict:
     found, suspects = Screened(caveats=answer.caveats), []
     found.squares = Squares() if format_of(got) else None
     with np.errstate(all="ignore"):
-        for number, row in enumerate(got.reshape(-1, VALUES)):
+        for number, row in enumerate(got.reshape(-1, len(bits))):
             x = call.first + number
             expected = (op.exact or op.formula)(values[x : x + 1], values, **call.attrs)
-            suspects.append(number * VALUES + _screen(found, x, widen(row), expected, op, fmt))
+            suspects.append(number * len(bits) + _screen(found, x, widen(row), expected, op, fmt))
     at = np.concatenate(suspects)
-    return dataclasses.replace(found, suspects=call.first * VALUES + at, got=got[at])
+    numbers = (call.first + at // len(bits)) * VALUES + at % len(bits)
+    return dataclasses.replace(found, suspects=numbers, got=got[at])
 
 
 def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: Format) -> Array:
@@ -82,7 +82,7 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
     right = (seen == nearest) | both_nan
     equal = np.count_nonzero(got == expected) + np.count_nonzero(both_nan)
     found.equal += int(equal)
-    found.rounded += int(VALUES - equal - np.count_nonzero(~right))
+    found.rounded += int(len(got) - equal - np.count_nonzero(~right))
     ulps[rest] = np.where(right, np.where(ulps[rest] == 0.5, 0.5, 0), -1)
     y = int(np.argmax(ulps))
     found.worst = max(found.worst, (float(ulps[y]), -(x * VALUES + y), float(got[y])))
@@ -92,5 +92,5 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
         error, exact, overlap = map(
             float, (errors @ errors, expected @ expected, errors @ expected)
         )
-        found.squares += Squares(VALUES - len(uncounted), error, exact, overlap, rounding=error)
+        found.squares += Squares(len(got) - len(uncounted), error, exact, overlap, rounding=error)
     return np.asarray(rest[~right])

@@ -1,4 +1,4 @@
-"""One 256th of a sweep, as a task for an executor."""
+"""One part of a sweep, as a task for an executor."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from ampcheck._formats import FORMATS, Array, widen
 from ampcheck._judge.decide import TensorInfo, decide
 from ampcheck._judge.distances import distance
 from ampcheck._judge.measure import Request, measure
-from ampcheck._judge.scope import judged_elements
+from ampcheck._judge.scope import as_judged, judged_elements
 from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS
 from ampcheck._oracle.reference import Reference
 from ampcheck._precision import Precision
 from ampcheck._results import Verdict
-from ampcheck._sweep.record import EQUAL, NOT_FINITE, ROUNDED, SLABS, Finding, Found, Pair, Sweep
-from ampcheck._sweep.screen import VALUES, Rows, Screened, screen_rows
+from ampcheck._sweep.record import EQUAL, NOT_FINITE, ROUNDED, VALUES, Finding, Found, Pair, Sweep
+from ampcheck._sweep.screen import Rows, Screened, screen_rows
 from ampcheck._tensors import OUT
 from ampcheck._usercode import CodeRef, digest_of
 from ampcheck._worker.client import worker_for
@@ -44,7 +44,7 @@ class Slab:
                 "the kernel's file or ampcheck's version is another where the sweep ran"
             )
         worker = worker_for(sweep.backend, self.selection.threads or 0, self.selection.timeout)
-        found, rows = Found(slabs=(self.number,)), VALUES // SLABS
+        found, rows = Found(slabs=(self.number,)), sweep.values // sweep.slabs
         for first in range(self.number * rows, (self.number + 1) * rows, _ROWS_PER_CALL):
             reply = worker.run(screen_rows, self._call(first))
             if isinstance(reply, Verdict):
@@ -57,7 +57,7 @@ class Slab:
         return found, worker.descriptions[sweep.place], worker.imported()
 
     def _call(self, first: int) -> Rows:
-        op, last = OPS[self.sweep.op], first + _ROWS_PER_CALL
+        op, last = OPS[self.sweep.op], min(first + _ROWS_PER_CALL, self.sweep.values)
         attrs = {name: each.default for name, each in op.attrs.items()}
         where = self.sweep.place, op.name, self.sweep.dtype
         return Rows(*where, tuple(op.inputs), attrs, kernel=self.kernel, first=first, last=last)
@@ -65,7 +65,7 @@ class Slab:
     def _reference(self, numbers: Array) -> Reference:
         op = dataclasses.replace(OPS[self.sweep.op], differentiable=False)
         fmt = FORMATS[self.sweep.dtype]
-        operands = (each.astype(np.uint16).view(fmt.dtype) for each in np.divmod(numbers, VALUES))
+        operands = (fmt.patterns()[each] for each in np.divmod(numbers, VALUES))
         inputs = dict(zip(op.inputs, operands, strict=True))
         return Reference(
             op, inputs, self._call(0).attrs, Precision.of(fmt, inputs), lambda *_: None
@@ -87,19 +87,18 @@ class Slab:
         reference = self._reference(numbers)
         figures = measure(got, reference, Request(OUT, got.shape, (0,)))
         judged, fmt = judged_elements(reference, OUT), reference.format_of(OUT)
-        seen, expected = widen(got), widen(reference.tight[OUT].value)
+        seen, expected = widen(as_judged(got, reference, OUT)), widen(reference.tight[OUT].value)
         with np.errstate(all="ignore"):
             ulps = distance(seen, expected, fmt) / fmt.ulp(expected)
             ulps[np.isinf(seen) & (np.abs(expected) <= fmt.largest)] = np.inf
             if got.dtype == bool:
                 ulps = np.ones(got.shape)
             powers = np.ceil(np.log2(ulps[judged])).clip(0, _WIDEST_CLASS + 1)
-        classes, counts = np.unique(
-            np.where(np.isinf(ulps[judged]), -1, powers), return_counts=True
-        )
+        powers[np.isinf(ulps[judged])] = -1
+        powers[ulps[judged] == 0] = -2  # an overflow, as a narrow format stores it
         histogram = {
-            NOT_FINITE if power < 0 else str(2 ** int(power)): int(count)
-            for power, count in zip(classes, counts, strict=True)
+            {-1: NOT_FINITE, -2: ROUNDED}.get(power) or str(2 ** int(power)): int(count)
+            for power, count in zip(*np.unique(powers, return_counts=True), strict=True)
         }
 
         def pair(at: int) -> Pair:
@@ -107,7 +106,8 @@ class Slab:
 
         # These pairs are picked by their error, so the finding speaks of no figure of the whole.
         verdict = decide(
-            dataclasses.replace(figures, squares=None), TensorInfo(got.shape, fmt, fmt)
+            dataclasses.replace(figures, squares=None),
+            TensorInfo(got.shape, fmt, reference.precision.working),
         )
         if reason := figures.finding.reason:
             verdict = dataclasses.replace(verdict, detail=reason.sentence.format(format=fmt.name))

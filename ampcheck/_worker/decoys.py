@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ampcheck._formats import BF16, Array, bits_of, format_of, same_bits
+from ampcheck._formats import BF16, Array, bits_of, format_of, same_bits, widen
 
 _SAMPLE = 2**14  # elements, from which a tensor's structure is told
 
@@ -66,7 +66,7 @@ def _numbers(x: Array) -> Array:
     """A worker may hold bf16 as bits, which NumPy cannot cast."""
     if format_of(x) is BF16:
         return (bits_of(x).astype(np.uint32) << 16).view(np.float32)
-    return x.astype(np.float32) if format_of(x) else x
+    return widen(x, np.float32) if format_of(x) else x
 
 
 def _shrunk(x: Array) -> Array:
@@ -77,7 +77,7 @@ def _shrunk(x: Array) -> Array:
     fmt, bits = format_of(x), bits_of(x).reshape(-1)
     assert fmt
     one = bits.dtype.type(1 << (fmt.precision - 1))
-    all_ones = (2 * fmt.max_exponent + 1) * one
+    all_ones = (2 ** (fmt.bits - fmt.precision) - 1) * one
     exponent = bits & all_ones
     can_shrink = (exponent > one) & (exponent < all_ones)
     return np.asarray(bits - can_shrink * (3 * (one >> 2))).view(x.dtype).reshape(x.shape)

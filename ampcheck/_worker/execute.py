@@ -14,9 +14,9 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.launches import Launches, TooLarge
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
-from ampcheck._backends.shortcuts import TF32, shortcuts_of
+from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
 from ampcheck._errors import described, line_in
-from ampcheck._formats import FP32, format_of
+from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._places import same_place
@@ -97,6 +97,7 @@ class _CutOff(Exception):
 
 
 def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
+    _require_formats(backend, call)
     kernels = _kernels(backend, call)  # a user's module may set flags as it loads
     with _without_shortcuts(backend, call):
         answer = _with_decoys(backend, call, kernels, launches)
@@ -105,14 +106,25 @@ def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
     return dataclasses.replace(answer, shortcuts=notes)
 
 
+def _require_formats(backend: Backend, call: Call) -> None:
+    made = map(call.format_of, call.out_dtypes if call.inputs else [OUT])
+    for fmt in filter(None, [*map(format_of, _values(call).values()), *made]):
+        if fmt.numpy_name not in backend.dtypes:
+            detail = f"This library has no {fmt.name} tensors on {backend.kind}."
+            raise Unsupported("no_dtype", detail)
+
+
 @contextlib.contextmanager
 def _without_shortcuts(backend: Backend, call: Call) -> Iterator[None]:
-    """A library's own fp32 op is meant to be fp32. A user's kernel gets the flags as they are."""
+    """A library's own op is as the dtype says. A user's kernel gets the flags as they are."""
     is_own = not (call.kernel or (call.cotangents and call.kernel_grad))
     has_fp32 = isinstance(backend, Builtin) or FP32 in map(format_of, call.inputs.values())
+    wants_tf32 = FORMATS[call.dtype].rounds_operands
     with contextlib.ExitStack() as stack:
+        if is_own and wants_tf32 and isinstance(backend, WithShortcuts):
+            stack.enter_context(backend.with_tf32())
         for name, shortcut in shortcuts_of(backend).items():
-            if name in call.without or (name == TF32 and is_own and has_fp32):
+            if name in call.without or (name == TF32 and is_own and has_fp32 and not wants_tf32):
                 stack.enter_context(shortcut.turned_off())
         yield
 
@@ -251,7 +263,7 @@ def _bound(kernel: Kernel, backend: Backend, call: Call) -> Kernel:
     """The kernel as a function of tensors alone, so that Python scalars stay what they are."""
     keywords = dict(call.attrs)
     if call.told_dtype:
-        keywords |= backend.creation_keywords(call.format_of(OUT).dtype)
+        keywords |= _asked_for(kernel, backend.creation_keywords(call.format_of(OUT).dtype))
 
     def of_tensors(*tensors: Any) -> Any:
         split = len(tensors) - len(call.inputs)  # a backward has the cotangents first
@@ -259,6 +271,24 @@ def _bound(kernel: Kernel, backend: Backend, call: Call) -> Kernel:
         return kernel(*tensors[:split], *(given[name] for name in call.input_names), **keywords)
 
     return of_tensors
+
+
+def _asked_for(kernel: Kernel, told: dict[str, Any]) -> dict[str, Any]:
+    """A kernel that knows its result's dtype need not take it, and may call it `out_dtype`."""
+    try:
+        parameters = inspect.signature(kernel).parameters
+    except ValueError:  # a compiled function may have no signature
+        return told
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    found = {name: x for name, x in told.items() if takes_any or name in parameters}
+    return found | ({"out_dtype": told["dtype"]} if "out_dtype" in parameters else {})
+
+
+def told_keywords(backend: Backend, call: Call) -> list[str]:
+    """For a worker to run, so that the user's code is not loaded elsewhere."""
+    forward, backward = _kernels(backend, call)
+    kernel = backward if call.cotangents and backward else forward
+    return list(_asked_for(kernel, {"dtype": None, "device": None}))
 
 
 def _by_backward(

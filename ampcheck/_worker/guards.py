@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from ampcheck._formats import BF16, Array, Shape, format_of
+from ampcheck._formats import BF16, Array, Shape, format_of, widen
 from ampcheck._layouts import ALIGNMENT, INT32_RANGE, ROW_GUARD, extent, far_rows, overlaps, view_of
 
 _TILE_ROWS, _LEAST, _MOST = 128, 2**12, 2**19
@@ -93,7 +93,12 @@ def _period(dtype: np.dtype[np.generic]) -> Array:
     """
     if dtype.kind in "iub":
         return _bits(np.full(4096, -3).astype(dtype))
-    wide = format_of(np.empty(0, dtype)) is BF16
+    fmt = format_of(np.empty(0, dtype))
+    if fmt and fmt.is_quantized:  # it has few NaNs, or none
+        values = widen(fmt.patterns())
+        odd = np.isnan(values) if fmt.has_nan else np.abs(values) == fmt.largest
+        return np.resize(np.flatnonzero(odd).astype(np.uint8), 6 * 1024)
+    wide = fmt is BF16
     infinity = _bits(np.array(np.inf, "f4")) >> 16 if wide else _bits(np.array(np.inf, dtype))
     return np.asarray(np.arange(61 * 64) % 61 + 1 + int(infinity), f"u{dtype.itemsize}")
 

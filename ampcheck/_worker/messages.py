@@ -61,7 +61,9 @@ class Call:
     seconds: float = math.inf  # of estimated work that an interpreter may spend on all the steps
 
     def format_of(self, output: str) -> Format:
-        return FORMATS[self.out_dtypes.get(output, self.dtype)]
+        if output in self.out_dtypes:
+            return FORMATS[self.out_dtypes[output]]
+        return FORMATS[self.dtype].stored
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """One line per op and library: the library's own function, in 16 bits, with no upcast of ours."""
 
+import math
 import operator
 from typing import Any
 
 from ampcheck._backends import Function
+from ampcheck._formats import FORMATS
 from ampcheck.backend import Unsupported
 
 # As operators, these take a Python scalar on either side.
@@ -47,6 +49,25 @@ def over_one_axis(function: Function) -> Function:
     def bound(x: Any, axis: Any, keepdims: bool) -> Any:
         out = function(*only_axis(x, axis), keepdims)
         return out.reshape([1] * x.ndim) if axis is None and keepdims else out
+
+    return bound
+
+
+def casting(xp: Any, convert: Function = lambda x, dtype: x.astype(dtype)) -> Function:
+    """For a library whose cast has no switch for overflow. Its users clip first, if they must."""
+    wide = xp.float32
+
+    def bound(x: Any, dtype: Any, device: Any, to: Any = None, saturate: bool = False) -> Any:
+        if to is None or not FORMATS[to].has_nan:
+            return convert(x, dtype)
+        fmt = FORMATS[to]
+        require(not fmt.rounds_operands, f"this library has no cast to {to}")
+        saturates = bool(convert(convert(xp.full([1], math.inf), dtype), wide).sum() <= fmt.largest)
+        if saturate and not saturates:
+            return convert(xp.clip(convert(x, wide), -fmt.largest, fmt.largest), dtype)
+        is_moot = saturate or not (saturates and (xp.abs(convert(x, wide)) > fmt.largest).any())
+        require(is_moot, f"this library's cast to {to} always saturates")
+        return convert(x, dtype)
 
     return bound
 

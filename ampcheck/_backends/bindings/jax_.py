@@ -87,6 +87,17 @@ def _hardtanh(x: Any, min: float, max: float) -> Any:
     return nn.hard_tanh(x)
 
 
+def _scaled_matmul(x: Any, y: Any, x_scale: Any, y_scale: Any, dtype: Any) -> Any:
+    (rows, inner), columns = x.shape, y.shape[1]
+    if x_scale.shape in ((), (rows, 1)) and y_scale.shape in ((), (1, columns)):
+        product = lax.dot(x, y, preferred_element_type=jnp.float32)
+        return (product * x_scale.astype("float32") * y_scale.astype("float32")).astype(dtype)
+    blocks = x_scale.shape[-1] if x_scale.ndim else 0
+    fits = (x_scale.shape, y_scale.shape) == ((rows, blocks), (blocks, columns))
+    require(fits and inner % blocks == 0, "scaled_dot takes whole blocks in each row and column")
+    return lax.scaled_dot(x, y, lhs_scale=x_scale, rhs_scale=y_scale, preferred_element_type=dtype)
+
+
 def bindings() -> dict[str, Function]:
     return {
         **numpy_like.bindings(jnp),
@@ -110,5 +121,6 @@ def bindings() -> dict[str, Function]:
         "attention": _attention,
         "masked_attention": _attention,
         "rope": rope(jnp.concatenate),
+        "scaled_matmul": _scaled_matmul,
         "topk": lambda x, k, axis: lax.top_k(x, k, axis=axis),
     }

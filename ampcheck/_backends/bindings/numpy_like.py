@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from ampcheck._backends import Function
-from ampcheck._backends.bindings import require
+from ampcheck._backends.bindings import casting, require
 from ampcheck._ops.indexing import elements_at, slices_at
 
 _SAME_NAME = """
@@ -61,5 +61,5 @@ def bindings(xp: Any) -> dict[str, Function]:
         "arange": lambda start, stop, step, dtype, device: xp.arange(
             start, stop, step, dtype=dtype
         ),
-        "cast": lambda x, dtype, device: x.astype(dtype),
+        "cast": casting(xp),
     }

@@ -9,6 +9,8 @@ import numpy as np
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import require
 from ampcheck._backends.onnx_graph import Graph, Value
+from ampcheck._formats import FORMATS
+from ampcheck._ops.scaling import block_length
 from ampcheck._ops.windows import per_axis
 
 
@@ -154,6 +156,81 @@ def _flip(g: Graph, x: Value, axis: Any) -> Value:
     return g.Slice(x, starts, ends, g.integers(list(axes)), steps)
 
 
+def _cast(g: Graph, x: Value, dtype: Any, device: Any, to: Any = None, saturate: Any = 0) -> Value:
+    require(not (to and FORMATS[to].rounds_operands), f"ONNX has no cast to {to}")
+    if g.E8M0 in (x.element_type, g.type_of(dtype)):
+        g.opsets[""] = 24
+        return g.Cast(x, to=g.type_of(dtype), saturate=int(saturate), round_mode="nearest")
+    if dtype.itemsize == 1:  # the switch is for fp8 only
+        return g.Cast(x, to=g.type_of(dtype), saturate=int(saturate))
+    require(not saturate, "ONNX saturates casts to fp8 only")
+    return g.Cast(x, to=g.type_of(dtype))
+
+
+def _quantize(
+    g: Graph, x: Value, to: str, dtype: Any, device: Any, block: Any = None, scale: str = "amax"
+) -> tuple[Value, Value]:
+    """QuantizeLinear takes its scales as given, so they are made as exporters make them."""
+    require(scale == "amax" and not isinstance(block, tuple), "ONNX has no such scales")
+    rows, length = math.prod(x.shape[:-1]), x.shape[-1]
+    if block is None:
+        rows, length = 1, rows * length
+    width = block if isinstance(block, int) else length
+    require(length % width == 0, "the last block is short")
+    blocks = g.Reshape(g.Cast(x, to=g.FLOAT), g.integers([-1, width]))
+    amax, zero = _reduce(g, "ReduceMax", g.Abs(blocks), 1), g.scalar(0, "float32")
+    scales = g.Div(amax, g.scalar(FORMATS[to].largest, "float32"))
+    scales = g.Where(g.Equal(amax, zero), g.scalar(1, "float32"), scales)
+    zeros = g.constant(np.zeros(rows * length // width, dtype))
+    values = g.QuantizeLinear(blocks, scales, zeros, axis=0)
+    counts = [*x.shape[:-1], length // width] if block else []
+    return g.Reshape(values, g.integers(x.shape)), g.Reshape(scales, g.integers(counts))
+
+
+def _dequantized(g: Graph, x: Value, scale: Value, axis: int) -> Value:
+    """`axis` is the inner one."""
+    require(scale.element_type == g.FLOAT, "ONNX Runtime takes fp32 scales")
+    if math.prod(scale.shape) == 1:
+        return g.DequantizeLinear(x, g.Reshape(scale, g.integers([])))
+    require(scale.shape[1 - axis] == x.shape[1 - axis], "ONNX has blocks along one axis only")
+    if scale.shape[axis] == 1:
+        return g.DequantizeLinear(x, g.Reshape(scale, g.integers(-1)), axis=1 - axis)
+    length = block_length(x.shape[axis], scale.shape[axis])
+    return g.DequantizeLinear(x, scale, axis=axis, block_size=length)
+
+
+def _scaled_matmul(
+    g: Graph, x: Value, y: Value, x_scale: Value, y_scale: Value, dtype: Any, device: Any
+) -> Value:
+    product = g.MatMul(_dequantized(g, x, x_scale, 1), _dequantized(g, y, y_scale, 0))
+    return g.Cast(product, to=g.type_of(dtype))
+
+
+def _weight_only_matmul(
+    g: Graph, x: Value, weight: Value, scales: Value, zeros: Value | None, offsets: Any, bits: int
+) -> Value:
+    (inner, columns), groups = (x.shape[1], weight.shape[1]), scales.shape[0] if scales.shape else 0
+    fits = offsets is None and scales.shape == (groups, columns) and inner % groups == 0
+    require(fits and inner // groups in (16, 32, 64, 128, 256), "MatMulNBits has no such groups")
+    require(zeros is None or zeros.shape == scales.shape, "it needs a zero point for each scale")
+    require(zeros is None or zeros.element_type == g.UINT8, "it needs zero points in uint8")
+    if weight.element_type == g.INT8:  # its codes are unsigned, around 128
+        require(zeros is None, "it takes zero points with unsigned weights")
+        weight = g.Cast(g.Add(g.Cast(weight, to=g.INT32), g.scalar(128, "int32")), to=g.UINT8)
+    else:
+        require(zeros or bits == 4, "it takes unsigned bytes with zero points")
+    points = [g.Transpose(zeros)] if zeros else []
+    if zeros and bits == 4:
+        require(groups % 2 == 0, "it packs zero points in pairs")
+        pairs = g.Reshape(g.Cast(points[0], to=g.INT32), g.integers([columns, -1, 2]))
+        packed = _reduce(g, "ReduceSum", g.Mul(pairs, g.constant(np.array([1, 16], "int32"))), -1)
+        points = [g.Cast(packed, to=g.UINT8)]
+    g.opsets["com.microsoft"] = 1
+    codes = g.Reshape(g.Transpose(weight), g.integers([columns, groups, -1]))
+    sizes = {"K": inner, "N": columns, "bits": bits, "block_size": inner // groups}
+    return g.MatMulNBits(x, codes, g.Transpose(scales), *points, domain="com.microsoft", **sizes)
+
+
 def _node(kind: str, g: Graph, *inputs: Value | float, **attrs: Any) -> Value:
     return g.node(kind, *inputs, **attrs)
 
@@ -239,5 +316,8 @@ GRAPHS: dict[str, Function] = {
         2, "TopK", x, g.integers(x.shape[axis]), axis=axis, largest=0
     ),
     "topk": lambda g, x, k, axis: g.several(2, "TopK", x, g.integers(k), axis=axis),
-    "cast": lambda g, x, dtype, device: g.Cast(x, to=g.type_of(dtype)),
+    "cast": _cast,
+    "quantize": _quantize,
+    "scaled_matmul": _scaled_matmul,
+    "weight_only_matmul": _weight_only_matmul,
 }

@@ -9,6 +9,7 @@ from paddle.nn import functional
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import (
     OPERATORS,
+    casting,
     classifying,
     head_groups,
     of_tensors,
@@ -163,5 +164,5 @@ def bindings() -> dict[str, Function]:
         ),
         "logspace": lambda device, **attrs: paddle.logspace(**attrs),
         "arange": lambda start, stop, step, dtype, device: paddle.arange(start, stop, step, dtype),
-        "cast": lambda x, dtype, device: x.astype(dtype),
+        "cast": casting(paddle),
     }

@@ -8,6 +8,7 @@ from torch.nn import functional
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import (
     OPERATORS,
+    casting,
     classifying,
     of_tensors,
     over_one_axis,
@@ -90,6 +91,56 @@ def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
     return functional.pad(x, (before, after), "replicate" if mode == "edge" else mode)
 
 
+def _cast(x: Any, dtype: Any, **rest: Any) -> Any:
+    require(torch.float4_e2m1fn_x2 not in (x.dtype, dtype), "PyTorch only stores fp4")
+    return casting(torch, torch.Tensor.to)(x, dtype, **rest)
+
+
+def _scaled_matmul(x: Any, y: Any, x_scale: Any, y_scale: Any, dtype: Any) -> Any:
+    fp8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    require(x.dtype in fp8 and y.dtype in fp8, "_scaled_mm takes fp8. For fp4, use torchao")
+    require(x_scale.dtype == y_scale.dtype == torch.float32, "for MX scales, use torchao")
+    (rows, inner), columns = x.shape, y.shape[1]
+    shapes = tuple(x_scale.shape), tuple(y_scale.shape)
+    if x.is_cuda:
+        is_aligned = x.stride(1) == y.stride(0) == 1 and not (inner % 16 or columns % 16)
+        require(is_aligned, "cuBLAS needs a column-major y, and sizes that 16 divides")
+        require(not x.dtype == y.dtype == torch.float8_e5m2, "cuBLAS takes no two e5m2 operands")
+        if shapes == ((rows, inner / 128), (inner / 128, columns / 128)) and inner % 512 == 0:
+            x_scale, y_scale = (each.T.contiguous().T for each in (x_scale, y_scale))
+            return torch._scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
+    is_simple = x_scale.numel() == y_scale.numel() == 1 or shapes == ((rows, 1), (1, columns))
+    require(is_simple, "here _scaled_mm takes scales per tensor, or per row and column")
+    return torch._scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
+
+
+def _weight_only_matmul(
+    x: Any, weight: Any, scales: Any, zeros: Any, offsets: Any, bits: int
+) -> Any:
+    require(zeros is None, "PyTorch's packed products take no zero points")
+    has_columns = scales.shape[1:] == weight.shape[1:] and scales.dtype == x.dtype
+    require(has_columns, "PyTorch needs scales for each column, in the dtype of x")
+    x, columns = x.contiguous(), weight.shape[1]
+    if bits == 8:
+        is_plain = len(scales) == 1 and offsets is None and weight.dtype == torch.int8
+        require(is_plain, "PyTorch's int8 product takes int8, with one scale for each column")
+        return torch._weight_int8pack_mm(x, weight.T.contiguous(), scales[0].contiguous())
+    group = x.shape[1] / len(scales)
+    require(
+        group in (32, 64, 128, 256) and columns % 16 == 0,
+        "PyTorch's int4 product takes groups of 32 to 256, and columns in sixteens",
+    )
+    require(offsets is None or offsets.shape == scales.shape, "it needs an offset for each scale")
+    pairs = torch.stack([scales, torch.zeros_like(scales) if offsets is None else offsets], -1)
+    if x.is_cuda:
+        require(x.dtype == torch.bfloat16 and x.shape[1] % 128 == 0, "on CUDA, int4 needs bf16")
+        packed = torch._convert_weight_to_int4pack((weight << 4 | weight >> 4).T.contiguous(), 8)
+        return torch._weight_int4pack_mm(x, packed, int(group), pairs)
+    codes = torch.stack([weight & 15, weight >> 4], 1).reshape(-1, columns)
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes.T.contiguous().int(), 1)
+    return torch._weight_int4pack_mm_for_cpu(x, packed, int(group), pairs)
+
+
 def bindings() -> dict[str, Function]:
     return {
         **{name: getattr(torch, name) for name in _SAME_NAME.split()},
@@ -147,5 +198,7 @@ def bindings() -> dict[str, Function]:
         "linspace": lambda start, stop, num, **rest: torch.linspace(start, stop, num, **rest),
         "logspace": lambda start, stop, num, **rest: torch.logspace(start, stop, num, **rest),
         "arange": lambda start, stop, step, **rest: torch.arange(start, stop, step, **rest),
-        "cast": lambda x, dtype, device: x.to(dtype),
+        "cast": _cast,
+        "scaled_matmul": _scaled_matmul,
+        "weight_only_matmul": _weight_only_matmul,
     }

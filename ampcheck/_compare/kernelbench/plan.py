@@ -96,11 +96,16 @@ def _checks(
     names: Sequence[str],
 ) -> list[Check]:
     fmt, seed = FORMATS[dtype], request.selection.seed
+    if fmt.is_quantized:
+        raise InputError(
+            f"--dtype casts the whole model, and PyTorch cannot run one in {dtype}. "
+            "Have get_inputs() return such tensors: they keep their dtype."
+        )
     flat = problem.flat(fmt)
     inputs, state = flat.arguments.tensors, {name: flat.state[name] for name in given}
     if not inputs and not state:
         raise InputError(f"{request.problem}: get_inputs() returns no tensor")
-    floats = [name for name, x in inputs.items() if x.is_floating_point()]
+    floats = [name for name, x in inputs.items() if x.is_floating_point() and x.itemsize > 1]
     trained = floats + [name for name, x in state.items() if x.requires_grad and given[name]]
     example = Example(inputs, state, trained if request.gradients else [], seed, constants=state)
     reference = LiveCode(

@@ -80,8 +80,12 @@ def _mapped(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
 
 
 def _cast(model: Any, inputs: list[Any], dtype: Any) -> tuple[Any, list[Any]]:
-    """Copies, with every float in `dtype`."""
-    copies = _mapped(lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True), inputs)
+    """Copies, with every float in `dtype` but for quantised inputs."""
+
+    def cast(x: Any) -> Any:
+        return x.to(dtype, copy=True) if x.is_floating_point() and x.itemsize > 1 else x.clone()
+
+    copies = _mapped(cast, inputs)
     return copy.deepcopy(model).to(dtype), copies
 
 

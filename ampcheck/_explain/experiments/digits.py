@@ -24,7 +24,8 @@ def rounds_to_tf32(lab: Lab) -> str | None:
         return None
     return (
         "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
-        "torch.set_float32_matmul_precision('highest') turns that off."
+        "torch.set_float32_matmul_precision('highest') turns that off. "
+        "If TF32 is meant, audit with --dtype tf32."
     )
 
 

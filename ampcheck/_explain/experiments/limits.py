@@ -27,7 +27,7 @@ def leaves_range(lab: Lab) -> str | None:
     finding, worst = lab.finding, lab.worst_elements[0]
     if finding.verdict.reason == Reason.OUT_OF_RANGE.code:
         return "A step of the usual formula leaves the range even of fp32 on these values."
-    if not np.isfinite(worst.expected) and np.isfinite(worst.got):
+    if not np.isfinite(finding.result_format.nearest(worst.expected)) and np.isfinite(worst.got):
         largest = finding.result_format.largest
         saturates = abs(worst.got) == largest and not np.isnan(worst.expected)
         return f"The result sticks at ±{largest:g} where it must overflow." if saturates else None

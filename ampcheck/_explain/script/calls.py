@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._errors import InputError
 from ampcheck._explain.script import memory
 from ampcheck._explain.script.dialects import ONNX_SESSION, Dialect
 from ampcheck._explain.script.spelling import Code, Script, source
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial
-from ampcheck._formats import Array, Shape, format_of, widen
+from ampcheck._formats import USUAL, Array, Shape, format_of, widen
 from ampcheck._layouts import extent
 from ampcheck._tensors import (
     OUT,
@@ -26,7 +27,7 @@ from ampcheck._tensors import (
     mutated_name,
 )
 from ampcheck._usercode import CodeRef
-from ampcheck._worker.execute import backward_takes_all
+from ampcheck._worker.execute import backward_takes_all, told_keywords
 from ampcheck._worker.messages import Answer
 
 _STANDARD = {
@@ -110,7 +111,9 @@ class Reproducer:
         if launches := self.dialect.launches:
             fields = {"place": call.place, "tuning": call.tuning, "tensors": self.variables}
             lines.append(launches.format(**fields))
-        if call.place != "cpu" and not (own_backward or call.kernel):
+        if call.place != "cpu" and not (
+            own_backward or call.kernel or self.trial.format.rounds_operands
+        ):
             lines += self.dialect.on_cuda
         if isinstance(code, CodeRef):
             filling = memory.nan_when_empty(self.trial, self.dialect.library)
@@ -160,8 +163,10 @@ class Reproducer:
         inputs: list[Any] = [given[name] for name in call.input_names]
         attrs = dict(call.attrs)
         if call.told_dtype:
-            attrs["dtype"] = Code(self._dtype(call.format_of(OUT).dtype), script)
-            attrs["device"] = Code(self._device, script)
+            dtype = Code(self._dtype(call.format_of(OUT).dtype), script)
+            told = self.trial.check.worker(self.trial.backend).run(told_keywords, call)
+            for name in told if isinstance(told, list) else ():
+                attrs[name] = Code(self._device, script) if name == "device" else dtype
         if is_users:
             first = [Code(self._incoming, script)] if is_backward else []
             spelled = Code("kernel", script)(*first, *inputs, **attrs)
@@ -225,7 +230,7 @@ class Reproducer:
         order = axes[::-1] if layout == "transposed" else [0, *axes[2:], 1]
         templates = {"strided": self.dialect.strided, "offset": self.dialect.offset}
         template = templates.get(layout, self.dialect.reordered)
-        if not format_of(x):
+        if format_of(x) not in USUAL:
             template = template.replace(" * nan", "")
         back = np.argsort(order).tolist()
         return f"{name} = " + template.format(
@@ -239,8 +244,10 @@ class Reproducer:
         return f"{name}_" if name in _TAKEN else name
 
     def _dtype(self, dtype: np.dtype[Any]) -> str:
-        if dtype.name == "bfloat16" and self.dialect.dtype.startswith("numpy"):
-            return "ml_dtypes.bfloat16"
+        if not hasattr(np, dtype.name) and self.dialect.dtype.startswith("numpy"):
+            return f"ml_dtypes.{dtype.name}"
+        if self.dialect.library == "torch" and dtype.name.startswith("float4"):
+            raise InputError("--script cannot spell PyTorch's packed fp4 tensors")
         # JAX has no 64-bit integers unless it is told to.
         narrowed = self.dialect.library == "jax" and dtype.name == "int64"
         return self.dialect.dtype.format(name="int32" if narrowed else dtype.name)

@@ -9,7 +9,7 @@ from ampcheck._worker.messages import Call
 
 
 def onnx_statements(call: Call, provider: str) -> list[str]:
-    graph = Graph(call.format_of(OUT))
+    graph = Graph(call.format_of(OUT).stored)
     values = {name: graph.input(graph.type_of(x.dtype), x.shape) for name, x in call.inputs.items()}
     given, attrs = {**values, **call.scalars}, dict(call.attrs)
     if call.told_dtype:

@@ -9,6 +9,7 @@ from ampcheck._rebind import rebound
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _OPERATORS |= {"pow": "**", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS |= {"and": "&", "or": "|", "lshift": "<<", "rshift": ">>"}
 
 
 class Code:
@@ -80,7 +81,7 @@ class Script:
     def __init__(self, preamble: str) -> None:
         self.namespace: dict[str, Any] = {}
         self.statements: list[str] = []
-        exec(preamble, self.namespace)
+        exec(f"from math import inf\n{preamble}", self.namespace)
 
     def bindings(self, module: str, library: str) -> Any:
         """The table of a module of bindings, in which the library is a stand-in."""

@@ -8,6 +8,7 @@ import numpy as np
 from ampcheck._explain.lab import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.script.calls import Reproducer
 from ampcheck._explain.trial import Trial
+from ampcheck._formats import widen
 from ampcheck._oracle.budgets import loose_bound
 from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Status
 from ampcheck._spec.schema import Limit
@@ -57,9 +58,11 @@ def _expectation(trial: Trial, value: float, index: tuple[int, ...]) -> tuple[st
     if trial.expected.dtype.kind != "f":
         return repr(value), "got == expected"
     rounded = float(trial.result_format.nearest(value))
-    if math.isnan(value):
+    if not math.isfinite(rounded):  # as the format stores it
+        rounded = float(widen(trial.result_format.round(value)))
+    if math.isnan(value) or math.isnan(rounded):
         return "nan", "got != got"
-    if math.isinf(rounded):
+    if math.isinf(trial.result_format.nearest(value)):
         return repr(rounded), "got == expected"
     allowed = _allowed(trial, index)
     if allowed is None:

@@ -11,7 +11,8 @@ from ampcheck._oracle.pytorch.attention import flash_attention
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.exact import REENTRANT, SPELLED_OUT
 from ampcheck._oracle.pytorch.settings import changed
-from ampcheck._oracle.pytorch.twin import HALVES, Rounding, remember_unrounded
+from ampcheck._oracle.pytorch.tensors import remember_unrounded
+from ampcheck._oracle.pytorch.twin import HALVES, Rounding
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)

@@ -8,10 +8,13 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampcheck._errors import InputError
 from ampcheck._oracle.pytorch.choices import Choices
+from ampcheck._oracle.pytorch.products import scaled_mm
+from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded
 
 # Casts to fp8 and to integers are the op itself, as in quantisation, and stay.
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_CONVERSIONS = (torch.Tensor.to, torch.Tensor.type_as)
 # These run more of the user's code, or hide calls that a mode must see.
 REENTRANT = (torch.autograd.grad, torch.nn.functional.multi_head_attention_forward)
 _LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr)
@@ -25,6 +28,7 @@ def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
 
 # These look up a constant of their input's dtype. Here they do so where a run can see it.
 SPELLED_OUT = dict.fromkeys((torch.nan_to_num, torch.Tensor.nan_to_num), _nan_to_num)
+SPELLED_OUT[torch._scaled_mm] = scaled_mm  # it has no float64 kernel
 
 
 def require_open(op: Any) -> None:
@@ -59,6 +63,12 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
         if getattr(result, "dtype", None) in _NARROW:
             name = getattr(function, "__name__", function)
             raise InputError(f"it cannot run in float64: {name}() returns {result.dtype}")
+        if (
+            function in _CONVERSIONS
+            and result.dtype in QUANTIZED
+            and args[0].dtype is torch.float64
+        ):
+            remember_unrounded(result, args[0].detach().clone())  # in case it is an output
         return result
 
     def _widened(self, value: Any) -> Any:

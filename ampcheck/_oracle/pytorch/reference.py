@@ -116,7 +116,7 @@ class TorchReference(EmpiricalReference):
         floats = [name for name, x in self.inputs.items() if format_of(x)]
         wrt = (floats if self.wrt is None else self.wrt) if self.op.differentiable else ()
         given = self.op.formula, self.inputs, self.layouts, self.attrs
-        return Problem(*given, wrt, self.precision.working, self.op.mutates or ())
+        return Problem(*given, wrt, self.precision, self.op.mutates or ())
 
     @lazy
     def _first(self) -> tuple[Values, Recorder]:
@@ -224,7 +224,7 @@ class TorchReference(EmpiricalReference):
         self, problem: Problem, where: Callable[[Array], Array], by: float
     ) -> Problem:
         inputs = {
-            name: np.where(where(widen(x)), fmt.round(by), x) if (fmt := format_of(x)) else x
+            name: np.where(where(widen(x)), fmt.as_input(by), x) if (fmt := format_of(x)) else x
             for name, x in self.inputs.items()
         }
         return dataclasses.replace(problem, inputs=inputs)

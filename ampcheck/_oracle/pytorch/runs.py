@@ -11,15 +11,24 @@ import numpy as np
 import torch
 
 from ampcheck._errors import InputError, described
-from ampcheck._formats import FORMATS, SPELLINGS, Array, Format, Shape, bits_of, format_of
+from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits
 from ampcheck._layouts import lay_out
 from ampcheck._ops.user_formula import UserFormula
 from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.exact import Exact
 from ampcheck._oracle.pytorch.settings import settings
-from ampcheck._oracle.pytorch.twin import Rounding, unrounded
-from ampcheck._precision import unknown_dtype
+from ampcheck._oracle.pytorch.tensors import (
+    QUANTIZED,
+    as_stored,
+    dtype_of,
+    format_of_dtype,
+    from_array,
+    to_array,
+    unrounded,
+)
+from ampcheck._oracle.pytorch.twin import Rounding
+from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
 
 Draw = Callable[[str, Shape, Format], Array | None]
@@ -45,14 +54,15 @@ class Problem:
     layouts: Mapping[str, str | Shape]
     attrs: Mapping[str, Any]
     wrt: Sequence[str]
-    working: Format
+    precision: Precision
     mutates: Sequence[str]  # those that are known to change
     constants: Sequence[Any] = ()  # each `torch.finfo` that the code asked for in its own types
 
     def twin(self, seed: int, choices: Choices, draw: Draw, most_calls: float = math.inf) -> Values:
         """Its floats are in fp32, as they were before their last rounding."""
-        dtype = getattr(torch, self.working.numpy_name)
-        inputs, rounding, draws = self._tensors(), Rounding(seed, dtype), _random_states()
+        tested, dtype = self.precision.tested, dtype_of(self.precision.working)
+        rounding = Rounding(seed, dtype, tested.rounds_operands)
+        inputs, draws = self._tensors(), _random_states()
         calls, constants = Calls(choices, rounding, most_calls), []
 
         def modes(backward: bool) -> list[Any]:
@@ -62,7 +72,13 @@ class Problem:
             constants.append(_FINFO(*args))
             return constants[-1]
 
-        with settings(lambda x: x.to(dtype).to(x.dtype), torch.get_default_dtype(), finfo):
+        def rounded(x: Any) -> Any:
+            if tested in USUAL:
+                return x.to(dtype).to(x.dtype)
+            nearest = self.precision.declared.nearest(x.detach().double().numpy(force=True))
+            return x + (torch.from_numpy(nearest).to(x) - x.detach()).nan_to_num(0, 0, 0)
+
+        with settings(rounded, torch.get_default_dtype(), finfo):
             found = self._run(inputs, modes, draw, _from_twin)
         if draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
@@ -90,12 +106,13 @@ class Problem:
         found = {}
         for name, x in self.inputs.items():
             storage = lay_out(x, self.layouts.get(name, "contiguous"))
-            tensor = _from_numpy(storage.flat if storage else x, self.formula.pytorch_device, dtype)
-            found[name] = (
-                tensor.as_strided(x.shape, storage.strides, storage.offset).detach()
-                if storage
-                else tensor
-            )
+            # The code widens a quantised input itself, or reads its bits.
+            stays = (fmt := format_of(x)) and fmt.is_quantized and name not in self.wrt
+            flat, device = storage.flat if storage else x, self.formula.pytorch_device
+            found[name] = tensor = _from_numpy(flat, device, None if stays else dtype)
+            if storage:
+                geometry = as_stored(tensor.dtype, x.shape, storage.strides, storage.offset)
+                found[name] = tensor.as_strided(*geometry).detach()
         return found
 
     def _run(
@@ -126,10 +143,10 @@ class Problem:
             if not isinstance(x, torch.Tensor):
                 raise InputError(f"its {name} is a {type(x).__name__}, not a tensor")
             found.tensors[name] = read(name, x)
-            if fmt := SPELLINGS.get(str(x.dtype).removeprefix("torch.")):
+            if fmt := format_of_dtype(x.dtype):
                 found.formats[name] = fmt
             if leaves and name in outputs and x.requires_grad:
-                cotangent = draw(name, tuple(x.shape), fmt or self.working)
+                cotangent = draw(name, tuple(x.shape), fmt or self.precision.working)
                 if cotangent is not None:
                     found.cotangents[name] = cotangent
                     pairs.append((x, _from_numpy(cotangent, x.device, x.dtype)))
@@ -142,21 +159,22 @@ class Problem:
         return found
 
     def _holds_input(self, name: str, x: Any) -> bool:
+        if x.dtype in QUANTIZED:
+            return same_bits(self.inputs[name], to_array(x))
         given = _from_numpy(self.inputs[name], x.device, x.dtype)
         return bool(torch.equal(given, x) or given.isclose(x, 0, 0, equal_nan=True).all())
 
 
 def _from_numpy(x: Array, device: Any, dtype: Any) -> Any:
     """A copy. Floats are converted to `dtype`, if there is one."""
-    if not (fmt := format_of(x)):
+    if not format_of(x):
         return torch.tensor(x, device=device, dtype=dtype if x.dtype.kind == "f" else None)
-    bits = torch.tensor(bits_of(x).view(f"i{x.itemsize}"), device=device)
-    return bits.view(getattr(torch, fmt.numpy_name)).to(dtype)
+    return from_array(x, lambda each: torch.tensor(each, device=device)).to(dtype)
 
 
 def _from_twin(name: str, x: Any) -> Array:
     dtype = str(x.dtype).removeprefix("torch.")
-    if x.is_floating_point() and dtype in (fmt.numpy_name for fmt in FORMATS.values()):
+    if format_of_dtype(x.dtype):
         return np.asarray(unrounded(x).numpy(force=True))
     if x.is_floating_point() or x.is_complex():
         hint = " Cast it to the dtype that the kernel returns." * (x.dtype is torch.float64)
@@ -165,6 +183,7 @@ def _from_twin(name: str, x: Any) -> Array:
 
 
 def _from_exact(name: str, x: Any) -> Array:
+    x = unrounded(x, torch.float64) if x.dtype in QUANTIZED else x
     if x.is_floating_point() and x.dtype is not torch.float64:
         raise InputError(f"it cannot run in float64: its {name} comes out as {x.dtype}")
     return np.asarray(x.numpy(force=True))

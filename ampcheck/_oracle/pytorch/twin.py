@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import finfo  # not the one that a run records
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcheck._errors import InputError
 from ampcheck._oracle.pytorch.attention import row_sum_error
 from ampcheck._oracle.pytorch.exact import require_open
+from ampcheck._oracle.pytorch.products import OPERANDS, fp8_error, in_tf32
+from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -83,7 +84,7 @@ def _traits(op: Any) -> _Traits:
 class Rounding(TorchDispatchMode):  # type: ignore[misc]
     """A seed other than 0 gives another sample of the rounding errors, about √2 times as large."""
 
-    def __init__(self, seed: int, working: Any) -> None:
+    def __init__(self, seed: int, working: Any, uses_tf32: bool = False) -> None:
         super().__init__()
         self.seed, self.count = seed, 0  # of the ops on 16 bits
         self.working, self._random = working, torch.Generator().manual_seed(seed)
@@ -91,6 +92,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         # The golden ratio spreads the factors evenly over a binade.
         self._grid = 2 ** -(seed * 0.6180339887 % 1) if seed else None
         self.longest_product = 0  # the most terms in a product that tensor cores would take
+        self._uses_tf32, self._quantized = uses_tf32, set[int]()  # the addresses of such tensors
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -107,6 +109,16 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
         floats = [x for x in _tensors([*args, *kwargs.values()]) if x.is_floating_point()]
+        if narrow := [x for x in floats if x.dtype in QUANTIZED]:
+            if traits.is_product:
+                raise InputError("it multiplies fp8 tensors as they are. Widen them with .float()")
+            self._quantized |= {x.untyped_storage().data_ptr() for x in narrow}
+            self.count += 1
+            floats = [x for x in floats if x.dtype not in QUANTIZED]
+        if kwargs.get("dtype") in QUANTIZED and floats:
+            self.count += 1
+            remember_unrounded(result := op(*args, **kwargs), args[0].float())
+            return result
         if traits.is_product and floats and self.working in HALVES:
             self.longest_product = max(self.longest_product, floats[-1].shape[-2])
         if kwargs.get("dtype") not in HALVES and not any(x.dtype in HALVES for x in floats):
@@ -137,7 +149,15 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         return narrowed(result)
 
     def _computed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        positions = OPERANDS.get(op.overloadpacket.__name__, ())
+        if positions and self._uses_tf32:
+            self.count += 1
+            args = [in_tf32(x, self._grid) if at in positions else x for at, x in enumerate(args)]
         result = op(*args, **kwargs)
+        if len(self._quantized) > 1 and _traits(op).is_product and result.dtype is torch.float32:
+            self.count += 1
+            a, b = (args[at] for at in positions)
+            result += fp8_error(a, b, self._random, self.seed) * kwargs.get("alpha", 1)
         self._in_attention |= op is _BMM
         if self._grid and self._in_attention and op is _SOFTMAX_BACKWARD:
             result += row_sum_error(args[0], args[1], args[2], self.working, self._random)
@@ -166,21 +186,6 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
             return x
         is_long = (x.view(torch.int32) & 0xF).clamp_(max=1)
         return x.addcmul_((x * self._grid).div_(self._grid).sub_(x).nan_to_num_(0, 0, 0), is_long)
-
-
-def remember_unrounded(rounded: Any, wide: Any) -> None:
-    rounded.untyped_storage().unrounded = wide if wide.stride() == rounded.stride() else None
-
-
-def unrounded(x: Any) -> Any:
-    """A twin's tensor in fp32, as it was before its last rounding wherever that is known."""
-    rounded, wide = x.detach().float(), getattr(x.untyped_storage(), "unrounded", None)
-    if wide is None or wide.storage_offset():
-        return rounded
-    wide = wide.as_strided(x.shape, x.stride(), x.storage_offset())
-    # Something that does no arithmetic may have written to it since.
-    is_current = (wide - rounded).abs() <= 2 * finfo(x.dtype).eps * rounded.abs()
-    return torch.where(is_current, wide, rounded)
 
 
 def _tensors(values: Any) -> list[Any]:

@@ -11,7 +11,16 @@ import numpy as np
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.primitive import Errors, Primitive, additive, bilinear, by_probing
-from ampcheck._oracle.traced import HANDLERS, Traced, apply, as_traced, call, concrete, handles
+from ampcheck._oracle.traced import (
+    HANDLERS,
+    Traced,
+    apply,
+    as_traced,
+    call,
+    concrete,
+    detached,
+    handles,
+)
 from ampcheck._oracle.values import Provenance, Value
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -274,6 +283,11 @@ for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
 
 def truth(x: Any) -> Any:
     return x if x.dtype == bool else x != 0
+
+
+@handles("exactly")
+def _exactly(function: Callable[..., Any], *operands: Any) -> Any:
+    return detached(apply(Primitive(lambda xp, *x: function(*x), roundings=0), *operands))
 
 
 @handles("maximum")

@@ -60,6 +60,7 @@ def _row(group: list[Result], review: Review) -> list[Any]:
     """A list, since a hundred thousand rows of keys would triple the page. page.js names them."""
     result, verdict = group[0], group[0].verdict
     more: dict[str, Any] = {"profile": verdict.profile, "all": result.coverage == "exhaustive"}
+    more["quantization"] = verdict.quantization_error and float(f"{verdict.quantization_error:.3g}")
     if verdict.is_finding or verdict.status is Status.UNSUPPORTED:
         elements = [each for each in (verdict.worst, *verdict.next_worst) if each]
         more |= {

@@ -1,0 +1,145 @@
+"""Experiments on scales, on packed halves of bytes, and on fp8 tensor cores."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from ampcheck._explain.lab import Lab, error_norm, with_ordinary_values
+from ampcheck._explain.trial import Trial
+from ampcheck._formats import Array, format_of, widen
+from ampcheck._oracle.tensor_cores import CARDS, PROMOTION
+from ampcheck._oracle.twins import result_of, tensor_core_twins
+from ampcheck._oracle.values import Provenance
+from ampcheck._results import Status
+from ampcheck._worker.messages import Answer
+
+TITLES = {
+    "unpromoted": "fp8 tensor cores' sums that are never added into fp32",
+    "scales": "a scale from the wrong place",
+    "nibbles": "swapped halves of a byte",
+}
+
+
+def never_promotes(lab: Lab) -> str | None:
+    """Such a kernel errs as the simulated card does on signed and on positive values alike."""
+    finding = lab.finding
+    if finding.reference.empirical or Provenance.QUANTIZED not in finding.bound.provenance:
+        return None
+    trials = [finding, *(with_ordinary_values(finding, positive) for positive in (False, True))]
+    errors = list(map(error_norm, trials))
+    for card in ("H100", "Ada"):
+        simulated = [_error_on(card, trial) for trial in trials]
+        if all(0.6 * s < error < 1.5 * s for s, error in zip(simulated, errors, strict=True)):
+            return (
+                f"The relative error is {errors[0]:.2g} here, {errors[1]:.2g} on values of both "
+                f"signs and {errors[2]:.2g} on positive ones. A simulated {card} that keeps the "
+                f"whole sum in its 14-bit accumulator has {simulated[0]:.2g}, {simulated[1]:.2g} "
+                f"and {simulated[2]:.2g}. Add the sum into fp32 every {PROMOTION} terms: "
+                "use_fast_accum=False in PyTorch, max_num_imprecise_acc in Triton."
+            )
+    return None
+
+
+def _error_on(card: str, trial: Trial) -> float:
+    reference, tensor = trial.reference, trial.tensor
+    for twin, variant in tensor_core_twins(reference, tensor):
+        own = dataclasses.replace(twin, fp8_core=CARDS[card]["fp8"], margin=1.0)
+        return error_norm(trial, result_of((own, variant), reference, tensor))
+    return np.nan
+
+
+def misplaces_scales(lab: Lab) -> str | None:
+    finding = lab.finding
+    names = [name for name in finding.inputs if "scale" in name or "zero" in name]
+    for name in names:
+        for words, scales in _misread(finding.arrays[name], name, finding, names):
+            if _is_right_for(finding, scales):
+                return f"The result is right if {words}."
+    # However a kernel finds a scale, it finds the right one if all are equal.
+    varied = [name for name in names if finding.arrays[name].size > 1]
+    for chosen in [*([name] for name in varied), *[varied] * (len(varied) > 1)]:
+        equal = {n: np.full_like(x := finding.arrays[n], x.flat[0]) for n in chosen}
+        if _recovers(finding.but(arrays={**finding.arrays, **equal}), finding):
+            return (
+                f"The error is gone when all of {' and '.join(chosen)} are equal, so some "
+                "elements are given those of another block."
+            )
+    return None
+
+
+def _misread(
+    x: Array, name: str, trial: Trial, others: list[str]
+) -> Iterator[tuple[str, dict[str, Array]]]:
+    """What a kernel may be using in place of a tensor of scales."""
+    if fmt := format_of(x):
+        yield f"it divides by {name}, where it must multiply", {name: fmt.round(1 / widen(x))}
+    if x.ndim != 2:
+        return
+    if min(x.shape) > 1:
+        words = f"{name} is read transposed, with its strides swapped"
+        yield words, {name: x.reshape(x.shape[::-1]).T}
+        yield words, {name: x.T.reshape(x.shape)}
+    for other in others:
+        if other != name and x.size > 1 and trial.arrays[other].shape == x.shape[::-1]:
+            swapped = {name: trial.arrays[other].T, other: x.T}
+            yield f"{name} and {other} are taken for each other", swapped
+    for axis in (axis for axis in (0, 1) if x.shape[axis] > 1):
+        at, along = np.arange(x.shape[axis]), f"along axis {axis} of {name}"
+        choices = {
+            f"every block {along} gets the first one's": [0 * at],
+            f"every block {along} gets the last one's": [0 * at - 1],
+            f"each block {along} gets that of the block before": [at - 1, (at - 1).clip(0)],
+            f"each block {along} gets that of the next": [
+                (at + 1) % len(at),
+                (at + 1).clip(0, at[-1]),
+            ],
+        }
+        for words, orders in choices.items():
+            yield from ((words, {name: x.take(order, axis)}) for order in orders)
+
+
+def swaps_nibbles(lab: Lab) -> str | None:
+    finding = lab.finding
+    for name, x in finding.inputs.items():
+        for swapped in _with_halves_swapped(x):
+            if _is_right_for(finding, {name: swapped}):
+                return (
+                    f"The result is right if the two halves of each byte of {name} change places."
+                )
+    assert isinstance(finding.answer, Answer)
+    tensors = finding.answer.tensors
+    for swapped in _with_halves_swapped(tensors[finding.tensor]):
+        if _is_mended(finding.verdict_on(Answer(tensors | {finding.tensor: swapped})).status):
+            return "The result is right if the two halves of each of its bytes change places."
+    return None
+
+
+def _with_halves_swapped(x: Array) -> Iterator[Array]:
+    if x.dtype.kind in "iu" and x.itemsize == 1:
+        yield (x.view(np.uint8) << 4 | x.view(np.uint8) >> 4).view(x.dtype)
+    elif (fmt := format_of(x)) and fmt.bits == 4:
+        yield from (x.take(np.arange(n) ^ 1, axis) for axis, n in enumerate(x.shape) if n % 2 == 0)
+
+
+def _is_right_for(finding: Trial, arrays: dict[str, Array]) -> bool:
+    other = finding.but(arrays={**finding.arrays, **arrays})
+    if finding.verdict.status is not Status.FAIL or not other.has_reference:
+        return False
+    return _is_mended(other.verdict_on(finding.answer).status)
+
+
+def _recovers(trial: Trial, finding: Trial) -> bool:
+    is_gross = finding.verdict.status is Status.FAIL and _is_mended(trial.verdict.status)
+    return is_gross and error_norm(trial) < error_norm(finding) / 2
+
+
+def _is_mended(status: Status) -> bool:
+    return status in (Status.PASS, Status.WARN)
+
+
+EXPERIMENTS = [
+    ("nibbles", swaps_nibbles),
+    ("unpromoted", never_promotes),
+    ("scales", misplaces_scales),
+]
