@@ -1,6 +1,7 @@
 """PyTorch's precision flags: what the results record of them, and the shortcuts among them."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -46,9 +47,10 @@ def shortcuts(kind: str) -> dict[str, Shortcut]:
     return found
 
 
-def with_tf32(kind: str) -> Any:
-    owners = (cuda.matmul, cudnn.conv) if kind == "cuda" else ()
-    return changed(owners, "fp32_precision", "tf32")
+def with_tf32(kind: str) -> AbstractContextManager[object]:
+    if kind == "cuda" and _HAS_FP32_PRECISION:
+        return changed((cuda.matmul, cudnn.conv), "fp32_precision", "tf32")
+    return changed((cuda.matmul, cudnn) if kind == "cuda" else (), "allow_tf32", True)
 
 
 def _reduction(dtype: str) -> str:

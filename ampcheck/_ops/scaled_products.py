@@ -91,7 +91,7 @@ def _dequantized(x: Array, scales: Array) -> Array:
     if scales.size > 1 and not any(np.mod(x.shape, block := block_shape(x.shape, scales.shape))):
         tiles = x.reshape(len(scales), block[0], scales.shape[1], block[1])
         return (tiles * scales[:, None, :, None]).reshape(x.shape)  # the same, in one pass
-    return x * per_element(scales, x.shape)
+    return np.asarray(x * per_element(scales, x.shape))
 
 
 def _dequantized_first(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor) -> Tensor:
@@ -135,10 +135,10 @@ def _weight_only_shape(
     require_rank(weight, 2)
     low, high = weight.span or (0, 0)
     require(-128 * (bits == 8) <= low and high < 256, weight.name, "weight must hold bytes")
-    shape = len_k, _ = weight.shape[0] * 8 // bits, weight.shape[1]
+    shape = weight.shape[0] * 8 // bits, weight.shape[1]
     for each in groups:
         _require_blocks(each, "the weights", shape)
-    return _product_shape(x, weight, len_k)
+    return _product_shape(x, weight, shape[0])
 
 
 def unpacked(weight: Array, bits: int) -> Array:

@@ -162,9 +162,8 @@ class Bounds:
             # Each sum between two promotions may be large, whatever is left of them in the end.
             terms, unit = min(terms, PROMOTION), 2.0 ** -(FP8_CORE.fraction_bits + 1)
             of_mass = terms * unit
-        elif (
-            fmt := self.precision.tested
-        ).rounds_operands:  # two operands, each cut off by up to an ULP
+        elif (fmt := self.precision.tested).rounds_operands:
+            # Each of two operands is cut off by up to an ULP.
             of_mass, lost = 4 * fmt.unit_roundoff, 2 * fmt.unit_roundoff
         elif not self.precision.is_wide(self.precision.accumulator):
             return None, 0.0

@@ -150,14 +150,10 @@ class Twin:
         is_short = Provenance.PRODUCT in step.marks and first.shape[-1] <= _SHORT and not continues
         if is_short and result.size > _MANY and self.sums is Sums.SEQUENTIAL:
             return result  # BLAS has summed these sequentially
+        sequential = self.sums is Sums.SEQUENTIAL
         if Provenance.PRODUCT not in step.marks:
-            sequential = self.sums is Sums.SEQUENTIAL
             error = step.sequential(start * grid, first * grid) if sequential else 0.0
-        elif (
-            dots := step.sequential
-            if self.sums is Sums.SEQUENTIAL
-            else self._core(operands, values)
-        ):
+        elif dots := step.sequential if sequential else self._core(operands, values):
             error, scatter = product_error(
                 dots, first * grid, values[1], result * grid, start * grid
             )

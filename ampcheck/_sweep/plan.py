@@ -22,8 +22,8 @@ def sweeps_for(op: str, selection: Selection, kernel: CodeRef | None) -> list[Sw
         )
     if op not in OPS:
         raise InputError(unknown("binary op", op, binary))
-    for name in (name for name in selection.dtypes if FORMATS[name].bits > 16):
-        raise InputError(f"{name} has 2⁶⁴ pairs. sweep takes formats of up to 16 bits.")
+    if wide := [each for each in selection.dtypes if FORMATS[each].bits > 16]:
+        raise InputError(f"{wide[0]} has 2⁶⁴ pairs. sweep takes formats of up to 16 bits.")
     chosen = (
         selection.dtypes or ["fp16", "bf16"],
         selection.backends_to_run,

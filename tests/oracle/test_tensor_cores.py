@@ -13,11 +13,19 @@ LEAST_EXPONENTS = {"fp16": -14, "bf16": -126, "tf32": -126, "e4m3": -6, "e5m2": 
 
 
 @pytest.mark.skipif(not RECORDINGS.exists(), reason="the recordings are not beside the checkout")
-@pytest.mark.parametrize(("card", "fmt"), [(card, fmt) for card in CARDS for fmt in CARDS[card]])
-def test_recorded_results_bit_for_bit(card, fmt):
+@pytest.mark.parametrize(
+    ("card", "kind", "fmt"),
+    [
+        (card, kind, fmt)
+        for card in CARDS
+        for kind in CARDS[card]
+        for fmt in (("e4m3", "e5m2") if kind == "fp8" else [kind])
+    ],
+)
+def test_recorded_results_bit_for_bit(card, kind, fmt):
     a, b, c, d = (np.load(RECORDINGS)[f"{card}/{fmt}/{key}"] for key in "abcd")
     assert len(d) == 5000
-    np.testing.assert_array_equal(CARDS[card][fmt].dot(a, b, c, LEAST_EXPONENTS[fmt]), d)
+    np.testing.assert_array_equal(CARDS[card][kind].dot(a, b, c, LEAST_EXPONENTS[fmt]), d)
 
 
 @pytest.mark.parametrize(("card", "kept"), [("V100", 0), ("A100", 0), ("H100", 2.0**-23)])

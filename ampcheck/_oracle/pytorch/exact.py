@@ -27,8 +27,11 @@ def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
 
 
 # These look up a constant of their input's dtype. Here they do so where a run can see it.
-SPELLED_OUT = dict.fromkeys((torch.nan_to_num, torch.Tensor.nan_to_num), _nan_to_num)
-SPELLED_OUT[torch._scaled_mm] = scaled_mm  # it has no float64 kernel
+SPELLED_OUT: dict[Any, Any] = {
+    torch.nan_to_num: _nan_to_num,
+    torch.Tensor.nan_to_num: _nan_to_num,
+    torch._scaled_mm: scaled_mm,  # and this has no float64 kernel
+}
 
 
 def require_open(op: Any) -> None:

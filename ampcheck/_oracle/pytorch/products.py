@@ -35,9 +35,9 @@ def in_tf32(x: Any, grid: float | None) -> Any:
 
 def fp8_error(a: Any, b: Any, random: Any, seed: int) -> Any:
     """Of a @ b, with the sums added into fp32 as often as a sound kernel does it."""
-    product, arrays = a @ b, [x.numpy(force=True) for x in (a, b)]
+    left, right, product = (x.numpy(force=True) for x in (a, b, a @ b))
     with np.errstate(all="ignore"):
-        found = product_error(FP8_CORE.dot, *arrays, product.numpy(force=True), np.zeros(()))
+        found = product_error(FP8_CORE.dot, left, right, product, np.zeros(()))
     error, scatter = (None if x is None else torch.from_numpy(x).float() for x in found)
     if scatter is not None:
         error = error + scatter * torch.randn(scatter.shape, generator=random)
