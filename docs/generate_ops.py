@@ -23,7 +23,7 @@ A [kernel](your-code.md#your-kernel) gets the inputs by position, in the order s
 attributes by keyword. A case must set each attribute that has no default. In the tables:
 
 - An input marked `?` may be left out of a case, and the kernel then gets `None` for it. Of the
-  bundled specs, only that of `batch_norm_eval` leaves one out.
+  bundled specs, only those of `batch_norm_eval` and `weight_only_matmul` leave one out.
 - An input marked "or scalar" may be a Python scalar instead of a tensor.
 - "Not judged" means that libraries differ at that point, and there is no one limit to agree on.
 - "No gradient row" means that the report has no verdict on that gradient.
@@ -44,6 +44,7 @@ needs, and what flash-attention's own `causal=True` means. There, with more quer
 first queries see no key.
 """
 _ROLES = {"scalar": " (or scalar)", "int64": " (integer)", "bool": " (bool)"}
+_ROLES |= {"int8": " (int8 or uint8)", "fp32": " (fp32 by default)"}
 
 
 def page() -> str:
@@ -81,7 +82,7 @@ def _attribute(parameter: inspect.Parameter) -> str:
 
 def _notes(op: Op) -> Iterator[str]:
     if op.told_dtype or not op.inputs:
-        yield "The kernel also gets `dtype` and `device`."
+        yield "The kernel also gets `dtype` and `device`, if it takes them."
     for name in op.optional:
         yield f"The kernel gets `{name}` only when a case sets it."
     if op.buffers:

@@ -68,7 +68,10 @@ def test_check_takes_a_closure_and_warns_of_what_it_did_not_check():
         ("out", "pass"),
         ("grad:x", "unsupported"),
     ]
-    assert ampcheck.Row.__annotations__.keys() - rows[0].keys() == {"interpreted"}
+    assert ampcheck.Row.__annotations__.keys() - rows[0].keys() == {
+        "interpreted",
+        "quantization_error",
+    }
 
 
 @pytest.mark.slow
@@ -215,21 +218,12 @@ def test_the_plugin_fails_if_nothing_was_measured(suite, pytester, workers):
     assert ran.ret == pytest.ExitCode.TESTS_FAILED
 
 
-@pytest.mark.needs("torch")
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-@pytest.mark.parametrize("total", [256, 16])
-def test_an_unknown_dtype_is_refused_by_name(library, total):
+def test_an_unknown_dtype_is_refused_by_name():
     import ml_dtypes
-    import torch
 
-    def fp8(values):
-        if library == "torch":
-            return torch.tensor(values).to(torch.float8_e4m3fn)
-        return np.array(values).astype(ml_dtypes.float8_e4m3fn)
-
-    for x in (fp8([1.0] * 256), np.ones(256, np.float16)):
-        with pytest.raises(ValueError, match="is float8_e4m3fn, which ampcheck cannot judge"):
-            ampcheck.assert_accurate(fp8(float(total)), "sum", x)
+    for x in (np.ones(8, ml_dtypes.float8_e3m4), np.ones(8, np.float16)):
+        with pytest.raises(ValueError, match="is float8_e3m4, which ampcheck cannot judge"):
+            ampcheck.assert_accurate(np.array(8, ml_dtypes.float8_e3m4), "sum", x)
 
 
 def test_a_further_output_may_be_wider():

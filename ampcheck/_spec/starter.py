@@ -6,6 +6,7 @@ from typing import Any
 
 from ampcheck._errors import InputError, unknown
 from ampcheck._ops import OPS
+from ampcheck._spec.cases import Case
 from ampcheck._spec.document import Document
 from ampcheck._spec.find import BUNDLED
 from ampcheck._spec.load import load_spec
@@ -13,7 +14,7 @@ from ampcheck._spec.load import load_spec
 _SPEC = """\
 # Run it with `ampcheck run {name}`. A spec in ./specs takes the place of the bundled one.
 op: {name}
-{reference}dtypes: [fp16, bf16]
+{reference}dtypes: {dtypes}
 places: [cpu, cuda]
 tolerance:
   forward: auto   # derived; or {{noise: 2}}, exact, {{ulp: 1}}, {{atol: 1e-3, rtol: 1e-2}}
@@ -42,31 +43,34 @@ def starter_files(name: str, path: Path, own: bool) -> dict[Path, str]:
     if not own:
         if name not in OPS:
             raise InputError(f"{unknown('op', name, OPS)} For an op of your own, add --own.")
-        bundled = BUNDLED / f"{name}.yaml"
-        text = _SPEC.format(name=name, reference="", case=_first_case(bundled))
-        return {path: text + _first_sets(bundled)}
+        spec = load_spec(BUNDLED / f"{name}.yaml")
+        case, dtypes = _written_out(spec.cases[0]), _flow(spec.dtypes)
+        text = _SPEC.format(name=name, reference="", dtypes=dtypes, case=case)
+        return {path: text + _first_sets(spec.path)}
     if not name.isidentifier():
         raise InputError(f"{name!r} cannot be the name of a Python function")
     source = path.with_name(f"{name}_reference.py")
     reference = f"reference: {source.name}:{name}   # this code runs when the spec is loaded\n"
     case = "    inputs:\n      x: {shape: [16, 256], normal: [0, 1]}\n    attrs: {scale: 0.5}\n"
     return {
-        path: _SPEC.format(name=name, reference=reference, case=case)
+        path: _SPEC.format(name=name, reference=reference, dtypes="[fp16, bf16]", case=case)
         + _SETS
         + "  - sets: [ordinary, tails, long_rows]\n",
         source: _REFERENCE.format(name=name),
     }
 
 
-def _first_case(path: Path) -> str:
-    """The bundled spec's first case, with every input and attribute written out."""
-    case = load_spec(path).cases[0]
+def _written_out(case: Case) -> str:
+    """With every input and attribute."""
     lines = ["    inputs:"] if case.inputs else []
     for name, x in case.inputs.items():
         source = x.values.model_dump(include={x.values.source}, exclude_none=True)
         entry = {"shape": x.shape, **(source or {"normal": (0, 1)})}
-        lines.append(f"      {name}: {_flow(entry | ({'dtype': x.dtype} if x.dtype else {}))}")
-    lines += [f"    attrs: {_flow(case.attrs)}"] if case.attrs else []
+        entry |= {"dtype": x.dtype} if x.dtype else {}
+        entry |= {} if x.layout == "contiguous" else {"layout": x.layout}
+        lines.append(f"      {name}: {_flow(entry)}")
+    attrs = {key: x for key, x in case.attrs.items() if x is not None or key in case.op.attrs}
+    lines += [f"    attrs: {_flow(attrs)}"] if attrs else []
     return "".join(f"{line}\n" for line in lines)
 
 

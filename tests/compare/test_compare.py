@@ -325,7 +325,7 @@ def only_narrow(x):
         (lambda x: (x.view(torch.int16) & 0x7FFF).view(BF16), "reinterprets"),
         (lambda x: torch.tensor(x.float().numpy()).to(x.dtype), r"numpy\(\) leaves PyTorch"),
         (lambda x: x.double(), "Cast it to the dtype that the kernel returns"),
-        (lambda x: x.to(torch.float8_e5m2), "float8_e5m2, which ampcheck cannot judge"),
+        (lambda x: x.to(torch.complex64), "complex64, which ampcheck cannot judge"),
         (lambda x: None, "returns no tensor"),
         (lambda x: x[99], r"test_compare.py:\d+: .* IndexError"),
     ],

@@ -66,8 +66,9 @@ def small_random_checks():
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.parametrize("op", sorted(OPS))
+@pytest.mark.parametrize("op", sorted(name for name, op in OPS.items() if not op.has_recipes))
 def test_against_pytorch_in_float64(op):
+    """PyTorch has no quantised ops in float64. Their witnesses are in tests/quantized."""
     import torch
 
     from ampcheck._backends.bindings import pytorch

@@ -110,7 +110,7 @@ def test_budgets_hold_real_runs(name):
 
 
 def test_every_handler_is_a_real_name():
-    internal = {"rounded", "getitem", "setitem", "scatter_add", "trigamma", "as_float32"}
+    internal = {"rounded", "getitem", "setitem", "scatter_add", "trigamma", "as_float32", "exactly"}
     homes = (np, np.linalg, np.lib.stride_tricks, special)
     names = {name.partition(".")[0] for name in HANDLERS} - internal
     assert [name for name in names if not any(hasattr(home, name) for home in homes)] == []

@@ -163,7 +163,7 @@ def test_progress_is_not_kept_for_a_changed_kernel(cli):
     [
         (["exp"], 2, "exhaustive for a unary op"),
         (["ad"], 2, "Did you mean 'add'"),
-        (["add", "--dtype", "fp32"], 2, "takes fp16 and bf16"),
+        (["add", "--dtype", "fp32"], 2, "up to 16 bits"),
         (["add", "--json", "-"], 2, "must name a file"),
         (["add", "--json", "mine.json"], 2, "left as it is"),
         (["add", "--place", "cuda:99", "--dtype", "fp16"], 3, "not available"),
