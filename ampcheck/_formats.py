@@ -114,10 +114,10 @@ class Format:
         values = values if self.signed else np.maximum(np.abs(widen(values)), self.smallest)
         return self.round(values, saturate=not self.has_inf)
 
-    def has_rounding_for(self, values: Array) -> Array:
+    def has_rounding_for(self, values: Array, error: ArrayLike = 0.0) -> Array:
         """False where the format has nothing near the value, and so each library picks its own."""
         if not self.signed:
-            return np.asarray(~(values < self.smallest))
+            return np.asarray(~(values < self.smallest + np.asarray(error)))
         return np.ones((), bool) if self.has_nan else ~np.isnan(values)
 
     def is_subnormal(self, values: ArrayLike) -> Array:

@@ -57,7 +57,7 @@ def page() -> str:
 
 def _section(module: str, ops: list[Op]) -> str:
     """The first paragraph of a module's docstring is for users, and the rest for developers."""
-    title = module.rpartition(".")[2].capitalize()
+    title = module.rpartition(".")[2].capitalize().replace("_", " ")
     about = inspect.getdoc(sys.modules[module]).partition("\n\n")[0]
     header = "| Op | Inputs | Attributes | What it computes |\n|---|---|---|---|\n"
     return f"## {title}\n\n{_escaped(about)}\n\n{header}{''.join(map(_row, ops))}"

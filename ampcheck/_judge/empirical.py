@@ -108,7 +108,7 @@ def _pooled(
         twin=_energy(*runs),
         bound=inner,
         terms=inner / FP32_ROUNDING**2,
-        from_tf32=np.inf,
+        from_tf32=min((_energy(kernel - each) for each in twins.in_tf32), default=np.inf),
     )
     if not squares.count:
         return squares, None, None

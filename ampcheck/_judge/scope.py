@@ -28,7 +28,7 @@ def judged_elements(reference: Reference, tensor: str, tolerance: object = "auto
         return np.asarray(np.isfinite(estimate.error))
     judged = defined(reference, tensor)
     if estimate.value.dtype.kind == "f" and (fmt := reference.format_of(tensor)).is_quantized:
-        judged = np.asarray(judged & fmt.has_rounding_for(estimate.value))
+        judged = np.asarray(judged & fmt.has_rounding_for(estimate.value, estimate.error))
     if tolerance == "auto" and estimate.value.dtype.kind == "f":
         return np.asarray(judged & np.isfinite(estimate.error))  # an infinite budget passes all
     return judged

@@ -33,11 +33,16 @@ class EmpiricalReference(Reference):
         """Exact runs in which operands that are nearly at a kink, such as relu's, cross it."""
         return []
 
+    @property
+    def in_tf32(self) -> list[dict[str, Array]]:
+        """Where fp32 is under test: the code with each way to narrow a product's operands."""
+        return []
+
     def run_all(self, twins: int) -> None:
         """Ahead of other threads, which lack the caller's autocast and other settings."""
         for seed in range(max(twins, 1)):
             self.run(Twin(self.precision, seed=seed))
-        _ = self.tight, twins > 1 and self.across_kinks
+        _ = self.tight, twins > 1 and (self.across_kinks, self.in_tf32)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class TwinErrors:
     typical: float  # the median magnitude of the result, or of an update in place
     gain: float  # the systematic error that fp32 may leave
     kinks: Array | None  # the error if every near kink were crossed
+    in_tf32: list[Array]  # the errors of kernels that use TF32 in place of fp32
 
 
 def twin_errors(reference: Reference, tensor: str, counted: Array | None, count: int) -> TwinErrors:
@@ -64,7 +70,8 @@ def twin_errors(reference: Reference, tensor: str, counted: Array | None, count:
     floor = _OF_ELEMENT * np.abs(exact) + _OF_TYPICAL * typical
     gain = _FP32_GAIN * min(_norm(signal) / (_norm(exact) or 1), 1)
     if reference.extreme:
-        rounding = reference.format_of(tensor).unit_roundoff
+        fmt = reference.format_of(tensor)
+        rounding = (reference.precision.working if fmt.is_quantized else fmt).unit_roundoff
         share = max(rounding, _EXTREME_GRADIENT if is_gradient(tensor) else _EXTREME_OUTPUT)
         floor, gain = floor + share * _norm(signal) / math.sqrt(exact.size), gain + share / 2
     floor = floor * np.resize(np.random.default_rng(0).choice([-1.0, 1.0], 8191), exact.shape)
@@ -87,14 +94,18 @@ def twin_errors(reference: Reference, tensor: str, counted: Array | None, count:
     runs = [_masked(errors * factor + floor, counted) for errors in raw]
     variance = sum(np.square(each) for each in runs) / count
     deviation = np.sqrt(_smoothed(np.asarray(variance), exact, counted))
-    crossed = (each.get(tensor) for each in (reference.across_kinks if count > 1 else ()))
-    jumps = [x - exact for x in crossed if x is not None and x.shape == exact.shape]
-    kinks = (
-        np.nan_to_num(_masked(np.sum(jumps, axis=0), counted), posinf=0, neginf=0)
-        if jumps
-        else None
+
+    def errors_of(others: list[dict[str, Array]]) -> list[Array]:
+        found = (each.get(tensor) for each in others)
+        return [
+            _masked(x - exact, counted) for x in found if x is not None and x.shape == exact.shape
+        ]
+
+    jumps, in_tf32 = map(
+        errors_of, (reference.across_kinks, reference.in_tf32) if count > 1 else ([], [])
     )
-    return TwinErrors(runs, deviation, typical, gain, kinks)
+    kinks = np.nan_to_num(np.sum(jumps, axis=0), posinf=0, neginf=0) if jumps else None
+    return TwinErrors(runs, deviation, typical, gain, kinks, in_tf32)
 
 
 def _smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:

@@ -95,3 +95,6 @@ def trunc_tf32(x: Array) -> Array:
 def round_tf32(x: Array) -> Array:
     """What libraries do to it first. Ties go away from zero."""
     return trunc_tf32(np.asarray(x.view(np.uint32) + np.uint32(0x1000)))
+
+
+TO_TF32 = round_tf32, trunc_tf32

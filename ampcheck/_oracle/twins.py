@@ -13,15 +13,13 @@ from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.bounds import SPARE_BITS
 from ampcheck._oracle.budgets import stepwise, variants_of
 from ampcheck._oracle.reference import THE_FORMULA, Reference
-from ampcheck._oracle.tensor_cores import round_tf32, trunc_tf32
+from ampcheck._oracle.tensor_cores import TO_TF32
 from ampcheck._oracle.twin import Sums, Twin
 from ampcheck._oracle.values import Provenance, joint_provenance
 from ampcheck._rounded import rounded
 from ampcheck._tensors import is_gradient
 
 TwinKind = tuple[Twin, Variant]  # a kind of kernel: how it rounds, and its algorithm
-
-_TO_TF32 = round_tf32, trunc_tf32
 
 
 def _twin(reference: Reference, **traits: Any) -> Twin:
@@ -46,7 +44,7 @@ def tensor_core_twins(reference: Reference, tensor: str) -> list[TwinKind]:
     return [
         (dataclasses.replace(twin, sums=Sums.TENSOR_CORES, operands=operands), variant)
         for twin, variant in sound_twins(reference, tensor)
-        for operands in (_TO_TF32 if reference.precision.tested.rounds_operands else [None])
+        for operands in (TO_TF32 if reference.precision.tested.rounds_operands else [None])
     ]
 
 
@@ -77,7 +75,7 @@ def tf32_twins(reference: Reference, tensor: str) -> list[TwinKind]:
     precision = reference.precision
     if Provenance.PRODUCT not in reference.tight[tensor].provenance or precision.is_low:
         return []
-    return [(Twin(precision, operands=each), THE_FORMULA) for each in _TO_TF32]
+    return [(Twin(precision, operands=each), THE_FORMULA) for each in TO_TF32]
 
 
 def with_other_seeds(kind: TwinKind, count: int) -> list[TwinKind]:

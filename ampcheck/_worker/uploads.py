@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ampcheck._formats import Array, same_bits
 from ampcheck._layouts import Layout, far_rows, is_contiguous, overlaps, placement
 from ampcheck._results import WROTE_OUTSIDE, Status, Verdict
@@ -69,7 +71,7 @@ class Uploads:
         strides, offset = placement(array, layout, position)
         is_far = far_rows(array.shape, strides) is not None
         has_views, borrows = _overrides(backend, "strided"), _overrides(backend, "borrow")
-        if is_far and not (has_views and borrows and backend.kind == "cpu"):
+        if is_far and not (has_views and backend.kind == "cpu" and _can_share(backend, array)):
             detail = "This library cannot put a strided tensor in reserved memory on this place."
             raise CannotReserve(detail)
         if has_views:
@@ -85,6 +87,10 @@ class Uploads:
         guarded = Guarded(array, *placement(array, "contiguous"), position, name in self._zeroed)
         tensor = backend.borrow(guarded.flat[guarded.start :][: array.size].reshape(array.shape))
         return None if tensor is None else _Sent(tensor, array, guarded)
+
+
+def _can_share(backend: Backend, array: Array) -> bool:
+    return backend.borrow(np.zeros(2, array.dtype)) is not None
 
 
 def _overrides(backend: Backend, method: str) -> bool:

@@ -1,12 +1,14 @@
 """What TF32 and fp8 tensor cores do to a twin's products. Later seeds err √2 times as much."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from ampcheck._formats import FP32, TF32
+from ampcheck._formats import Array
+from ampcheck._oracle.pytorch.tensors import QUANTIZED
 from ampcheck._oracle.sampling import product_error
 from ampcheck._oracle.tensor_cores import FP8_CORE
 from ampcheck._oracle.twin import Sums
@@ -19,18 +21,28 @@ OPERANDS = {
 }
 
 
-def in_tf32(x: Any, grid: float | None) -> Any:
-    """Cut off, as by bare tensor cores. A kernel that rounds instead does better."""
+def in_tf32(to_tf32: Callable[[Array], Array], grid: float | None, x: Any) -> Any:
     if x.dtype is not torch.float32:
         return x
 
-    def cut(x: Any) -> Any:
-        return (x.view(torch.int32) & -(2 ** (FP32.bits - TF32.bits))).view(torch.float32)
+    def narrowed(x: Any) -> Any:
+        return torch.from_numpy(to_tf32(x.numpy(force=True))).to(x.device)
 
     if grid is None:
-        return cut(x)
-    moved = x + 2**0.5 * (cut(x * grid) / grid - x).nan_to_num(0, 0, 0)
-    return torch.where(cut(x) == x, x, moved)
+        return narrowed(x)
+    moved = x + 2**0.5 * (narrowed(x * grid) / grid - x).nan_to_num(0, 0, 0)
+    return torch.where(narrowed(x) == x, x, moved)
+
+
+def holds_quantized(x: Any) -> bool:
+    """Whether it is in fp8 or fp4, or was made from such a tensor with no product on the way."""
+    is_dense = x.layout is torch.strided
+    return x.dtype in QUANTIZED or (is_dense and hasattr(x.untyped_storage(), "was_quantized"))
+
+
+def mark_quantized(tensors: Iterable[Any]) -> None:
+    for x in tensors:
+        x.untyped_storage().was_quantized = True
 
 
 def fp8_error(a: Any, b: Any, random: Any, seed: int) -> Any:

@@ -17,6 +17,7 @@ from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.pytorch.choices import Kind, Recorder, Tipper
 from ampcheck._oracle.pytorch.runs import Problem, Values
 from ampcheck._oracle.reference import Method, Reference, Tensors
+from ampcheck._oracle.tensor_cores import TO_TF32, trunc_tf32
 from ampcheck._oracle.twin import Twin
 from ampcheck._oracle.values import Estimate
 from ampcheck._tensors import is_gradient
@@ -68,7 +69,7 @@ class TorchReference(EmpiricalReference):
     def twin(self, seed: int) -> Values:
         if seed == 0:
             return self._twin
-        return self._later.twin(seed, Tipper([]), lambda name, *_: self.cotangents.get(name))
+        return self._later.twin(seed, Tipper([]), self._drawn)
 
     @lazy
     def cotangents(self) -> Mapping[str, Array]:
@@ -84,6 +85,16 @@ class TorchReference(EmpiricalReference):
         sides = (1, -1) if any(kind is Kind.KINK for kind, _ in operands) else ()
         tippers = (Tipper(operands, [Kind.KINK], side) for side in sides)
         return [self._later.exact(each, self.cotangents).tensors for each in tippers]
+
+    @lazy
+    def in_tf32(self) -> list[dict[str, Array]]:
+        if self.precision.is_low or not self._first[0].has_products:
+            return []
+        problems = (dataclasses.replace(self._later, to_tf32=each) for each in TO_TF32)
+        return [each.twin(0, Tipper([]), self._drawn).tensors for each in problems]
+
+    def _drawn(self, name: str, *_: object) -> Array | None:
+        return self.cotangents.get(name)
 
     @lazy
     def mutated(self) -> Sequence[str]:
@@ -116,7 +127,9 @@ class TorchReference(EmpiricalReference):
         floats = [name for name, x in self.inputs.items() if format_of(x)]
         wrt = (floats if self.wrt is None else self.wrt) if self.op.differentiable else ()
         given = self.op.formula, self.inputs, self.layouts, self.attrs
-        return Problem(*given, wrt, self.precision, self.op.mutates or ())
+        # Bare tensor cores cut the operands off. A kernel that rounds them instead does better.
+        to_tf32 = trunc_tf32 if self.precision.tested.rounds_operands else None
+        return Problem(*given, wrt, self.precision, self.op.mutates or (), to_tf32=to_tf32)
 
     @lazy
     def _first(self) -> tuple[Values, Recorder]:
@@ -154,7 +167,7 @@ class TorchReference(EmpiricalReference):
     def _twin(self) -> Values:
         if not (self._tipped_outputs and self.cotangents):
             return self._first[0]
-        return self._later.twin(0, Tipper([]), lambda name, *_: self.cotangents.get(name))
+        return self._later.twin(0, Tipper([]), self._drawn)
 
     @lazy
     def _tipped_outputs(self) -> dict[str, Array]:

@@ -43,6 +43,7 @@ class Values:
     mutated: list[str] = field(default_factory=list)
     first_label: str | None = None
     longest_product: int = 0
+    has_products: bool = False
     calls: int = 0
     constants: list[Any] = field(default_factory=list)
 
@@ -57,11 +58,12 @@ class Problem:
     precision: Precision
     mutates: Sequence[str]  # those that are known to change
     constants: Sequence[Any] = ()  # each `torch.finfo` that the code asked for in its own types
+    to_tf32: Callable[[Array], Array] | None = None  # what a twin does to its products' operands
 
     def twin(self, seed: int, choices: Choices, draw: Draw, most_calls: float = math.inf) -> Values:
         """Its floats are in fp32, as they were before their last rounding."""
         tested, dtype = self.precision.tested, dtype_of(self.precision.working)
-        rounding = Rounding(seed, dtype, tested.rounds_operands)
+        rounding = Rounding(seed, dtype, self.to_tf32)
         inputs, draws = self._tensors(), _random_states()
         calls, constants = Calls(choices, rounding, most_calls), []
 
@@ -83,7 +85,7 @@ class Problem:
         if draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
         found.longest_product, found.calls = rounding.longest_product, calls.count
-        found.constants = constants
+        found.constants, found.has_products = constants, rounding.has_products
         return found
 
     def exact(self, choices: Choices, cotangents: Mapping[str, Array]) -> Values:

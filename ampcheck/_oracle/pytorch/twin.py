@@ -4,6 +4,7 @@ So a fault of PyTorch's own 16-bit kernels, such as a 16-bit accumulator, excuse
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcheck._errors import InputError
+from ampcheck._formats import Array
 from ampcheck._oracle.pytorch.attention import row_sum_error
 from ampcheck._oracle.pytorch.exact import require_open
-from ampcheck._oracle.pytorch.products import OPERANDS, fp8_error, in_tf32
+from ampcheck._oracle.pytorch.products import (
+    OPERANDS,
+    fp8_error,
+    holds_quantized,
+    in_tf32,
+    mark_quantized,
+)
 from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -84,7 +92,9 @@ def _traits(op: Any) -> _Traits:
 class Rounding(TorchDispatchMode):  # type: ignore[misc]
     """A seed other than 0 gives another sample of the rounding errors, about √2 times as large."""
 
-    def __init__(self, seed: int, working: Any, uses_tf32: bool = False) -> None:
+    def __init__(
+        self, seed: int, working: Any, to_tf32: Callable[[Array], Array] | None = None
+    ) -> None:
         super().__init__()
         self.seed, self.count = seed, 0  # of the ops on 16 bits
         self.working, self._random = working, torch.Generator().manual_seed(seed)
@@ -92,7 +102,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         # The golden ratio spreads the factors evenly over a binade.
         self._grid = 2 ** -(seed * 0.6180339887 % 1) if seed else None
         self.longest_product = 0  # the most terms in a product that tensor cores would take
-        self._uses_tf32, self._quantized = uses_tf32, set[int]()  # the addresses of such tensors
+        self._to_tf32, self.has_products = to_tf32, False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -102,17 +112,18 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         # In backward `Calls` is still on, and would see every attribute that is read here.
         with torch._C.DisableTorchFunction():
             traits, kwargs = _traits(op), kwargs or {}
-            if not traits.is_exact:
-                return self._run(op, traits, args, kwargs)
-            self.count += any(x.dtype in HALVES for x in _tensors(args))  # its backward may add
-            return op(*args, **kwargs)
+            if traits.is_exact:
+                self.count += any(x.dtype in HALVES for x in _tensors(args))  # its backward may add
+            result = op(*args, **kwargs) if traits.is_exact else self._run(op, traits, args, kwargs)
+            if not traits.is_product and any(map(holds_quantized, _tensors(args))):
+                mark_quantized(_tensors([result]))
+            return result
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
         floats = [x for x in _tensors([*args, *kwargs.values()]) if x.is_floating_point()]
-        if narrow := [x for x in floats if x.dtype in QUANTIZED]:
+        if any(x.dtype in QUANTIZED for x in floats):
             if traits.is_product:
                 raise InputError("it multiplies fp8 tensors as they are. Widen them with .float()")
-            self._quantized |= {x.untyped_storage().data_ptr() for x in narrow}
             self.count += 1
             floats = [x for x in floats if x.dtype not in QUANTIZED]
         if kwargs.get("dtype") in QUANTIZED and floats:
@@ -122,12 +133,12 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         if traits.is_product and floats and self.working in HALVES:
             self.longest_product = max(self.longest_product, floats[-1].shape[-2])
         if kwargs.get("dtype") not in HALVES and not any(x.dtype in HALVES for x in floats):
-            result = self._computed(op, args, kwargs)
+            result = self._computed(op, args, args, kwargs)
             return self._in_fp32(result) if self._grid and traits.is_arithmetic else result
         self.count += 1
         copies = {id(x): x.float() for x in floats if x.dtype in HALVES}
         wide_kwargs = {key: _widened(each, copies) for key, each in kwargs.items()}
-        result = self._computed(op, _widened(args, copies), wide_kwargs)
+        result = self._computed(op, args, _widened(args, copies), wide_kwargs)
         originals = {}
         for at, name in traits.written:
             for x in _tensors([args[at] if at < len(args) else kwargs.get(name)]):
@@ -148,13 +159,17 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
 
         return narrowed(result)
 
-    def _computed(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _computed(self, op: Any, given: Any, args: Any, kwargs: Any) -> Any:
+        """`args` are the `given` ones, widened."""
         positions = OPERANDS.get(op.overloadpacket.__name__, ())
-        if positions and self._uses_tf32:
+        self.has_products |= bool(positions)
+        if positions and self._to_tf32:
             self.count += 1
-            args = [in_tf32(x, self._grid) if at in positions else x for at, x in enumerate(args)]
+            narrowed = functools.partial(in_tf32, self._to_tf32, self._grid)
+            args = [narrowed(x) if at in positions else x for at, x in enumerate(args)]
         result = op(*args, **kwargs)
-        if len(self._quantized) > 1 and _traits(op).is_product and result.dtype is torch.float32:
+        is_fp8 = _traits(op).is_product and all(holds_quantized(given[at]) for at in positions)
+        if is_fp8 and result.dtype is torch.float32:
             self.count += 1
             a, b = (args[at] for at in positions)
             result += fp8_error(a, b, self._random, self.seed) * kwargs.get("alpha", 1)
