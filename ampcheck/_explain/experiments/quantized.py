@@ -55,7 +55,7 @@ def misplaces_scales(lab: Lab) -> str | None:
     for name in names:
         for words, scales in _misread(finding.arrays[name], name, finding, names):
             if _is_right_for(finding, scales):
-                return f"The result is right if {words}."
+                return f"The kernel computes as if {words}."
     # However a kernel finds a scale, it finds the right one if all are equal.
     varied = [name for name in names if finding.arrays[name].size > 1]
     for chosen in [*([name] for name in varied), *[varied] * (len(varied) > 1)]:
@@ -73,24 +73,24 @@ def _misread(
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """What a kernel may be using in place of a tensor of scales."""
     if fmt := format_of(x):
-        yield f"it divides by {name}, where it must multiply", {name: fmt.round(1 / widen(x))}
+        yield f"{name} were a divisor, and not a factor", {name: fmt.round(1 / widen(x))}
     if x.ndim != 2:
         return
     if min(x.shape) > 1:
-        words = f"{name} is read transposed, with its strides swapped"
+        words = f"{name} were read transposed, with its strides swapped"
         yield words, {name: x.reshape(x.shape[::-1]).T}
         yield words, {name: x.T.reshape(x.shape)}
     for other in others:
         if other != name and x.size > 1 and trial.arrays[other].shape == x.shape[::-1]:
             swapped = {name: trial.arrays[other].T, other: x.T}
-            yield f"{name} and {other} are taken for each other", swapped
+            yield f"{name} and {other} were taken for each other", swapped
     for axis in (axis for axis in (0, 1) if x.shape[axis] > 1):
         at, along = np.arange(x.shape[axis]), f"along axis {axis} of {name}"
         choices = {
-            f"every block {along} gets the first one's": [0 * at],
-            f"every block {along} gets the last one's": [0 * at - 1],
-            f"each block {along} gets that of the block before": [at - 1, (at - 1).clip(0)],
-            f"each block {along} gets that of the next": [
+            f"every block {along} had the first one's value": [0 * at],
+            f"every block {along} had the last one's value": [0 * at - 1],
+            f"each block {along} had the value of the one before": [at - 1, (at - 1).clip(0)],
+            f"each block {along} had the value of the next": [
                 (at + 1) % len(at),
                 (at + 1).clip(0, at[-1]),
             ],
@@ -104,14 +104,12 @@ def swaps_nibbles(lab: Lab) -> str | None:
     for name, x in finding.inputs.items():
         for swapped in _with_halves_swapped(x):
             if _is_right_for(finding, {name: swapped}):
-                return (
-                    f"The result is right if the two halves of each byte of {name} change places."
-                )
+                return f"The kernel computes as if each byte of {name} had its halves swapped."
     assert isinstance(finding.answer, Answer)
     tensors = finding.answer.tensors
     for swapped in _with_halves_swapped(tensors[finding.tensor]):
         if _is_mended(finding.verdict_on(Answer(tensors | {finding.tensor: swapped})).status):
-            return "The result is right if the two halves of each of its bytes change places."
+            return "The result is right once the two halves of each of its bytes are swapped."
     return None
 
 
