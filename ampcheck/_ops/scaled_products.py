@@ -88,6 +88,8 @@ def _block_lengths(shapes: Shapes) -> list[tuple[int, int]]:
 
 
 def _dequantized(x: Array, scales: Array) -> Array:
+    if x.flags.f_contiguous and not x.flags.c_contiguous:
+        return _dequantized(x.T, scales.T).T
     if scales.size > 1 and not any(np.mod(x.shape, block := block_shape(x.shape, scales.shape))):
         tiles = x.reshape(len(scales), block[0], scales.shape[1], block[1])
         return (tiles * scales[:, None, :, None]).reshape(x.shape)  # the same, in one pass

@@ -16,6 +16,7 @@ from ampcheck._precision import Precision
 
 # Kernels reorder and fuse the formula's fp32 steps, so each rounding is counted four times.
 SPARE_BITS = 2
+_AMPLY_IN_FP32 = 2.0**60
 FP32_ROUNDING = 2**SPARE_BITS * FP32.unit_roundoff
 
 
@@ -141,7 +142,7 @@ class Bounds:
         unit = self.precision.accumulator.unit_roundoff
         # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
         growth = np.minimum(np.maximum(terms - 1, 0), 1 if self.likely else 4 * np.sqrt(terms))
-        mass = step.compute(self.xp, *map(np.abs, values))
+        mass = self._mass(step, operands)
         error = error + growth * 2**SPARE_BITS * unit * mass
         if self.sequential and part:  # one part cannot measure the drift, so assume the worst
             error = error + terms * unit / 2 * magnitude
@@ -152,6 +153,15 @@ class Bounds:
             return error, 0.0
         on_cores, lost = self._on_tensor_cores(operands, float(terms), magnitude, mass)
         return error if on_cores is None else error + on_cores, lost
+
+    def _mass(self, step: Primitive, operands: Sequence[Value]) -> Any:
+        """The sum of the terms' magnitudes."""
+        if Provenance.PRODUCT in step.marks and takes_fp8(operands):
+            # These products are the largest, and fp32 halves their cost.
+            mass = step.compute(self.xp, *(np.abs(x.value, dtype=np.float32) for x in operands))
+            if mass.size and 1 / _AMPLY_IN_FP32 < mass.min() <= mass.max() < _AMPLY_IN_FP32:
+                return self.xp.asarray(mass, np.float64)
+        return step.compute(self.xp, *(np.abs(x.value) for x in operands))
 
     def _on_tensor_cores(
         self, operands: Sequence[Value], terms: float, magnitude: Array, mass: Array
