@@ -17,6 +17,7 @@ VERSIONS = {
     "jax": ("jax", "0.10."),
     "paddle": ("paddlepaddle", "3.3."),
     "onnxruntime": ("onnxruntime", "1.32."),
+    "torchao": ("torchao", "0.18."),
 }
 
 

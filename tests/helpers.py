@@ -3,6 +3,7 @@ import json
 import re
 import textwrap
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from ampcheck import AuditError, assert_accurate
 from ampcheck._audit.executors import InlineExecutor
 from ampcheck._audit.plan import plan
 from ampcheck._audit.run import run
@@ -71,6 +73,16 @@ def verdict(got, ref, tensor="out", tolerance="auto"):
 def outcome(got, ref, tensor="out", tolerance="auto"):
     found = verdict(got, ref, tensor, tolerance)
     return found.status, found.reason
+
+
+def outcomes_of(got, op, *inputs, **attrs):
+    """(status, reason) by tensor, from `assert_accurate`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            rows = assert_accurate(got, op, *inputs, **attrs)
+    except AuditError as error:
+        rows = error.results
+    return {row["tensor"]: (row["status"], row["reason"]) for row in rows}
 
 
 def normal(*shape, mean=0.0, std=1.0, seed=0):

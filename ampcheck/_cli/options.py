@@ -62,7 +62,7 @@ places = repeatable("place", "PLACE", "cpu, cuda or cuda:N; repeatable. Default:
 backends = repeatable(
     "backend",
     "NAME",
-    "builtin (default), numpy, cupy, torch, triton, jax, jax-jit, paddle or onnxruntime; "
+    "builtin (default), numpy, cupy, torch, triton, torchao, jax, jax-jit, paddle or onnxruntime; "
     "repeatable.",
 )
 specs_dir = click.option(

@@ -192,6 +192,12 @@ def test_the_html_report_keeps_text_as_text(cli, page):
     assert page.inner_text("#detail").count(HOSTILE) == 3  # its finding, its message and its row
     assert page.locator("img").count() == 0
 
+    quantized = {"a": Verdict(Status.PASS, judged=1, quantization_error=0.0375)}
+    cli("report", "--from", saved(cli, quantized), "--html", "q.html")
+    page.goto((cli.folder / "q.html").as_uri() + "#0")
+    columns = (page.locator(f"#detail {tag}").all_inner_texts() for tag in ("th", "td"))
+    assert dict(zip(*columns, strict=True))["quant error"] == "0.0375"
+
 
 def test_the_ci_page_uses_real_options(cli):
     page, helped = (ROOT / "docs/ci.md").read_text(encoding="utf-8"), cli("report", "--help").out

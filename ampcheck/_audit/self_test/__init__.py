@@ -50,6 +50,7 @@ _KERNELS = {
     "numpy": ("arrays", _FORWARD + _MEMORY),
     "cupy": ("arrays", _FORWARD + _MEMORY),
     "torch": ("pytorch", _BACKWARD + _MEMORY),
+    "torchao": ("pytorch", _FORWARD),
     "triton": ("triton_", (*_FORWARD, _WRITES_OUTSIDE)),
     "jax": ("jax_", _BACKWARD),
     "jax-jit": ("jax_", _BACKWARD),

@@ -16,7 +16,7 @@ from ampcheck._explain.script.dialects import ONNX_SESSION, Dialect
 from ampcheck._explain.script.spelling import Code, Script, source
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial
-from ampcheck._formats import USUAL, Array, Shape, format_of, widen
+from ampcheck._formats import SPELLINGS, USUAL, Array, Shape, format_of, widen
 from ampcheck._layouts import extent
 from ampcheck._tensors import (
     OUT,
@@ -246,7 +246,7 @@ class Reproducer:
     def _dtype(self, dtype: np.dtype[Any]) -> str:
         if not hasattr(np, dtype.name) and self.dialect.dtype.startswith("numpy"):
             return f"ml_dtypes.{dtype.name}"
-        if self.dialect.library == "torch" and dtype.name.startswith("float4"):
+        if self.dialect.library == "torch" and (fmt := SPELLINGS.get(dtype.name)) and fmt.bits < 8:
             raise InputError("--script cannot spell PyTorch's packed fp4 tensors")
         # JAX has no 64-bit integers unless it is told to.
         narrowed = self.dialect.library == "jax" and dtype.name == "int64"

@@ -130,6 +130,7 @@ function finding(row, position) {
 
 function detailOf(cell) {
   const rows = rowsOf(cell);
+  const ifQuantized = (each) => (rows.some((row) => row.quantization) ? [each] : []);
   const findings = rows.filter((row) => row.detail).sort((a, b) =>
     SEVERITY.indexOf(b.status) - SEVERITY.indexOf(a.status) || b.noise - a.noise || 0);
   return [
@@ -138,10 +139,13 @@ function detailOf(cell) {
     unique(rows.map((row) => row.tensor)).map((tensor) => plotByLength(tensor, rows)),
     findings.length && [make("h3", {}, "Findings"), ...findings.map(finding)],
     make("h3", {}, "Every case"),
-    table(["case", "tensor", "max error", "rel L2", "noise", "gain", "detects", "verdict"],
-      rows.map((row) => [row.name + (row.all ? " [all]" : ""), row.tensor, ...row.figures, tag(row)])),
+    table(["case", "tensor", "max error", "rel L2", "noise", "gain", "detects",
+      ...ifQuantized("quant error"), "verdict"],
+    rows.map((row) => [row.name + (row.all ? " [all]" : ""), row.tensor, ...row.figures,
+      ...ifQuantized(row.quantization ?? null), tag(row)])),
     make("p", {}, "Noise is the L2 error over that of one rounding, gain is the systematic relative "
-      + "error, and a row detects any uniform relative error from that size up. [all] is exhaustive."),
+      + "error, and a row detects any uniform relative error from that size up. [all] is exhaustive.",
+    ifQuantized(" Quant error is the rel L2 that quantising the inputs costs. It is not judged.")),
   ];
 }
 

@@ -1,6 +1,6 @@
 """Judges the held-out quantised kernels, beside the rules that people use today.
 
-python tests/calibration/quantized.py [SEEDS]
+python tests/calibration/narrow_formats.py [SEEDS]
 """
 
 import sys
