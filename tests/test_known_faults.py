@@ -58,6 +58,19 @@ ROWS = [
     ("torch", "avg_pool3d/normal", "bf16", "out", UNSUPPORTED, None),
     ("paddle", "var/keep", "fp16", "out", UNSUPPORTED, None),
     ("onnxruntime", "mean/matrix", "bf16", "out", UNSUPPORTED, None),
+    ("torchao", "quantize/rows.zeros", "bf16", "out", FAIL, (nan, 0)),
+    ("torchao", "quantize/mx.subnormal", "bf16", "out", FAIL, None),
+    ("torch", "mean/count", "fp16", "out", PASS, (3, 3)),
+    ("numpy", "mean/count", "fp16", "out", PASS, (3, 3)),
+    *(
+        (backend, f"{op}/every_pattern", dtype, "out", PASS, None)
+        for backend in ("numpy", "torch", "jax", "paddle")
+        for op in ("isnan", "isinf", "isfinite")
+        for dtype in ("fp16", "bf16")
+    ),
+]
+# The tests of `explain` take the rows above, and not these.
+NARROW_ROWS = [
     ("torchao", "quantize/nvfp4.subnormal", "bf16", "out:scales", {"scale_floor"}, None),
     ("onnxruntime", "cast/to:to=e4m3,saturate=false", "bf16", "out", {"overflow_lost"}, None),
     ("onnxruntime", "cast/to:to=e5m2,saturate=false", "bf16", "out", FAIL, (nan, 61440)),
@@ -68,20 +81,12 @@ ROWS = [
     ("torch", "cast/to_other:to=e8m0", "bf16", "out", FAIL, None),
     ("jax", "cast/to_other:to=e8m0", "bf16", "out", FAIL, None),
     ("numpy", "cast/to_other:to=e8m0", "bf16", "out", PASS, None),
-    ("torch", "mean/count", "fp16", "out", PASS, (3, 3)),
-    ("numpy", "mean/count", "fp16", "out", PASS, (3, 3)),
-    *(
-        (backend, f"{op}/every_pattern", dtype, "out", PASS, None)
-        for backend in ("numpy", "torch", "jax", "paddle")
-        for op in ("isnan", "isinf", "isfinite")
-        for dtype in ("fp16", "bf16")
-    ),
 ]
 
 
 @pytest.mark.slow
 def test_known_rows(backend):
-    rows = [row[1:] for row in ROWS if row[0] == backend]
+    rows = [row[1:] for row in ROWS + NARROW_ROWS if row[0] == backend]
     found = audit(backends=[backend], places=["cpu"], only={row[0] for row in rows})
     for name, dtype, tensor, statuses, worst in rows:
         key = f"{name}/{backend}/cpu/{dtype}/{tensor}"

@@ -60,9 +60,10 @@ def test_the_table_of_casts():
 
     def in_onnx(x, dtype, saturate):
         to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        ties = ', round_mode="nearest"' * ("e8m0" in dtype.name)
         model = onnx.parser.parse_model(f"""
             <ir_version: 11, opset_import: ["": 24]> there_and_back (float[1] x) => (float[1] z) {{
-                y = Cast<to={to}, saturate={saturate}, round_mode="nearest">(x)
+                y = Cast<to={to}, saturate={saturate}{ties}>(x)
                 z = Cast<to=1>(y)
             }}""")
         return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]

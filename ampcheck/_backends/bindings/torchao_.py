@@ -3,11 +3,8 @@
 from typing import Any
 
 import torch
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
-from torchao.quantization import Float8Tensor, PerBlock, PerRow, PerTensor
-from torchao.quantization.quantize_.common import KernelPreference
+from torchao import quantization
+from torchao.prototype.mx_formats import config, mx_tensor, nvfp4_tensor
 
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import require
@@ -23,23 +20,27 @@ def _quantize(x: Any, to: str, dtype: Any, block: Any = None, scale: str = "amax
     require(is_whole and x.is_contiguous(), "torchao needs whole blocks of a contiguous tensor")
     if scale == "nvfp4":
         require((dtype, block) == (_FP4, 16), "NVFP4 is e2m1 in blocks of 16")
-        outer = per_tensor_amax_to_scale(x.abs().max())
-        found = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=outer)
+        outer = nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max())
+        found = nvfp4_tensor.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=outer)
         return found.qdata.view(dtype), found.scale, found.per_tensor_scale
     require(dtype in (*_FP8, _FP4), "MX has no such format")
-    found = MXTensor.to_mx(x, dtype, block, ScaleCalculationMode(scale))
+    found = mx_tensor.MXTensor.to_mx(x, dtype, block, config.ScaleCalculationMode(scale))
     return found.qdata.view(dtype), found.scale
 
 
 def _float8(x: Any, dtype: Any, block: Any) -> Any:
     require(dtype in _FP8, "torchao's amax scales are for e4m3 and e5m2")
     if block in (None, "row"):
-        granularity = PerRow() if block else PerTensor()
+        granularity = quantization.PerRow() if block else quantization.PerTensor()
     else:
-        granularity = PerBlock(lengths := (1, block) if isinstance(block, int) else block)
+        granularity = quantization.PerBlock(
+            lengths := (1, block) if isinstance(block, int) else block
+        )
         is_whole = x.ndim == 2 and not any(n % b for n, b in zip(x.shape, lengths, strict=True))
         require(is_whole, "torchao needs whole blocks of a matrix")
-    found = Float8Tensor.from_hp(x, dtype, granularity, kernel_preference=KernelPreference.TORCH)
+    found = quantization.Float8Tensor.from_hp(
+        x, dtype, granularity, kernel_preference=mx_tensor.KernelPreference.TORCH
+    )
     return found.qdata, found.scale if block else found.scale.reshape(())
 
 
@@ -58,11 +59,13 @@ def _scaled_matmul(x: Any, y: Any, x_scale: Any, y_scale: Any, dtype: Any) -> An
     ]
     if x.dtype == _FP4 and has(16, torch.float8_e4m3fn):
         # Its own product needs a B200, so this is what runs elsewhere.
-        left, right = (NVFP4Tensor(*each, 16, dtype).dequantize(dtype) for each in operands)
+        left, right = (
+            nvfp4_tensor.NVFP4Tensor(*each, 16, dtype).dequantize(dtype) for each in operands
+        )
         return left @ right.T
     require(has(32, torch.float8_e8m0fnu) and x.dtype in (*_FP8, _FP4), "this is not MX or NVFP4")
-    rest = x.dtype, 32, dtype, KernelPreference.EMULATED, None, False
-    left, right = (MXTensor(*each, *rest) for each in operands)
+    rest = x.dtype, 32, dtype, mx_tensor.KernelPreference.EMULATED, None, False
+    left, right = (mx_tensor.MXTensor(*each, *rest) for each in operands)
     return torch.mm(left, right.t())
 
 

@@ -147,3 +147,13 @@ def to_numpy(value):
     bits = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     kind = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
     return numpy.frombuffer(bits, kind).reshape(value.shape())"""
+DIALECTS["torchao"] = dataclasses.replace(
+    DIALECTS["torch"],
+    imports=(
+        "import torch",
+        "import torchao.prototype.mx_formats.mx_tensor",
+        "import torchao.prototype.mx_formats.nvfp4_tensor",
+    ),
+    bindings="torchao_",
+    version='torch.__version__, "torchao", torchao.__version__',
+)

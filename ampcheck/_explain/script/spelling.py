@@ -87,7 +87,7 @@ class Script:
         """The table of a module of bindings, in which the library is a stand-in."""
 
         def stand_in(value: Any) -> Any:
-            is_library = isinstance(value, ModuleType) and value.__name__.split(".")[0] == library
+            is_library = isinstance(value, ModuleType) and value.__name__.startswith(library)
             return Code(value.__name__, self) if is_library else value
 
         table = importlib.import_module(f"ampcheck._backends.bindings.{module}").bindings
