@@ -206,7 +206,7 @@ def test_the_findings_page(backend):
         exact = float(RIGHT[name] if name in RIGHT else RIGHT[f"{backend} {name}"])
         assert got == printed(gives), expression
         assert exact == printed(right), expression
-        assert got != pytest.approx(exact, rel=0.02, nan_ok=True), expression
+        assert got != pytest.approx(exact, rel=0.02, abs=0, nan_ok=True), expression
 
     commands = [shlex.split(command)[2::2] for *_, command in rows]
     found = {}

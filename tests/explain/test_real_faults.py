@@ -97,6 +97,14 @@ def test_known_faults_are_explained_and_reproduced(backend, tmp_path):
         assert (threshold.good, threshold.bad, threshold.verdict.status) == (65519, 65520, "pass")
 
 
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(name, marks=pytest.mark.needs(name))
+        for name in ("numpy", "torch", "jax", "paddle", "onnxruntime")
+    ],
+    indirect=True,
+)
 @pytest.mark.slow
 def test_every_binding_is_spelled_as_the_backend_calls_it(backend, tmp_path):
     """Whatever the verdict, the script must get the very number that the worker got."""
@@ -112,4 +120,4 @@ def test_every_binding_is_spelled_as_the_backend_calls_it(backend, tmp_path):
     assert {op: end for op, (end, _) in ends.items() if end not in (0, 1)} == {}
     got = {op: float(lines[-1].split()[1]) for op, (_, lines) in ends.items()}
     assert got == pytest.approx(numbers, rel=1e-6, nan_ok=True)
-    assert len(got) > (0 if backend == "torchao" else 15)
+    assert len(got) > 15

@@ -105,6 +105,14 @@ def test_tf32_is_named_unless_it_is_allowed():
     assert outcomes(with_bits(8), torch.mm, x, y, dtype="tf32") == FAIL
 
 
+def test_the_first_example_of_the_docs():
+    page = (ROOT / "docs/fp8.md").read_text(encoding="utf-8")
+    *silent, raising = page.split("```")[1].removeprefix("python").splitlines()
+    exec("\n".join(silent), names := {})
+    with pytest.raises(ampcheck.AuditError, match="1% too large"):
+        exec(raising, names)
+
+
 @pytest.mark.slow
 def test_the_published_figures_hold():
     from narrow_formats import table, trials
