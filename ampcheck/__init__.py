@@ -1,4 +1,4 @@
-"""Audit fp16 and bf16 tensor kernels against derived error budgets.
+"""Audit fp16, bf16 and fp8 tensor kernels against derived error budgets.
 
 The public Python surface is `__all__` and the module `ampcheck.backend`. Every module whose name
 starts with an underscore is private and may change in any release.

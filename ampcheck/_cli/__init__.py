@@ -63,7 +63,7 @@ def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
 )
 @click.version_option(__version__, prog_name="ampcheck")
 def main() -> None:
-    """Audit tensor ops in fp16 and bf16 against derived error budgets.
+    """Audit tensor ops in fp16, bf16 and fp8 against derived error budgets.
 
     Start with: ampcheck run mean --dtype bf16
     """
