@@ -43,8 +43,7 @@ causal: true        causal: bottom_right
 needs, and what flash-attention's own `causal=True` means. There, with more queries than keys, the
 first queries see no key.
 """
-_ROLES = {"scalar": " (or scalar)", "int64": " (integer)", "bool": " (bool)"}
-_ROLES |= {"int8": " (int8 or uint8)", "fp32": " (fp32 by default)"}
+_ROLES = {"scalar": " (or scalar)", "int64": " (integer)", "bool": " (bool)", "fp32": " (fp32)"}
 
 
 def page() -> str:

@@ -4,6 +4,7 @@ tolerance: {forward: auto, grad: auto}
 x-data: &data {shape: [12, 256], scaled: {axis: 0, step: 3, by: 37}}
 x-hard:
   - &zeros {shape: [4, 256], scaled: {axis: 0, start: 1, step: 2, by: 0}}
+  - &small {shape: [4, 256], normal: [0, 0.002]}  # as gradients are, and above the usual floors of a scale
   - &outlier {shape: [4, 256], special: [3000, -60], special_at: [130, last]}
   - &nan {shape: [4, 256], special: [nan, nan], special_at: [first, 700]}
   - &inf {shape: [4, 256], special: [inf, -inf], special_at: [first, 700]}
@@ -13,16 +14,19 @@ x-hard:
 cases:
   - {name: tensor, inputs: {x: *data}, sweep: {to: [e4m3, e5m2, e4m3fnuz]}}
   - {name: tensor.zeros, inputs: {x: {shape: [4, 256], constant: 0}}, attrs: {to: e4m3}}
+  - {name: tensor.small, inputs: {x: *small}, attrs: {to: e4m3}}
   - {name: tensor.nan, inputs: {x: *nan}, attrs: {to: e4m3}}
 
   - {name: rows, inputs: {x: *data}, attrs: &rows {to: e4m3, block: row}}
   - {name: rows.zeros, inputs: {x: *zeros}, attrs: *rows}
+  - {name: rows.small, inputs: {x: *small}, attrs: *rows}
   - {name: rows.outlier, inputs: {x: *outlier}, attrs: *rows}
   - {name: rows.long, inputs: {x: {shape: [3, 4099], special: [9], special_at: [last]}}, attrs: *rows}
   - {name: rows.sliced, inputs: {x: {shape: [2, 5, 67], layout: sliced}}, attrs: *rows}
 
   - {name: blocks, inputs: {x: *data}, attrs: &blocks {to: e4m3, block: 128}}
   - {name: blocks.zeros, inputs: {x: *zeros}, attrs: *blocks}
+  - {name: blocks.small, inputs: {x: *small}, attrs: *blocks}
   - {name: blocks.outlier, inputs: {x: *outlier}, attrs: *blocks}
   - {name: blocks.nan, inputs: {x: *nan}, attrs: *blocks}
   - {name: blocks.inf, inputs: {x: *inf}, attrs: *blocks}

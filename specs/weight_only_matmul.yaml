@@ -2,7 +2,7 @@ op: weight_only_matmul
 tolerance: {forward: auto, grad: auto}
 x-parts:
   - &x {shape: [12, 512]}
-  - &int8 {shape: [512, 48], integers: [-128, 128]}
+  - &int8 {shape: [512, 48], integers: [-128, 128], dtype: int8}
   - &int4 {shape: [256, 48], integers: [0, 256], dtype: uint8}
   - &groups {shape: [4, 48], uniform: &sizes [0.002, 0.05]}
   - &zeros {shape: [4, 48], integers: [0, 16], dtype: uint8}
@@ -10,9 +10,9 @@ cases:
   - {name: int8, inputs: {x: *x, weight: *int8, scales: {shape: [1, 48], uniform: *sizes}}}
   # Before it is scaled, the sum is far beyond fp16.
   - name: int8.long_positive
-    inputs: {x: {shape: [4, 4096], uniform: [0, 1]}, weight: {shape: [4096, 16], integers: [0, 128]}, scales: {shape: [1, 16], uniform: *sizes}}
+    inputs: {x: {shape: [4, 4096], uniform: [0, 1]}, weight: {shape: [4096, 16], integers: [0, 128], dtype: int8}, scales: {shape: [1, 16], uniform: *sizes}}
   - name: int8.tails
-    inputs: {x: {shape: [5, 80]}, weight: {shape: [80, 7], integers: [-128, 128]}, scales: {shape: [1, 7], uniform: *sizes}}
+    inputs: {x: {shape: [5, 80]}, weight: {shape: [80, 7], integers: [-128, 128], dtype: int8}, scales: {shape: [1, 7], uniform: *sizes}}
   - {name: int8.groups, inputs: {x: *x, weight: *int8, scales: *groups}}
   - name: int8.zero_points
     inputs: {x: *x, weight: {shape: [512, 48], integers: [0, 256], dtype: uint8}, scales: *groups, zeros: {shape: [4, 48], integers: [96, 160], dtype: uint8}}

@@ -27,6 +27,7 @@ from ampcheck._oracle.users_formula import as_it_runs
 from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._results import Result, Run
 from ampcheck._spec.attributes import converted
+from ampcheck._spec.expand import role_of
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import (
     OUT,
@@ -56,7 +57,8 @@ def run_of_arrays(
         raise InputError("give cotangent and gradients together")
     op = _op(named, len(inputs))
     op = dataclasses.replace(op, differentiable=op.differentiable and bool(gradients))
-    given = dict(zip(op.inputs, inputs, strict=True))
+    attrs = dict(attrs)
+    given = _inputs(op, inputs, attrs)
     scalars: dict[str, Any] = {n: float(x) for n, x in given.items() if type(x) in (int, float)}
     scalars |= {n: None for n, x in given.items() if x is None is op.inputs[n].default}
     arrays = {name: _on_host(name, x) for name, x in given.items() if name not in scalars}
@@ -64,7 +66,7 @@ def run_of_arrays(
     if wide := [name for name, x in arrays.items() if x.dtype == np.float64]:
         raise InputError(f"{wide[0]} is float64. Pass the inputs as the kernel got them.")
     formats = [fmt for fmt in map(format_of, [*arrays.values(), *outputs]) if fmt]
-    attrs = dict(attrs)  # a user's formula may have a `dtype` of its own
+    # A user's formula may have a `dtype` of its own.
     fmt = dtype_under_test(formats, None if "dtype" in op.attrs else attrs.pop("dtype", None))
     keywords = _attributes(op, attrs)
     try:
@@ -168,9 +170,23 @@ def _op(named: str | Callable[..., Any], count: int) -> Op:
         op = OPS[named]
     else:
         raise InputError(unknown("op", named, OPS))
-    if len(op.inputs) != count:
-        raise InputError(f"{op.name} takes the inputs ({', '.join(op.inputs)}), and got {count}")
     return op
+
+
+def _inputs(op: Op, positional: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """By name. It takes those that were passed by keyword out of `keywords`."""
+    names = list(op.inputs)
+    given = dict(zip(names, positional, strict=False))
+    for name in names[len(positional) :]:
+        if name in keywords or op.inputs[name].default is None:
+            given[name] = keywords.pop(name, None)
+    if len(positional) > len(names) or len(given) < len(names):
+        count = len(positional)
+        raise InputError(f"{op.name} takes the inputs ({', '.join(names)}), and got {count}")
+    for name, x in given.items():
+        if type(x) in (int, float) and (fmt := SPELLINGS.get(role_of(op.inputs[name]))):
+            given[name] = fmt.round(x)  # a scale
+    return given
 
 
 def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,7 +200,7 @@ def _attributes(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
         if (value := given.get(key, parameter.default)) is parameter.empty:
             raise InputError(f"{op.name} needs the attribute {key!r}")
         typed = parameter.annotation is not parameter.empty
-        found[key] = converted(parameter.annotation, value) if typed else value
+        found[key] = converted(parameter.annotation, value, key) if typed else value
     return found
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from ampcheck._capture.record import NoFormula, NotCovered
 from ampcheck._capture.translate import Draft
+from ampcheck._errors import InputError
 from ampcheck._formats import USUAL, Shape
 from ampcheck._layouts import extent, overlaps, strides_of
 from ampcheck._ops import OPS
@@ -32,8 +32,8 @@ def normalise(draft: Draft) -> Draft:
         if torch.is_tensor(value):
             raise NoFormula(f"no formula with a tensor as {key}")
         try:
-            attrs[key] = converted(op.attrs[key].annotation, value)
-        except ValidationError:
+            attrs[key] = converted(op.attrs[key].annotation, value, key)
+        except InputError:
             raise NoFormula(f"no formula with this {key}") from None
     return replace(draft, inputs=inputs, attrs=attrs)
 

@@ -14,7 +14,7 @@ from ampcheck._audit.plan import Check
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.verdicts import judge_for, left_out_of, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
-from ampcheck._judge.scope import as_judged, wrong_dtype
+from ampcheck._judge.scope import as_judged, in_due_format, wrong_dtype
 from ampcheck._machine import cores
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.budgets import sound_bound
@@ -180,6 +180,7 @@ class Trial:
         tensor = self.answer.tensors.get(self.tensor) if isinstance(self.answer, Answer) else None
         if tensor is None or tensor.shape != self.expected.shape:
             return None
+        tensor = in_due_format(tensor, self.reference, self.tensor)
         if wrong_dtype(tensor, self.expected, self.result_format):
             return None
         return as_judged(widen(tensor), self.reference, self.tensor)

@@ -120,6 +120,9 @@ def _blindness(figures: Figures, detects: float, fmt: Format) -> str | None:
     if figures.zeros_pass and detects >= 1:
         return "All zeros would pass too."
     # Where each element must be rounded rightly, a coarse format is no weakness of the check.
-    most = GROSS_ERROR if figures.pool else max(GROSS_ERROR, 2 * fmt.unit_roundoff)
+    is_on_grid = figures.squares and not figures.squares.rounding
+    most = (
+        GROSS_ERROR if figures.pool and not is_on_grid else max(GROSS_ERROR, 2 * fmt.unit_roundoff)
+    )
     # NaN and inf cannot be too high or too low.
     return f"An error of {GROSS_ERROR:.0%} might pass too." if most < detects < math.inf else None

@@ -158,6 +158,8 @@ def _stepwise(block: JudgedBlock) -> Array:
         # A twin that overflows excuses nothing.
         most = np.nan_to_num(np.abs(gaps), nan=0, posinf=0).max()
         bound = np.where(unbounded, _TWIN_MARGIN * most, bound)
+    if block.format.is_quantized:  # the last step's rounding is then not the result's
+        bound = bound + (bound > 0) * block.tight.ulp / 2
     return distance(block.got, expected, block.format) <= bound
 
 

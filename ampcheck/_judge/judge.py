@@ -13,7 +13,7 @@ from ampcheck._judge.decide import TensorInfo, decide
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.measure import Request, measure, pool_again
 from ampcheck._judge.pooling import TwinRuns
-from ampcheck._judge.scope import wrong_dtype, wrong_shape
+from ampcheck._judge.scope import in_bytes, in_due_format, wrong_dtype, wrong_shape
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.empirical import EmpiricalReference
@@ -47,6 +47,10 @@ class Judge:
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
         keep_freed_memory()
+        answers = [
+            {name: in_due_format(x, self.reference, name) for name, x in each.items()}
+            for each in answers
+        ]
         with single_threaded_blas():
             found = self._verdicts(answers)
             if self._must_confirm_on_cpu(found.values()):
@@ -78,7 +82,11 @@ class Judge:
 
     def _verdicts(self, answers: Sequence[Tensors]) -> dict[Key, Verdict]:
         shapes = {(n, name): x.shape for n, each in enumerate(answers) for name, x in each.items()}
-        misfits = {key: wrong_shape(shape, self.shape(key[1])) for key, shape in shapes.items()}
+        misfits = {
+            (n, name): in_bytes(answers[n][name], self.reference, name)
+            or wrong_shape(shape, self.shape(name))
+            for (n, name), shape in shapes.items()
+        }
         found = {key: misfit for key, misfit in misfits.items() if misfit}
         known: dict[Key, Figures] = {}
         pending: dict[TwinRuns, dict[Key, Measure]] = defaultdict(dict)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ampcheck._formats import Array, Format, widen
+from ampcheck._formats import Array, Format, format_of, widen
 from ampcheck._oracle.budgets import defined
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Status, Verdict
@@ -11,6 +11,24 @@ from ampcheck._results import Status, Verdict
 def wrong_shape(got: tuple[int, ...], expected: tuple[int, ...]) -> Verdict | None:
     detail = f"The shape is {list(got)}, not {list(expected)}."
     return None if got == expected else Verdict(Status.FAIL, "wrong_shape", detail)
+
+
+def in_due_format(got: Array, reference: Reference, tensor: str) -> Array:
+    """Scales may come in any format that holds them exactly, such as powers of two in fp32."""
+    if tensor not in reference.op.scales or not format_of(got):
+        return got
+    converted = reference.format_of(tensor).round(got)
+    return converted if np.array_equal(widen(converted), widen(got), equal_nan=True) else got
+
+
+def in_bytes(got: Array, reference: Reference, tensor: str) -> Verdict | None:
+    """Kernels often return a narrow format's bits, two to a byte if it is fp4."""
+    fmt = reference.precision.outputs.get(tensor)
+    if got.dtype != np.uint8 or not (fmt and fmt.is_quantized):
+        return None
+    detail = f"The dtype is uint8, not {fmt.dtype}. If these are its bits, .view() them as that."
+    packed = f" PyTorch's name for pairs of them is {fmt.dtype}_x2." * (fmt.bits < 8)
+    return Verdict(Status.FAIL, "wrong_dtype", detail + packed)
 
 
 def wrong_dtype(got: Array, expected: Array, fmt: Format) -> Verdict | None:

@@ -25,7 +25,8 @@ Block = int | tuple[int, int] | Literal["row"] | None
 Recipe = Literal["amax", "floor", "ceil", "rceil", "even", "nvfp4"]
 
 SCALES, TENSOR_SCALE = output_name("scales"), output_name("tensor_scale")
-_LOG2_ERROR = 2.0**-17  # what an fp32 log2 may move an amax by
+# An fp32 log2 takes what is this near a power of two for that power.
+_BY_LOG2 = {"floor": 1 + 2.0**-17, "ceil": 1 - 2.0**-17, "rceil": 1 - 2.0**-17}
 
 
 def _to(attrs: Attrs, tested: Format) -> dict[str, Format]:
@@ -116,9 +117,9 @@ def _quantized(
     held, theirs = _quantize_formats({"scale": scale}, fmt)[SCALES], kernels.get(SCALES)
     if held is MX_SCALE:
         own = exactly(functools.partial(_power_of_two, fmt, scale), amax)
-        if scale == "rceil" and theirs is not None and theirs.shape == amax.shape:
-            for factor in (1 - _LOG2_ERROR, 1 + _LOG2_ERROR):
-                is_free = is_free | (theirs == _power_of_two(fmt, scale, widen(amax) * factor))
+        if theirs is not None and theirs.shape == amax.shape:
+            moved = widen(amax) * _BY_LOG2.get(scale, 1)
+            is_free = is_free | (theirs == _power_of_two(fmt, scale, moved))
     else:
         own = np.minimum(amax / (fmt.largest * outer), held.largest)
     found[SCALES], inner = _settled(own, theirs, is_empty, is_free, held)

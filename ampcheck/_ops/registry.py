@@ -25,7 +25,6 @@ Index = Annotated[Array, "int64"]
 Mask = Annotated[Array, "bool"]
 MaskOrTensor = Annotated[Any, "any"]
 Scale = Annotated[Any, "fp32"]
-Codes = Annotated[Array, "int8"]
 DtypeName = Annotated[str, "dtype"]  # an attribute that names a float format
 OptionalDtypeName = Annotated[str | None, "dtype"]
 Axes = int | tuple[int, ...] | None

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ampcheck._formats import BF16, Array, Format, Shape, format_of, widen
+from ampcheck._errors import InputError
+from ampcheck._formats import BF16, Array, Shape, format_of, widen
 from ampcheck._ops.cuts import Cut
 from ampcheck._ops.registry import (
     OPS,
     Attrs,
-    Codes,
     Inputs,
     MaskOrTensor,
     Op,
@@ -26,6 +26,7 @@ from ampcheck._ops.shapes import Operand, require, require_rank
 from ampcheck._rounded import rounded
 from ampcheck._tensors import OUT
 
+_USUAL_BLOCK = 128
 _SAMPLE = 32  # rows and columns, for the quantisation error
 
 
@@ -40,6 +41,14 @@ def _require_blocks(scale: Operand | None, of: str, shape: Shape) -> None:
     require(fits, scale.name, message)
 
 
+def _require_columns(scale: Operand | None, shape: Shape) -> None:
+    """Libraries keep a weight as [N, K], so its [N, 1] scales easily come untransposed."""
+    inner, columns = shape
+    if scale and scale.shape == (columns, 1) and columns > 1:
+        message = f"{scale.name} is [{columns}, 1]. For a scale per column, transpose it"
+        require(inner == _USUAL_BLOCK * columns, scale.name, message)
+
+
 def _product_shape(x: Operand, y: Operand, inner: int) -> Shape:
     message = f"{x.name} {list(x.shape)} and {y.name} {list(y.shape)} differ in the inner axis"
     require(x.shape[1] == inner, y.name, message)
@@ -50,6 +59,7 @@ def _scaled_shape(x: Operand, y: Operand, x_scale: Operand, y_scale: Operand) ->
     for each, scale in ((x, x_scale), (y, y_scale)):
         require_rank(each, 2)
         _require_blocks(scale, each.name, each.shape)
+    _require_columns(y_scale, y.shape)
     return _product_shape(x, y, y.shape[0])
 
 
@@ -96,6 +106,11 @@ def _dequantized(x: Array, scales: Array) -> Array:
     return np.asarray(x * per_element(scales, x.shape))
 
 
+def _as_floats(x: Tensor) -> Tensor:
+    """Integers would wrap around."""
+    return x if x.dtype.kind == "f" else x * 1.0
+
+
 def _dequantized_first(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor) -> Tensor:
     """As libraries do it where there are no fp8 tensor cores."""
     return (x * per_element(x_scale, x.shape)) @ (y * per_element(y_scale, y.shape))
@@ -119,10 +134,11 @@ def _scaled_error(inputs: Inputs, attrs: Attrs) -> float | None:
     out_formats=lambda attrs, tested: {OUT: BF16} if tested.is_quantized else {},
     quantization_error=_scaled_error,
 )
-def scaled_matmul(x: Tensor, y: Tensor, x_scale: Scale, y_scale: Scale) -> Tensor:
-    """(x · x_scale) @ (y · y_scale), for x of [M, K] and y of [K, N].
+def scaled_matmul(x: MaskOrTensor, y: MaskOrTensor, x_scale: Scale, y_scale: Scale) -> Tensor:
+    """(x · x_scale) @ (y · y_scale), for x of [M, K] and y of [K, N], in floats or int8.
     A scale's shape is `[]`, or the number of blocks along each axis. The result is in `out_dtype`,
     by default bf16 for fp8 and fp4. See [fp8 and narrower](fp8.md#scaled-products)."""
+    x, y = _as_floats(x), _as_floats(y)
     if x_scale.shape[1:] in ((), (1,)) and y_scale.shape[:1] in ((), (1,)):
         shape = len(x), y.shape[1]
         return (x @ y) * per_element(x_scale, shape) * per_element(y_scale, shape)
@@ -136,10 +152,11 @@ def _weight_only_shape(
     require_rank(x, 2)
     require_rank(weight, 2)
     low, high = weight.span or (0, 0)
-    require(-128 * (bits == 8) <= low and high < 256, weight.name, "weight must hold bytes")
+    require(-128 <= low <= high < 256, weight.name, "weight must hold bytes, as int8 or uint8")
     shape = weight.shape[0] * 8 // bits, weight.shape[1]
     for each in groups:
         _require_blocks(each, "the weights", shape)
+        _require_columns(each, shape)
     return _product_shape(x, weight, shape[0])
 
 
@@ -147,7 +164,11 @@ def unpacked(weight: Array, bits: int) -> Array:
     """The low half of a byte is the even row."""
     if bits == 8:
         return weight
-    return np.stack([weight & 15, weight >> 4], axis=1).reshape(2 * len(weight), weight.shape[1])
+    if weight.dtype.kind not in "iu":
+        raise InputError("with bits=4, weight must be int8 or uint8")
+    return np.stack([weight & 15, weight >> 4 & 15], axis=1).reshape(
+        2 * len(weight), weight.shape[1]
+    )
 
 
 def _weight_only_error(inputs: Inputs, attrs: Attrs) -> float | None:
@@ -155,15 +176,16 @@ def _weight_only_error(inputs: Inputs, attrs: Attrs) -> float | None:
     given = {name: widen(each) for name, each in inputs.items() if name not in ("x", "weight")}
     shape = x.shape[1], inputs["weight"].shape[1]
     own = {name: _of_rows(each.T, shape[::-1], at).T for name, each in given.items()}
-    weights = _weights(inputs["weight"][:, at], bits=attrs["bits"], **own)
+    codes = inputs["weight"][:, at]
+    weights = _weights(widen(codes) if format_of(codes) else codes, bits=attrs["bits"], **own)
     rows = widen(x[_spread(len(x))])
-    return _expected_error(rows, np.zeros(rows.shape), weights.T, own["scales"].T)
+    return _expected_error(rows, np.zeros(rows.shape), weights.T, (_gaps(codes) * own["scales"]).T)
 
 
 def _weights(
     weight: Array, scales: Tensor, zeros: Tensor = None, offsets: Tensor = None, *, bits: int
 ) -> Tensor:
-    codes = unpacked(weight, bits).astype(np.int16)
+    codes = _as_floats(unpacked(weight, bits))
     middle = 8 * (bits == 4) if zeros is None else per_element(zeros, codes.shape)
     scaled = (codes - middle) * per_element(scales, codes.shape)
     return scaled if offsets is None else rounded(scaled) + per_element(offsets, codes.shape)
@@ -181,14 +203,14 @@ def _weights(
 )
 def weight_only_matmul(
     x: Tensor,
-    weight: Codes,
+    weight: MaskOrTensor,
     scales: Tensor,
     zeros: MaskOrTensor = None,
     offsets: Tensor = None,
     *,
     bits: Literal[4, 8] = 8,
 ) -> Tensor:
-    """x @ ((weight - zeros) · scales + offsets), for integer weights of [K, N].
+    """x @ ((weight - zeros) · scales + offsets), for integer or fp8 weights of [K, N].
     With `bits: 4`, `weight` is [K/2, N] of uint8, the low half of a byte is the even row, and the
     zero point is 8 unless given. The other inputs are [groups along K, N].
     See [fp8 and narrower](fp8.md#scaled-products)."""
@@ -209,10 +231,15 @@ def _of_rows(scales: Array, shape: Shape, rows: Array) -> Array:
 
 def _sampled(x: Array, scales: Array) -> tuple[Array, Array]:
     """Some rows as the values that they stand for, and the gap to each one's neighbours."""
-    fmt: Format | None = format_of(x)
     rows = _spread(len(x))
-    values, scales = widen(x[rows]), _of_rows(widen(scales), x.shape, rows)
-    return values * scales, (fmt.ulp(values) if fmt and fmt.is_quantized else 0 * values) * scales
+    scales = _of_rows(widen(scales), x.shape, rows)
+    return widen(x[rows]) * scales, _gaps(x[rows]) * scales
+
+
+def _gaps(x: Array) -> Array | float:
+    """To each element's neighbours, if it is quantised."""
+    fmt = format_of(x)
+    return 1.0 if fmt is None else fmt.ulp(x) if fmt.is_quantized else 0.0
 
 
 def _expected_error(x: Array, x_gaps: Array, y: Array, y_gaps: Array) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ampcheck._errors import unknown
+from ampcheck._errors import InputError, unknown
 from ampcheck._ops import Op
 from ampcheck._ops.registry import DtypeName, OptionalDtypeName
 from ampcheck._spec.document import Document, KeyPath
@@ -61,21 +61,25 @@ def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> A
     if annotation is inspect.Parameter.empty:
         return value
     try:
-        return converted(annotation, value)
-    except ValidationError as error:
-        # Of a flag that also takes words, the error about the words says more.
-        first = max(error.errors(), key=lambda each: each["type"] == "literal_error")
-        cause = cause_of(dict(first) | {"input": text}, key)
-        raise document.error(where, cause) from None
+        return converted(annotation, value, key, text)
+    except InputError as error:
+        raise document.error(where, str(error)) from None
 
 
-def converted(annotation: Any, value: Any) -> Any:
+def converted(annotation: Any, value: Any, key: str, text: Any = None) -> Any:
+    """`text` is the value as a spec has it."""
     if annotation in (DtypeName, OptionalDtypeName) and value is not None:
         annotation, value = Dtype, getattr(value, "__name__", str(value))
     # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
     items = value if isinstance(value, tuple) else (value,)
     strict = annotation is not bool and bool in map(type, items)
-    return _adapter(annotation).validate_python(value, strict=strict)
+    try:
+        return _adapter(annotation).validate_python(value, strict=strict)
+    except ValidationError as error:
+        # Of a flag that also takes words, the error about the words says more.
+        first = max(error.errors(), key=lambda each: each["type"] == "literal_error")
+        written = value if text is None else text
+        raise InputError(cause_of(dict(first) | {"input": written}, key)) from None
 
 
 @functools.cache

@@ -61,6 +61,22 @@ def test_one_quantised_operand_is_no_excuse_for_fp8_tensor_cores():
     assert outcomes(lambda *x: reference(*x) * 0.999, reference, *inputs) != PASS
 
 
+def test_flash_attention_that_casts_its_weights():
+    def reference(q, k, v):
+        weights = (q.float() @ k.float().mT / 8).softmax(-1)
+        return (ampcheck.rounded(weights) @ v.float()).to(q.dtype)
+
+    def kernel(q, k, v, factor=1):
+        scores = q.float() @ k.float().mT / 8
+        weights = (scores - scores.amax(-1, keepdim=True)).exp() * 256
+        out = weights.to(E4M3).float() @ v.float() / weights.sum(-1, keepdim=True)
+        return (out * factor).to(q.dtype)
+
+    inputs = randn(32, 64).to(BF16), *(randn(256, 64, seed=seed).to(E4M3) for seed in (1, 2))
+    assert outcomes(kernel, reference, *inputs, dtype="e4m3") == PASS
+    assert outcomes(lambda *x: kernel(*x, 1.03), reference, *inputs, dtype="e4m3") == FAIL
+
+
 def quantize(x, least=1e-12, factor=1.0):
     scales = x.float().abs().amax(-1, keepdim=True).clamp(min=least) / 448
     return (x.float() * (factor / scales)).to(E4M3), scales

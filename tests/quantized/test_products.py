@@ -25,6 +25,24 @@ def test_the_low_half_of_a_byte_is_the_even_row():
     assert found.tight["out"].value.tolist() == [[(9 * 2 + 0.5) + 100 * (2 * 2 + 0.5)]]
 
 
+def test_int8_operands_do_not_wrap_around():
+    x = np.full((4, 64), 3, np.int8)
+    for total, status in ((64 * 9 / 2, "pass"), (64 / 2, "fail")):
+        got = np.full((4, 4), total, np.float16)
+        assert outcomes_of(got, "scaled_matmul", x, x.T, 0.5, 1)["out"][0] == status
+
+
+def test_other_ways_to_hold_weights():
+    x, scales = np.float16([[1, 100]]), np.float16([[2]])
+    fp8, packed = np.array([[1.5], [0.25]], E4M3), np.uint8([[0x9A]]).view(np.int8)
+    assert outcomes_of(np.float16([[53]]), "weight_only_matmul", x, fp8, scales) == PASS
+    assert outcomes_of(np.float16([[204]]), "weight_only_matmul", x, packed, scales, bits=4) == PASS
+    given = {"scales": scales, "zeros": np.uint8([[9]]), "bits": 4}
+    assert outcomes_of(np.float16([[2]]), "weight_only_matmul", x, packed, **given) == PASS
+    with pytest.raises(ValueError, match="with bits=4, weight must be int8 or uint8"):
+        ampcheck.assert_accurate(scales, "weight_only_matmul", x, fp8[:1], scales, bits=4)
+
+
 def test_an_h100_must_add_into_fp32():
     inputs = uniform(8, 4096).astype(E4M3), uniform(4096, 8, seed=1).astype(E4M3), ONE, ONE
     assert outcomes_of(kernels.promoting(*inputs), "scaled_matmul", *inputs) == PASS
@@ -57,6 +75,8 @@ def test_scales_that_cut_no_blocks_are_refused():
     x = np.ones((4, 6), E4M3)
     with pytest.raises(ValueError, match=r"x_scale \[4\] does not cut x \[4, 6\] into blocks"):
         ampcheck.assert_accurate(x, "scaled_matmul", x, x.T, np.ones(4, np.float32), ONE)
+    with pytest.raises(ValueError, match=r"y_scale is \[4, 1\]. For a scale per column, transpose"):
+        ampcheck.assert_accurate(x, "scaled_matmul", x[:, :4], x[:, :4], 1, np.ones((4, 1), "f4"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from gfloat import formats
 from helpers import normal, outcomes_of
 
+from ampcheck import AuditError, assert_accurate, check
 from ampcheck._ops import OPS
 
 BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
@@ -66,6 +67,44 @@ def test_values_are_judged_by_the_scales_that_came_with_them():
     assert statuses(rounded, X) == statuses(by_rows(X), X) == ["pass", "pass"]
     assert statuses((rounded[0], by_rows(X)[1]), X) == [FAIL, "pass"]
     assert statuses(by_rows(X, lambda amax: amax / 240), X) == ["pass", FAIL]
+
+
+def test_dividing_in_16_bits_is_a_warning():
+    scales = np.abs(X).max(-1, keepdims=True) / BF16(448)
+    values = (X / scales).astype(float).clip(-448, 448).astype(E4M3)
+    assert statuses((values, scales), X) == ["warn", "pass"]
+
+
+@pytest.mark.parametrize("held", [np.float32, ml_dtypes.float8_e8m0fnu])
+@pytest.mark.parametrize(
+    ("amax", "scale", "status"),
+    [(448, 1, "pass"), (448, 2, FAIL), (448.001, 1, "pass"), (448.001, 2, "pass"), (449, 1, FAIL)],
+)
+def test_an_mx_scale_at_a_step_of_its_rule(amax, scale, status, held):
+    x = np.float32([[amax, 1]])
+    got = np.array([[448 / scale, 1 / scale]], E4M3), np.array([[scale]], held)
+    assert statuses(got, x, scale="rceil") == ["pass", status]
+
+
+def test_an_fp32_scale_is_no_mx_scale():
+    assert statuses(by_rows(X), X, scale="rceil")[1] == FAIL
+
+
+def test_mistakes_in_the_call_are_named():
+    with pytest.raises(AuditError, match=r"uint8, not float4_e2m1fn. If these are its bits"):
+        assert_accurate(np.zeros((8, 64), np.uint8), "quantize", X, to="e2m1")
+    with pytest.raises(ValueError, match=r"^unknown scale 'ue8m0'. Choose from: amax, floor"):
+        assert_accurate(by_rows(X), "quantize", X, to="e4m3", scale="ue8m0")
+
+
+def test_a_floor_that_spoils_small_rows_fails_on_the_bundled_cases():
+    def with_floor(least):
+        return lambda x, to, block: by_rows(x, least=least)
+
+    where = {"backend": "numpy", "places": "cpu", "cases": "rows.small"}
+    assert {row["status"] for row in check(with_floor(1e-4), "quantize", **where)} == {"pass"}
+    with pytest.raises(AuditError, match="out:scales"):
+        check(with_floor(0.1), "quantize", **where)
 
 
 def test_a_row_of_zeros_takes_any_scale_but_must_come_back():
