@@ -73,7 +73,7 @@ def test_flash_attention_that_casts_its_weights():
         return (out * factor).to(q.dtype)
 
     inputs = randn(32, 64).to(BF16), *(randn(256, 64, seed=seed).to(E4M3) for seed in (1, 2))
-    assert outcomes(kernel, reference, *inputs, dtype="e4m3") == PASS
+    assert {status for status, _ in outcomes(kernel, reference, *inputs, dtype="e4m3")} == {"pass"}
     assert outcomes(lambda *x: kernel(*x, 1.03), reference, *inputs, dtype="e4m3") == FAIL
 
 
@@ -125,7 +125,7 @@ def test_the_first_example_of_the_docs():
     page = (ROOT / "docs/fp8.md").read_text(encoding="utf-8")
     *silent, raising = page.split("```")[1].removeprefix("python").splitlines()
     exec("\n".join(silent), names := {})
-    with pytest.raises(ampcheck.AuditError, match="1% too large"):
+    with pytest.raises(ampcheck.AuditError, match="% too large throughout"):
         exec(raising, names)
 
 

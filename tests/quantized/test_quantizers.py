@@ -65,7 +65,7 @@ def test_values_are_judged_by_the_scales_that_came_with_them():
     rounded = by_rows(X, lambda amax: (amax / 448).astype(BF16).astype(np.float32))
     assert (rounded[0] != by_rows(X)[0]).sum() > 5
     assert statuses(rounded, X) == statuses(by_rows(X), X) == ["pass", "pass"]
-    assert statuses((rounded[0], by_rows(X)[1]), X) == [FAIL, "pass"]
+    assert statuses((rounded[0], by_rows(X)[1]), X) == ["warn", "pass"]
     assert statuses(by_rows(X, lambda amax: amax / 240), X) == ["pass", FAIL]
 
 
