@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck._script.run import EndScript
+
 
 @dataclass(frozen=True)
 class Options:
@@ -23,8 +25,8 @@ class NoFormula(NotCovered):
     """No bundled op stands for this call."""
 
 
-class CallLimitReached(BaseException):
-    """Ends the script after --max-calls. Its `except Exception` does not catch this."""
+class CallLimitReached(EndScript):
+    """Ends the script after --max-calls."""
 
 
 @dataclass

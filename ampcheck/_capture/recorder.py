@@ -28,6 +28,7 @@ from ampcheck._capture.verbatim import verbatim
 from ampcheck._capture.vet import vet_references
 from ampcheck._errors import described
 from ampcheck._ops import OPS
+from ampcheck._script.blind_spots import in_cuda_graph
 from ampcheck._tensors import OUT, named_outputs
 
 # Only a loop whose shapes, scalars or modules keep changing reaches these two limits.
@@ -105,7 +106,7 @@ class Recorder:
         if in_optimizer():
             return call
         try:
-            if _in_cuda_graph():
+            if in_cuda_graph():
                 self.record.notes.add(_GRAPHED)
                 raise NotCovered("a CUDA graph is being captured")
             try:
@@ -249,7 +250,7 @@ class Recorder:
 
         def receive(cotangent: Callable[[], Any]) -> None:
             nonlocal is_first
-            if _in_cuda_graph():
+            if in_cuda_graph():
                 return
             self._awaited.clear()
             with self._isolated(), torch.no_grad():
@@ -265,11 +266,6 @@ class Recorder:
 
         gradients.on_gradient(out, receive)
         self._awaited.add(receive)
-
-
-def _in_cuda_graph() -> bool:
-    """Tensors have no values then. Reading one ends the script, and a copy would join its graph."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _reason(error: Exception) -> str:

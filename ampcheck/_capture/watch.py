@@ -6,7 +6,6 @@ which changes results.
 
 import inspect
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import torch
 from torch import overrides
 
 from ampcheck._capture.recorder import Recorder
+from ampcheck._script.blind_spots import compiled_graphs
 
 if TYPE_CHECKING:  # mypy is set to skip PyTorch
 
@@ -41,18 +41,13 @@ def _has_other_overrides(arguments: Any) -> Any:
         return torch._C._has_torch_function(arguments)
 
 
-def _compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
-
-
 class Watch(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
         self._process = os.getpid()
         self._inside = threading.local()
-        self._graphs_before = _compiled_graphs()
+        self._graphs_before = compiled_graphs()
 
     def start(self) -> None:
         overrides.has_torch_function = _has_other_overrides
@@ -68,7 +63,7 @@ class Watch(TorchFunctionMode):
         overrides.has_torch_function = torch._C._has_torch_function
         if overrides._get_current_function_mode() is self:
             self.__exit__(None, None, None)
-        if _compiled_graphs() > self._graphs_before:
+        if compiled_graphs() > self._graphs_before:
             self._recorder.record.notes.add(_COMPILED)
         self._recorder.finish()
 

@@ -1,17 +1,15 @@
 """One self-contained HTML page: the data is JSON, and page.js draws it as text nodes."""
 
-from importlib.resources import files
-from string import Template
 from typing import Any
 
 from ampcheck._reports.faults import baseline_lists, baseline_totals, commands_for
 from ampcheck._reports.findings import gaps_of, totals
+from ampcheck._reports.html.render import render_page
 from ampcheck._reports.properties import interpreted_lines
 from ampcheck._reports.summary import cell_of
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import grouped, label
 from ampcheck._results import Result, Status
-from ampcheck._results.file import dumps
 from ampcheck._results.review import Outcome, Review
 
 
@@ -34,10 +32,7 @@ def to_html(review: Review, outcome: Outcome) -> str:
         },
         "cells": [_cell(key, rows, review) for key, rows in cells.items()],
     }
-    parts = {name: (files(__name__) / f"page.{name}").read_text("utf-8") for name in ("css", "js")}
-    page = Template((files(__name__) / "page.html").read_text("utf-8"))
-    # With no `<` in it, nothing in the data can end its script element.
-    return page.substitute(parts, data=dumps(data).replace("<", "\\u003c"))
+    return render_page(__name__, data)
 
 
 def _cell(key: tuple[str, ...], results: list[Result], review: Review) -> dict[str, Any]:

@@ -10,8 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ampcheck._capture.record import CallLimitReached
 from ampcheck._results.review import Exit
+
+
+class EndScript(BaseException):
+    """Ends the script as a success. Its `except Exception` does not catch this."""
 
 
 def run_script(path: Path, arguments: Sequence[str]) -> int:
@@ -24,13 +27,13 @@ def run_script(path: Path, arguments: Sequence[str]) -> int:
     # Python has put ampcheck's own folder, or the working one, where the script's belongs.
     if not sys.flags.safe_path:
         sys.path[0] = str(path.resolve().parent)
-    # SIGTERM must not lose what was captured. Forked workers get the default handler back.
+    # SIGTERM must not lose what was seen. Forked workers get the default handler back.
     signal.signal(signal.SIGTERM, _terminated)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_restore_sigterm)
     try:
         exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
-    except CallLimitReached:
+    except EndScript:
         pass
     except SystemExit as stop:
         if isinstance(stop.code, int | None):

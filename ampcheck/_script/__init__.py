@@ -1,0 +1,1 @@
+"""Runs a user's PyTorch script under watch. `capture` and `ranges` share this."""
