@@ -11,6 +11,7 @@ from ampcheck._cli.capture import capture
 from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.explain import explain
+from ampcheck._cli.ranges import ranges
 from ampcheck._cli.report import report
 from ampcheck._cli.run import run
 from ampcheck._cli.specs import list_, new, schema, validate
@@ -58,7 +59,20 @@ def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, compare, report, explain, capture, sweep, list_, validate, new, schema, doctor],
+    commands=[
+        run,
+        compare,
+        report,
+        explain,
+        capture,
+        ranges,
+        sweep,
+        list_,
+        validate,
+        new,
+        schema,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ampcheck")

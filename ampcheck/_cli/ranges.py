@@ -1,0 +1,85 @@
+"""`ampcheck ranges`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ampcheck._cli import options
+from ampcheck._errors import printable, unknown
+
+
+def _format(_: Any, __: Any, name: str | None) -> Any:
+    from ampcheck._formats import FORMATS, SPELLINGS
+
+    if name is None:
+        return None
+    if fmt := SPELLINGS.get(name.lower().removeprefix("torch.")):
+        return fmt
+    raise click.BadParameter(unknown("dtype", name, FORMATS))
+
+
+@click.command()
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
+@click.option(
+    "--dtype",
+    "target",
+    metavar="DTYPE",
+    callback=_format,
+    help="Predict for this format, such as fp16 or e4m3. Default: the script's own.",
+)
+@options.json_path
+@click.option(
+    "--html",
+    "html_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw each module's histogram, in one page that works offline.",
+)
+def ranges(
+    script: Path,
+    arguments: tuple[str, ...],
+    target: Any,
+    json_path: Path | None,
+    html_path: Path | None,
+) -> None:
+    """Find where a PyTorch script overflows or underflows.
+
+    The script runs as under `python SCRIPT ARGS`. The report names the first op that made an inf or
+    a NaN, and the loss scales that work. The exit code is 1 if a value overflowed. Otherwise it is
+    3 if the script failed or made no float tensor.
+    """
+    from ampcheck._cli.output import STDOUT, require_outputs, save
+    from ampcheck._ranges.file import to_json
+    from ampcheck._ranges.html import to_html
+    from ampcheck._ranges.session import watch_script
+    from ampcheck._ranges.terminal import print_report
+    from ampcheck._results.review import Exit
+    from ampcheck._script.watched import has_pytorch, report_console
+
+    if not has_pytorch("ranges"):
+        sys.exit(Exit.NOT_MEASURED)
+    # A file that the script is handed, as `FILE` or `--config=FILE`, is an input too.
+    handed = [Path(each.rpartition("=")[2]) for each in arguments]
+    require_outputs([json_path, html_path], [script, *filter(_is_file, handed)])
+    folder, stdout = Path.cwd(), sys.stdout  # the script may change both
+    report = watch_script(script, arguments, target)
+    console = report_console()
+    sys.stdout = stdout
+    failures = [
+        save(path if path == STDOUT else folder / path, text(report, folder), text is to_json)
+        for path, text in ((json_path, to_json), (html_path, to_html))
+        if path
+    ]
+    print_report(console, report, folder)
+    for failure in filter(None, failures):
+        console.print(printable(str(failure.message)), soft_wrap=True)
+    sys.exit(Exit.BAD_USAGE if any(failures) else report.exit_code)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # an argument such as a prompt can be too long for a name
+        return False

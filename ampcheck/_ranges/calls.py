@@ -1,0 +1,104 @@
+"""One call of an ATen op: what it reads, what it writes, and what kind of op it is."""
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ampcheck._ranges.tensors import has_floats, tensors_in
+
+_PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|matmul|linear|_?conv(olution|\dd)|.*(attention|rnn).*")
+_IGNORES_VALUES = re.compile(r".*_like|new_.*")
+_OVERWRITES = re.compile(r"(_foreach_)?(copy|fill|zero|normal|uniform|bernoulli|random)_")
+# Beside their result, these return working memory in which an inf means nothing.
+_HAS_SCRATCH = re.compile(r"(?!.*backward).*(attention|attn|ctc_loss).*")
+_NO_COMPUTE = ("c10d", "_c10d_functional", "prim", "profiler")
+
+
+@dataclass(frozen=True)
+class Op:
+    function: Any
+    name: str
+    parameters: tuple[str, ...]
+    written: tuple[str, ...]
+    unread: tuple[str, ...]
+    is_view: bool
+    may_be_view: bool  # an op such as `to`, which arrives whole only under inference_mode
+    is_product: bool
+    has_scratch: bool
+
+
+@functools.cache
+def op_of(function: Any) -> Op:
+    name, arguments = function.overloadpacket.__name__, function._schema.arguments
+    parameters = tuple(each.name for each in arguments)
+    unread = tuple(each.name for each in arguments if each.is_out)
+    if _IGNORES_VALUES.fullmatch(name) or _OVERWRITES.fullmatch(name):
+        unread += parameters[:1]
+    is_composite = torch._C._dispatch_has_kernel(function.name()) and (
+        function.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+    )
+    is_view = (
+        (function.is_view and not is_composite and name != "lift_fresh")
+        or name == "_unsafe_view"
+        or torch.Tag.inplace_view in function.tags
+        or function.namespace in _NO_COMPUTE
+    )
+    return Op(
+        function,
+        name if function.namespace == "aten" else f"{function.namespace}.{name}",
+        parameters,
+        written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        unread=unread,
+        is_view=is_view,
+        may_be_view=is_composite,
+        is_product=bool(_PRODUCT.fullmatch(name)),
+        has_scratch=bool(_HAS_SCRATCH.fullmatch(name)),
+    )
+
+
+@dataclass
+class Call:
+    op: Op
+    arguments: dict[str, Any]  # by name
+    # By id, what the tensors that it writes held before. A large one is not kept.
+    before: dict[int, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, op: Op, args: Any, kwargs: dict[str, Any]) -> "Call":
+        return cls(op, dict(zip(op.parameters, args, strict=False)) | kwargs)
+
+    @functools.cached_property
+    def written(self) -> list[Any]:
+        return [x for name in self.op.written for x in tensors_in(self.arguments.get(name))]
+
+    @functools.cached_property
+    def read(self) -> list[Any]:
+        values = [each for name, each in self.arguments.items() if name not in self.op.unread]
+        return list(tensors_in(values))
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        return [x for x in self.read if has_floats(x)]
+
+    @property
+    def scalars(self) -> list[float]:
+        return [each for each in self.arguments.values() if isinstance(each, int | float)]
+
+    def keep_inputs(self, most_elements: float) -> None:
+        """Copies what the op is about to read and then overwrite."""
+        read = set(map(id, self.read))
+        overwritten = [x for x in self.written if id(x) in read]
+        is_small = sum(x.numel() for x in overwritten) <= most_elements
+        self.before = {id(x): x.clone() if is_small else None for x in overwritten}
+
+    def values_of(self, x: Any) -> Any:
+        """An input as the op found it, or None if that is gone."""
+        return self.before.get(id(x), x)
+
+    def results(self, returned: Any) -> list[Any]:
+        """Every tensor that it returned or wrote. A second run gives them in the same order."""
+        found = list(tensors_in(returned))[: 1 if self.op.has_scratch else None]
+        return found or self.written

@@ -1,0 +1,88 @@
+"""What the watch finds, as plain data."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from ampcheck._ranges.tally import Tally
+
+
+class Pass(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    WEIGHTS = "weights"  # a parameter as it was when its model first ran
+
+
+class Site(NamedTuple):
+    """Where an op ran. In backward, the module and the lines are those of its forward op."""
+
+    module: str  # empty outside of any module
+    op: str
+    pass_: Pass
+    file: str | None = None
+    line: int | None = None
+    library: str | None = None  # the `file:line` of an installed package that made the call
+    forward_op: str | None = None
+    is_scaled: bool = False  # its values grow with the loss scale
+
+
+class Cause(StrEnum):
+    OVERFLOW = "overflow"  # the true result is finite
+    UNDEFINED = "undefined"  # it is not, as of 0/0 or log(0)
+    UNSEEN = "unseen"  # the op got it from something that is not watched
+    WRITTEN = "written"  # the script asked for it
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The start of an inf or a NaN."""
+
+    order: int  # how many ops had run
+    site: Site
+    cause: Cause
+    dtype: str
+    is_nan: bool = False
+    magnitude: float | None = None  # of the true result
+    is_predicted: bool = False
+
+
+@dataclass
+class Scaler:
+    """What a GradScaler did. Gradients are tallied as if its scale had never changed."""
+
+    first_scale: float
+    scale: float
+    steps: int = 0
+    skipped: int = 0
+    skipped_last: int = 0  # in a row, at the end
+
+
+@dataclass
+class Updates:
+    """Estimated numbers of nonzero changes to a module's weights."""
+
+    wanted: float = 0
+    lost: float = 0
+
+
+class Key(NamedTuple):
+    module: str
+    pass_: Pass
+    dtype: str  # as PyTorch spells it
+
+
+@dataclass
+class Record:
+    ops: int = 0  # that gave a float tensor
+    backward_passes: int = 0
+    tallies: dict[Key, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    updates: dict[Key, Updates] = field(default_factory=lambda: defaultdict(Updates))
+    products: Counter[str] = field(default_factory=Counter)  # matrix products, by dtype
+    faults: list[Fault] = field(default_factory=list)  # those that are findings
+    discarded: list[Fault] = field(default_factory=list)  # the script dropped their values
+    predicted: dict[tuple[str, bool], Fault] = field(default_factory=dict)  # by dtype, is_scaled
+    scaler: Scaler | None = None
+    notes: set[str] = field(default_factory=set)
+    has_failed: bool = False  # ampcheck could not measure some op

@@ -1,0 +1,254 @@
+"""Measures the results of each op, and files them under the op's module and pass."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ampcheck._formats import SPELLINGS, Format
+from ampcheck._ranges import masks, scaling, updates
+from ampcheck._ranges.calls import Call
+from ampcheck._ranges.faults import Faults
+from ampcheck._ranges.record import Cause, Fault, Key, Pass, Record, Site
+from ampcheck._ranges.rerun import Shadows, rerun, rerun_sample
+from ampcheck._ranges.sites import Sites, accumulating_parameter
+from ampcheck._ranges.tensors import (
+    Extremes,
+    extremes,
+    has_floats,
+    is_dense,
+    is_narrow,
+    name_of,
+    sampled,
+    to_numpy,
+)
+from ampcheck._script.stack import frames
+
+# Histograms are made of the first calls at a site, and then of one in a few. The period is a
+# prime, so that it does not fall in with a loop of the script's.
+_FIRST, _PERIOD = 4, 7
+# How much of what an in-place op overwrites is copied, to learn a magnitude if it overflows.
+_KEPT_ELEMENTS = {Pass.FORWARD: 2**22, Pass.OPTIMIZER: 2**16, Pass.BACKWARD: math.inf}
+_READS_NUMBER = ("_local_scalar_dense", "item")
+_SEED = torch.autograd._make_grads.__code__
+_SCALE = torch.amp.GradScaler.scale.__code__
+_UNREADABLE = "Sparse, nested, complex and subclassed tensors were not measured."
+_NO_SHADOW = (
+    "A backward op could not be repeated in fp32, so the gradients after it are less sure. "
+    "Run again at the scale that you choose."
+)
+
+
+def _weight(calls_before: int) -> int:
+    """How many calls this one stands for in a histogram."""
+    if calls_before < _FIRST:
+        return 1
+    return 0 if (calls_before - _FIRST + 1) % _PERIOD else _PERIOD
+
+
+@dataclass
+class Pending:
+    """What is known before the op runs."""
+
+    call: Call
+    site: Site
+    weight: int
+    samples: list[Any] | None = None  # of the true results
+
+
+class Recorder:
+    def __init__(self, record: Record, target: Format | None) -> None:
+        self.record, self._target = record, target
+        self._sites, self._masks, self._shadows = Sites(), masks.Masks(), Shadows()
+        self._faults = Faults(record)
+        self._scaling = scaling.Scaling(record, self._faults)
+        self._calls: Counter[Site] = Counter()
+        self._in_backward = False
+        # Halfway to the next number, from where a value rounds to it.
+        self._limit = (target.largest + target.past_largest) / 2 if target else math.inf
+
+    def finish(self) -> None:
+        self._scaling.end_step()
+        self._faults.finish()
+
+    def view(self, call: Call) -> None:
+        """A view has no new values, but it has a backward, and autograd stores a `grad` as one."""
+        if self._sites.has_new_node():
+            self._sites.current(call)
+        if call.op.name == "detach" and accumulating_parameter() is not None and call.inputs:
+            self._note_gradient(call.inputs[0], self._sites.current(call))
+
+    def before(self, call: Call) -> Pending:
+        site = self._sites.current(call)
+        in_backward = torch._C._current_graph_task_id() != -1
+        self.record.backward_passes += in_backward and not self._in_backward
+        self._in_backward = in_backward
+        for module, parameter in self._sites.take_new_parameters():
+            self._tally_parameter(parameter, site._replace(module=module))
+        if site.pass_ is Pass.BACKWARD:  # whole passes, since one op's shadow needs the last one's
+            pending = Pending(call, site, _weight(self.record.backward_passes - 1))
+        else:
+            pending = Pending(call, site, _weight(self._calls[site]))
+            self._calls[site] += 1
+            self._follow_loss(pending)
+        if call.written and all(map(is_dense, call.written)):
+            call.keep_inputs(_KEPT_ELEMENTS[site.pass_])
+            if site.pass_ is Pass.OPTIMIZER and pending.weight and call.op.name != scaling.CHECK:
+                self._look_ahead(pending)
+        return pending
+
+    def _follow_loss(self, pending: Pending) -> None:
+        """Notices the ops that scale a loss, start its backward or read it out."""
+        call, site = pending.call, pending.site
+        if site.op == "mul" and not site.module and _is_called_by(_SCALE):
+            self._scaling.note_scale(call.read[1].item())
+            pending.site = site._replace(is_scaled=True)
+        elif site.op == "ones_like" and _is_called_by(_SEED):
+            loss = call.arguments["self"]
+            if has_floats(loss):
+                if source := self._faults.source_of(loss, site, loss):
+                    self._faults.note_harm(source)
+                else:  # a larger scale must not overflow the loss itself
+                    self._tally(loss, extremes(loss).largest, site._replace(is_scaled=True), 0)
+            pending.site = site._replace(is_scaled=True)
+        elif site.op in _READS_NUMBER and call.inputs:
+            source = self._faults.inherited(call, site)
+            if source and not source.is_meant:
+                self._faults.note_harm(source)
+
+    def _look_ahead(self, pending: Pending) -> None:
+        """An optimizer's tensors are too large to copy, so its ops are repeated on a sample."""
+        call = pending.call
+        pending.samples = rerun_sample(call) if all(map(has_floats, call.written)) else None
+        if not (pending.samples and updates.STEPS.fullmatch(call.op.name)):
+            return
+        for x, after in zip(call.written, pending.samples, strict=True):
+            module, dtype = self._sites.owner_of(x), name_of(x.dtype)
+            fmt = self._target or SPELLINGS.get(dtype)
+            if module is not None and fmt:
+                wanted, lost = updates.count_updates(to_numpy(sampled(x)), to_numpy(after), fmt)
+                counts = self.record.updates[Key(module, Pass.OPTIMIZER, dtype)]
+                counts.wanted += wanted * pending.weight * x.numel() / after.numel()
+                counts.lost += lost * pending.weight * x.numel() / after.numel()
+
+    def after(self, pending: Pending, returned: Any) -> None:
+        call, site = pending.call, pending.site
+        if call.op.name == scaling.CHECK:
+            self._scaling.note_check(call)
+            self._shadows.drop(call.written)
+            return
+        results = self._measurable(call, returned)
+        if not results:
+            return
+        self.record.ops += 1
+        spans = {index: extremes(x) for index, x in results.items()}
+        is_forward = site.pass_ is Pass.FORWARD and not site.is_scaled
+        sides = {
+            index: self._masks.of_result(call, results[index], is_forward)
+            for index, span in spans.items()
+            if not span.largest < masks.HUGE
+        }
+        magnitudes = self._trace_faults(pending, results, spans, sides)
+        wide = self._true_results(pending, results, bool(magnitudes))
+        for index, x in results.items():
+            values, span = (wide[index], extremes(wide[index])) if wide else (x, spans[index])
+            if sides.get(index) or not span.is_finite:
+                values = masks.stripped(values, sides.get(index, masks.NONE))
+                span = extremes(values)
+            sample = pending.samples[index] if pending.samples else values
+            self._tally(
+                x, max(span.largest, magnitudes.get(index, 0)), site, pending.weight, sample
+            )
+            if call.op.is_product:
+                self.record.products[name_of(x.dtype)] += 1
+            if site.pass_ is Pass.BACKWARD and accumulating_parameter() is not None:
+                self._note_gradient(x, site)
+
+    def _measurable(self, call: Call, returned: Any) -> dict[int, Any]:
+        results = dict(enumerate(call.results(returned)))
+        if any(x.is_complex() or not is_dense(x) for x in results.values()):
+            self.record.notes.add(_UNREADABLE)
+        if call.op.may_be_view and not call.written:
+            is_view = torch._C._is_alias_of
+            return {
+                index: x
+                for index, x in results.items()
+                if has_floats(x) and not any(is_view(x, each) for each in call.inputs)
+            }
+        return {index: x for index, x in results.items() if has_floats(x)}
+
+    def _trace_faults(
+        self,
+        pending: Pending,
+        results: dict[int, Any],
+        spans: dict[int, Extremes],
+        sides: dict[int, masks.Sides],
+    ) -> dict[int, float]:
+        """Returns the true magnitude of each result that overflowed in this call, or 0."""
+        call, site, magnitudes = pending.call, pending.site, {}
+        spoiled = [index for index, span in spans.items() if not span.is_finite]
+        if not spoiled:
+            self._faults.note_finite(call, list(results.values()))
+        for index in spoiled:
+            x = results[index]
+            source, own = self._faults.trace(call, site, index, x, spans[index], sides[index])
+            if own and own.cause is Cause.OVERFLOW and not source.is_mask:
+                magnitudes[index] = own.magnitude or 0.0
+            if site.pass_ is Pass.OPTIMIZER and self._sites.owner_of(x) is not None:
+                self._faults.note_harm(source, to_weight=True)
+        return magnitudes
+
+    def _true_results(
+        self, pending: Pending, results: dict[int, Any], has_overflowed: bool
+    ) -> list[Any] | None:
+        """The results in fp32, where the op's own may have lost values that count."""
+        call, wide = pending.call, None
+        narrow = [x for x in results.values() if is_narrow(x.dtype)]
+        if pending.site.pass_ is not Pass.BACKWARD:
+            # A result without zeros has lost nothing.
+            is_wanted = pending.weight and not pending.samples and narrow and call.inputs
+            if is_wanted and (has_overflowed or any(0 in to_numpy(sampled(x)) for x in narrow)):
+                wide = rerun(call, torch.float32)
+        elif (narrow and (pending.weight or has_overflowed)) or self._shadows.touch(call):
+            wide = self._shadows.follow(call)
+            if wide:
+                for index, x in results.items():
+                    self._shadows.keep(x, wide[index])
+                return wide
+            self.record.notes.add(_NO_SHADOW)
+        self._shadows.drop(call.written)
+        return wide
+
+    def _note_gradient(self, gradient: Any, site: Site) -> None:
+        self._sites.note_gradient(accumulating_parameter(), gradient)
+        if source := self._faults.source_of(gradient, site, gradient):
+            self._faults.note_harm(source)
+
+    def _tally_parameter(self, x: Any, site: Site) -> None:
+        span = extremes(x)
+        largest = (
+            span.largest if span.is_finite else extremes(masks.stripped(x, masks.NONE)).largest
+        )
+        self._tally(x, largest, Site(site.module, "parameter", Pass.WEIGHTS, *site[3:5]), 1, x)
+
+    def _tally(self, x: Any, largest: float, site: Site, weight: int, values: Any = None) -> None:
+        """`values` are the true ones of `x`, or a sample of those."""
+        is_loss = site.is_scaled and not site.module and x.numel() == 1
+        if is_loss and x.element_size() > 2:
+            return  # a port leaves the scaled loss in fp32
+        dtype, growth = name_of(x.dtype), self._scaling.growth if site.is_scaled else 1.0
+        pass_ = Pass.BACKWARD if site.is_scaled else site.pass_
+        tally = self.record.tallies[Key(site.module, pass_, dtype)]
+        tally.largest = max(tally.largest, largest / growth)
+        if weight:
+            sample = to_numpy(sampled(values))
+            tally.add(sample / growth, weight * x.numel() / sample.size)
+        if largest >= self._limit and torch.finfo(x.dtype).max > self._limit:
+            fault = Fault(self.record.ops, site, Cause.OVERFLOW, dtype, False, largest, True)
+            self.record.predicted.setdefault((dtype, site.is_scaled), fault)
+
+
+def _is_called_by(code: Any) -> bool:
+    return any(each.f_code is code for each in frames())

@@ -1,0 +1,94 @@
+"""Reads tensors cheaply: the extremes of all elements, and a sample of the rest."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ampcheck._formats import Array
+
+SAMPLE = 8192
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class Extremes(NamedTuple):
+    """Both are NaN if any element is."""
+
+    low: float
+    high: float
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low)
+
+    @property
+    def largest(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.largest)
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    return (
+        [mapped(function, each) for each in value] if isinstance(value, list) else function(value)
+    )
+
+
+def is_dense(x: Any) -> bool:
+    """Whether its elements lie in its own storage, one to a place."""
+    is_plain = type(x).__torch_dispatch__ is _NO_DISPATCH and not x.is_nested
+    return is_plain and x.layout == torch.strided and x.dtype != torch.float4_e2m1fn_x2
+
+
+def has_floats(x: Any) -> bool:
+    return bool(x.is_floating_point() and is_dense(x) and x.numel() and not x.is_meta)
+
+
+@functools.cache
+def is_narrow(dtype: Any) -> bool:
+    """Whether its range is far short of fp32's."""
+    return bool(torch.finfo(dtype).max < math.sqrt(torch.finfo(torch.float32).max))
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def computable(x: Any) -> Any:
+    """PyTorch has little arithmetic on 8-bit floats."""
+    return x.float() if x.element_size() == 1 else x
+
+
+def extremes(x: Any) -> Extremes:
+    """Waits for the device, once."""
+    if not x.is_contiguous():  # PyTorch would copy a tensor that is only transposed
+        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    return Extremes(*torch.stack(torch.aminmax(computable(x))).tolist())
+
+
+def sampled(x: Any) -> Any:
+    """At most SAMPLE elements, evenly spaced, and at the same indices in tensors of one shape."""
+    count = x.numel()
+    step = -(-count // SAMPLE)
+    while math.gcd(step, count) > 1:  # or it would meet the same few columns in every row
+        step += 1
+    if x.is_contiguous():
+        return x.view(-1)[::step]
+    return computable(x).take(torch.arange(0, count, step, device=x.device))
+
+
+def to_numpy(x: Any) -> Array:
+    values: Array = x.cpu().double().resolve_neg().detach().numpy()
+    return values

@@ -1,0 +1,101 @@
+"""Sees each ATen op, forward and backward, after autocast and autograd have had their turn."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+from ampcheck._errors import described
+from ampcheck._formats import Format
+from ampcheck._ranges.calls import Call, op_of
+from ampcheck._ranges.record import Record
+from ampcheck._ranges.recorder import Recorder
+from ampcheck._ranges.tensors import has_floats
+from ampcheck._script.blind_spots import compiled_graphs, in_cuda_graph
+
+_COMPILED = (
+    "Kernels that torch.compile generates were not watched. "
+    "To watch their ops, set TORCH_COMPILE_DISABLE=1."
+)
+_GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
+_NESTED = "The ops inside {} were not watched."
+_ALLOCATES = ("empty", "new_empty")
+
+
+class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, record: Record, target: Format | None) -> None:
+        super().__init__()
+        self._record, self._recorder = record, Recorder(record, target)
+        self._process, self._graphs_before = os.getpid(), compiled_graphs()
+        self._lock = threading.RLock()  # autograd has a thread for each GPU
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import the compiler, and `start` does the same without it
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would run eagerly, with other results
+
+    def start(self) -> None:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(Watch.__torch_dispatch__.__code__, skip)
+        self.__enter__()
+
+    def stop(self) -> None:
+        if _python_dispatch._get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)
+        if compiled_graphs() > self._graphs_before:
+            self._record.notes.add(_COMPILED)
+        self._recorder.finish()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self._can_watch(function):
+            return function(*args, **kwargs)
+        call, pending = Call.of(op_of(function), args, kwargs), None
+        with self._isolated():
+            if call.op.is_view:
+                self._recorder.view(call)
+            elif not call.op.name.startswith(_ALLOCATES):
+                pending = self._recorder.before(call)
+        returned = function(*args, **kwargs)
+        if pending:
+            with self._isolated():
+                self._recorder.after(pending, returned)
+        elif call.op.name.startswith(_ALLOCATES) and has_floats(returned):
+            returned.zero_()  # what new memory holds is not the script's doing
+        return returned
+
+    def _can_watch(self, function: Any) -> bool:
+        if os.getpid() != self._process:  # a DataLoader's worker
+            return False
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            self._record.notes.add(_NESTED.format(function.name()))
+            return False
+        if in_cuda_graph():
+            self._record.notes.add(_GRAPHED)
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """Hides our work from the script's torch modes, and keeps our errors from the script."""
+        try:
+            with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        except Exception as error:
+            if not self._record.has_failed:
+                self._record.notes.add(
+                    f"ampcheck failed to measure an op; please report it: {described(error)}"
+                )
+            self._record.has_failed = True

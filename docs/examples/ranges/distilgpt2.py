@@ -1,0 +1,58 @@
+"""Trains distilgpt2 for a few steps with a fixed loss scale. It needs `transformers`."""
+
+import argparse
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NAME = "distilbert/distilgpt2"
+TEXT = (
+    "A sum in sixteen bits stalls once its terms are smaller than half a step. A gradient that is "
+    "too small becomes zero, and one that is too large becomes infinite. "
+)
+
+
+class LayerNorm(torch.nn.Module):
+    """Written by hand, so that it squares its input in the input's own dtype."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        variance = centred.pow(2).mean(-1, keepdim=True)
+        return centred * torch.rsqrt(variance + self.eps) * self.weight + self.bias
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--dtype", default="float16")
+parser.add_argument("--autocast", action="store_true", help="keep the weights in fp32")
+parser.add_argument("--scale", type=float, default=1.0)
+parser.add_argument("--own-norm", action="store_true", help="use the LayerNorm above in block 3")
+parser.add_argument("--adam", action="store_true")
+parser.add_argument("--steps", type=int, default=2)
+parser.add_argument("--tokens", type=int, default=32)
+args = parser.parse_args()
+
+torch.manual_seed(0)
+dtype = getattr(torch, args.dtype)
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32 if args.autocast else dtype)
+if args.own_norm:
+    model.transformer.h[3].ln_1 = LayerNorm(model.transformer.h[3].ln_1)
+optimizer = (torch.optim.AdamW if args.adam else torch.optim.SGD)(model.parameters(), lr=1e-4)
+tokens = AutoTokenizer.from_pretrained(NAME)(TEXT * 16, return_tensors="pt").input_ids
+tokens = tokens[:, : args.tokens]
+
+for _ in range(args.steps):
+    start = time.perf_counter()
+    optimizer.zero_grad()
+    with torch.autocast("cpu", dtype, enabled=args.autocast):
+        loss = model(tokens, labels=tokens).loss
+    (loss * args.scale).backward()
+    gradients = [each.grad for each in model.parameters()]
+    for each in gradients:
+        each /= args.scale
+    optimizer.step()
+    print(f"loss {loss.item():.4f} in {time.perf_counter() - start:.2f} s")
