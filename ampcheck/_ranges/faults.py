@@ -15,7 +15,7 @@ import torch
 
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.masks import Sides
-from ampcheck._ranges.record import Cause, Fault, Record, Site
+from ampcheck._ranges.record import Cause, Fault, Pass, Record, Site
 from ampcheck._ranges.rerun import rerun
 from ampcheck._ranges.tensors import Extremes, computable, extremes, is_narrow, name_of
 
@@ -48,11 +48,6 @@ class Source:
     @property
     def key(self) -> tuple[Site, Cause, bool]:
         return self.fault.site, self.fault.cause, self.is_mask
-
-    @property
-    def may_be_probing(self) -> bool:
-        """Whether a smaller loss scale could be the cure."""
-        return self.fault.site.is_scaled and self.fault.cause in (Cause.OVERFLOW, Cause.UNSEEN)
 
 
 class Faults:
@@ -90,7 +85,9 @@ class Faults:
         if span.is_finite:
             return None
         if not known:
-            is_literal = site.op == "lift_fresh" and x.numel() == 1  # torch.tensor(math.inf)
+            # In torch.tensor([math.inf, ...]). A narrow one may as well have been too large.
+            is_plain = x.numel() == 1 or not (span.has_nan or is_narrow(x.dtype))
+            is_literal = site.op == "lift_fresh" and is_plain
             cause = Cause.WRITTEN if is_literal or span.high < math.inf else Cause.UNSEEN
             fault = Fault(self._record.ops, site, cause, name_of(x.dtype), span.has_nan)
             known = self._carried[x.untyped_storage()] = self._register(Source(fault))
@@ -140,7 +137,7 @@ class Faults:
         return fault(Cause.OVERFLOW if is_growth else Cause.UNDEFINED)
 
     def _register(self, source: Source) -> Source:
-        sources = self._this_step if source.may_be_probing else self._sources
+        sources = self._this_step if source.fault.is_curable else self._sources
         return sources.setdefault(source.key, source)
 
     def note_harm(self, source: Source, to_weight: bool = False) -> None:
@@ -170,7 +167,7 @@ class Faults:
         self._record.discarded = [
             each.fault
             for each in sources
-            if not (each.is_finding or each.is_meant or each.fault.site.is_scaled)
+            if not (each.is_finding or each.is_meant or each.fault.site.pass_ is Pass.BACKWARD)
         ]
 
 

@@ -32,7 +32,7 @@ def document(report: Report, folder: Path) -> dict[str, Any]:
         "backward_passes": report.backward_passes,
         "first_overflow": faults[0] if faults else None,
         "overflows": faults,
-        "discarded": [_fault(each, folder) for each in report.discarded],
+        "harmless": [_fault(each, folder) for each in report.harmless],
         "scale_by": report.scale_by and report.scale_by._asdict(),
         "grad_scaler": scaler
         and {"scale": scaler.scale, "steps": scaler.steps, "skipped": scaler.skipped},

@@ -74,7 +74,8 @@ def _written_by(call: Call, name: str, result: Any) -> Sides:
             if isinstance(each, int | float)
             if _is_usual(each) or (each <= -HUGE and name in _FILLS_SOME)
         )
-    if name == "mul" and all(_is_indicator(call.values_of(x)) for x in call.read):
+    is_by_constant = name == "mul" and any(_is_usual(-abs(each)) for each in call.scalars)
+    if is_by_constant and all(_is_indicator(call.values_of(x)) for x in call.read):
         # As in `(1 - keep) * -1e9`. The 1e9 of `scores - hide * 1e9` at least leaves some zeros.
         return BOTH if (result == 0).any() else BELOW
     return NONE

@@ -31,6 +31,7 @@ class Site(NamedTuple):
 class Cause(StrEnum):
     OVERFLOW = "overflow"  # the true result is finite
     UNDEFINED = "undefined"  # it is not, as of 0/0 or log(0)
+    UNDERFLOW = "underflow"  # predicted: a divisor, or the argument of a log, would be zero
     UNSEEN = "unseen"  # the op got it from something that is not watched
     WRITTEN = "written"  # the script asked for it
 
@@ -44,8 +45,13 @@ class Fault:
     cause: Cause
     dtype: str
     is_nan: bool = False
-    magnitude: float | None = None  # of the true result
+    magnitude: float | None = None  # of the value that does not fit
     is_predicted: bool = False
+
+    @property
+    def is_curable(self) -> bool:
+        """Whether a smaller loss scale could prevent it."""
+        return self.site.is_scaled and self.cause in (Cause.OVERFLOW, Cause.UNSEEN)
 
 
 @dataclass
@@ -71,6 +77,7 @@ class Key(NamedTuple):
     module: str
     pass_: Pass
     dtype: str  # as PyTorch spells it
+    is_scaled: bool = False
 
 
 @dataclass
@@ -82,7 +89,13 @@ class Record:
     products: Counter[str] = field(default_factory=Counter)  # matrix products, by dtype
     faults: list[Fault] = field(default_factory=list)  # those that are findings
     discarded: list[Fault] = field(default_factory=list)  # the script dropped their values
-    predicted: dict[tuple[str, bool], Fault] = field(default_factory=dict)  # by dtype, is_scaled
+    predicted: dict[tuple[Site, str], Fault] = field(default_factory=dict)  # by site and dtype
+    saturated: set[Site] = field(default_factory=set)  # their overflows changed nothing
     scaler: Scaler | None = None
     notes: set[str] = field(default_factory=set)
     has_failed: bool = False  # ampcheck could not measure some op
+
+    @property
+    def growth(self) -> float:
+        """A GradScaler's scale now, over its first one."""
+        return self.scaler.scale / self.scaler.first_scale if self.scaler else 1.0

@@ -11,8 +11,10 @@ from ampcheck._formats import SPELLINGS, Format
 from ampcheck._ranges import masks, scaling, updates
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
-from ampcheck._ranges.record import Cause, Fault, Key, Pass, Record, Site
+from ampcheck._ranges.prediction import Prediction
+from ampcheck._ranges.record import Cause, Key, Pass, Record, Site
 from ampcheck._ranges.rerun import Shadows, rerun, rerun_sample
+from ampcheck._ranges.saturation import Saturation
 from ampcheck._ranges.sites import Sites, accumulating_parameter
 from ampcheck._ranges.tensors import (
     Extremes,
@@ -64,21 +66,24 @@ class Recorder:
         self._sites, self._masks, self._shadows = Sites(), masks.Masks(), Shadows()
         self._faults = Faults(record)
         self._scaling = scaling.Scaling(record, self._faults)
+        self._unscaled = scaling.Unscaled()
+        self._prediction = Prediction(record, target)
+        self._saturation = Saturation(self._prediction.limit)
         self._calls: Counter[Site] = Counter()
         self._in_backward = False
-        # Halfway to the next number, from where a value rounds to it.
-        self._limit = (target.largest + target.past_largest) / 2 if target else math.inf
 
     def finish(self) -> None:
         self._scaling.end_step()
         self._faults.finish()
+        self.record.saturated = self._saturation.harmless()
 
     def view(self, call: Call) -> None:
         """A view has no new values, but it has a backward, and autograd stores a `grad` as one."""
         if self._sites.has_new_node():
             self._sites.current(call)
         if call.op.name == "detach" and accumulating_parameter() is not None and call.inputs:
-            self._note_gradient(call.inputs[0], self._sites.current(call))
+            site = self._sites.current(call)._replace(is_scaled=True)
+            self._note_gradient(call.inputs[0], site)
 
     def before(self, call: Call) -> Pending:
         site = self._sites.current(call)
@@ -88,11 +93,14 @@ class Recorder:
         for module, parameter in self._sites.take_new_parameters():
             self._tally_parameter(parameter, site._replace(module=module))
         if site.pass_ is Pass.BACKWARD:  # whole passes, since one op's shadow needs the last one's
+            site = site._replace(is_scaled=not self._unscaled.feed(call))
             pending = Pending(call, site, _weight(self.record.backward_passes - 1))
         else:
             pending = Pending(call, site, _weight(self._calls[site]))
             self._calls[site] += 1
             self._follow_loss(pending)
+        if site.pass_ is Pass.FORWARD:
+            self._prediction.check_pole(call, site)
         if call.written and all(map(is_dense, call.written)):
             call.keep_inputs(_KEPT_ELEMENTS[site.pass_])
             if site.pass_ is Pass.OPTIMIZER and pending.weight and call.op.name != scaling.CHECK:
@@ -140,9 +148,12 @@ class Recorder:
             self._shadows.drop(call.written)
             return
         results = self._measurable(call, returned)
+        tensors = list(results.values())
+        is_carried = self._saturation.follow(call, tensors)
         if not results:
             return
         self.record.ops += 1
+        self._unscaled.note(tensors, site.is_scaled)
         spans = {index: extremes(x) for index, x in results.items()}
         is_forward = site.pass_ is Pass.FORWARD and not site.is_scaled
         sides = {
@@ -151,20 +162,24 @@ class Recorder:
             if not span.largest < masks.HUGE
         }
         magnitudes = self._trace_faults(pending, results, spans, sides)
-        wide = self._true_results(pending, results, bool(magnitudes))
+        has_overflowed = bool(magnitudes)
+        wide = self._true_results(pending, results, has_overflowed)
         for index, x in results.items():
             values, span = (wide[index], extremes(wide[index])) if wide else (x, spans[index])
             if sides.get(index) or not span.is_finite:
                 values = masks.stripped(values, sides.get(index, masks.NONE))
                 span = extremes(values)
             sample = pending.samples[index] if pending.samples else values
-            self._tally(
-                x, max(span.largest, magnitudes.get(index, 0)), site, pending.weight, sample
-            )
+            largest = max(span.largest, magnitudes.get(index, 0))
+            self._tally(x, largest, site, pending.weight, sample)
+            if not (is_carried or _is_wide_loss(x, site)):
+                has_overflowed |= self._prediction.check_result(site, x, largest)
             if call.op.is_product:
                 self.record.products[name_of(x.dtype)] += 1
             if site.pass_ is Pass.BACKWARD and accumulating_parameter() is not None:
                 self._note_gradient(x, site)
+        if has_overflowed and is_forward:
+            self._saturation.start(call, site, tensors)
 
     def _measurable(self, call: Call, returned: Any) -> dict[int, Any]:
         results = dict(enumerate(call.results(returned)))
@@ -227,27 +242,29 @@ class Recorder:
             self._faults.note_harm(source)
 
     def _tally_parameter(self, x: Any, site: Site) -> None:
+        site = Site(site.module, "parameter", Pass.WEIGHTS, site.file, site.line)
         span = extremes(x)
-        largest = (
-            span.largest if span.is_finite else extremes(masks.stripped(x, masks.NONE)).largest
-        )
-        self._tally(x, largest, Site(site.module, "parameter", Pass.WEIGHTS, *site[3:5]), 1, x)
+        largest = (span if span.is_finite else extremes(masks.stripped(x, masks.NONE))).largest
+        self._tally(x, largest, site, 1, x)
+        self._prediction.check_result(site, x, largest)
+        self._unscaled.note([x], is_scaled=False)
 
     def _tally(self, x: Any, largest: float, site: Site, weight: int, values: Any = None) -> None:
         """`values` are the true ones of `x`, or a sample of those."""
-        is_loss = site.is_scaled and not site.module and x.numel() == 1
-        if is_loss and x.element_size() > 2:
-            return  # a port leaves the scaled loss in fp32
-        dtype, growth = name_of(x.dtype), self._scaling.growth if site.is_scaled else 1.0
+        if _is_wide_loss(x, site):
+            return
+        growth = self.record.growth if site.is_scaled else 1.0
         pass_ = Pass.BACKWARD if site.is_scaled else site.pass_
-        tally = self.record.tallies[Key(site.module, pass_, dtype)]
+        tally = self.record.tallies[Key(site.module, pass_, name_of(x.dtype), site.is_scaled)]
         tally.largest = max(tally.largest, largest / growth)
         if weight:
             sample = to_numpy(sampled(values))
             tally.add(sample / growth, weight * x.numel() / sample.size)
-        if largest >= self._limit and torch.finfo(x.dtype).max > self._limit:
-            fault = Fault(self.record.ops, site, Cause.OVERFLOW, dtype, False, largest, True)
-            self.record.predicted.setdefault((dtype, site.is_scaled), fault)
+
+
+def _is_wide_loss(x: Any, site: Site) -> bool:
+    """A port leaves the scaled loss in fp32."""
+    return site.is_scaled and not site.module and x.numel() == 1 and x.element_size() > 2
 
 
 def _is_called_by(code: Any) -> bool:

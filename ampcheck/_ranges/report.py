@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ampcheck._formats import FP32, SPELLINGS, Format
-from ampcheck._ranges.record import Cause, Fault, Pass, Record, Scaler, Updates
+from ampcheck._ranges.record import Cause, Fault, Key, Pass, Record, Scaler, Updates
 from ampcheck._ranges.tally import Tally
 from ampcheck._ranges.window import Window, window_of
 from ampcheck._results.review import Exit
@@ -34,7 +34,8 @@ class Report:
     backward_passes: int
     rows: list[Row]  # in the order of execution
     faults: list[Fault]  # likewise
-    discarded: list[Fault]
+    harmless: list[Fault]  # their values were discarded, or ended in a saturated function
+    gradients: Tally  # all that grows with the loss scale
     window: Window | None  # of the gradients alone
     updates: dict[str, Updates]
     scaler: Scaler | None
@@ -44,7 +45,7 @@ class Report:
     @property
     def incurable(self) -> list[Fault]:
         """The faults that no loss scale would prevent."""
-        return [f for f in self.faults if not (f.site.is_scaled and f.cause is Cause.OVERFLOW)]
+        return [fault for fault in self.faults if not fault.is_curable]
 
     @property
     def scale_by(self) -> Window | None:
@@ -54,6 +55,11 @@ class Report:
     def lost_updates(self) -> float | None:
         wanted = sum(each.wanted for each in self.updates.values())
         return sum(each.lost for each in self.updates.values()) / wanted if wanted else None
+
+    @property
+    def lost_in_optimizer(self) -> float:
+        tallies = (row.tally for row in self.rows if row.pass_ is Pass.OPTIMIZER)
+        return sum(tallies, Tally()).lost(self.fmt)
 
     @property
     def is_complete(self) -> bool:
@@ -76,13 +82,24 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
     judged = [each for each in dtypes if _bits(each) == _bits(own)]
     if not target or target.numpy_name == own:
         judged = [each for each in judged if each == own]
-    rows = _rows(record, judged, fmt)
+    tallies = {
+        key: tally.times(record.growth) if key.is_scaled else tally
+        for key, tally in record.tallies.items()
+        if key.dtype in judged
+    }
     predicted = [
         replace(fault, dtype=fmt.name)
-        for (dtype, is_scaled), fault in record.predicted.items()
-        if dtype in judged and not (is_scaled and record.scaler)  # it would skip those steps
+        for fault in record.predicted.values()
+        if fault.dtype in judged
+        if not (fault.is_curable and record.scaler)  # it would skip those steps
     ]
-    gradients = sum((row.tally for row in rows if row.pass_ is Pass.BACKWARD), Tally())
+    faults = sorted(record.faults + predicted, key=lambda fault: fault.order)
+    saturated = [f for f in faults if f.cause is Cause.OVERFLOW and f.site in record.saturated]
+    faults = [fault for fault in faults if fault not in saturated]
+    gradients = sum((tally for key, tally in tallies.items() if key.is_scaled), Tally())
+    window = window_of(gradients, fmt) if record.backward_passes else None
+    if window and not record.scaler and any(fault.is_curable for fault in faults):
+        window = Window(window.min, min(window.max, 0.5))  # even if the magnitude is not known
     return Report(
         fmt,
         judged,
@@ -90,10 +107,11 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
         script_status=script_status,
         ops=record.ops,
         backward_passes=record.backward_passes,
-        rows=rows,
-        faults=sorted(record.faults + predicted, key=lambda fault: fault.order),
-        discarded=record.discarded,
-        window=window_of(gradients, fmt) if record.backward_passes else None,
+        rows=_rows(tallies, fmt),
+        faults=faults,
+        harmless=saturated + record.discarded,
+        gradients=gradients,
+        window=window,
         updates={key.module: x for key, x in record.updates.items() if key.dtype in judged},
         scaler=record.scaler,
         notes=sorted(record.notes),
@@ -111,12 +129,10 @@ def _bits(dtype: str) -> int:
     return SPELLINGS[dtype].bits if dtype in SPELLINGS else 64
 
 
-def _rows(record: Record, judged: list[str], fmt: Format) -> list[Row]:
-    growth = record.scaler.scale / record.scaler.first_scale if record.scaler else 1.0
+def _rows(tallies: dict[Key, Tally], fmt: Format) -> list[Row]:
     merged: dict[tuple[str, Pass], Tally] = defaultdict(Tally)
-    for (module, pass_, dtype), tally in record.tallies.items():
-        if dtype in judged:
-            merged[module, pass_] += tally.times(growth) if pass_ is Pass.BACKWARD else tally
+    for key, tally in tallies.items():
+        merged[key.module, key.pass_] += tally
     return [
         Row(
             *key,

@@ -1,24 +1,59 @@
-"""Follows a GradScaler by its own ops: the product with the scale, and the check for inf."""
+"""Follows the loss scale: which tensors grow with it, and what a GradScaler does to it."""
 
 import math
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
 
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
 from ampcheck._ranges.record import Record, Scaler
+from ampcheck._ranges.sites import ENGINE
+from ampcheck._ranges.tensors import has_floats, tensors_in
+from ampcheck._script.stack import frames
 
 CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 
 
+class Unscaled:
+    """The tensors that are known not to grow with the loss scale.
+
+    Backward has such ops too. That of rsqrt cubes the forward result, and no scale changes that.
+    """
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._task = -1
+
+    def note(self, tensors: Iterable[Any], is_scaled: bool) -> None:
+        for x in tensors:
+            (self._storages.discard if is_scaled else self._storages.add)(x.untyped_storage())
+
+    def feed(self, call: Call) -> bool:
+        """Whether a call in backward reads only such tensors."""
+        if self._task != (task := torch._C._current_graph_task_id()):
+            self._task = task
+            self.note(filter(has_floats, _seeds()), is_scaled=True)
+        floats = [x for x in call.read if x.is_floating_point()]
+        known = (has_floats(x) and x.untyped_storage() in self._storages for x in floats)
+        return bool(floats) and all(known)
+
+
+def _seeds() -> list[Any]:
+    """The gradients that backward was called with. On a GPU, another thread has called it."""
+    stacks = [each for top in sys._current_frames().values() for each in frames(top)]
+    return list(tensors_in([each.f_locals["args"][0] for each in stacks if each.f_code is ENGINE]))
+
+
 class Scaling:
+    """Knows a GradScaler by its own ops: the product with the scale, and the check for inf."""
+
     def __init__(self, record: Record, faults: Faults) -> None:
         self._record, self._faults = record, faults
         self._found_inf: bool | None = None  # None until this step's gradients are checked
-
-    @property
-    def growth(self) -> float:
-        """The scale now, over the first one."""
-        scaler = self._record.scaler
-        return scaler.scale / scaler.first_scale if scaler else 1.0
 
     def note_scale(self, scale: float) -> None:
         self.end_step()

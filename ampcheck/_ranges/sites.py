@@ -21,7 +21,7 @@ from ampcheck._ranges.record import Pass, Site
 from ampcheck._ranges.tensors import has_floats
 from ampcheck._script.stack import MODULE_CALL, OPTIMIZER_STEP, ModuleNames, frames
 
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _NODES = 2**18  # the latest nodes of autograd's graphs, whose forward lines are remembered
 _UNKNOWN = Site("", "", Pass.FORWARD)
 
@@ -61,7 +61,7 @@ class _Stack:
         stack = cls()
         for frame in frames():
             code = frame.f_code
-            if code is _ENGINE:
+            if code is ENGINE:
                 stack.in_engine = True
                 break
             kind = _kind_of(code.co_filename)
@@ -152,9 +152,7 @@ class Sites:
                 nodes = self._nodes[threading.get_ident() if stack.in_engine else self._main_thread]
                 self._last_forward = nodes.site_of(node._sequence_nr())
             forward = self._last_forward
-        return forward._replace(
-            op=call.op.name, pass_=Pass.BACKWARD, forward_op=forward.op or None, is_scaled=True
-        )
+        return forward._replace(op=call.op.name, pass_=Pass.BACKWARD, forward_op=forward.op or None)
 
     def _module(self, module: Any) -> str:
         if module not in self._names:

@@ -55,11 +55,14 @@ def overflow_lines(report: Report, folder: Path) -> list[str]:
         return [f"No watched value {verb}{', but in steps that were skipped' if skipped else ''}."]
     fault = report.faults[0]
     site = fault.site
-    kind = "overflow" if fault.cause is Cause.OVERFLOW else "NaN" if fault.is_nan else "inf"
-    lines = [f"First {kind}: {_op_at(site)}", f"at {_line(site, folder)}"]
+    lines = [f"First {_kind(fault)}: {_op_at(site)}", f"at {_line(site, folder)}"]
     if site.library:
         lines.append(f"inside {shown_file(site.library, folder)}")
     return [*lines, _cause(fault)]
+
+
+def _kind(fault: Fault) -> str:
+    return "overflow" if fault.cause is Cause.OVERFLOW else "NaN" if fault.is_nan else "inf"
 
 
 def _op_at(site: Site) -> str:
@@ -78,7 +81,9 @@ def _cause(fault: Fault) -> str:
     if fault.cause is Cause.WRITTEN:
         return f"The script wrote this {value}, and it reached the loss or a gradient."
     if fault.cause is Cause.UNDEFINED:
-        return f"It made {value} in {name}, and would in any format, as x/0 or inf - inf does."
+        return f"It made {value} in {name}: its inputs have no finite result, as in x/0 or log(0)."
+    if fault.cause is Cause.UNDERFLOW:
+        return f"It needs a nonzero input, and its {fault.magnitude:.3g} is zero in {name}."
     largest = SPELLINGS[name].largest if name in SPELLINGS else math.inf
     if fault.magnitude is None:
         return f"It made {value} from finite inputs in {name}. The true magnitude is not known."
@@ -96,15 +101,22 @@ def summary_lines(report: Report, folder: Path) -> list[str]:
         )
     if window := report.scale_by:
         lines.append(f"Loss scale: the present one times {_span(window)} works.")
-    elif report.window:
-        lines.append("Loss scale: none works.")
-    if lost := report.lost_updates:
-        lines.append(f"Weight updates too small to change {report.fmt.name}: {percent(lost)}.")
-    if report.discarded:
-        site = report.discarded[0].site
+    elif report.window and not report.incurable:
+        most = report.window.max
+        lost = percent(report.gradients.times(most).lost(report.fmt))
         lines.append(
-            f"No finding: the script discards the inf or NaN of {counted(len(report.discarded), 'op')}"
-            f", first {_op_at(site)} at {_line(site, folder)}."
+            f"Loss scale: none works. The most that fits is the present one times {power(most)}, "
+            f"which loses {lost} of the gradients."
+        )
+    if share := report.lost_updates:
+        lines.append(f"Weight updates too small to change {report.fmt.name}: {percent(share)}.")
+    if report.harmless:
+        first, *more = report.harmless
+        fate = "ends in a saturated function" if first.cause is Cause.OVERFLOW else "is discarded"
+        lines.append(
+            f"No finding: the {_kind(first)} of {_op_at(first.site)}, at "
+            f"{_line(first.site, folder)}, {fate}."
+            + (f" The JSON lists {len(more)} more." if more else "")
         )
     if report.script_status:
         lines.append(f"The script ended with status {report.script_status}. This covers what ran.")
@@ -132,8 +144,10 @@ def advice(report: Report) -> str:
         return f"Gradients {harm}: multiply the loss scale by {power(window.middle)}."
     if report.faults:
         return "Gradients overflow: lower the loss scale, and run this again."
-    if lost > _MANY_UPDATES:
-        return "Many updates are lost to rounding: keep the weights in fp32, as autocast does."
+    if lost > _MANY_UPDATES or report.lost_in_optimizer > MOST_LOST:
+        return (
+            "The optimizer loses too much to rounding: keep the weights in fp32, as autocast does."
+        )
     if _is_wide(report.fmt.name) and not report.is_prediction:
         return "To learn what a narrower format would do, add --dtype fp16."
     rest = ", and the loss scale can stay" if window else ""
@@ -150,15 +164,12 @@ def _for_fault(report: Report, fault: Fault) -> str:
             "No loss scale helps: keep the weights, and so the optimizer's arithmetic and its eps, "
             "in fp32, as autocast does."
         )
-    if fault.cause is not Cause.OVERFLOW:
+    if fault.cause not in (Cause.OVERFLOW, Cause.UNDERFLOW):
         return (
             f"No loss scale helps: look at the inputs of {site.op} in {where}, for a fully masked "
             "row, or for a zero that in fp32 would be a small number."
         )
     modules = [each.site.module for each in report.incurable if each.cause is Cause.OVERFLOW]
-    modules += [
-        row.module for row in report.rows if row.overflows and row.pass_ is not Pass.BACKWARD
-    ]
     names = _listed([where, *map(module_name, filter(None, modules))])
     if _is_wide(fault.dtype):
         return f"No loss scale or wider format helps: find what makes the values in {names} grow."

@@ -13,9 +13,9 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
-def frames() -> Iterator[FrameType]:
-    """From the caller's outwards."""
-    frame: FrameType | None = sys._getframe(1)
+def frames(top: FrameType | None = None) -> Iterator[FrameType]:
+    """From `top`, or else the caller's, outwards."""
+    frame: FrameType | None = top or sys._getframe(1)
     while frame:
         yield frame
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Trains distilgpt2 for a few steps with a fixed loss scale. It needs `transformers`."""
+"""Fine-tunes distilgpt2's blocks with a fixed loss scale. It needs `transformers`."""
 
 import argparse
 import time
@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "distilbert/distilgpt2"
 TEXT = (
-    "A sum in sixteen bits stalls once its terms are smaller than half a step. A gradient that is "
-    "too small becomes zero, and one that is too large becomes infinite. "
+    "The committee met on Tuesday to discuss the new bridge. Most of the members agreed that the "
+    "old one would not last another winter, but they could not agree on who should pay for it. "
 )
 
 
@@ -31,8 +31,9 @@ parser.add_argument("--dtype", default="float16")
 parser.add_argument("--autocast", action="store_true", help="keep the weights in fp32")
 parser.add_argument("--scale", type=float, default=1.0)
 parser.add_argument("--own-norm", action="store_true", help="use the LayerNorm above in block 3")
+parser.add_argument("--embedding", action="store_true", help="train the token embedding too")
 parser.add_argument("--adam", action="store_true")
-parser.add_argument("--steps", type=int, default=2)
+parser.add_argument("--steps", type=int, default=1)
 parser.add_argument("--tokens", type=int, default=32)
 args = parser.parse_args()
 
@@ -41,7 +42,9 @@ dtype = getattr(torch, args.dtype)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32 if args.autocast else dtype)
 if args.own_norm:
     model.transformer.h[3].ln_1 = LayerNorm(model.transformer.h[3].ln_1)
-optimizer = (torch.optim.AdamW if args.adam else torch.optim.SGD)(model.parameters(), lr=1e-4)
+model.transformer.wte.requires_grad_(args.embedding)
+weights = [each for each in model.parameters() if each.requires_grad]
+optimizer = (torch.optim.AdamW if args.adam else torch.optim.SGD)(weights, lr=1e-4)
 tokens = AutoTokenizer.from_pretrained(NAME)(TEXT * 16, return_tensors="pt").input_ids
 tokens = tokens[:, : args.tokens]
 
@@ -51,8 +54,7 @@ for _ in range(args.steps):
     with torch.autocast("cpu", dtype, enabled=args.autocast):
         loss = model(tokens, labels=tokens).loss
     (loss * args.scale).backward()
-    gradients = [each.grad for each in model.parameters()]
-    for each in gradients:
-        each /= args.scale
+    for each in weights:
+        each.grad /= args.scale
     optimizer.step()
     print(f"loss {loss.item():.4f} in {time.perf_counter() - start:.2f} s")

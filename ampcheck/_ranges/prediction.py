@@ -1,0 +1,43 @@
+"""Notices the ops that would give inf or NaN in a narrower format than their own."""
+
+import math
+from typing import Any
+
+import torch
+
+from ampcheck._formats import Format
+from ampcheck._ranges.calls import Call
+from ampcheck._ranges.record import Cause, Fault, Record, Site
+from ampcheck._ranges.tensors import computable, has_floats, name_of
+
+# The argument that must not be zero.
+_POLES = dict.fromkeys(["log", "log2", "log10", "reciprocal", "rsqrt"], "self") | {"div": "other"}
+
+
+class Prediction:
+    def __init__(self, record: Record, target: Format | None) -> None:
+        self._record = record
+        # Halfway to the next number, from where a value rounds to it.
+        self.limit = (target.largest + target.past_largest) / 2 if target else math.inf
+        self._floor = target.smallest / 2 if target else 0.0
+
+    def check_result(self, site: Site, x: Any, largest: float) -> bool:
+        """Returns whether it would overflow."""
+        is_over = self.limit <= largest and self.limit < torch.finfo(x.dtype).max
+        if is_over:
+            self._note(site, Cause.OVERFLOW, x, largest)
+        return bool(is_over)
+
+    def check_pole(self, call: Call, site: Site) -> None:
+        """An eps of 1e-12 keeps fp32 from a division by zero, and is itself zero in fp16."""
+        x = call.arguments.get(_POLES.get(call.op.name.removesuffix("_"), ""))
+        if self._floor and isinstance(x, torch.Tensor) and has_floats(x):
+            magnitudes = computable(x).abs()
+            lost = magnitudes[(magnitudes > 0) & (magnitudes <= self._floor)]
+            if lost.numel():
+                self._note(site, Cause.UNDERFLOW, x, lost.min().item())
+
+    def _note(self, site: Site, cause: Cause, x: Any, magnitude: float) -> None:
+        dtype = name_of(x.dtype)
+        fault = Fault(self._record.ops, site, cause, dtype, magnitude=magnitude, is_predicted=True)
+        self._record.predicted.setdefault((site, dtype), fault)
