@@ -9,7 +9,7 @@ import torch
 
 from ampcheck._ranges.tensors import has_floats, tensors_in
 
-_PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|matmul|linear|_?conv(olution|\dd)|.*(attention|rnn).*")
+_PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|_?convolution|.*(attention|rnn).*")
 _IGNORES_VALUES = re.compile(r".*_like|new_.*")
 _OVERWRITES = re.compile(r"(_foreach_)?(copy|fill|zero|normal|uniform|bernoulli|random)_")
 # Beside their result, these return working memory in which an inf means nothing.
@@ -25,7 +25,6 @@ class Op:
     written: tuple[str, ...]
     unread: tuple[str, ...]
     is_view: bool
-    may_be_view: bool  # an op such as `to`, which arrives whole only under inference_mode
     is_product: bool
     has_scratch: bool
 
@@ -37,11 +36,8 @@ def op_of(function: Any) -> Op:
     unread = tuple(each.name for each in arguments if each.is_out)
     if _IGNORES_VALUES.fullmatch(name) or _OVERWRITES.fullmatch(name):
         unread += parameters[:1]
-    is_composite = torch._C._dispatch_has_kernel(function.name()) and (
-        function.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
-    )
     is_view = (
-        (function.is_view and not is_composite and name != "lift_fresh")
+        (function.is_view and name != "lift_fresh")
         or name == "_unsafe_view"
         or torch.Tag.inplace_view in function.tags
         or function.namespace in _NO_COMPUTE
@@ -53,7 +49,6 @@ def op_of(function: Any) -> Op:
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         unread=unread,
         is_view=is_view,
-        may_be_view=is_composite,
         is_product=bool(_PRODUCT.fullmatch(name)),
         has_scratch=bool(_HAS_SCRATCH.fullmatch(name)),
     )

@@ -85,6 +85,7 @@ class Record:
     ops: int = 0  # that gave a float tensor
     backward_passes: int = 0
     tallies: dict[Key, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    leaves: Tally = field(default_factory=Tally)  # the gradients that are stored in a `grad`
     updates: dict[Key, Updates] = field(default_factory=lambda: defaultdict(Updates))
     products: Counter[str] = field(default_factory=Counter)  # matrix products, by dtype
     faults: list[Fault] = field(default_factory=list)  # those that are findings

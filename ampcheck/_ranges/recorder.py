@@ -185,13 +185,6 @@ class Recorder:
         results = dict(enumerate(call.results(returned)))
         if any(x.is_complex() or not is_dense(x) for x in results.values()):
             self.record.notes.add(_UNREADABLE)
-        if call.op.may_be_view and not call.written:
-            is_view = torch._C._is_alias_of
-            return {
-                index: x
-                for index, x in results.items()
-                if has_floats(x) and not any(is_view(x, each) for each in call.inputs)
-            }
         return {index: x for index, x in results.items() if has_floats(x)}
 
     def _trace_faults(
@@ -240,6 +233,10 @@ class Recorder:
         self._sites.note_gradient(accumulating_parameter(), gradient)
         if source := self._faults.source_of(gradient, site, gradient):
             self._faults.note_harm(source)
+        if weight := _weight(self.record.backward_passes - 1):
+            shadow = self._shadows.of(gradient)
+            sample = to_numpy(sampled(gradient if shadow is None else shadow)) / self.record.growth
+            self.record.leaves.add(sample, weight * gradient.numel() / sample.size)
 
     def _tally_parameter(self, x: Any, site: Site) -> None:
         site = Site(site.module, "parameter", Pass.WEIGHTS, site.file, site.line)

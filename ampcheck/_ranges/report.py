@@ -35,7 +35,6 @@ class Report:
     rows: list[Row]  # in the order of execution
     faults: list[Fault]  # likewise
     harmless: list[Fault]  # their values were discarded, or ended in a saturated function
-    gradients: Tally  # all that grows with the loss scale
     window: Window | None  # of the gradients alone
     updates: dict[str, Updates]
     scaler: Scaler | None
@@ -96,8 +95,9 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
     faults = sorted(record.faults + predicted, key=lambda fault: fault.order)
     saturated = [f for f in faults if f.cause is Cause.OVERFLOW and f.site in record.saturated]
     faults = [fault for fault in faults if fault not in saturated]
-    gradients = sum((tally for key, tally in tallies.items() if key.is_scaled), Tally())
-    window = window_of(gradients, fmt) if record.backward_passes else None
+    gradients = [tally for key, tally in tallies.items() if key.is_scaled]
+    leaves = record.leaves.times(record.growth)
+    window = window_of(gradients, leaves, fmt) if record.backward_passes else None
     if window and not record.scaler and any(fault.is_curable for fault in faults):
         window = Window(window.min, min(window.max, 0.5))  # even if the magnitude is not known
     return Report(
@@ -110,7 +110,6 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
         rows=_rows(tallies, fmt),
         faults=faults,
         harmless=saturated + record.discarded,
-        gradients=gradients,
         window=window,
         updates={key.module: x for key, x in record.updates.items() if key.dtype in judged},
         scaler=record.scaler,

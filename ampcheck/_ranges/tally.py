@@ -33,6 +33,12 @@ class Tally:
         shifted = EXPONENTS + round(math.log2(factor))
         return Tally(self.largest * factor, _bins(shifted, self.counts))
 
+    def with_tail_raised(self, share: float) -> "Tally":
+        """The smallest values, up to `share` of the sum of all, are moved up to the next one."""
+        sums = (self.counts * 2.0**EXPONENTS).cumsum()
+        lowest = EXPONENTS[(sums > share * sums[-1]).argmax()]
+        return Tally(self.largest, _bins(EXPONENTS.clip(lowest), self.counts))
+
     def lost(self, fmt: Format) -> float:
         """The share of the nonzero values that round to zero."""
         return self._share_under(fmt.smallest / 2)

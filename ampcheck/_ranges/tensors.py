@@ -11,6 +11,7 @@ from ampcheck._formats import Array
 
 SAMPLE = 8192
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Extremes(NamedTuple):
@@ -48,7 +49,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def is_dense(x: Any) -> bool:
     """Whether its elements lie in its own storage, one to a place."""
-    is_plain = type(x).__torch_dispatch__ is _NO_DISPATCH and not x.is_nested
+    is_plain = type(x).__torch_dispatch__ is _NO_DISPATCH and not (x.is_nested or _is_wrapped(x))
     return is_plain and x.layout == torch.strided and x.dtype != torch.float4_e2m1fn_x2
 
 

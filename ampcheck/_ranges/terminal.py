@@ -47,7 +47,10 @@ def _table(rows: list[Row]) -> Table:
             plain(wording.module_name(row.module)),
             row.pass_,
             f"{row.tally.largest:.3g}",
-            plain(f"{row.headroom:.1f} bits", "bold red" if row.overflows else ""),
+            plain(
+                f"{row.headroom:.1f} bits" if row.tally.largest else "-",
+                "bold red" if row.overflows else "",
+            ),
             wording.percent(row.lost),
             wording.percent(row.subnormal),
         )

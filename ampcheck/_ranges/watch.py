@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch
 from ampcheck._errors import described
 from ampcheck._formats import Format
 from ampcheck._ranges.calls import Call, op_of
+from ampcheck._ranges.composites import is_composite, run_parts
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
 from ampcheck._ranges.tensors import has_floats
@@ -62,6 +63,9 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not self._can_watch(function):
             return function(*args, **kwargs)
+        if is_composite(function, args):
+            with self:
+                return run_parts(function, args, kwargs)
         call, pending = Call.of(op_of(function), args, kwargs), None
         with self._isolated():
             if call.op.is_view:

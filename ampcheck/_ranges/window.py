@@ -7,6 +7,8 @@ from ampcheck._formats import Format
 from ampcheck._ranges.tally import Tally
 
 MOST_LOST = 0.01
+# Of a module's summed magnitudes. Where the values are normal, that is the smallest 1% of them.
+_NEGLIGIBLE = 1e-4
 
 
 class Window(NamedTuple):
@@ -24,10 +26,12 @@ class Window(NamedTuple):
         return float(2.0 ** math.ceil(math.log2(self.min * self.max) / 2))
 
 
-def window_of(gradients: Tally, fmt: Format) -> Window | None:
-    """None if no gradient was nonzero."""
-    if not (gradients.largest and gradients.counts.any()):
+def window_of(modules: list[Tally], leaves: Tally, fmt: Format) -> Window | None:
+    """From each module's gradients, and those that reach a `grad`. None if all are zero."""
+    # Most of a softmax's gradient is far too small to matter, and would close every window.
+    flowing = sum((each.with_tail_raised(_NEGLIGIBLE) for each in modules), Tally())
+    if not (flowing.largest and flowing.counts.any()):
         return None
-    most = 2.0 ** math.floor(math.log2(fmt.largest) - math.log2(gradients.largest))
-    least = fmt.smallest / 2 / gradients.percentile(MOST_LOST)
-    return Window(least, most)
+    most = 2.0 ** math.floor(math.log2(fmt.largest) - math.log2(flowing.largest))
+    smallest = min(each.percentile(MOST_LOST) for each in (flowing, leaves) if each.counts.any())
+    return Window(fmt.smallest / 2 / smallest, most)

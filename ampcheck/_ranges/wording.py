@@ -102,11 +102,10 @@ def summary_lines(report: Report, folder: Path) -> list[str]:
     if window := report.scale_by:
         lines.append(f"Loss scale: the present one times {_span(window)} works.")
     elif report.window and not report.incurable:
-        most = report.window.max
-        lost = percent(report.gradients.times(most).lost(report.fmt))
+        least, most = map(power, report.window)
         lines.append(
-            f"Loss scale: none works. The most that fits is the present one times {power(most)}, "
-            f"which loses {lost} of the gradients."
+            f"Loss scale: none works. The small gradients need the present one times {least}, "
+            f"and the large ones allow {most}."
         )
     if share := report.lost_updates:
         lines.append(f"Weight updates too small to change {report.fmt.name}: {percent(share)}.")

@@ -10,6 +10,10 @@ NAME = "distilbert/distilgpt2"
 TEXT = (
     "The committee met on Tuesday to discuss the new bridge. Most of the members agreed that the "
     "old one would not last another winter, but they could not agree on who should pay for it. "
+    "After three hours, the mayor said that the city would ask the state for help, and everyone "
+    "went home. The next morning it began to rain, and by the end of the week the river had risen "
+    "higher than anyone could remember. People who lived near the water moved their cars up the "
+    "hill and waited to see what would happen. In the end the bridge held."
 )
 
 
@@ -34,7 +38,6 @@ parser.add_argument("--own-norm", action="store_true", help="use the LayerNorm a
 parser.add_argument("--embedding", action="store_true", help="train the token embedding too")
 parser.add_argument("--adam", action="store_true")
 parser.add_argument("--steps", type=int, default=1)
-parser.add_argument("--tokens", type=int, default=32)
 args = parser.parse_args()
 
 torch.manual_seed(0)
@@ -45,8 +48,7 @@ if args.own_norm:
 model.transformer.wte.requires_grad_(args.embedding)
 weights = [each for each in model.parameters() if each.requires_grad]
 optimizer = (torch.optim.AdamW if args.adam else torch.optim.SGD)(weights, lr=1e-4)
-tokens = AutoTokenizer.from_pretrained(NAME)(TEXT * 16, return_tensors="pt").input_ids
-tokens = tokens[:, : args.tokens]
+tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
 
 for _ in range(args.steps):
     start = time.perf_counter()
