@@ -7,7 +7,7 @@ import torch
 
 from ampcheck._formats import Format
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.record import Cause, Fault, Record, Site
+from ampcheck._ranges.record import Cause, Fault, Pass, Record, Site
 from ampcheck._ranges.tensors import computable, has_floats, name_of
 
 # The argument that must not be zero.
@@ -20,12 +20,15 @@ class Prediction:
         # Halfway to the next number, from where a value rounds to it.
         self.limit = (target.largest + target.past_largest) / 2 if target else math.inf
         self._floor = target.smallest / 2 if target else 0.0
+        self._has_lost_gradient = False
 
     def check_result(self, site: Site, x: Any, largest: float) -> bool:
         """Returns whether it would overflow."""
         is_over = self.limit <= largest and self.limit < torch.finfo(x.dtype).max
-        if is_over:
+        # The optimizer would only pass on the inf of a gradient that has overflowed.
+        if is_over and not (site.pass_ is Pass.OPTIMIZER and self._has_lost_gradient):
             self._note(site, Cause.OVERFLOW, x, largest)
+            self._has_lost_gradient |= site.is_scaled
         return bool(is_over)
 
     def check_pole(self, call: Call, site: Site) -> None:

@@ -7,8 +7,9 @@ from ampcheck._formats import Format
 from ampcheck._ranges.tally import Tally
 
 MOST_LOST = 0.01
-# Of a module's summed magnitudes. Where the values are normal, that is the smallest 1% of them.
+# Of a module's summed magnitudes. For a bell curve, that is the smallest 1% of them.
 _NEGLIGIBLE = 1e-4
+_ROOM = 16
 
 
 class Window(NamedTuple):
@@ -22,8 +23,10 @@ class Window(NamedTuple):
         return self.min <= self.max
 
     @property
-    def middle(self) -> float:
-        return float(2.0 ** math.ceil(math.log2(self.min * self.max) / 2))
+    def advised(self) -> float:
+        """High, since subnormals lose digits, but with room for a spike."""
+        middle = 2.0 ** math.ceil(math.log2(self.min * self.max) / 2)
+        return max(middle, self.max / _ROOM)
 
 
 def window_of(modules: list[Tally], leaves: Tally, fmt: Format) -> Window | None:

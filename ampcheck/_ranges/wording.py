@@ -136,11 +136,11 @@ def advice(report: Report) -> str:
     if window and not window.is_open:
         return _for_no_window(report, window)
     if window and report.scaler and report.faults:
-        scale = report.scaler.scale * window.middle
+        scale = report.scaler.scale * window.advised
         return f"GradScaler has not found a scale that works: give it init_scale={scale:.6g}."
     if window and not window.min <= 1 <= window.max and not (report.scaler and window.max < 1):
         harm = "overflow" if window.max < 1 else "are lost to zero"
-        return f"Gradients {harm}: multiply the loss scale by {power(window.middle)}."
+        return f"Gradients {harm}: multiply the loss scale by {power(window.advised)}."
     if report.faults:
         return "Gradients overflow: lower the loss scale, and run this again."
     if lost > _MANY_UPDATES or report.lost_in_optimizer > MOST_LOST:
@@ -180,12 +180,16 @@ def _is_wide(dtype: str) -> bool:
 
 
 def _for_no_window(report: Report, window: Window) -> str:
-    """The modules with the largest gradients must go, or else those with the smallest."""
     rows = [row for row in report.rows if row.pass_ is Pass.BACKWARD]
+    rows.sort(key=lambda row: row.headroom)
     large = [row for row in rows if row.tally.largest * window.min > report.fmt.largest]
     small = [row for row in rows if row.tally.times(window.max).lost(report.fmt) > MOST_LOST]
-    names = _listed(module_name(row.module) for row in min(large, small or large, key=len))
-    return f"The gradients span too much for any loss scale: run {names} in fp32 or bf16."
+    ends = [
+        f"the {end} ({_listed(module_name(row.module) for row in found)})"
+        for end, found in (("largest", large), ("smallest", small[::-1]))
+        if found
+    ]
+    return f"No loss scale fits all gradients: keep {' or '.join(ends)} in fp32 or bf16."
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -53,8 +53,8 @@ class Watched:
         return row
 
 
-def script_of(*parts):
-    return PRELUDE + "\n".join(map(textwrap.dedent, parts))
+def script_of(*parts, prelude=PRELUDE):
+    return prelude + "\n".join(map(textwrap.dedent, parts))
 
 
 @pytest.fixture
@@ -74,8 +74,8 @@ def ranges(cli, capfd, monkeypatch):
     """Runs the command on a script, in this process."""
     importlib.import_module("torch")  # or a script that does not would leave a hook behind
 
-    def run(*parts, options=(), arguments=()):
-        text, saved = script_of(*parts), cli.folder / "ranges.json"
+    def run(*parts, options=(), arguments=(), prelude=PRELUDE):
+        text, saved = script_of(*parts, prelude=prelude), cli.folder / "ranges.json"
         saved.unlink(missing_ok=True)
         with monkeypatch.context() as undone:
             undone.setitem(sys.modules, "__main__", sys.modules["__main__"])
