@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ampcheck._formats import SPELLINGS
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.masks import Sides
 from ampcheck._ranges.record import Cause, Fault, Pass, Record, Site
@@ -21,6 +22,7 @@ from ampcheck._ranges.tensors import Extremes, computable, extremes, is_narrow, 
 
 _HAS_POLE = re.compile("div|log|sqrt|reciprocal")
 _OUTGROWS_FLOAT64 = re.compile("exp|sinh|cosh|prod")
+_KEEPS_ORDER = ("_to_copy", "argmax", "argmin")
 _MOST_SKIPS = 10  # a GradScaler that ends on so many has lost its way
 
 
@@ -70,6 +72,22 @@ class Faults:
         for x in results:
             if x.nbytes == x.untyped_storage().nbytes():
                 self._carried.pop(x.untyped_storage(), None)
+
+    def note_integers(self, call: Call) -> None:
+        """An inf has its place in an order, so log(0) may go into an argmax or a bucket."""
+        is_order = self._carried and call.op.name in _KEEPS_ORDER
+        if is_order and not any(extremes(x).has_nan for x in call.inputs):
+            self.note_finite(call, [])
+
+    def find_clipped(self, call: Call, site: Site, index: int, result: Any) -> float | None:
+        """A format without inf stores its largest value instead. Returns what did not fit."""
+        wide, dtype = rerun(call, torch.float32), name_of(result.dtype)
+        magnitude = extremes(wide[index]).largest if wide else 0.0
+        if not (math.isfinite(magnitude) and math.isinf(SPELLINGS[dtype].nearest(magnitude))):
+            return None
+        fault = Fault(self._record.ops, site, Cause.OVERFLOW, dtype, magnitude=magnitude)
+        self._register(Source(fault))
+        return magnitude
 
     def inherited(self, call: Call, site: Site) -> Source | None:
         """The worst source among the call's inputs."""

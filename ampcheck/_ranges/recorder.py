@@ -151,6 +151,7 @@ class Recorder:
         tensors = list(results.values())
         is_carried = self._saturation.follow(call, tensors)
         if not results:
+            self._faults.note_integers(call)
             return
         self.record.ops += 1
         self._unscaled.note(tensors, site.is_scaled)
@@ -199,6 +200,10 @@ class Recorder:
         spoiled = [index for index, span in spans.items() if not span.is_finite]
         if not spoiled:
             self._faults.note_finite(call, list(results.values()))
+        for index, x in results.items():
+            is_at_end = x.element_size() == 1 and spans[index].largest == torch.finfo(x.dtype).max
+            if is_at_end and (magnitude := self._faults.find_clipped(call, site, index, x)):
+                magnitudes[index] = magnitude
         for index in spoiled:
             x = results[index]
             source, own = self._faults.trace(call, site, index, x, spans[index], sides[index])

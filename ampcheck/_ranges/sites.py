@@ -45,6 +45,11 @@ def _kind_of(file: str) -> _Code:
     return _Code.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else _Code.USER
 
 
+def _is_generated(frame: FrameType) -> bool:
+    """torch.compile writes its code to a temporary folder."""
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
+
+
 @dataclass
 class _Stack:
     """The innermost frame of each kind, inside the script and inside any backward pass."""
@@ -67,7 +72,7 @@ class _Stack:
             kind = _kind_of(code.co_filename)
             if code is MODULE_CALL:
                 stack.module = stack.module or frame
-            elif kind is _Code.USER:
+            elif kind is _Code.USER and not _is_generated(frame):
                 stack.user = stack.user or frame
             elif kind is _Code.LIBRARY and not stack.user:
                 stack.library = stack.library or frame

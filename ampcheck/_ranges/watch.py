@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import _python_dispatch
@@ -35,6 +36,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         self._record, self._recorder = record, Recorder(record, target)
         self._process, self._graphs_before = os.getpid(), compiled_graphs()
         self._lock = threading.RLock()  # autograd has a thread for each GPU
+        self._running, self._is_stopped = contextlib.ExitStack(), False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,8 +51,12 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(Watch.__torch_dispatch__.__code__, skip)
         self.__enter__()
+        self._running.enter_context(_in_new_threads(self))
 
     def stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+        self._running.close()
         if _python_dispatch._get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)
         if compiled_graphs() > self._graphs_before:
@@ -64,7 +70,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         if not self._can_watch(function):
             return function(*args, **kwargs)
         if is_composite(function, args):
-            with self:
+            with _on_this_thread(self):
                 return run_parts(function, args, kwargs)
         call, pending = Call.of(op_of(function), args, kwargs), None
         with self._isolated():
@@ -73,7 +79,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
             elif not call.op.name.startswith(_ALLOCATES):
                 pending = self._recorder.before(call)
         returned = function(*args, **kwargs)
-        if pending:
+        if pending and not self._is_stopped:
             with self._isolated():
                 self._recorder.after(pending, returned)
         elif call.op.name.startswith(_ALLOCATES) and has_floats(returned):
@@ -81,7 +87,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         return returned
 
     def _can_watch(self, function: Any) -> bool:
-        if os.getpid() != self._process:  # a DataLoader's worker
+        if self._is_stopped or os.getpid() != self._process:  # a late thread, or a forked worker
             return False
         if isinstance(function, torch._ops.HigherOrderOperator):
             self._record.notes.add(_NESTED.format(function.name()))
@@ -103,3 +109,20 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
                     f"ampcheck failed to measure an op; please report it: {described(error)}"
                 )
             self._record.has_failed = True
+
+
+@contextlib.contextmanager
+def _on_this_thread(watch: Watch) -> Iterator[None]:
+    """`with watch` would also save and restore flags that all threads share."""
+    _python_dispatch._push_mode(watch)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def _in_new_threads(watch: Watch) -> contextlib.AbstractContextManager[Any]:
+    """A dispatch mode belongs to one thread. A subclass of Thread may replace `run`."""
+    bootstrap = vars(threading.Thread)["_bootstrap_inner"]
+    watched = _on_this_thread(watch)(bootstrap)
+    return mock.patch.object(threading.Thread, "_bootstrap_inner", watched)

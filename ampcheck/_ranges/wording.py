@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ampcheck._errors import printable
-from ampcheck._formats import SPELLINGS
+from ampcheck._formats import FP32, SPELLINGS
 from ampcheck._ranges.record import Cause, Fault, Pass, Site
 from ampcheck._ranges.report import Report
 from ampcheck._ranges.window import MOST_LOST, Window
 from ampcheck._reports.text import counted
 
-UNWATCHED = "Not watched: other threads and processes, and the inside of a fused kernel."
+UNWATCHED = "Not watched: other processes, and the inside of a fused kernel."
+_CASTS_UNSEEN = (
+    "In an fp32 script, a cast to fp32 leaves no trace. If the code has such casts, or the port "
+    "will use autocast, predict from a run in bf16."
+)
 _MANY_UPDATES = 0.1  # the share of lost updates from which the advice speaks of them
 _NAMED = 3
 
@@ -117,6 +121,8 @@ def summary_lines(report: Report, folder: Path) -> list[str]:
             f"{_line(first.site, folder)}, {fate}."
             + (f" The JSON lists {len(more)} more." if more else "")
         )
+    if report.faults and report.is_prediction and report.judged == [FP32.numpy_name]:
+        lines.append(_CASTS_UNSEEN)
     if report.script_status:
         lines.append(f"The script ended with status {report.script_status}. This covers what ran.")
     return [*lines, *report.notes, UNWATCHED]
@@ -145,7 +151,8 @@ def advice(report: Report) -> str:
         return "Gradients overflow: lower the loss scale, and run this again."
     if lost > _MANY_UPDATES or report.lost_in_optimizer > MOST_LOST:
         return (
-            "The optimizer loses too much to rounding: keep the weights in fp32, as autocast does."
+            f"The values fit {report.fmt.name}, but the optimizer loses too much to rounding: keep "
+            "the weights in fp32, as autocast does."
         )
     if _is_wide(report.fmt.name) and not report.is_prediction:
         return "To learn what a narrower format would do, add --dtype fp16."

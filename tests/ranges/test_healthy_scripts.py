@@ -118,6 +118,15 @@ SCRIPTS = {
         """,
     ),
     "a log that is guarded": ("result = [torch.where(x > 0, x.log(), 0)]",),
+    "T5's buckets": (
+        """
+        distance = torch.arange(9)
+        result = [torch.where(distance < 4, distance, 4 + (distance / 4).log().long())]
+        """,
+    ),
+    "a cast to fp8 after a clamp": (
+        "result = [(x * 1000).clamp(-448, 448).to(torch.float8_e4m3fn).float()]",
+    ),
     "missing values": (
         "data = torch.tensor([1, math.nan]); result = [data.half().nan_to_num(), data.nansum()]",
     ),

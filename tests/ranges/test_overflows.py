@@ -57,6 +57,7 @@ def test_an_overflow_that_leaves_a_finite_answer(ranges, call):
         ("torch.ones(2).half() * -60_000 + -60_000", "add", 120_000),
         ("h.masked_fill(h < 2, -math.inf) * 400", "mul", 120_000),
         ("(h.float() * 300).to(torch.float8_e5m2)", "_to_copy", 90_000),
+        ("(h * 2).to(torch.float8_e4m3fn)", "_to_copy", 600),
         ("(h.bfloat16() * 2.0**100).square()", "pow", 90_000 * 2.0**200),
     ],
 )
@@ -170,6 +171,19 @@ def test_two_models_keep_their_modules_apart(ranges):
     ran = ranges("a, b = Net(Norm()).half(), Net(Norm()).half(); a(x.half()); b(x.half() * 300)")
     assert ran.first[0] == "norm#2"
     assert ran.row("norm", "forward")["headroom"] > 0 > ran.row("norm#2", "forward")["headroom"]
+
+
+def test_an_overflow_in_a_thread(ranges):
+    ran = ranges(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        model = Net(Norm()).half()
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda gain: model(x.half() * gain).sum().backward(), [1, 300, 1]))
+        """
+    )
+    assert (ran.code, ran.first) == (1, ("norm", "pow", "forward", ran.line("# squares")))
+    assert ran.document["complete"]
 
 
 def test_one_overflow_late_in_a_run(ranges):

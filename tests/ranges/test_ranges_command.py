@@ -159,10 +159,10 @@ def test_the_page_in_a_browser(ranges, cli, page):  # noqa: F811
 @pytest.mark.parametrize(
     ("arguments", "code", "advice"),
     [
-        ("--scale 65536", 0, "The optimizer loses"),
+        ("--scale 65536", 0, "The values fit fp16"),
         ("--scale 16777216", 1, "Gradients overflow"),
         ("--scale 1e-4", 0, "Gradients are lost"),
-        ("--scale 65536 --own-norm", 1, "No loss scale helps: run transformer.h.3.ln_1 in fp32"),
+        ("--scale 65536 --own-norm float16", 1, "No loss scale helps: run transformer.h.3.ln_1 "),
     ],
 )
 def test_pretrained_distilgpt2(cli, arguments, code, advice):

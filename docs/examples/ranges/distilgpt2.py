@@ -18,23 +18,23 @@ TEXT = (
 
 
 class LayerNorm(torch.nn.Module):
-    """Written by hand, so that it squares its input in the input's own dtype."""
+    """Written by hand. It squares its input in `dtype`."""
 
-    def __init__(self, norm):
+    def __init__(self, norm, dtype):
         super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        self.weight, self.bias, self.eps, self.dtype = norm.weight, norm.bias, norm.eps, dtype
 
     def forward(self, x):
-        centred = x - x.mean(-1, keepdim=True)
+        centred = (x - x.mean(-1, keepdim=True)).to(self.dtype)
         variance = centred.pow(2).mean(-1, keepdim=True)
-        return centred * torch.rsqrt(variance + self.eps) * self.weight + self.bias
+        return (centred * torch.rsqrt(variance + self.eps)).to(x.dtype) * self.weight + self.bias
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--dtype", default="float16")
 parser.add_argument("--autocast", action="store_true", help="keep the weights in fp32")
 parser.add_argument("--scale", type=float, default=1.0)
-parser.add_argument("--own-norm", action="store_true", help="use the LayerNorm above in block 3")
+parser.add_argument("--own-norm", metavar="DTYPE", help="use the LayerNorm above in block 3")
 parser.add_argument("--embedding", action="store_true", help="train the token embedding too")
 parser.add_argument("--adam", action="store_true")
 parser.add_argument("--steps", type=int, default=1)
@@ -44,7 +44,8 @@ torch.manual_seed(0)
 dtype = getattr(torch, args.dtype)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32 if args.autocast else dtype)
 if args.own_norm:
-    model.transformer.h[3].ln_1 = LayerNorm(model.transformer.h[3].ln_1)
+    block = model.transformer.h[3]
+    block.ln_1 = LayerNorm(block.ln_1, getattr(torch, args.own_norm))
 model.transformer.wte.requires_grad_(args.embedding)
 weights = [each for each in model.parameters() if each.requires_grad]
 optimizer = (torch.optim.AdamW if args.adam else torch.optim.SGD)(weights, lr=1e-4)
