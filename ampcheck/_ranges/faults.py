@@ -1,7 +1,7 @@
 """Follows each inf and NaN from the op that made it, and decides which are findings.
 
-An overflow is a finding wherever it ends, since `rsqrt(inf)` is a finite wrong answer. The others
-are findings unless the script drops them, as `where(x > 0, log(x), 0)` and a masked softmax do.
+An overflow counts even if it ends in a number, since `rsqrt(inf)` is a wrong answer. The others
+count unless the script drops them, as `where(x > 0, log(x), 0)` and a masked softmax do.
 """
 
 import math
@@ -106,7 +106,8 @@ class Faults:
             # In torch.tensor([math.inf, ...]). A narrow one may as well have been too large.
             is_plain = x.numel() == 1 or not (span.has_nan or is_narrow(x.dtype))
             is_literal = site.op == "lift_fresh" and is_plain
-            cause = Cause.WRITTEN if is_literal or span.high < math.inf else Cause.UNSEEN
+            is_mask = span.high < math.inf and not site.is_scaled
+            cause = Cause.WRITTEN if is_literal or is_mask else Cause.UNSEEN
             fault = Fault(self._record.ops, site, cause, name_of(x.dtype), span.has_nan)
             known = self._carried[x.untyped_storage()] = self._register(Source(fault))
         return known
@@ -155,8 +156,9 @@ class Faults:
         return fault(Cause.OVERFLOW if is_growth else Cause.UNDEFINED)
 
     def _register(self, source: Source) -> Source:
-        sources = self._this_step if source.fault.is_curable else self._sources
-        return sources.setdefault(source.key, source)
+        fault = source.fault
+        may_be_probing = fault.is_curable or (fault.site.is_scaled and fault.cause is Cause.UNSEEN)
+        return (self._this_step if may_be_probing else self._sources).setdefault(source.key, source)
 
     def note_harm(self, source: Source, to_weight: bool = False) -> None:
         source.has_done_harm = True

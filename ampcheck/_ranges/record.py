@@ -50,8 +50,8 @@ class Fault:
 
     @property
     def is_curable(self) -> bool:
-        """Whether a smaller loss scale could prevent it."""
-        return self.site.is_scaled and self.cause in (Cause.OVERFLOW, Cause.UNSEEN)
+        """Whether a smaller loss scale would prevent it."""
+        return self.site.is_scaled and self.cause is Cause.OVERFLOW
 
 
 @dataclass

@@ -13,8 +13,9 @@ from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
 from ampcheck._ranges.prediction import Prediction
 from ampcheck._ranges.record import Cause, Key, Pass, Record, Site
-from ampcheck._ranges.rerun import Shadows, rerun, rerun_sample
+from ampcheck._ranges.rerun import rerun, rerun_sample
 from ampcheck._ranges.saturation import Saturation
+from ampcheck._ranges.shadows import Shadows
 from ampcheck._ranges.sites import Sites, accumulating_parameter
 from ampcheck._ranges.tensors import (
     Extremes,
@@ -136,10 +137,8 @@ class Recorder:
             module, dtype = self._sites.owner_of(x), name_of(x.dtype)
             fmt = self._target or SPELLINGS.get(dtype)
             if module is not None and fmt:
-                wanted, lost = updates.count_updates(to_numpy(sampled(x)), to_numpy(after), fmt)
                 counts = self.record.updates[Key(module, Pass.OPTIMIZER, dtype)]
-                counts.wanted += wanted * pending.weight * x.numel() / after.numel()
-                counts.lost += lost * pending.weight * x.numel() / after.numel()
+                updates.count(counts, x, after, fmt, pending.weight)
 
     def after(self, pending: Pending, returned: Any) -> None:
         call, site = pending.call, pending.site

@@ -1,14 +1,13 @@
 """Runs a call again in a wider type, to learn the values that its own type could not hold."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.tensors import has_floats, is_dense, mapped, sampled, tensors_in
+from ampcheck._ranges.tensors import is_dense, mapped, sampled, tensors_in
 
 _OPAQUE = ("workspace", "reserve", "reserveSpace")  # bytes laid out for the first run's dtype
 
@@ -77,46 +76,3 @@ def _is_repeatable(call: Call) -> bool:
     is_opaque = any(x.numel() for name in _OPAQUE for x in tensors_in(call.arguments.get(name)))
     is_plain = function.namespace == "aten" and all(map(is_dense, call.read))
     return is_plain and not (is_random or is_opaque)
-
-
-class Shadows:
-    """A backward pass in fp32 beside the script's own.
-
-    Once a gradient has overflowed or flushed to zero, all that follow from it are wrong too. Their
-    shadows are what they would have been. A shadow covers a storage, so that views find theirs.
-    """
-
-    def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    def of(self, x: Any) -> Any:
-        whole = self._by_storage.get(x.untyped_storage()) if self._by_storage else None
-        if whole is None or whole.numel() != _capacity(x):
-            return None
-        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
-
-    def touch(self, call: Call) -> bool:
-        return any(self.of(x) is not None for x in call.inputs)
-
-    def follow(self, call: Call) -> list[Any] | None:
-        """The call's results from the shadows of its inputs."""
-        # Flash attention has no fp32 kernel, and bf16 has the same range.
-        return rerun(call, torch.float32, self.of) or rerun(call, torch.bfloat16, self.of)
-
-    def keep(self, x: Any, wide: Any) -> None:
-        if wide.stride() == x.stride() and _capacity(wide) == wide.numel() == _capacity(x):
-            self._by_storage[x.untyped_storage()] = wide.as_strided([x.numel()], [1], 0)
-            return
-        if self.of(x) is None:
-            whole = x.as_strided([_capacity(x)], [1], 0)
-            self._by_storage[x.untyped_storage()] = whole.to(wide.dtype, copy=True)
-        self.of(x).copy_(wide)
-
-    def drop(self, tensors: list[Any]) -> None:
-        for x in tensors:
-            if self._by_storage and has_floats(x):
-                self._by_storage.pop(x.untyped_storage(), None)
-
-
-def _capacity(x: Any) -> int:
-    return int(x.untyped_storage().nbytes() // x.element_size())

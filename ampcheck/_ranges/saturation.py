@@ -13,7 +13,8 @@ import torch
 
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.record import Site
-from ampcheck._ranges.rerun import Shadows, rerun
+from ampcheck._ranges.rerun import rerun
+from ampcheck._ranges.shadows import Shadows
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "clone", "_to_copy"}
 # A clamp gives the same result too, but it is there to hide the overflow.

@@ -5,13 +5,12 @@ import itertools
 import sysconfig
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -110,10 +109,16 @@ class Sites:
         self._new_parameters: list[tuple[str, Any]] = []
         self._trained: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._nodes: dict[int, _Nodes] = defaultdict(_Nodes)
-        self._main_thread = threading.get_ident()
+        self._thread = threading.local()
+        self._main_nodes = self._nodes
         self._last_forward = _UNKNOWN  # of the node that ran last
         self._interned: dict[Site, Site] = {}
+
+    @property
+    def _nodes(self) -> _Nodes:
+        if not hasattr(self._thread, "nodes"):
+            self._thread.nodes = _Nodes()
+        return cast(_Nodes, self._thread.nodes)
 
     def current(self, call: Call) -> Site:
         stack = _Stack.read()
@@ -124,28 +129,29 @@ class Sites:
             site = self._forward(call, stack, self._last_forward if in_backward else _UNKNOWN)
         site = self._interned.setdefault(site, site)
         if self.has_new_node():
-            self._nodes[threading.get_ident()].extend(torch.autograd._get_sequence_nr(), site)
+            self._nodes.extend(torch.autograd._get_sequence_nr(), site)
         return site
 
     def has_new_node(self) -> bool:
-        return bool(torch.autograd._get_sequence_nr() > self._nodes[threading.get_ident()].count)
+        return bool(torch.autograd._get_sequence_nr() > self._nodes.count)
 
     def _forward(self, call: Call, stack: _Stack, outer: Site) -> Site:
         """`outer` is the site that a checkpoint's recomputation lies in."""
         module = self._module(stack.module.f_locals["self"]) if stack.module else outer.module
         library = stack.library and f"{stack.library.f_code.co_filename}:{stack.library.f_lineno}"
         user = stack.user
-        line = (user.f_code.co_filename, user.f_lineno) if user else (outer.file, outer.line)
+        file, line = (user.f_code.co_filename, user.f_lineno) if user else (outer.file, outer.line)
         if not (module or (torch.is_grad_enabled() and stack.in_optimizer)):
             # Clipping, unscaling and a step that is written by hand count as the optimizer's.
             owners = [self.owner_of(x) for x in call.written]
             owners += [self._gradients.get(x.untyped_storage()) for x in call.inputs]
             known = set(owners) - {None}
             if known or stack.in_optimizer:
-                module = known.pop() or "" if len(known) == 1 else ""
-                return Site(module, call.op.name, Pass.OPTIMIZER, *line, library)
+                module = str(known.pop()) if len(known) == 1 else ""
+                return Site(module, call.op.name, Pass.OPTIMIZER, file, line, library)
+        # As in `loss * scale`.
         is_scaled = not module and _is_scalar_product(call) and call.read[0].requires_grad
-        return Site(module, call.op.name, Pass.FORWARD, *line, library, is_scaled=is_scaled)
+        return Site(module, call.op.name, Pass.FORWARD, file, line, library, is_scaled=is_scaled)
 
     def _backward(self, call: Call, stack: _Stack) -> Site:
         node = torch._C._current_autograd_node()
@@ -154,7 +160,7 @@ class Sites:
             forward = self._last_forward._replace(module=self._owners.get(parameter, ""))
         else:
             if node:
-                nodes = self._nodes[threading.get_ident() if stack.in_engine else self._main_thread]
+                nodes = self._nodes if stack.in_engine else self._main_nodes
                 self._last_forward = nodes.site_of(node._sequence_nr())
             forward = self._last_forward
         return forward._replace(op=call.op.name, pass_=Pass.BACKWARD, forward_op=forward.op or None)

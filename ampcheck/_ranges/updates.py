@@ -1,18 +1,24 @@
 """Counts the changes to a weight that are too small to survive its rounding."""
 
 import re
+from typing import Any
 
 import numpy as np
 
-from ampcheck._formats import Array, Format
+from ampcheck._formats import Format
+from ampcheck._ranges.record import Updates
+from ampcheck._ranges.tensors import sampled, to_numpy
 
 # Weight decay's product and a copy from master weights are no steps of their own.
 STEPS = re.compile(r"(_foreach_)?(add|sub|addcdiv|addcmul)_|_fused_.*")
 
 
-def count_updates(before: Array, after: Array, fmt: Format) -> tuple[int, int]:
-    """How many elements were to change, and how many of those stay as they are in `fmt`."""
+def count(updates: Updates, x: Any, after: Any, fmt: Format, calls: int) -> None:
+    """`after` is what the `sampled` elements of the weight `x` are about to become."""
+    before, weight = to_numpy(sampled(x)), calls * x.numel() / after.numel()
     with np.errstate(invalid="ignore"):
-        change, stored = after - before, fmt.nearest(before)
+        change, stored = to_numpy(after) - before, fmt.nearest(before)
         wanted = np.isfinite(change) & (change != 0)
-        return int(wanted.sum()), int((wanted & (fmt.nearest(stored + change) == stored)).sum())
+        lost = wanted & (fmt.nearest(stored + change) == stored)
+    updates.wanted += weight * int(wanted.sum())
+    updates.lost += weight * int(lost.sum())

@@ -173,6 +173,12 @@ def test_two_models_keep_their_modules_apart(ranges):
     assert ran.row("norm", "forward")["headroom"] > 0 > ran.row("norm#2", "forward")["headroom"]
 
 
+def test_an_overflow_in_compiled_code(ranges):
+    ran = ranges("torch.compile(Norm(), backend='aot_eager')(x.half() * 300)  # here")
+    assert (ran.code, ran.first[1], ran.first[3]) == (1, "pow", ran.line("# here"))
+    assert "TORCH_COMPILE_DISABLE=1" in ran.said
+
+
 def test_an_overflow_in_a_thread(ranges):
     ran = ranges(
         """
