@@ -174,8 +174,15 @@ def test_two_models_keep_their_modules_apart(ranges):
 
 
 def test_an_overflow_in_compiled_code(ranges):
-    ran = ranges("torch.compile(Norm(), backend='aot_eager')(x.half() * 300)  # here")
-    assert (ran.code, ran.first[1], ran.first[3]) == (1, "pow", ran.line("# here"))
+    ran = ranges(
+        """
+        def square(x):
+            return x * x
+
+        torch.compile(square, backend="aot_eager")(x.half() * 300)
+        """
+    )
+    assert (ran.code, ran.first) == (1, ("", "mul", "forward", ran.line("def square")))
     assert "TORCH_COMPILE_DISABLE=1" in ran.said
 
 
