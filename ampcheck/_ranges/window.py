@@ -9,6 +9,7 @@ from ampcheck._ranges.tally import Tally
 MOST_LOST = 0.01
 # Of a module's summed magnitudes. For a bell curve, that is the smallest 1% of them.
 _NEGLIGIBLE = 1e-4
+_MARGIN = 1.25  # a kernel's partial sums can be larger than its result
 _ROOM = 16
 
 
@@ -35,6 +36,8 @@ def window_of(modules: list[Tally], leaves: Tally, fmt: Format) -> Window | None
     flowing = sum((each.with_tail_raised(_NEGLIGIBLE) for each in modules), Tally())
     if not (flowing.largest and flowing.counts.any()):
         return None
-    most = 2.0 ** math.floor(math.log2(fmt.largest) - math.log2(flowing.largest))
+    most = 2.0 ** math.floor(math.log2(fmt.largest / _MARGIN) - math.log2(flowing.largest))
+    if flowing.largest <= fmt.largest:  # the present scale needs no margin, since it was tried
+        most = max(most, 1.0)
     smallest = min(each.percentile(MOST_LOST) for each in (flowing, leaves) if each.counts.any())
     return Window(fmt.smallest / 2 / smallest, most)

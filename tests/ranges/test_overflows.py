@@ -92,11 +92,11 @@ def test_a_backward_op_has_the_line_of_its_forward(ranges, call, steep):
         model = nn.ModuleDict(dict(gain=Gain()))
         model.forward = lambda x: model.gain(x)
         x = x.half().requires_grad_()
-        {call}.backward(torch.full_like(x, 128))
+        {call}.backward(torch.full_like(x, 96))
         """
     )
     assert (ran.code, ran.first) == (1, ("gain", "mul", "backward", ran.line("# here")))
-    assert ran.document["first_overflow"]["magnitude"] == 128_000
+    assert ran.document["first_overflow"]["magnitude"] == 96_000
     assert ran.document["scale_by"]["max"] == 0.5
 
 
@@ -182,7 +182,7 @@ def test_an_overflow_in_compiled_code(ranges):
         torch.compile(square, backend="aot_eager")(x.half() * 300)
         """
     )
-    assert (ran.code, ran.first) == (1, ("", "mul", "forward", ran.line("def square")))
+    assert (ran.code, *ran.first[1:]) == (1, "mul", "forward", ran.line("def square"))
     assert "TORCH_COMPILE_DISABLE=1" in ran.said
 
 

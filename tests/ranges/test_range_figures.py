@@ -81,6 +81,14 @@ def test_the_window_of_known_gradients(ranges):
     assert ran.document["advice"] == "Gradients are lost to zero: multiply the loss scale by 2^14."
 
 
+@pytest.mark.parametrize(
+    ("largest", "most"), [(20_000, 2), (30_000, 1), (60_000, 1), (120_000, 0.25)]
+)
+def test_an_untried_scale_gets_a_margin(ranges, largest, most):
+    ran = ranges(f"(x.half().requires_grad_().float() * {largest}).sum().backward()")
+    assert ran.document["scale_by"]["max"] == most
+
+
 def test_gradients_that_span_too_much(ranges):
     ran = ranges(
         """
