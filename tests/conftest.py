@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 from importlib.metadata import version
 
 import pytest
@@ -65,3 +66,21 @@ def backend(request):
     if not version(package).startswith(series):
         pytest.skip(f"the faults are those of {package} {series}x")
     return request.param
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        stop = pytest.fail if os.environ.get("AMPCHECK_TEST_EVERYTHING") else pytest.skip
+        stop("chromium is not on the PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        opened, trouble = browser.new_page(offline=True), []
+        opened.on("pageerror", lambda error: trouble.append(error))
+        opened.on("request", lambda sent: sent.url.startswith("file:") or trouble.append(sent.url))
+        yield opened
+        browser.close()
+    assert trouble == []

@@ -12,11 +12,11 @@ from torch.utils import _python_dispatch
 
 from ampcheck._errors import described
 from ampcheck._formats import Format
+from ampcheck._ranges.blanks import ALLOCATES, Blanks
 from ampcheck._ranges.calls import Call, op_of
 from ampcheck._ranges.composites import is_composite, run_parts
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
-from ampcheck._ranges.tensors import has_floats
 from ampcheck._script.blind_spots import compiled_graphs, in_cuda_graph
 
 _COMPILED = (
@@ -25,7 +25,6 @@ _COMPILED = (
 )
 _GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
 _NESTED = "The ops inside {} were not watched."
-_ALLOCATES = ("empty", "new_empty")
 
 
 class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
@@ -34,6 +33,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, record: Record, target: Format | None) -> None:
         super().__init__()
         self._record, self._recorder = record, Recorder(record, target)
+        self._blanks = Blanks(record)
         self._process, self._graphs_before = os.getpid(), compiled_graphs()
         self._lock = threading.RLock()  # autograd has a thread for each GPU
         self._running, self._is_stopped = contextlib.ExitStack(), False
@@ -76,14 +76,16 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         with self._isolated():
             if call.op.is_view:
                 self._recorder.view(call)
-            elif not call.op.name.startswith(_ALLOCATES):
+            elif not call.op.name.startswith(ALLOCATES):
                 pending = self._recorder.before(call)
         returned = function(*args, **kwargs)
         if pending and not self._is_stopped:
             with self._isolated():
+                self._blanks.follow(call, pending.site, returned)
                 self._recorder.after(pending, returned)
-        elif call.op.name.startswith(_ALLOCATES) and has_floats(returned):
-            returned.zero_()  # what new memory holds is not the script's doing
+        elif call.op.name.startswith(ALLOCATES):
+            with self._isolated():
+                self._blanks.add(returned)
         return returned
 
     def _can_watch(self, function: Any) -> bool:

@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 
 import junitparser
 import pytest
@@ -141,24 +139,6 @@ def test_no_annotation_is_dropped_in_silence(cli, monkeypatch):
     assert (len(errors), len(warnings)) == (10, 10)
     assert errors[-1].endswith("::51 more faults are in this step's log.")
     assert all("mild" in each for each in warnings)
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        stop = pytest.fail if os.environ.get("AMPCHECK_TEST_EVERYTHING") else pytest.skip
-        stop("chromium is not on the PATH")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        opened, trouble = browser.new_page(offline=True), []
-        opened.on("pageerror", lambda error: trouble.append(error))
-        opened.on("request", lambda sent: sent.url.startswith("file:") or trouble.append(sent.url))
-        yield opened
-        browser.close()
-    assert trouble == []
 
 
 @pytest.mark.needs("playwright")

@@ -202,3 +202,15 @@ def test_an_overflow_in_a_thread(ranges):
 def test_one_overflow_late_in_a_run(ranges):
     ran = ranges("for step in range(40): Norm()(x.half() * (300 if step == 37 else 1))")
     assert (ran.code, ran.first[:2]) == (1, ("Norm", "pow"))
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_weight_that_was_never_initialised_is_named(ranges, is_written):
+    ran = ranges(f"""
+        weight = nn.Parameter(torch.empty(8, 4))
+        if {is_written}:
+            nn.init.normal_(weight)
+        x.half() @ weight.half()  # uses
+    """)
+    note = f"mm at train.py:{ran.line('# uses')} reads a tensor from torch.empty"
+    assert (ran.code, note in ran.said) == (0, not is_written)

@@ -197,18 +197,19 @@ def test_memory_does_not_grow_with_the_steps(ranges):
     try:
         ran = ranges(
             """
-            import gc, sys
+            import gc
             model, counts = Net(Norm()).half(), []
             for step in range(60):
                 hidden = model(x.half() * 300).masked_fill(x[:, :4] > 1, -math.inf).exp()
                 nn.CrossEntropyLoss()(hidden, y).backward()
                 if step in (17, 59):
                     gc.collect()
-                    counts.append(sum(map(sys.getsizeof, gc.get_objects())))
+                    counts.append(sum(1 + len(gc.get_referents(x)) for x in gc.get_objects()))
             """
         )
     finally:
         gc.unfreeze()
     early, late = ran.variables["counts"]
-    assert late - early < 2000  # bytes, and so under one for each op
+    # Objects and references, and under one for each step. Bytes would jump as hash tables resize.
+    assert late - early < 59 - 17
     assert ran.document["ops"] > 2000

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from gate.test_outputs import page  # noqa: F401  (a fixture)
 from helpers import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.needs("torch")
@@ -116,7 +115,7 @@ def test_the_json_keeps_all_that_format_1_has(ranges):
 
 
 @pytest.mark.needs("playwright")
-def test_the_page_in_a_browser(ranges, cli, page):  # noqa: F811
+def test_the_page_in_a_browser(ranges, cli, page):
     ran = ranges(
         f"""
         model = nn.Sequential()
