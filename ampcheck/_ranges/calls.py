@@ -14,6 +14,7 @@ _IGNORES_VALUES = re.compile(r".*_like|new_.*")
 _OVERWRITES = re.compile(r"(_foreach_)?(copy|fill|zero|normal|uniform|bernoulli|random)_")
 # Beside their result, these return working memory in which an inf means nothing.
 _HAS_SCRATCH = re.compile(r"(?!.*backward).*(attention|attn|ctc_loss).*")
+_RUNNING = ("running_mean", "running_var")
 _NO_COMPUTE = ("c10d", "_c10d_functional", "prim", "profiler")
 
 
@@ -67,7 +68,14 @@ class Call:
 
     @functools.cached_property
     def written(self) -> list[Any]:
-        return [x for name in self.op.written for x in tensors_in(self.arguments.get(name))]
+        names = dict.fromkeys([*self.op.written, *self._statistics])
+        return [x for name in names for x in tensors_in(self.arguments.get(name))]
+
+    @property
+    def _statistics(self) -> list[str]:
+        """Batch norm updates these beside its results, and most of its ops do not declare it."""
+        is_training = self.arguments.get("training") is True
+        return [name for name in _RUNNING if is_training or name in self.op.written]
 
     @functools.cached_property
     def read(self) -> list[Any]:
@@ -96,4 +104,5 @@ class Call:
     def results(self, returned: Any) -> list[Any]:
         """Every tensor that it returned or wrote. A second run gives them in the same order."""
         found = list(tensors_in(returned))[: 1 if self.op.has_scratch else None]
-        return found or self.written
+        updated = tensors_in([self.arguments.get(name) for name in self._statistics])
+        return [*found, *updated] or self.written

@@ -172,7 +172,7 @@ class Recorder:
             sample = pending.samples[index] if pending.samples else values
             largest = max(span.largest, magnitudes.get(index, 0))
             self._tally(x, largest, site, pending.weight, sample)
-            if not (is_carried or _is_wide_loss(x, site)):
+            if not (is_carried or _stays_wide(x, site)):
                 has_overflowed |= self._prediction.check_result(site, x, largest)
             if call.op.is_product:
                 self.record.products[name_of(x.dtype)] += 1
@@ -252,7 +252,7 @@ class Recorder:
 
     def _tally(self, x: Any, largest: float, site: Site, weight: int, values: Any = None) -> None:
         """`values` are the true ones of `x`, or a sample of those."""
-        if _is_wide_loss(x, site):
+        if _stays_wide(x, site):
             return
         growth = self.record.growth if site.is_scaled else 1.0
         pass_ = Pass.BACKWARD if site.is_scaled else site.pass_
@@ -263,9 +263,11 @@ class Recorder:
             tally.add(sample / growth, weight * x.numel() / sample.size)
 
 
-def _is_wide_loss(x: Any, site: Site) -> bool:
-    """A port leaves the scaled loss in fp32."""
-    return site.is_scaled and not site.module and x.numel() == 1 and x.element_size() > 2
+def _stays_wide(x: Any, site: Site) -> bool:
+    """A port leaves the scaled loss in fp32, and a GradScaler's own numbers."""
+    if site.module or x.numel() != 1 or x.element_size() <= 2:
+        return False
+    return site.is_scaled or any(each.f_code.co_filename == _SCALE.co_filename for each in frames())
 
 
 def _is_called_by(code: Any) -> bool:

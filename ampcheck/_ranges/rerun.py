@@ -18,7 +18,7 @@ def rerun(
     """The call's results in `dtype`, or None if it cannot be repeated."""
     if any(call.values_of(x) is None for x in call.written):
         return None
-    # Batch norm updates its running statistics and does not declare it, so all vectors are copied.
+    # Some of batch norm's ops give no sign of updating its statistics, so all vectors are copied.
     written = set(map(id, call.written))
 
     def widened(x: Any) -> Any:

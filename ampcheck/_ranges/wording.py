@@ -156,6 +156,8 @@ def advice(report: Report) -> str:
         )
     if _is_wide(report.fmt.name) and not report.is_prediction:
         return "To learn what a narrower format would do, add --dtype fp16."
+    if window and window.max < 1:
+        return "GradScaler's last scale is too large, and it will lower that by itself."
     rest = ", and the loss scale can stay" if window else ""
     return f"What was watched fits {report.fmt.name}{rest}."
 

@@ -214,3 +214,44 @@ def test_a_weight_that_was_never_initialised_is_named(ranges, is_written):
     """)
     note = f"mm at train.py:{ran.line('# uses')} reads a tensor from torch.empty"
     assert (ran.code, note in ran.said) == (0, not is_written)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_running_variance_that_outgrows_fp16(ranges, dtype):
+    code = f"""
+        norm = nn.BatchNorm1d(2, momentum=1.0).to(torch.{dtype})
+        norm(torch.tensor([[256.0, 1], [-256, 2]], dtype=torch.{dtype}))  # updates
+    """
+    ran = ranges(code, options=["--dtype", "fp16"])
+    assert (ran.code, ran.first[1:]) == (1, ("native_batch_norm", "forward", ran.line("# updates")))
+    assert ran.document["first_overflow"]["magnitude"] == 2 * 256**2
+    assert ran.variables["norm"].running_var[1] == 0.5  # updated once
+
+
+def test_running_statistics_only_pass_on_an_earlier_overflow(ranges):
+    ran = ranges("""
+        model = Net(nn.BatchNorm1d(32))
+        for _ in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = F.cross_entropy(model(x), y)
+            (loss * 1e8).backward()
+            torch.optim.SGD(model.parameters(), 1e-10).step()
+    """)
+    assert (ran.code, "Gradients overflow: multiply the loss scale by 2^-" in ran.said) == (1, True)
+
+
+def test_a_gradscalers_own_scale_is_not_ported(ranges):
+    code = """
+        model, scaler = Net(), torch.amp.GradScaler("cpu")
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(torch.optim.SGD(model.parameters(), 0.01))
+        scaler.update()
+    """
+    ran = ranges(code, options=["--dtype", "fp16"])
+    assert (ran.code, ran.variables["scaler"].get_scale()) == (0, 65536)
+
+
+def test_a_gradscaler_that_is_still_probing(ranges):
+    steps = SCALED.format(scale=1024, steps=2, update="2.0**30")
+    ran = ranges("model = Net()", steps)
+    assert (ran.code, "it will lower that by itself" in ran.said) == (0, True)
