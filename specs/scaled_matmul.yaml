@@ -26,6 +26,8 @@ cases:
   # Here the scales of rows and of columns could be taken for each other.
   - {name: rows.long_positive, inputs: {x: *positive_x, y: *positive_y, x_scale: {shape: [32, 1], uniform: *sizes}, y_scale: {shape: [1, 32], uniform: *sizes}}}
   - {name: rows.one_row, inputs: {x: {shape: [1, 512]}, y: *y, x_scale: {shape: [1, 1], uniform: *sizes}, y_scale: {shape: [1, 32], uniform: *sizes}}}
+  - name: rows.short
+    inputs: {x: {shape: [16, 128]}, y: {shape: [128, 32], layout: transposed}, x_scale: {shape: [16, 1], uniform: *sizes}, y_scale: {shape: [1, 32], uniform: *sizes}}
   - name: rows.tails
     inputs: {x: {shape: [67, 272]}, y: {shape: [272, 48], layout: transposed}, x_scale: {shape: [67, 1], uniform: *sizes}, y_scale: {shape: [1, 48], uniform: *sizes}}
 
@@ -34,6 +36,8 @@ cases:
   # Square scales keep their shape when they are transposed.
   - name: tiles.square
     inputs: {x: {shape: [2, 256]}, y: {shape: [256, 256], layout: transposed}, x_scale: {shape: [2, 2], uniform: *sizes}, y_scale: {shape: [2, 2], uniform: *sizes}}
+  - name: tiles.narrow
+    inputs: {x: {shape: [12, 256]}, y: {shape: [256, 16], layout: transposed}, x_scale: {shape: [12, 2], uniform: *sizes}, y_scale: {shape: [2, 1], uniform: *sizes}}
   - name: tiles.ragged
     inputs: {x: {shape: [5, 304]}, y: {shape: [304, 144], layout: transposed}, x_scale: {shape: [5, 3], uniform: *sizes}, y_scale: {shape: [3, 2], uniform: *sizes}}
   - name: tiles.long_positive

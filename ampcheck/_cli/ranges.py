@@ -28,7 +28,7 @@ def _format(_: Any, __: Any, name: str | None) -> Any:
     "target",
     metavar="DTYPE",
     callback=_format,
-    help="Predict for this format, such as fp16 or e4m3. Default: the script's own.",
+    help="Predict for this format, such as fp16 or one of fp8's. Default: the script's own.",
 )
 @options.json_path
 @click.option(

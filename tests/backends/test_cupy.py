@@ -149,6 +149,9 @@ def test_every_cupy_call_fits_the_installed_cupy(monkeypatch, kind):
             if "huge_stride" in check.case.name:  # a GPU cannot reserve memory and leave it unused
                 assert (got.status, got.reason) == ("skipped", "no_huge_strides")
                 continue
+            if check.case.op.has_recipes and isinstance(got, Verdict):  # CuPy has no fp8
+                assert (got.status, got.reason) == ("unsupported", "no_dtype")
+                continue
             assert not isinstance(got, Verdict), (check.spec.op, got.detail)
             assert got.fault is None
             if kind is not Builtin and check.spec.op in CUPYS_OWN:

@@ -130,7 +130,7 @@ def test_fp32_sums_may_have_any_order_but_not_tf32s_operands():
 
     args = randn(16, 2048, dtype=torch.float32), randn(2048, 16, dtype=torch.float32)
     assert outcomes(in_turn, torch.matmul, args) == {"out": "pass"}
-    assert outcomes(as_tf32, torch.matmul, args) == {"out": "over_budget"}
+    assert outcomes(as_tf32, torch.matmul, args) == {"out": "tf32"}
 
 
 def test_nested_outputs_are_matched_by_key():

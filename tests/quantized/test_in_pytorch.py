@@ -152,6 +152,6 @@ def test_the_triton_example(cli, place):
 
     found = run("fixed").outcomes
     tiled = {key: found.pop(key) for key in list(found) if key.startswith("tiles")}
-    assert (len(tiled), set(tiled.values())) == (4, PASS)
+    assert (len(tiled), set(tiled.values())) == (5, PASS)
     assert set(found.values()) == {("unsupported", "refused_input")}
     assert run("faulty", "--case", "tiles").outcomes == {"tiles/out": ("fail", "over_budget")}

@@ -9,7 +9,7 @@ import numpy as np
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import require
 from ampcheck._backends.onnx_graph import Graph, Value
-from ampcheck._formats import FORMATS
+from ampcheck._formats import FORMATS, USUAL
 from ampcheck._ops.scaling import block_length
 from ampcheck._ops.windows import per_axis
 
@@ -189,6 +189,8 @@ def _quantize(
 
 def _dequantized(g: Graph, x: Value, scale: Value, axis: int) -> Value:
     """`axis` is the inner one."""
+    wide = [g.type_of(fmt.dtype) for fmt in USUAL]
+    require(x.element_type not in wide, "DequantizeLinear takes operands of 8 bits")
     require(scale.element_type == g.FLOAT, "ONNX Runtime takes fp32 scales")
     if math.prod(scale.shape) == 1:
         return g.DequantizeLinear(x, g.Reshape(scale, g.integers([])))
