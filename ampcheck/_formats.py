@@ -71,6 +71,11 @@ class Format:
         """The number that would come next."""
         return self.largest + self.unit_roundoff * 2.0 ** (self.max_exponent + 1)
 
+    @property
+    def overflow_edge(self) -> float:
+        """Halfway to that number. What lies beyond rounds to it."""
+        return (self.largest + self.past_largest) / 2
+
     def ulp(self, values: ArrayLike) -> Array:
         """The gap from each magnitude to the next larger one; the widest gap for inf and NaN."""
         binade = (widen(values).view(np.uint64) & _FLOAT64_EXPONENT_BITS).view(np.float64)

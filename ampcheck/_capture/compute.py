@@ -1,9 +1,10 @@
 """Which calls count as floating-point compute. Unknown functions count."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from ampcheck._oracle.pytorch.tensors import tensors_in
 
 _COPIES = """
     to type type_as float half bfloat16 double int long bool byte short char cpu cuda pin_memory
@@ -33,14 +34,6 @@ def name_of(function: Any) -> tuple[str, bool]:
     if name.startswith("__") and name.endswith("__"):
         return name[2:-2], False
     return name.removesuffix("_"), name.endswith("_")
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
 
 
 def may_compute(name: str, args: Any, inputs: list[Any]) -> bool:

@@ -28,6 +28,7 @@ from ampcheck._capture.verbatim import verbatim
 from ampcheck._capture.vet import vet_references
 from ampcheck._errors import described
 from ampcheck._ops import OPS
+from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._script.blind_spots import in_cuda_graph
 from ampcheck._tensors import OUT, named_outputs
 
@@ -98,7 +99,7 @@ class Recorder:
 
     def _before(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Call | None:
         name, in_place = compute.name_of(function)
-        tensors = list(compute.tensors_in([*args, *kwargs.values()]))
+        tensors = list(tensors_in([*args, *kwargs.values()]))
         if not compute.may_compute(name, args, tensors) or self._is_full():
             return None
         dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
@@ -196,7 +197,7 @@ class Recorder:
                     self._await_gradient(signature, call.nodes, name, out)
 
     def _new_signature(self, call: _Call, draft: Draft, returned: Any) -> _Signature:
-        outputs = list(compute.tensors_in(returned))
+        outputs = list(tensors_in(returned))
         require_storable(outputs, "returns", self._options.max_elements)
         shape, mutates = None, tuple[str, ...]()
         if draft.expression:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ampcheck._backends.bindings.pytorch import bindings
-from ampcheck._capture.compute import tensors_in
 from ampcheck._capture.fit import strides_for
 from ampcheck._capture.record import NotCovered
 from ampcheck._capture.translate import Draft
+from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._tensors import OUT, named_outputs
 
 _OTHER_BITS = "its replay gives other bits than the model's call"

@@ -7,17 +7,19 @@ from typing import Any
 import click
 
 from ampcheck._cli import options
-from ampcheck._errors import printable, unknown
+from ampcheck._errors import printable
 
 
 def _format(_: Any, __: Any, name: str | None) -> Any:
-    from ampcheck._formats import FORMATS, SPELLINGS
-
     if name is None:
         return None
-    if fmt := SPELLINGS.get(name.lower().removeprefix("torch.")):
-        return fmt
-    raise click.BadParameter(unknown("dtype", name, FORMATS))
+    from ampcheck._formats import FORMATS
+    from ampcheck._spec.scalars import dtype_name
+
+    try:
+        return FORMATS[dtype_name(name)]
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()
@@ -28,7 +30,7 @@ def _format(_: Any, __: Any, name: str | None) -> Any:
     "target",
     metavar="DTYPE",
     callback=_format,
-    help="Predict for this format, such as fp16 or one of fp8's. Default: the script's own.",
+    help="Predict for this format, such as fp16 or an fp8 format. Default: the script's own.",
 )
 @options.json_path
 @click.option(

@@ -110,10 +110,10 @@ def _flushed(block: JudgedBlock) -> Array:
 
 def _floored(block: JudgedBlock) -> Array:
     """Quantizers keep a scale above some small constant, so as never to divide by 0."""
-    too_large = (block.got > block.tight.expected) & (block.tight.used(block.got) > 1)
-    if block.tensor not in block.reference.op.scales or not too_large.any():
+    if block.tensor not in block.reference.op.scales:
         return _nowhere(block)
-    floor = block.got[too_large].min()
+    too_large = (block.got > block.tight.expected) & (block.tight.used(block.got) > 1)
+    floor = block.got[too_large].min(initial=np.inf)
     is_floor = floor <= max(_HIGHEST_FLOOR, block.format.smallest_normal)
     return np.asarray(too_large & (block.got == floor) & is_floor)
 

@@ -60,8 +60,8 @@ def as_judged(got: Array, reference: Reference, tensor: str) -> Array:
     true = reference.tight[tensor]
     if true.value.dtype.kind != "f" or not (fmt := reference.format_of(tensor)).is_quantized:
         return got
-    got, size, edge = widen(got), np.abs(true.value), (fmt.largest + fmt.past_largest) / 2
-    overflows = np.isnan(got) & (size + true.error >= edge) & (not fmt.has_inf)
+    got, size = widen(got), np.abs(true.value)
+    overflows = np.isnan(got) & (size + true.error >= fmt.overflow_edge) & (not fmt.has_inf)
     if reference.op.may_saturate(reference.attrs) or not fmt.has_nan:
         overflows |= (got == np.copysign(fmt.largest, true.value)) & np.isinf(fmt.nearest(size))
     return np.where(overflows, np.copysign(np.inf, true.value), got)

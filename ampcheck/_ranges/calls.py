@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ampcheck._ranges.tensors import has_floats, tensors_in
+from ampcheck._oracle.pytorch.tensors import tensors_in
+from ampcheck._ranges.tensors import has_floats
 
 _PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|_?convolution|.*(attention|rnn).*")
 _IGNORES_VALUES = re.compile(r".*_like|new_.*")

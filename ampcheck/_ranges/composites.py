@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ampcheck._ranges.tensors import is_dense, tensors_in
+from ampcheck._oracle.pytorch.tensors import tensors_in
+from ampcheck._ranges.tensors import is_dense
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

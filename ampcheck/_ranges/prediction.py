@@ -17,8 +17,7 @@ _POLES = dict.fromkeys(["log", "log2", "log10", "reciprocal", "rsqrt"], "self") 
 class Prediction:
     def __init__(self, record: Record, target: Format | None) -> None:
         self._record = record
-        # Halfway to the next number, from where a value rounds to it.
-        self.limit = (target.largest + target.past_largest) / 2 if target else math.inf
+        self.limit = target.overflow_edge if target else math.inf
         self._floor = target.smallest / 2 if target else 0.0
         self._has_lost_gradient = False
 

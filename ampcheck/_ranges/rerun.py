@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.tensors import is_dense, mapped, sampled, tensors_in
+from ampcheck._ranges.tensors import is_dense, mapped, sampled
 
 _OPAQUE = ("workspace", "reserve", "reserveSpace")  # bytes laid out for the first run's dtype
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
 from ampcheck._ranges.record import Record, Scaler
 from ampcheck._ranges.sites import ENGINE
-from ampcheck._ranges.tensors import has_floats, tensors_in
+from ampcheck._ranges.tensors import has_floats
 from ampcheck._script.stack import frames
 
 CHECK = "_amp_foreach_non_finite_check_and_unscale_"

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,14 +33,6 @@ class Extremes(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.largest)
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

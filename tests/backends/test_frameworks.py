@@ -188,9 +188,7 @@ def test_frameworks_on_a_gpu(name):
 @pytest.mark.slow
 def test_every_binding_means_what_the_formula_means(monkeypatch, name):
     """In fp32, where nearly every kernel exists, a wrong binding cannot hide as `unsupported`."""
-    monkeypatch.setenv(
-        "JAX_DISABLE_MOST_OPTIMIZATIONS", "1"
-    )  # the meaning stays, and time is saved
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it compiles each op
     chosen = Selection(backends=[name], places=["cpu"], dtypes=["fp32"])
     results = results_of(probes(chosen))
     # This looks for another meaning. A library's fp32 may well be some ULPs off.

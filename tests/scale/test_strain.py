@@ -107,7 +107,6 @@ def test_a_killed_run_leaves_a_draft_of_its_results(cli):
     assert (ran.code, ran.outcomes["before/out"], len(ran.rows)) == (3, ("pass", None), 2)
 
 
-@pytest.mark.usefixtures("in_this_process")
 def test_ten_thousand_cases(cli):
     case = "  - {{name: c{0}, inputs: {{x: {{values: [{0}, nan]}}}}}}\n"
     spec = "op: isnan\ndtypes: [fp16]\nplaces: [cpu]\ncases:\n" + "".join(

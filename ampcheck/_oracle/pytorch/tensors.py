@@ -1,6 +1,6 @@
 """Our formats in PyTorch. It packs fp4 two to a byte, along the axis that has stride 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,14 @@ QUANTIZED = tuple(dtype_of(fmt) for fmt in FORMATS.values() if fmt.is_quantized)
 
 def format_of_dtype(dtype: Any) -> Format | None:
     return SPELLINGS.get(str(dtype).removeprefix("torch."))
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
 
 
 def from_array(array: Array, make: Callable[[Array], Any]) -> Any:

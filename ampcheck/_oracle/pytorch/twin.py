@@ -22,7 +22,7 @@ from ampcheck._oracle.pytorch.products import (
     in_tf32,
     mark_quantized,
 )
-from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded
+from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded, tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -112,15 +112,15 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         # In backward `Calls` is still on, and would see every attribute that is read here.
         with torch._C.DisableTorchFunction():
             traits, kwargs = _traits(op), kwargs or {}
-            if traits.is_exact:
-                self.count += any(x.dtype in HALVES for x in _tensors(args))  # its backward may add
+            if traits.is_exact:  # its backward may add
+                self.count += any(x.dtype in HALVES for x in tensors_in(args))
             result = op(*args, **kwargs) if traits.is_exact else self._run(op, traits, args, kwargs)
-            if not traits.is_product and any(map(holds_quantized, _tensors(args))):
-                mark_quantized(_tensors([result]))
+            if not traits.is_product and any(map(holds_quantized, tensors_in(args))):
+                mark_quantized(tensors_in(result))
             return result
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
-        floats = [x for x in _tensors([*args, *kwargs.values()]) if x.is_floating_point()]
+        floats = [x for x in tensors_in([*args, *kwargs.values()]) if x.is_floating_point()]
         if any(x.dtype in QUANTIZED for x in floats):
             if traits.is_product:
                 raise InputError("it multiplies fp8 tensors as they are. Widen them with .float()")
@@ -141,7 +141,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         result = self._computed(op, args, _widened(args, copies), wide_kwargs)
         originals = {}
         for at, name in traits.written:
-            for x in _tensors([args[at] if at < len(args) else kwargs.get(name)]):
+            for x in tensors_in([args[at] if at < len(args) else kwargs.get(name)]):
                 originals[id(copies.get(id(x), x))] = x
                 if id(x) in copies:
                     self._write(x, copies[id(x)])
@@ -201,16 +201,6 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
             return x
         is_long = (x.view(torch.int32) & 0xF).clamp_(max=1)
         return x.addcmul_((x * self._grid).div_(self._grid).sub_(x).nan_to_num_(0, 0, 0), is_long)
-
-
-def _tensors(values: Any) -> list[Any]:
-    found = []
-    for each in values:
-        if isinstance(each, torch.Tensor):
-            found.append(each)
-        elif isinstance(each, list | tuple):
-            found += _tensors(each)
-    return found
 
 
 def _widened(value: Any, copies: dict[int, Any]) -> Any:
