@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ampcheck._errors import InputError
 from ampcheck._formats import Array
 from ampcheck._oracle.pytorch.tensors import QUANTIZED
 from ampcheck._oracle.sampling import product_error
@@ -68,5 +69,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
 ) -> Any:
     """`torch._scaled_mm` with scales per tensor or row, in steps that can run in float64."""
+    if scale_result is not None:
+        raise InputError("it gives _scaled_mm a scale_result. Apply that in a step of its own")
     product = functional.linear(x.to(scale_a.dtype), y.T.to(scale_a.dtype)) * scale_a * scale_b
     return (product if bias is None else product + bias).to(out_dtype or x.dtype)
