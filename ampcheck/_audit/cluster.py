@@ -51,7 +51,7 @@ class DaskExecutor(Executor):
         except Exception as error:
             raise self._failure(error) from None
         future = self._pending[remote] = Future[Any]()
-        remote.add_done_callback(self._finish)
+        self._client.loop.add_callback(self._finish, remote)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -59,14 +59,16 @@ class DaskExecutor(Executor):
         self._closing.set()
         with contextlib.suppress(Exception):  # the scheduler may be gone
             if self._client.status == "running":
+                self._client.cancel(list(self._pending))
                 self._client.run(_end, self._run, on_error="ignore")
         self._client.close()
 
-    def _finish(self, remote: Any) -> None:
+    async def _finish(self, remote: Any) -> None:
+        """This ends with the client's loop. A thread would outlive it, and block Python's exit."""
         with contextlib.suppress(InvalidStateError):  # `_watch` may have failed it already
             future = self._pending[remote]
             try:
-                future.set_result(remote.result())
+                future.set_result(await remote)
             except self._dask.KilledWorker:
                 future.set_exception(Lost("crash", "Each Dask worker that ran it died."))
             except (InputError, Lost) as error:

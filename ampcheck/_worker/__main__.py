@@ -6,6 +6,7 @@ import pickle
 import queue
 import sys
 import threading
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,7 +44,8 @@ def main() -> None:
         # Out of memory, Linux should end this process and not the one with the results.
         Path("/proc/self/oom_score_adj").write_text("800")
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    with own_workers() as workers:
+    # When the parent is gone, the call under way finds its workers or its pipe closed.
+    with contextlib.suppress(CancelledError, BrokenPipeError), own_workers() as workers:
         threading.Thread(target=_listen, args=(requests, inbox, workers), daemon=True).start()
         while True:
             send(_result(*inbox.get()), replies)

@@ -243,6 +243,26 @@ def test_an_interrupt_leaves_no_process_on_the_cluster(cli, cluster):
     assert [psutil.Process(each.pid).children() for each in cluster.workers.values()] == [[], []]
 
 
+LEAVING = """
+import sys, time
+from ampcheck._audit.cluster import DaskExecutor
+
+with DaskExecutor(sys.argv[1]) as executor:
+    for _ in range(1000):
+        executor.submit(time.sleep, 100)
+    time.sleep(0.3)
+"""
+
+
+@pytest.mark.needs("distributed")
+@pytest.mark.slow
+def test_a_run_that_leaves_many_tasks_waiting_exits_quietly(cluster):
+    """With this many, some are still being dropped when Dask's client has closed."""
+    command = [sys.executable, "-c", LEAVING, cluster.scheduler_address]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert (ran.returncode, ran.stderr) == (0, "")
+
+
 @pytest.mark.needs("distributed")
 def test_no_scheduler(cli, monkeypatch):
     ran = cli("run", "mean", "--scheduler", "nonsense://127.0.0.1:1")
