@@ -1,7 +1,8 @@
 """Turns a run into what a test expects: rows, a warning or an AssertionError."""
 
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from ampcheck._api.types import AuditError, AuditWarning, Row
@@ -17,8 +18,10 @@ from ampcheck._results import (
     Run,
 )
 from ampcheck._results.file import as_row
+from ampcheck._tensors import is_gradient
 
 _DOUBTS = {ONE_COTANGENT, NO_TRITON_KERNEL, CONFIGURATION_SKIPPED}
+_MOST_UNJUDGED = 0.25
 
 
 def conclude(
@@ -40,6 +43,24 @@ def conclude(
     if all(verdict.reason == BLIND for verdict in measured):
         doubts.append(f"Every row is blind. {measured[0].detail}")
     doubts += dict.fromkeys(v.detail or "" for v in measured if _DOUBTS & {*v.caveats})
+    doubts += _largely_unjudged(run)
     if any(doubts):
         warnings.warn("\n".join(filter(None, doubts)), AuditWarning, stacklevel=3)
     return rows
+
+
+def _largely_unjudged(run: Run) -> Iterator[str]:
+    """Outputs only: at a mask's -inf there is no gradient to judge, and that is no doubt."""
+    unjudged, sizes = Counter[str](), Counter[str]()
+    for result in run.results:
+        if not is_gradient(result.tensor):
+            name = f"{result.tensor} of {result.op} in {result.dtype}"
+            unjudged[name] += result.verdict.unjudged or 0
+            sizes[name] += (result.verdict.unjudged or 0) + (result.verdict.judged or 0)
+    for name, size in sizes.items():
+        if unjudged[name] > _MOST_UNJUDGED * size:
+            yield (
+                f"{name}: {unjudged[name] / size:.0%} of its elements were not judged. They follow "
+                "from near ties in a cast or a choice, or have no defined value. Check the steps "
+                "before and after the cast or the choice by themselves."
+            )

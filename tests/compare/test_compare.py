@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import random
 import re
+import warnings
 
 import pytest
 import torch
@@ -293,6 +294,26 @@ def test_near_ties_are_unjudged_and_counted():
     assert outcomes(lambda x, w: choose(x, w[:, :-1]), choose, args) == {"out": "not_exact"}
 
 
+def test_a_pass_that_leaves_much_unjudged_says_so():
+    def route(k):
+        def mixture(x, w, experts):
+            scores, chosen = (x @ w).topk(k)
+            return (scores.softmax(-1)[..., None] * experts[chosen]).sum(1)
+
+        return mixture
+
+    def rows_of(k, experts):
+        args = randn(256, 128), randn(128, experts) / 11, randn(experts, 32)
+        with torch.no_grad():
+            return compare(route(k), route(k), args, vary=False)
+
+    with pytest.warns(AuditWarning, match="of its elements were not judged") as caught:
+        (row,) = rows_of(8, 64)
+    assert f"{row['unjudged'] / (256 * 32):.0%}" in str(caught[0].message)
+    with warnings.catch_warnings(action="error"):
+        assert rows_of(2, 8)[0]["unjudged"] > 0
+
+
 def test_rounded_declares_what_tensor_cores_force():
     def kernel(x, w):
         return (x.float().exp().to(BF16).float() @ w.float()).to(BF16)
@@ -442,6 +463,7 @@ def test_what_is_printed_repeats_a_failure_of_a_closure():
     assert again.value.results == [row for row in first.value.results if row["case"] == "small"]
 
 
+@pytest.mark.slow
 def test_weights_and_state_that_start_as_constants_get_other_values():
     def norm(x, weight):
         return rms_norm(x) * weight
@@ -457,6 +479,7 @@ def test_weights_and_state_that_start_as_constants_get_other_values():
     assert failing_cases(lambda *xs: decayed(*xs, 0.5), decayed, args) == {"normal"}
 
 
+@pytest.mark.slow
 def test_each_argument_gets_large_values():
     def kernel(up, gate):
         e = (2 * gate).exp()
