@@ -309,8 +309,8 @@ def test_a_pass_that_leaves_much_unjudged_says_so():
 
     with pytest.warns(AuditWarning, match="of its elements were not judged") as caught:
         (row,) = rows_of(8, 64)
-    assert f"{row['unjudged'] / (256 * 32):.0%}" in str(caught[0].message)
-    with warnings.catch_warnings(action="error"):
+    assert f"{row['unjudged'] / (256 * 32):.0%}" in str(caught.pop(AuditWarning).message)
+    with warnings.catch_warnings(action="error", category=AuditWarning):
         assert rows_of(2, 8)[0]["unjudged"] > 0
 
 
