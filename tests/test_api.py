@@ -91,6 +91,7 @@ def test_check_raises_where_report_is_red(cli):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_check_and_arrays_with_pytorch():
     import torch
 

@@ -98,6 +98,7 @@ def test_known_rows(backend):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_gelu_of_inf_fails_wherever_pytorch_has_that_fault():
     """It is in the vector code of some processors only."""
     import torch

@@ -119,6 +119,7 @@ def test_torch_kernels(cli, kernel, forward, backward):
 
 
 @pytest.mark.needs("jax")
+@pytest.mark.slow
 def test_jax_runs_eagerly_and_jax_jit_compiled(cli):
     kernel = """
         import jax
@@ -147,6 +148,7 @@ def test_a_forward_kernel_without_its_backward(cli):
 
 
 @pytest.mark.needs("onnxruntime")
+@pytest.mark.slow
 def test_onnx_runtimes_hidden_cast_is_reported(cli):
     ran = cli("run", "sum", "isnan", "--case", "strided", "--backend", "onnxruntime", *ONE)
     row = ran.rows["sum/strided/onnxruntime/cpu/fp16/out"]

@@ -81,6 +81,7 @@ def test_a_script_runs_as_it_does_alone_and_its_ops_are_ranked(cli):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_an_interrupted_script_leaves_what_was_captured(cli):
     cli.write("s.py", "import torch\ntorch.ones(9).exp()\nraise KeyboardInterrupt")
     assert capture("s.py", "--out", "found").returncode == 130
@@ -145,6 +146,7 @@ def test_overwriting_replaces_the_old_capture_and_nothing_else(cli):
     assert left == {"exp.captured.yaml", "relu.yaml", "captured-tensors/mine.npy", kept, new}
 
 
+@pytest.mark.slow
 def test_the_stored_sample_opens_whole(cli):
     ran = cli("run", SAMPLE)
     assert ran.code == 0

@@ -33,6 +33,7 @@ def by_op(found):
     return {check.spec.op: check.case for check in found.checks}
 
 
+@pytest.mark.slow
 def test_results_and_random_streams_are_those_without_capture(capturing):
     def train():
         net, seen = model(), []
@@ -229,6 +230,7 @@ def test_the_scripts_own_errors_pass_through(capturing):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.slow
 def test_compiled_and_scripted_layers_still_work(capturing):
     layer, x = nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(1, 3, 8)
     expected = layer(x, x, x)

@@ -24,6 +24,7 @@ def test_mistakes(cli, case, said):
     assert (ran.code, "s.yaml:5" in ran.said, said in ran.said) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_a_kernel_gets_the_strides_and_none_for_what_is_left_out(cli):
     kernel = """
         def linear(x, weight, bias):

@@ -65,6 +65,7 @@ def test_a_lost_worker_costs_one_check(cli, fault, reason, words):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupt_leaves_no_process_and_keeps_the_results(cli, sent):
     child = "print(subprocess.Popen(['sleep', '600']).pid, file=open('pids', 'a'), flush=True)"
     cli.write("k.py", KERNEL.replace("FAULT", f"{child}; time.sleep(600)"))
@@ -84,6 +85,7 @@ def test_an_interrupt_leaves_no_process_and_keeps_the_results(cli, sent):
         assert saved["results"][0]["id"] == "sum/before/builtin/cpu/fp16/out"
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_workers_of_jobs_though_they_hold_the_gil(cli):
     cli.write("k.py", KERNEL.replace("FAULT", "open('hung', 'w'); ctypes.PyDLL(None).sleep(600)"))
     process = subprocess.Popen(
@@ -98,6 +100,7 @@ def test_an_interrupt_ends_the_workers_of_jobs_though_they_hold_the_gil(cli):
 
 
 @pytest.mark.parametrize("jobs", ["1", "2"])
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process_though_a_kernel_holds_the_gil(cli, jobs):
     children = (
         "[print(subprocess.Popen(['sleep', '90'], start_new_session=apart).pid, "

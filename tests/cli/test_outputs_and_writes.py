@@ -115,6 +115,7 @@ def size(request, monkeypatch):
         monkeypatch.setattr(verdicts, "Judge", lambda *a: judge(*a, large=256, block_size=2**12))
 
 
+@pytest.mark.slow
 def test_every_float_output_gets_a_cotangent(cli, size):
     path = spec(cli, "add_norm", f"name: a, inputs: {{{ADD_NORM}}}")
     for code in ((), kernels("forward", "backward")):
@@ -216,6 +217,7 @@ def test_assert_accurate_takes_several_cotangents():
         check((g, h, h), first)
 
 
+@pytest.mark.slow
 def test_inputs_that_change_in_place(cli, size):
     layouts = ("contiguous", "transposed", "strided")
     cases = (f"name: {each}, inputs: {{{STEP % each}}}" for each in layouts)
@@ -278,6 +280,7 @@ def test_the_gradient_of_a_near_tie_may_go_to_either_side(best):
     ],
     ids=["cotangents", "mutates"],
 )
+@pytest.mark.slow
 def test_explain_writes_a_script(cli, function, inputs, more, code, shown):
     path = spec(cli, function, f"name: a, inputs: {{{inputs}}}", more=more)
     ran = cli("explain", path, *ONE, *kernels(*code), "--script", "bug.py")

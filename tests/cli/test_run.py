@@ -24,6 +24,7 @@ def test_the_main_job(cli):
     assert cli("run", "mean", "--dtype", "bf16", "--seed", 1).rows != ran.rows
 
 
+@pytest.mark.slow
 def test_numpys_fault_and_the_command_that_repeats_it(cli):
     ran = cli("run", "mean", "--dtype", "bf16", "--backend", "numpy", "--seed", 3)
     assert ran.code == 1
@@ -58,12 +59,14 @@ def test_results_keep_the_shape_of_format_1(cli):
     assert ran.rows["sum/overflow/numpy/cpu/fp16/out"]["worst"]["got"] == "inf"
 
 
+@pytest.mark.slow
 def test_every_key_of_a_spec_runs(cli):
     ran = cli("run", ROOT / "tests/samples/format1/spec.yaml", "--place", "cpu")
     assert ran.code == 0
     assert {row["status"] for row in ran.rows.values()} == {"pass"}
 
 
+@pytest.mark.slow
 def test_fp32_is_a_control(cli):
     ran = cli(
         "report", "mean", "isnan", "linspace", "--dtype", "fp32", "--place", "cpu", "--strict"
@@ -108,6 +111,7 @@ def test_json_on_standard_output(cli):
     assert len(json.loads(ran.out)["results"]) == 2
 
 
+@pytest.mark.slow
 def test_names_stay_text(cli):
     name = "[red]a[/b] :smile: $(x)"
     cli.write("s.yaml", SPEC.replace("NAME", json.dumps(name)))
@@ -117,6 +121,7 @@ def test_names_stay_text(cli):
     assert cli(*shlex.split(ran.document["results"][0]["command"])[1:]).rows == ran.rows
 
 
+@pytest.mark.slow
 def test_own_specs_come_before_the_bundled_ones(cli):
     cli.write("specs/my_mean.yml", SPEC.replace("NAME", "mine"))
     assert set(cli("run", "mean", *CPU_BF16).outcomes) == {"mine/out", "mine/grad:x"}
@@ -133,6 +138,7 @@ def test_validate_reports_every_bad_file(cli):
     assert [line[:11] for line in ran.err.splitlines()] == ["d/a.yaml:3:", "d/b.yaml:1:"]
 
 
+@pytest.mark.slow
 def test_new(cli):
     ops = [path.stem for path in (ROOT / "specs").glob("*.yaml")]
     assert {cli("new", op).code for op in ops} == {0}
@@ -143,6 +149,7 @@ def test_new(cli):
     assert (cli.folder / "specs/mean.yaml").read_text() == "my work"
 
 
+@pytest.mark.slow
 def test_new_own_op(cli):
     assert "--own" in cli("new", "my_norm").said
     assert cli("new", "my_norm", "--own").code == 0
@@ -150,6 +157,7 @@ def test_new_own_op(cli):
     assert outcomes["first/out"] == outcomes["len4099/grad:x"] == ("pass", None)
 
 
+@pytest.mark.slow
 def test_an_ascii_pipe(cli):
     cli.write("s.yaml", SPEC.replace("NAME", "größe"))
     command = [sys.executable, "-m", "ampcheck", "run", "s.yaml", *CPU_BF16]

@@ -133,6 +133,7 @@ SOLVER = """
 """
 
 
+@pytest.mark.slow
 def test_an_untraceable_op_goes_on_with_a_tolerance(cli):
     body = "return np.linalg.solve(x + np.eye(3), y)"
     for command in ("validate", "run"):

@@ -63,6 +63,7 @@ def test_causes_that_the_corpus_lacks(cli, op, case, body, cause):
     assert (ran.code, f"Likely cause: {cause} " in ran.said) == (0, True), ran.out
 
 
+@pytest.mark.slow
 def test_the_script_fails_until_the_kernel_is_mended(cli):
     body = "return np.cumsum(x.ravel())[-1] / x.dtype.type(x.size)"
     ran = explain(cli, "mean", body, "--case", "ones", "--script", "out/r.py")
@@ -78,6 +79,7 @@ def test_the_script_fails_until_the_kernel_is_mended(cli):
     assert run_script("out/r.py")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_flaky_kernel_gets_no_verdict_by_luck(cli):
     body = "calls[0] += 1; return np.exp(x.astype(F) + (calls[0] % 3 == 1)).astype(x.dtype)"
     ran = explain(
@@ -103,6 +105,7 @@ def test_a_script_keeps_strides_that_have_no_name(cli, backend):
     assert (ran.code, "layout or position" in ran.said) == (0, True), ran.out
 
 
+@pytest.mark.slow
 def test_a_threshold_in_the_value(cli):
     body = "e = np.exp(x); return e / (1 + e)"
     ran = explain(cli, "sigmoid", body, "--case", "patterns")
@@ -110,6 +113,7 @@ def test_a_threshold_in_the_value(cli):
     assert "Threshold in x: it passes at 11.085938 and fails at 11.09375." in ran.said
 
 
+@pytest.mark.slow
 def test_fp32_is_not_vouched_for_unless_it_ran(cli):
     body = "assert x.dtype != F, 'half only'; return np.cumsum(x.ravel())[-1]"
     ran = explain(cli, "sum", body, "--case", "ones:axis=0")
@@ -171,6 +175,7 @@ def test_an_op_and_a_backward_of_ones_own(cli):
     assert (ran.code, run_script()[0]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_tolerance_that_asks_too_much_is_named(cli):
     spec = (
         "op: exp\ntolerance: {forward: {ulp: 0.1}}\ncases: [{name: c, inputs: {x: {shape: [9]}}}]"

@@ -142,6 +142,7 @@ ATOMICS = """
 """
 
 
+@pytest.mark.slow
 def test_atomics_do_not_flake_but_can_still_regress(cli):
     cases = [
         {

@@ -129,6 +129,7 @@ def test_a_spec_is_known_from_another_folder(cli, recorded, monkeypatch):
         ampcheck.check(total, "s.yaml", grad=total_grad, baseline=".b.yaml")
 
 
+@pytest.mark.slow
 def test_a_deleted_spec_in_every_output_and_after_an_update(cli, recorded):
     Path("specs/s.yaml").unlink()
     cli.write("specs/t.yaml", "op: exp\nplaces: cpu\ncases: [{name: a, inputs: {x: {shape: [3]}}}]")
@@ -143,6 +144,7 @@ def test_a_deleted_spec_in_every_output_and_after_an_update(cli, recorded):
     assert "sum/" not in Path("b.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_jobs_with_other_options_share_a_baseline(cli):
     spec = cli.write("s.yaml", "op: exp\ndtypes: fp16\ncases: [{name: a, inputs: {x: {shape: 3}}}]")
     numpy = ("report", spec, "--backend", "numpy", *KNOWN)
@@ -161,6 +163,7 @@ def test_a_baseline_that_is_cut_anywhere_is_refused(cli, recorded):
             read_baseline(Path(cli.write("cut.yaml", text)))
 
 
+@pytest.mark.slow
 def test_the_plugin_misses_cases_too(pytester):
     spec = "op: exp\ndtypes: fp16\nplaces: cpu\ncases:\n- {name: a, inputs: {x: {shape: 3}}}\n"
     checks = "".join(
@@ -207,6 +210,7 @@ def test_only_cases_that_a_release_added_are_excused(cli, new_and_old, version):
     assert "new finding" in complaint(wrong, None, "sum", **new)
 
 
+@pytest.mark.slow
 def test_an_update_ends_the_excuse_for_the_kernels_that_it_ran(cli, new_and_old):
     chosen = ("sum", "--case", new_and_old[0].case.name, "--dtype", "fp16,bf16", "--place", "cpu")
     document = cli("report", *chosen).document | {"all_cases": True, "scopes": []}
@@ -235,6 +239,7 @@ def test_a_spec_of_ones_own_does_not_push_out_the_bundled_one_unnoticed(cli):
     assert "sum/gone/builtin/cpu/fp16 did not run" in complaint(op="sum", **narrow)
 
 
+@pytest.mark.slow
 def test_the_digests_of_the_first_bundled_cases_have_not_moved():
     """Or baselines of formats 1 and 2 would take them for new, and excuse their findings."""
     now = {check.case_digest for check in plan(Selection(dtypes=["fp16", "bf16"]))}

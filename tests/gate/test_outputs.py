@@ -82,6 +82,7 @@ def test_junit(cli):
     assert cases["fine/out"].is_passed
 
 
+@pytest.mark.slow
 def test_junit_is_not_green_without_the_gpu(cli):
     assert cli("report", "isnan", "--place", "cuda:99", "--junit", "r.xml").code == 3
     assert junitparser.JUnitXml.fromfile("r.xml").errors == 1
@@ -166,6 +167,7 @@ def test_the_html_report_in_a_browser(cli, page):
 
 
 @pytest.mark.needs("playwright")
+@pytest.mark.slow
 def test_the_html_report_keeps_text_as_text(cli, page):
     cli("report", "--from", saved(cli, MIXED), "--html", "r.html")
     page.goto((cli.folder / "r.html").as_uri() + "#0")

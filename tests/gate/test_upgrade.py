@@ -36,6 +36,7 @@ def test_what_only_the_sharper_judge_flags_is_listed_and_green(cli, report, kern
     assert "sharper" not in report(kernel, kernel).said
 
 
+@pytest.mark.slow
 def test_a_sound_flash_attention_is_now_fixed(report):
     ran = report("flash", "flash")
     assert (ran.code, "1 fixed" in ran.said) == (0, True)
@@ -55,6 +56,7 @@ def test_a_kernel_that_got_worse_is_red(report, recorded, kernel):
     assert report(recorded, kernel).code == 1
 
 
+@pytest.mark.slow
 def test_once_updated_the_baseline_is_as_sharp_as_the_judge(cli, report):
     with (cli.folder / "kernels.py").open("a") as kernels:
         kernels.write("right, larger = _product(1), _product(1.005)\n")
@@ -63,6 +65,7 @@ def test_once_updated_the_baseline_is_as_sharp_as_the_judge(cli, report):
         assert report("slightly_large", after).code == 1
 
 
+@pytest.mark.slow
 def test_an_update_keeps_what_it_did_not_look_at_as_it_was_judged(cli, report):
     assert (
         report("slightly_large", "slightly_large", "--update-baseline", "--dtype", "bf16").code == 0

@@ -116,6 +116,7 @@ def test_a_kernel_without_a_later_parameter_is_unsupported_there():
     assert "no parameter `grouped`" in refused.detail
 
 
+@pytest.mark.slow
 def test_in_your_own_spec_a_missing_parameter_stays_an_error(cli):
     cli.write("k.py", "def loss(x, target, reduction): return x")
     case = (

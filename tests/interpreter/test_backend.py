@@ -109,6 +109,7 @@ def test_a_stray_access_fails_with_its_line(kernels, kernel, reason, tensor, sou
     assert compared(getattr(kernels, kernel), count=128)["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_stray_access_gives_a_forward_only_kernel_no_gradient_to_lose(kernels, cli):
     spec = cli.write("square.yaml", SPEC + "      - {name: full, inputs: {x: {shape: [64]}}}\n")
     ran = cli("run", spec, "--backend", "triton", "--kernel", f"{KERNELS}:unmasked_load")

@@ -157,6 +157,7 @@ def test_huge_strides_give_each_element_a_place_of_its_own(shape):
         assert all(offsets[at] > 2**31 for at in [(1, 0, 0, 0), (0, 2, 0, 0), (0, 0, 2, 0)])
 
 
+@pytest.mark.slow
 def test_huge_strides_are_skipped_where_the_system_refuses(cli):
     limited = (
         "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32)); "
@@ -212,6 +213,7 @@ def test_mistakes(cli, entry, words):
         ),
     ],
 )
+@pytest.mark.slow
 def test_explain_names_the_cause_and_its_script_shows_it(cli, option, cases, case, words):
     flag, name = option.split()
     cli.write("k.py", source := Path(kernels.__file__).read_text())

@@ -41,6 +41,7 @@ def test_builtin_fails_nowhere_and_no_op_is_blind():
     assert [key for key, sees in representable.items() if not sees] == []
 
 
+@pytest.mark.slow
 def test_builtin_passes_with_optional_inputs():
     assert {each.status for each in catalogue("builtin", ALL_SPECS[1]).values()} == {"pass"}
 

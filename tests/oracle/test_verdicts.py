@@ -32,6 +32,7 @@ def welford(rows):
 
 @halves
 @given(st.integers(2, 600), st.sampled_from([0, 1, 100]), st.floats(-2, 1), st.integers(0, 999))
+@pytest.mark.slow
 def test_fp32_kernels_pass_whatever_their_algorithm(fmt, length, offset, scale, seed):
     x = normal(4, length, mean=offset, std=10**scale, seed=seed)
     mean, var = reference("mean", x, fmt=fmt, axis=1), reference("var", x, fmt=fmt, axis=1)

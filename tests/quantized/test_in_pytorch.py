@@ -36,6 +36,7 @@ def scaled_mm(*inputs):
 
 
 @pytest.mark.parametrize("reference", [widening, scaled_mm])
+@pytest.mark.slow
 def test_a_product_in_fp8(reference):
     from held_out_quantized import tensor_core
 

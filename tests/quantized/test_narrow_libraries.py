@@ -13,6 +13,7 @@ from ampcheck._formats import FORMATS
 NARROW = [fmt for fmt in FORMATS.values() if fmt.is_quantized]
 
 
+@pytest.mark.slow
 def test_every_bit_pattern_survives_the_transport(backend):
     opened = backend_class(backend)("cpu")
     carried = [fmt for fmt in NARROW if fmt.numpy_name in opened.dtypes]

@@ -61,6 +61,7 @@ def test_the_quantisation_error_is_what_quantising_costs():
 
 
 @pytest.mark.parametrize("scale", [2.0**-80, 1, 2.0**70])
+@pytest.mark.slow
 def test_a_large_product_is_judged_in_blocks_at_any_scale(scale):
     x, y = normal(300, 1024).astype(E4M3), normal(1024, 3200, seed=1).astype(E4M3)
     x_scale = np.float32(uniform(3, 8, low=0.5) * scale)

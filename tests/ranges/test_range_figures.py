@@ -191,6 +191,7 @@ def test_updates_that_are_too_small(ranges, plainly, update):
     assert not ranges(script.format("float32")).document["lost_updates"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps(ranges):
     gc.collect()
     gc.freeze()  # so that the script counts only what is new

@@ -115,6 +115,7 @@ def test_the_json_keeps_all_that_format_1_has(ranges):
 
 
 @pytest.mark.needs("playwright")
+@pytest.mark.slow
 def test_the_page_in_a_browser(ranges, cli, page):
     ran = ranges(
         f"""

@@ -43,6 +43,7 @@ def assert_every_op_is_served(cupy, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_op_fits_the_installed_cupy(rehearsed, capsys):
     assert_every_op_is_served(rehearsed, capsys)
 

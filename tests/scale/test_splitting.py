@@ -65,6 +65,7 @@ def test_jobs_do_not_change_a_kernel_that_depends_on_its_threads(cli):
     assert threaded["command"].endswith("--threads 2")
 
 
+@pytest.mark.slow
 def test_jobs_hold_kernels_to_one_thread_and_a_lone_kernel_has_all(cli, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     spec = kernel(cli, logging("OMP_NUM_THREADS"))
@@ -74,6 +75,7 @@ def test_jobs_hold_kernels_to_one_thread_and_a_lone_kernel_has_all(cli, monkeypa
         Path("log").unlink()
 
 
+@pytest.mark.slow
 def test_a_baseline_is_checked_with_the_threads_it_was_recorded_with(cli):
     spec = kernel(cli, logging("OMP_NUM_THREADS"))
     gate = ["report", spec, "--case", "c1", "--baseline", "b.yaml"]
@@ -82,6 +84,7 @@ def test_a_baseline_is_checked_with_the_threads_it_was_recorded_with(cli):
     assert (cli(*gate).code, logged()) == (0, {"3"})
 
 
+@pytest.mark.slow
 def test_a_baseline_without_threads_leaves_them_to_the_library(cli):
     cli.write("b.yaml", "format: 1\nseed: 0\nfindings:\nmeasured:\nunsupported:\n")
     ran = cli("report", "mean", "--case", "ones", "--baseline", "b.yaml")
@@ -112,6 +115,7 @@ def test_any_executor_of_the_standard_library_will_do(make):
     assert found == results_of(checks)
 
 
+@pytest.mark.slow
 def test_a_lost_job_costs_one_check(cli):
     spec = kernel(cli, "x[0] == 11 and (os.kill(os.getppid(), 9), time.sleep(60))")
     ran = cli("run", spec, "--jobs", 2)
@@ -131,6 +135,7 @@ def test_shards_add_up_to_the_whole_and_a_missing_one_is_named(cli):
     assert "lack shard 2/3." in cli("report", "--from", "1.json", "--from", "3.json").said
 
 
+@pytest.mark.slow
 def test_a_missing_shard_is_never_green(cli):
     passing = ["mean", "--case", "axes", "--place", "cpu"]
     assert cli("report", *passing, "--shard", "1/2", "--json", "1.json").code == 0

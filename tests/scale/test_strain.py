@@ -55,6 +55,7 @@ def test_a_disk_that_fills_in_mid_write_keeps_the_old_file(cli):
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("r.json", "old")]
 
 
+@pytest.mark.slow
 def test_a_full_standard_output(cli):
     with Path("/dev/full").open("w") as full:
         process = program("run", "mean", "--case", "ones", "--json", "r.json", stdout=full)
@@ -63,6 +64,7 @@ def test_a_full_standard_output(cli):
     assert json.loads(Path("r.json").read_text())["complete"]
 
 
+@pytest.mark.slow
 def test_results_for_a_full_standard_output_are_rescued(cli, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(cli.folder))
     with Path("/dev/full").open("w") as full:
@@ -83,6 +85,7 @@ def test_results_for_a_full_standard_output_are_rescued(cli, monkeypatch):
         ("numpy", "import os; os.kill(os.getpid(), 9)", "crash"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_out_of_memory_costs_one_check(cli, backend, fault, reason):
     cli.write(
         "k.py", f"def kernel(x, **_):\n    if x[0] == 2:\n        {fault}\n    return x.sum()"
@@ -93,6 +96,7 @@ def test_a_kernel_out_of_memory_costs_one_check(cli, backend, fault, reason):
     assert "out of memory" in ran.said
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_a_draft_of_its_results(cli):
     cli.write(
         "k.py",
@@ -107,6 +111,7 @@ def test_a_killed_run_leaves_a_draft_of_its_results(cli):
     assert (ran.code, ran.outcomes["before/out"], len(ran.rows)) == (3, ("pass", None), 2)
 
 
+@pytest.mark.slow
 def test_ten_thousand_cases(cli):
     case = "  - {{name: c{0}, inputs: {{x: {{values: [{0}, nan]}}}}}}\n"
     spec = "op: isnan\ndtypes: [fp16]\nplaces: [cpu]\ncases:\n" + "".join(
@@ -126,6 +131,7 @@ def test_ten_thousand_cases(cli):
         ("run mean --dtype fp16 --case ones", "ml_dtypes scipy torch distributed"),
     ],
 )
+@pytest.mark.slow
 def test_commands_import_only_what_they_need(cli, words, unneeded):
     tell = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
     process = program(*words.split(), before=tell, stdout=subprocess.DEVNULL)

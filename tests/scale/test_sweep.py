@@ -34,6 +34,7 @@ def sweep(cli, op, slabs, *args, body=None, backend="numpy"):
     return ran, read_sweeps(Path("s.json"))[-1]
 
 
+@pytest.mark.slow
 def test_the_histogram_counts_every_pair_once(cli):
     ran, swept = sweep(cli, "multiply", [ONE], "--jobs", 1)
     values = np.arange(2**16, dtype=np.uint16).view(np.float16)
@@ -53,6 +54,7 @@ def test_the_histogram_counts_every_pair_once(cli):
     assert (ran.code, "all 4,294,967,296 pairs" in ran.said) == (0, True)
 
 
+@pytest.mark.slow
 def test_one_wrong_pair_is_found(cli):
     body = "return np.where((x == 1.125) & (y == 3), np.float16(4.140625), x + y)"
     ran, swept = sweep(cli, "add", [ONE, ONE + 1], body=body)
@@ -122,6 +124,7 @@ def test_a_sweep_goes_on_after_an_interrupt(cli):
     assert (sum(found.histogram.values()), found.outside, found.worst.ulps) == (16 * SLAB, 0, 0.5)
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_is_neither_reused_nor_lost(cli):
     _, finished = sweep(cli, "add", [ONE])
     other = dataclasses.replace(finished, dtype="bf16", found=Found((1,)), in_progress=True)
@@ -131,6 +134,7 @@ def test_a_finished_sweep_is_neither_reused_nor_lost(cli):
     assert updated([other, anew], [finished]) == [other, finished]
 
 
+@pytest.mark.slow
 def test_a_kept_sweep_is_checked_against_the_library(cli):
     ran, kept = sweep(cli, "add", [])
     assert (ran.code, "Resuming" in ran.said, kept.found.histogram) == (0, True, {})
@@ -139,6 +143,7 @@ def test_a_kept_sweep_is_checked_against_the_library(cli):
     assert (ran.code, "--restart" in ran.said, "pass" in ran.out) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_progress_is_not_kept_for_a_changed_module(cli):
     cli.write("part.py", "")
     _, kept = sweep(cli, "add", [], body="import part; return x + y")
@@ -149,6 +154,7 @@ def test_progress_is_not_kept_for_a_changed_module(cli):
     assert (ran.code, "The module part has changed" in ran.said) == (2, True)
 
 
+@pytest.mark.slow
 def test_progress_is_not_kept_for_a_changed_kernel(cli):
     sweep(cli, "add", [ONE], body="raise ValueError")
     cli.write("k.py", "def kernel(x, y):\n    return None\n")

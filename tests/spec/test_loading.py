@@ -239,6 +239,7 @@ def test_npy_files(load):
         load(one_input("{file: pickled.npy}"))
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current_and_takes_our_specs():
     schema = json.loads((ROOT / "docs/spec.schema.json").read_text())
     assert schema == json_schema(), "run: ampcheck schema > docs/spec.schema.json"

@@ -59,6 +59,7 @@ def test_mistakes(cli, case, words):
     assert words in cli("validate", cli.write("s.yaml", f"op: exp\ncases: [{case}]")).said
 
 
+@pytest.mark.slow
 def test_an_own_op_gets_the_sets(cli):
     cli.write("my.py", "import numpy as np\ndef f(x, y, p=2): return np.mean((x - y) ** p, -1)")
     ran = cli("run", cli.write("s.yaml", "op: f\nreference: my.py:f\ncases: [{sets: rows}]"), *ONE)
@@ -79,6 +80,7 @@ def test_an_added_attribute_is_passed_only_when_a_case_sets_it(cli):
     assert "ValueError: called" in ran.said
 
 
+@pytest.mark.slow
 def test_figures_are_marked_exhaustive_or_sampled(cli):
     ran = cli(
         "run",

@@ -388,6 +388,7 @@ def test_the_timeout_is_for_one_call(spec, monkeypatch, limit, expected):
         ("one_buffer", "an output buffer that is used again"),
     ],
 )
+@pytest.mark.slow
 def test_explain_names_the_state(cli, kernels, kernel, cause):
     ran = cli("explain", *kernels(kernel), "--case", "example")
     assert (ran.code, f"Likely cause: {cause}" in ran.said) == (0, True), ran.said
