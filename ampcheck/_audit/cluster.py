@@ -59,7 +59,7 @@ class DaskExecutor(Executor):
         self._closing.set()
         with contextlib.suppress(Exception):  # the scheduler may be gone
             if self._client.status == "running":
-                self._client.cancel(list(self._pending))
+                self._client.cancel(list(self._pending))  # or each would still start, and fail
                 self._client.run(_end, self._run, on_error="ignore")
         self._client.close()
 

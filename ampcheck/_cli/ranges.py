@@ -1,5 +1,6 @@
 """`ampcheck ranges`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,9 @@ def ranges(
     if not has_pytorch("ranges"):
         sys.exit(Exit.NOT_MEASURED)
     # A file that the script is handed, as `FILE` or `--config=FILE`, is an input too.
+    # Path.is_file would raise on an argument that is too long for a name, such as a prompt.
     handed = [Path(each.rpartition("=")[2]) for each in arguments]
-    require_outputs([json_path, html_path], [script, *filter(_is_file, handed)])
+    require_outputs([json_path, html_path], [script, *filter(os.path.isfile, handed)])
     folder, stdout = Path.cwd(), sys.stdout  # the script may change both
     report = watch_script(script, arguments, target)
     console = report_console()
@@ -78,10 +80,3 @@ def ranges(
     for failure in filter(None, failures):
         console.print(printable(str(failure.message)), soft_wrap=True)
     sys.exit(Exit.BAD_USAGE if any(failures) else report.exit_code)
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # an argument such as a prompt can be too long for a name
-        return False

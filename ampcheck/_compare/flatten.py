@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ampcheck._errors import InputError
-from ampcheck._oracle.pytorch.tensors import format_of_dtype
+from ampcheck._oracle.pytorch.tensors import format_of_dtype, name_of
 from ampcheck._precision import unknown_dtype
 
 _GRAD = ".grad"
@@ -37,7 +37,7 @@ class Arguments:
             first = key.key if side.idx else positional.get(key.idx, f"arg{key.idx}")
             name = first + "".join(f".{str(each).strip('[].').strip(chr(39))}" for each in rest)
             if x.is_complex() or (x.is_floating_point() and not format_of_dtype(x.dtype)):
-                raise InputError(unknown_dtype(name, str(x.dtype).removeprefix("torch.")))
+                raise InputError(unknown_dtype(name, name_of(x.dtype)))
             if x.layout is not torch.strided or x.is_meta or x.is_nested:
                 raise InputError(f"{name} is a sparse, nested or meta tensor. Pass a dense one.")
             known[id(x)], tensors[name] = name, x

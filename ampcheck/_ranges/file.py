@@ -16,10 +16,10 @@ FORMAT = 1
 
 
 def to_json(report: Report, folder: Path) -> str:
-    return dumps(document(report, folder)) + "\n"
+    return dumps(_document(report, folder)) + "\n"
 
 
-def document(report: Report, folder: Path) -> dict[str, Any]:
+def _document(report: Report, folder: Path) -> dict[str, Any]:
     faults, scaler = [_fault(each, folder) for each in report.faults], report.scaler
     return {
         "format": FORMAT,
@@ -44,7 +44,7 @@ def document(report: Report, folder: Path) -> dict[str, Any]:
         ],
         "advice": wording.advice(report),
         "notes": [*report.notes, wording.UNWATCHED],
-        "modules": list(map(_row, report.rows)),
+        "modules": list(map(as_module, report.rows)),
     }
 
 
@@ -65,7 +65,7 @@ def _fault(fault: Fault, folder: Path) -> dict[str, Any]:
     }
 
 
-def _row(row: Row) -> dict[str, Any]:
+def as_module(row: Row) -> dict[str, Any]:
     counts = row.tally.counts
     return {
         "module": row.module,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ampcheck._formats import SPELLINGS, Format
+from ampcheck._oracle.pytorch.tensors import name_of
 from ampcheck._ranges import masks, scaling, updates
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
@@ -23,7 +24,6 @@ from ampcheck._ranges.tensors import (
     has_floats,
     is_dense,
     is_narrow,
-    name_of,
     sampled,
     to_numpy,
 )

@@ -57,10 +57,6 @@ def is_narrow(dtype: Any) -> bool:
     return bool(torch.finfo(dtype).max < math.sqrt(torch.finfo(torch.float32).max))
 
 
-def name_of(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def computable(x: Any) -> Any:
     """PyTorch has little arithmetic on 8-bit floats."""
     return x.float() if x.element_size() == 1 else x

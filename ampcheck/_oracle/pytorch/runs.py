@@ -24,6 +24,7 @@ from ampcheck._oracle.pytorch.tensors import (
     dtype_of,
     format_of_dtype,
     from_array,
+    name_of,
     to_array,
     unrounded,
 )
@@ -175,7 +176,7 @@ def _from_numpy(x: Array, device: Any, dtype: Any) -> Any:
 
 
 def _from_twin(name: str, x: Any) -> Array:
-    dtype = str(x.dtype).removeprefix("torch.")
+    dtype = name_of(x.dtype)
     if format_of_dtype(x.dtype):
         return np.asarray(unrounded(x).numpy(force=True))
     if x.is_floating_point() or x.is_complex():

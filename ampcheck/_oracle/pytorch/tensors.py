@@ -22,8 +22,12 @@ def dtype_of(fmt: Format) -> Any:
 QUANTIZED = tuple(dtype_of(fmt) for fmt in FORMATS.values() if fmt.is_quantized)
 
 
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def format_of_dtype(dtype: Any) -> Format | None:
-    return SPELLINGS.get(str(dtype).removeprefix("torch."))
+    return SPELLINGS.get(name_of(dtype))
 
 
 def tensors_in(value: Any) -> Iterator[Any]:

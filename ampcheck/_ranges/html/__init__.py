@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 
 from ampcheck._ranges import wording
-from ampcheck._ranges.file import document
+from ampcheck._ranges.file import as_module
 from ampcheck._ranges.report import Report
 from ampcheck._reports.html.render import render_page
 
 
 def to_html(report: Report, folder: Path) -> str:
-    fmt, rows = report.fmt, document(report, folder)["modules"]
+    fmt, rows = report.fmt, map(as_module, report.rows)
     first = report.faults[0].site if report.faults else None
     data = {
         "title": wording.title(report),
@@ -23,4 +23,4 @@ def to_html(report: Report, folder: Path) -> str:
         "first": first and [wording.module_name(first.module), first.pass_],
         "rows": [row | {"module": wording.module_name(row["module"])} for row in rows],
     }
-    return render_page(__name__, data)
+    return render_page(__name__, "ampcheck ranges", data)

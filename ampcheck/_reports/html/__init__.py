@@ -32,7 +32,7 @@ def to_html(review: Review, outcome: Outcome) -> str:
         },
         "cells": [_cell(key, rows, review) for key, rows in cells.items()],
     }
-    return render_page(__name__, data)
+    return render_page(__name__, "ampcheck report", data)
 
 
 def _cell(key: tuple[str, ...], results: list[Result], review: Review) -> dict[str, Any]:
