@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 from helpers import ROOT
@@ -18,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("triton", "torch", "liger_kern
 def audit(name, vary=False):
     import torch
 
-    script = runpy.run_path(str(ROOT / "benchmarks/triton_libraries.py"))
+    with patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
+        script = runpy.run_path(str(ROOT / "benchmarks/triton_libraries.py"))
     rows, _ = script["audit"](name, torch.bfloat16, vary)
     assert all(row["interpreted"] for row in rows)
     assert any(row["tensor"].startswith("grad:") for row in rows)
