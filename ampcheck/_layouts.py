@@ -11,6 +11,7 @@ from ampcheck._formats import Array, Shape, bits_of, format_of
 Layout = str | Shape  # a name, or strides
 
 ALIGNMENT = 256  # bytes, as CUDA's allocator has it
+MOST_FILLED = 2**30  # bytes of new memory. More is a workspace, most of which may never be touched
 INT32_RANGE = 2**31
 ROW_GUARD = 1024  # elements on either side of a row that lies far from the others
 

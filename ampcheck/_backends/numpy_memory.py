@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_FILLED = 2**30  # bytes. A larger block is a workspace, most of which may never be touched
+from ampcheck._layouts import MOST_FILLED
 
 _Malloc = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # places in NumPy's C API, which never change

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import sys
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -14,11 +13,12 @@ import torch
 from ampcheck._backends import Function, kernel_named, pytorch_flags
 from ampcheck._backends.bindings.pytorch import bindings
 from ampcheck._backends.cuda import require_device
-from ampcheck._backends.pytorch_memory import filled_tensors
 from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._formats import BF16, EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._layouts import ALIGNMENT, extent
-from ampcheck._oracle.pytorch.tensors import (
+from ampcheck._torch.compiler import recompile_limit, stance
+from ampcheck._torch.memory import filled_tensors
+from ampcheck._torch.tensors import (
     as_stored,
     dtype_of,
     format_of_dtype,
@@ -35,7 +35,7 @@ _NO_KERNEL = re.compile(
     r"|(Promotion) for Float8 Types is not supported"
 )
 
-_COMPILATIONS = 64
+_COMPILATIONS = 64  # of one function: each layout is another variant of it
 
 
 class Torch(WithShortcuts):
@@ -118,7 +118,7 @@ class Torch(WithShortcuts):
         return {"dtype": dtype_of(SPELLINGS[dtype.name]), "device": self.device}
 
     def run(self, function: Function, inputs: Sequence[Any]) -> Any:
-        with _compiling_each_layout():
+        with recompile_limit(lambda limit: max(limit, _COMPILATIONS)):
             return function(*inputs)
 
     def write(self, tensor: Any, array: Array) -> bool:
@@ -140,9 +140,7 @@ class Torch(WithShortcuts):
         return torch.no_grad()  # type: ignore[no-any-return]
 
     def without_compiling(self) -> contextlib.AbstractContextManager[object]:
-        if "torch._dynamo" not in sys.modules:
-            return contextlib.nullcontext()
-        return torch.compiler.set_stance("fail_on_recompile")  # type: ignore[no-any-return]
+        return stance("fail_on_recompile")
 
     def gradients(
         self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangent: Any
@@ -163,11 +161,3 @@ class Torch(WithShortcuts):
 
     def missing_kernel(self, error: Exception) -> str | None:
         return kernel_named(_NO_KERNEL, error) if isinstance(error, RuntimeError) else None
-
-
-def _compiling_each_layout() -> Any:
-    """After 8 variants of a function, torch.compile would run it eagerly, or raise."""
-    config = sys.modules.get("torch._dynamo.config")
-    if config is None or config.cache_size_limit >= _COMPILATIONS:
-        return contextlib.nullcontext()
-    return config.patch(cache_size_limit=_COMPILATIONS)

@@ -8,7 +8,7 @@ import torch
 from torch.backends import cuda, cudnn
 
 from ampcheck._backends.shortcuts import TF32, Shortcut
-from ampcheck._oracle.pytorch.settings import changed, full_fp32
+from ampcheck._torch.flags import changed, full_fp32
 
 _HALVES = ("fp16", "bf16")
 # Before 2.9 there is only `allow_tf32`. Since then, reading it raises once the new flag is set.

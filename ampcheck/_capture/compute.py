@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
-from ampcheck._oracle.pytorch.tensors import tensors_in
+from ampcheck._torch.ops import HigherOrderOp, Overload, OverloadPacket
+from ampcheck._torch.tensors import share_memory, tensors_in
 
 _COPIES = """
     to type type_as float half bfloat16 double int long bool byte short char cpu cuda pin_memory
@@ -27,7 +26,7 @@ _IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _AUGMENTED.split())
 def name_of(function: Any) -> tuple[str, bool]:
     """One name for `mul`, `mul_`, `__mul__` and `__imul__`, and whether it works in place."""
     name = getattr(function, "__name__", type(function).__name__)
-    if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(function, Overload | OverloadPacket | HigherOrderOp):
         name = ".".join(str(function).split(".")[:2]).removeprefix("aten.")
     if name in _IN_PLACE_OPERATORS:
         return name[3:-2], True
@@ -51,6 +50,4 @@ def computed(name: str, in_place: bool, inputs: list[Any], returned: Any) -> boo
     # A user's operator may well write to an argument and return nothing.
     if in_place or (returned is None and "." in name):
         return True
-    return any(
-        not any(torch._C._is_alias_of(out, x) for x in inputs) for out in tensors_in(returned)
-    )
+    return any(not any(share_memory(out, x) for x in inputs) for out in tensors_in(returned))

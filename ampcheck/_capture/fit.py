@@ -17,6 +17,7 @@ from ampcheck._ops.shapes import Misfit, Operand
 from ampcheck._spec import limits
 from ampcheck._spec.attributes import converted
 from ampcheck._spec.expand import role_of
+from ampcheck._torch.tensors import is_dense
 
 FLOATS = {getattr(torch, fmt.numpy_name): fmt.name for fmt in USUAL}
 OTHERS = {getattr(torch, name): name for name in ("bool", "uint8", "int32", "int64")}
@@ -53,9 +54,7 @@ def _input(name: str, x: Any, role: str) -> Any:
 
 
 def _require_plain(x: Any) -> None:
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
-    subclass = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
-    if x.layout != torch.strided or x.is_nested or wrapped or subclass:
+    if not is_dense(x):
         raise NotCovered("a sparse, nested, subclassed or torch.func tensor")
     if x.ndim > limits.RANK:
         raise NotCovered(f"a tensor of over {limits.RANK} axes")

@@ -3,31 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from ampcheck._torch.autograd import will_run
+from ampcheck._torch.tensors import base_of
 
 
 def node_of(x: Any, overwritten: bool) -> Any:
     """The autograd node that gets x's gradient. Ask before the call, which may overwrite x."""
-    x = x._base if overwritten and x._is_view() else x
+    x = base_of(x) if overwritten else x
     return x.grad_fn or x.view_as(x).grad_fn.next_functions[0][0]
 
 
 def wanted(nodes: dict[str, Any]) -> set[str]:
     """The inputs whose gradients the running backward computes."""
-    return {name for name, node in nodes.items() if _will_run(node)}
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # PyTorch raises for a leaf that `autograd.grad` was asked for
-        return True
+    return {name for name, node in nodes.items() if will_run(node)}
 
 
 def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:
     """`receive` gets a function that returns the cotangent, since it seldom needs it."""
     # An op in place on a view cuts the view's own node out of the graph, but never its base's.
-    holder = out._base if out._is_view() else out
+    holder = base_of(out)
     position, is_view = holder.output_nr, holder is not out
     whole = holder.shape, holder.stride()
     part = out.shape, out.stride(), out.storage_offset() - holder.storage_offset()

@@ -28,9 +28,11 @@ from ampcheck._capture.verbatim import verbatim
 from ampcheck._capture.vet import vet_references
 from ampcheck._errors import described
 from ampcheck._ops import OPS
-from ampcheck._oracle.pytorch.tensors import tensors_in
-from ampcheck._script.blind_spots import in_cuda_graph
 from ampcheck._tensors import OUT, named_outputs
+from ampcheck._torch.autograd import in_backward
+from ampcheck._torch.compiler import in_cuda_graph
+from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
+from ampcheck._torch.tensors import tensors_in
 
 # Only a loop whose shapes, scalars or modules keep changing reaches these two limits.
 CASES_PER_OP = 500
@@ -91,7 +93,7 @@ class Recorder:
     def _isolated(self) -> Iterator[None]:
         """Hides our work from the script's torch modes, and turns our errors into notes."""
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with no_function_modes(), no_dispatch_modes():
                 yield
         except Exception as error:
             if len(self.record.notes) < 10:
@@ -132,9 +134,8 @@ class Recorder:
             return False
         self._calls += 1
         waiting = self._awaited and self._calls < limit + _GRACE_CALLS
-        in_backward = torch._C._current_graph_task_id() != -1
         self.record.notes.add(f"Recording stopped at --max-calls {limit}.")
-        if not (self._options.keep_running or waiting or in_backward):
+        if not (self._options.keep_running or waiting or in_backward()):
             self.record.notes.add("The script was ended early. --keep-running lets it finish.")
             raise CallLimitReached
         return True

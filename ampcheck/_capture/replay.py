@@ -12,8 +12,10 @@ from ampcheck._backends.bindings.pytorch import bindings
 from ampcheck._capture.fit import strides_for
 from ampcheck._capture.record import NotCovered
 from ampcheck._capture.translate import Draft
-from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._tensors import OUT, named_outputs
+from ampcheck._torch.modes import no_autocast
+from ampcheck._torch.ops import has_autocast_rule
+from ampcheck._torch.tensors import tensors_in, writes_to
 
 _OTHER_BITS = "its replay gives other bits than the model's call"
 _REPEATS = 4  # of a replay that gave other bits, to see whether it varies
@@ -41,7 +43,7 @@ def replayed(draft: Draft, name: str, out: Any, told_dtype: bool) -> tuple[Draft
     """
     device = out.device.type
     autocast, cast = torch.is_autocast_enabled(device), functools.partial(_cast, like=out)
-    if told_dtype or (autocast and _autocasts(name, device)):
+    if told_dtype or (autocast and has_autocast_rule(name, device)):
         candidates = [draft.map_tensors(cast)]
     else:
         # Most kernels get a 0-d tensor rounded to the result's dtype, and some get it as it is.
@@ -68,11 +70,11 @@ def replayed_verbatim(
     candidates = [draft]
     if torch.is_autocast_enabled(first.device.type):
         cast = draft.map_tensors(functools.partial(_cast, like=first))
-        candidates = [cast, draft] if _autocasts(name, first.device.type) else [draft, cast]
+        candidates = [cast, draft] if has_autocast_rule(name, first.device.type) else [draft, cast]
 
     def replay(each: Draft) -> _Replay:
         inputs = copy_inputs(each).inputs
-        versions = {key: _version(x) for key, x in inputs.items()}
+        versions = {key: writes_to(x) for key, x in inputs.items()}
         with _no_draws(first):
             # The very text that is written to the capture is what must give the bits.
             again = list(tensors_in(eval(str(each.expression), {"torch": torch}, inputs)))
@@ -81,7 +83,7 @@ def replayed_verbatim(
         mutates = tuple(
             key
             for key, x in inputs.items()
-            if _version(x) != versions[key] or not _same(x, each.inputs[key])
+            if writes_to(x) != versions[key] or not _same(x, each.inputs[key])
         )
         theirs = dict(zip(inputs, after, strict=True))
         return _Replay(
@@ -96,7 +98,7 @@ def _faithful(
     candidates: Sequence[Draft], replay: Callable[[Draft], _Replay]
 ) -> tuple[Draft, _Replay]:
     """The candidate that gives the model's bits, or else one that varies around them."""
-    with torch._C._DisableAutocast():
+    with no_autocast():
         for each in candidates:
             with contextlib.suppress(RuntimeError):
                 if all(map(_same, (found := replay(each)).ours, found.theirs)):
@@ -144,10 +146,6 @@ def _no_draws(x: Any) -> Iterator[None]:
         raise NotCovered("it draws random numbers")
 
 
-def _version(x: Any) -> int:
-    return 0 if x.is_inference() else int(x._version)
-
-
 def _cast(x: Any, like: Any) -> Any:
     return x.to(like.dtype) if x.is_floating_point() and like.is_floating_point() else x
 
@@ -158,11 +156,3 @@ def _same(x: Any, y: Any) -> bool:
 
 def _bits(x: Any) -> Any:
     return x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
-@functools.cache
-def _autocasts(name: str, device: str) -> bool:
-    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-    names = {f"{each.name}.{each.overload_name}".rstrip(".") for each in overloads}
-    key = f"Autocast{device.upper()}"
-    return not names.isdisjoint(torch._C._dispatch_get_registrations_for_dispatch_key(key))

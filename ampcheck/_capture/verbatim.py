@@ -14,11 +14,11 @@ import torch
 
 from ampcheck._capture.record import NotCovered
 from ampcheck._capture.translate import Draft
+from ampcheck._torch import ops
 
 # A function gets its name from the first of these that has it.
 _NAMESPACES = """
     torch torch.Tensor torch.linalg torch.special torch.fft torch.sparse torch.nn.functional
-    torch._C._nn torch._C._VariableFunctions
 """
 _LONGEST = 10_000  # characters
 
@@ -54,7 +54,7 @@ def _defined_by_dtype(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _path(function: Any) -> str:
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(function, ops.Overload | ops.OverloadPacket):
         if not str(function).startswith("aten."):
             raise NotCovered("a custom op, which cannot be run in float64")
         return f"torch.ops.{function}"
@@ -67,7 +67,7 @@ def _path(function: Any) -> str:
 def _paths() -> dict[int, tuple[str, Any]]:
     """By id. Each function is kept, so that no other gets its id."""
     found: dict[int, tuple[str, Any]] = {}
-    for path in _NAMESPACES.split():
+    for path in (*_NAMESPACES.split(), *ops.NAMESPACES):
         owner = functools.reduce(getattr, path.split(".")[1:], torch)
         # Reading all of a module's attributes would import the lazy ones.
         members = vars(owner) if isinstance(owner, type(torch)) else None

@@ -4,6 +4,7 @@ This is a function mode. A dispatch mode would see more, but PyTorch takes other
 which changes results.
 """
 
+import contextlib
 import inspect
 import os
 import threading
@@ -14,7 +15,8 @@ import torch
 from torch import overrides
 
 from ampcheck._capture.recorder import Recorder
-from ampcheck._script.blind_spots import compiled_graphs
+from ampcheck._torch.compiler import compiled_graphs, never_compile
+from ampcheck._torch.modes import hidden_from_layers, innermost_function_mode
 
 if TYPE_CHECKING:  # mypy is set to skip PyTorch
 
@@ -31,37 +33,24 @@ _COMPILED = (
 _NOT_THE_MODELS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # they compute, to print
 
 
-def _has_other_overrides(arguments: Any) -> Any:
-    """Hides our mode from the transformer layers, which would else skip their fused kernels."""
-    if torch.compiler.is_compiling():
-        return overrides.has_torch_function_variadic(*arguments)  # Dynamo can trace this form
-    if not isinstance(overrides._get_current_function_mode(), Watch):
-        return torch._C._has_torch_function(arguments)
-    with overrides._pop_mode_temporarily():
-        return torch._C._has_torch_function(arguments)
-
-
 class Watch(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
         self._process = os.getpid()
         self._inside = threading.local()
+        self._running = contextlib.ExitStack()
         self._graphs_before = compiled_graphs()
 
     def start(self) -> None:
-        overrides.has_torch_function = _has_other_overrides
-        torch.jit._builtins._register_builtin(_has_other_overrides, "aten::has_torch_function")
+        self._running.enter_context(hidden_from_layers(self))
         # Where torch.compile falls back to eager calls, it must not compile them through us.
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for ours in (Watch.__torch_function__, _has_other_overrides):
-            frames.set_code_exec_strategy(ours.__code__, skip)
+        never_compile(Watch.__torch_function__)
         self.__enter__()
 
     def stop(self) -> None:
-        overrides.has_torch_function = torch._C._has_torch_function
-        if overrides._get_current_function_mode() is self:
+        self._running.close()
+        if innermost_function_mode() is self:
             self.__exit__(None, None, None)
         if compiled_graphs() > self._graphs_before:
             self._recorder.record.notes.add(_COMPILED)

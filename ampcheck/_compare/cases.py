@@ -24,9 +24,9 @@ from ampcheck._formats import Array, Format, Shape, format_of
 from ampcheck._layouts import is_contiguous, overlaps, strides_of
 from ampcheck._ops import Op
 from ampcheck._ops.user_formula import UserFormula
-from ampcheck._oracle.pytorch.tensors import strides_in_elements
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
+from ampcheck._torch.tensors import strides_in_elements
 
 EXAMPLE = "example"
 CASES = [EXAMPLE, *VARIATIONS]

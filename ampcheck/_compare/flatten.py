@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ampcheck._errors import InputError
-from ampcheck._oracle.pytorch.tensors import format_of_dtype, name_of
 from ampcheck._precision import unknown_dtype
+from ampcheck._torch.tensors import format_of_dtype, name_of, pytree
 
 _GRAD = ".grad"
 

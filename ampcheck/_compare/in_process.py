@@ -1,6 +1,5 @@
 """`ampcheck.compare`: the kernel runs in the caller's process, on the example's device."""
 
-import contextlib
 import dataclasses
 import re
 import sys
@@ -23,6 +22,7 @@ from ampcheck._errors import InputError, unknown
 from ampcheck._results import NEEDS_TRITON, TRITON_INTERPRET, Run, Status, Verdict
 from ampcheck._spec.cases import Spec
 from ampcheck._tensors import gradient_name
+from ampcheck._torch.compiler import recompile_limit
 from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
 
@@ -93,7 +93,8 @@ def compare_in_process(
         own_workers(),
         torch.inference_mode(False),
         torch.set_grad_enabled(with_gradients),
-        _room_to_recompile(),
+        # Each layout is compiled with and without gradients.
+        recompile_limit(lambda limit: limit + 4 * len(CASES)),
     ):
         found = audit(first := _backend_for(kind))
         # The kernel may import Triton only when it is called.
@@ -132,14 +133,6 @@ def _named_by_launches(done: list[Checked]) -> list[Checked]:
         )
         for each in done
     ]
-
-
-def _room_to_recompile() -> Any:
-    """Each layout is compiled with and without gradients. Past its limit, PyTorch runs eagerly."""
-    if (dynamo := sys.modules.get("torch._dynamo")) is None:
-        return contextlib.nullcontext()
-    limit = "recompile_limit" if hasattr(dynamo.config, "recompile_limit") else "cache_size_limit"
-    return dynamo.config.patch({limit: getattr(dynamo.config, limit) + 4 * len(CASES)})
 
 
 def _require_callables(kernel: Any, reference: Any) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._ranges.tensors import has_floats
+from ampcheck._torch.ops import schema_of
+from ampcheck._torch.tensors import tensors_in
 
 _PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|_?convolution|.*(attention|rnn).*")
 _IGNORES_VALUES = re.compile(r".*_like|new_.*")
@@ -33,9 +34,7 @@ class Op:
 
 @functools.cache
 def op_of(function: Any) -> Op:
-    name, arguments = function.overloadpacket.__name__, function._schema.arguments
-    parameters = tuple(each.name for each in arguments)
-    unread = tuple(each.name for each in arguments if each.is_out)
+    name, parameters, written, unread = schema_of(function)
     if _IGNORES_VALUES.fullmatch(name) or _OVERWRITES.fullmatch(name):
         unread += parameters[:1]
     is_view = (
@@ -48,7 +47,7 @@ def op_of(function: Any) -> Op:
         function,
         name if function.namespace == "aten" else f"{function.namespace}.{name}",
         parameters,
-        written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        written=written,
         unread=unread,
         is_view=is_view,
         is_product=bool(_PRODUCT.fullmatch(name)),

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from ampcheck._formats import SPELLINGS
-from ampcheck._oracle.pytorch.tensors import name_of
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.masks import Sides
 from ampcheck._ranges.record import Cause, Fault, Pass, Record, Site
 from ampcheck._ranges.rerun import rerun
 from ampcheck._ranges.tensors import Extremes, computable, extremes, is_narrow
+from ampcheck._torch.tensors import name_of
 
 _HAS_POLE = re.compile("div|log|sqrt|reciprocal")
 _OUTGROWS_FLOAT64 = re.compile("exp|sinh|cosh|prod")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.tensors import computable, extremes, is_dense
+from ampcheck._ranges.tensors import computable, extremes, is_readable
 
 Sides = frozenset[int]
 
@@ -88,7 +88,7 @@ def _is_usual(constant: float) -> bool:
 
 
 def _is_indicator(x: Any) -> bool:
-    if x is None or not is_dense(x):
+    if x is None or not is_readable(x):
         return False
     return x.dtype == torch.bool or _has_only(computable(x).abs(), 1)
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ampcheck._formats import Format
-from ampcheck._oracle.pytorch.tensors import name_of
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.record import Cause, Fault, Pass, Record, Site
 from ampcheck._ranges.tensors import computable, has_floats
+from ampcheck._torch.tensors import name_of
 
 # The argument that must not be zero.
 _POLES = dict.fromkeys(["log", "log2", "log10", "reciprocal", "rsqrt"], "self") | {"div": "other"}

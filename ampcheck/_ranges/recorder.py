@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ampcheck._formats import SPELLINGS, Format
-from ampcheck._oracle.pytorch.tensors import name_of
 from ampcheck._ranges import masks, scaling, updates
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
@@ -17,17 +16,19 @@ from ampcheck._ranges.record import Cause, Key, Pass, Record, Site
 from ampcheck._ranges.rerun import rerun, rerun_sample
 from ampcheck._ranges.saturation import Saturation
 from ampcheck._ranges.shadows import Shadows
-from ampcheck._ranges.sites import Sites, accumulating_parameter
+from ampcheck._ranges.sites import Sites
 from ampcheck._ranges.tensors import (
     Extremes,
     extremes,
     has_floats,
-    is_dense,
     is_narrow,
+    is_readable,
     sampled,
     to_numpy,
 )
-from ampcheck._script.stack import frames
+from ampcheck._torch import autograd
+from ampcheck._torch.autograd import accumulating_parameter, frames
+from ampcheck._torch.tensors import name_of
 
 # Histograms are made of the first calls at a site, and then of one in a few. The period is a
 # prime, so that it does not fall in with a loop of the script's.
@@ -35,7 +36,6 @@ _FIRST, _PERIOD = 4, 7
 # How much of what an in-place op overwrites is copied, to learn a magnitude if it overflows.
 _KEPT_ELEMENTS = {Pass.FORWARD: 2**22, Pass.OPTIMIZER: 2**16, Pass.BACKWARD: math.inf}
 _READS_NUMBER = ("_local_scalar_dense", "item")
-_SEED = torch.autograd._make_grads.__code__
 _SCALE = torch.amp.GradScaler.scale.__code__
 _UNREADABLE = "Sparse, nested, complex and subclassed tensors were not measured."
 _NO_SHADOW = (
@@ -88,7 +88,7 @@ class Recorder:
 
     def before(self, call: Call) -> Pending:
         site = self._sites.current(call)
-        in_backward = torch._C._current_graph_task_id() != -1
+        in_backward = autograd.in_backward()
         self.record.backward_passes += in_backward and not self._in_backward
         self._in_backward = in_backward
         for module, parameter in self._sites.take_new_parameters():
@@ -102,7 +102,7 @@ class Recorder:
             self._follow_loss(pending)
         if site.pass_ is Pass.FORWARD:
             self._prediction.check_pole(call, site)
-        if call.written and all(map(is_dense, call.written)):
+        if call.written and all(map(is_readable, call.written)):
             call.keep_inputs(_KEPT_ELEMENTS[site.pass_])
             if site.pass_ is Pass.OPTIMIZER and pending.weight and call.op.name != scaling.CHECK:
                 self._look_ahead(pending)
@@ -114,7 +114,7 @@ class Recorder:
         if site.op == "mul" and not site.module and _is_called_by(_SCALE):
             self._scaling.note_scale(call.read[1].item())
             pending.site = site._replace(is_scaled=True)
-        elif site.op == "ones_like" and _is_called_by(_SEED):
+        elif site.op == "ones_like" and _is_called_by(autograd.FIRST_GRADIENT):
             loss = call.arguments["self"]
             if has_floats(loss):
                 if source := self._faults.source_of(loss, site, loss):
@@ -183,7 +183,7 @@ class Recorder:
 
     def _measurable(self, call: Call, returned: Any) -> dict[int, Any]:
         results = dict(enumerate(call.results(returned)))
-        if any(x.is_complex() or not is_dense(x) for x in results.values()):
+        if any(x.is_complex() or not is_readable(x) for x in results.values()):
             self.record.notes.add(_UNREADABLE)
         return {index: x for index, x in results.items() if has_floats(x)}
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.tensors import is_dense, mapped, sampled
+from ampcheck._ranges.tensors import is_readable, mapped, sampled
+from ampcheck._torch.tensors import tensors_in
 
 _OPAQUE = ("workspace", "reserve", "reserveSpace")  # bytes laid out for the first run's dtype
 
@@ -75,5 +75,5 @@ def _is_repeatable(call: Call) -> bool:
         torch.Tag.nondeterministic_seeded in function.tags and "backward" not in call.op.name
     )
     is_opaque = any(x.numel() for name in _OPAQUE for x in tensors_in(call.arguments.get(name)))
-    is_plain = function.namespace == "aten" and all(map(is_dense, call.read))
+    is_plain = function.namespace == "aten" and all(map(is_readable, call.read))
     return is_plain and not (is_random or is_opaque)

@@ -1,20 +1,16 @@
 """Follows the loss scale: which tensors grow with it, and what a GradScaler does to it."""
 
 import math
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
-from ampcheck._oracle.pytorch.tensors import tensors_in
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.faults import Faults
 from ampcheck._ranges.record import Record, Scaler
-from ampcheck._ranges.sites import ENGINE
 from ampcheck._ranges.tensors import has_floats
-from ampcheck._script.stack import frames
+from ampcheck._torch.autograd import backward_number, incoming_gradients
+from ampcheck._torch.tensors import tensors_in
 
 CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 
@@ -35,18 +31,12 @@ class Unscaled:
 
     def feed(self, call: Call) -> bool:
         """Whether a call in backward reads only such tensors."""
-        if self._task != (task := torch._C._current_graph_task_id()):
+        if self._task != (task := backward_number()):
             self._task = task
-            self.note(filter(has_floats, _seeds()), is_scaled=True)
+            self.note(filter(has_floats, tensors_in(incoming_gradients())), is_scaled=True)
         floats = [x for x in call.read if x.is_floating_point()]
         known = (has_floats(x) and x.untyped_storage() in self._storages for x in floats)
         return bool(floats) and all(known)
-
-
-def _seeds() -> list[Any]:
-    """The gradients that backward was called with. On a GPU, another thread has called it."""
-    stacks = [each for top in sys._current_frames().values() for each in frames(top)]
-    return list(tensors_in([each.f_locals["args"][0] for each in stacks if each.f_code is ENGINE]))
 
 
 class Scaling:

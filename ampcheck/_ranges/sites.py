@@ -18,9 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.record import Pass, Site
 from ampcheck._ranges.tensors import has_floats
-from ampcheck._script.stack import MODULE_CALL, OPTIMIZER_STEP, ModuleNames, frames
+from ampcheck._script.module_names import ModuleNames
+from ampcheck._torch import autograd
+from ampcheck._torch.autograd import BACKWARD, MODULE_CALL, OPTIMIZER_STEP, frames
 
-ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _NODES = 2**18  # the latest nodes of autograd's graphs, whose forward lines are remembered
 _UNKNOWN = Site("", "", Pass.FORWARD)
 
@@ -65,7 +66,7 @@ class _Stack:
         stack = cls()
         for frame in frames():
             code = frame.f_code
-            if code is ENGINE:
+            if code is BACKWARD:
                 stack.in_engine = True
                 break
             kind = _kind_of(code.co_filename)
@@ -122,18 +123,18 @@ class Sites:
 
     def current(self, call: Call) -> Site:
         stack = _Stack.read()
-        in_backward = torch._C._current_graph_task_id() != -1
+        in_backward = autograd.in_backward()
         if in_backward and not (stack.module or stack.in_checkpoint):
             site = self._backward(call, stack)
         else:
             site = self._forward(call, stack, self._last_forward if in_backward else _UNKNOWN)
         site = self._interned.setdefault(site, site)
         if self.has_new_node():
-            self._nodes.extend(torch.autograd._get_sequence_nr(), site)
+            self._nodes.extend(autograd.nodes_made(), site)
         return site
 
     def has_new_node(self) -> bool:
-        return bool(torch.autograd._get_sequence_nr() > self._nodes.count)
+        return bool(autograd.nodes_made() > self._nodes.count)
 
     def _forward(self, call: Call, stack: _Stack, outer: Site) -> Site:
         """`outer` is the site that a checkpoint's recomputation lies in."""
@@ -154,14 +155,13 @@ class Sites:
         return Site(module, call.op.name, Pass.FORWARD, file, line, library, is_scaled=is_scaled)
 
     def _backward(self, call: Call, stack: _Stack) -> Site:
-        node = torch._C._current_autograd_node()
-        parameter = accumulating_parameter()
+        parameter = autograd.accumulating_parameter()
         if parameter is not None:
             forward = self._last_forward._replace(module=self._owners.get(parameter, ""))
         else:
-            if node:
+            if (number := autograd.running_node_number()) is not None:
                 nodes = self._nodes if stack.in_engine else self._main_nodes
-                self._last_forward = nodes.site_of(node._sequence_nr())
+                self._last_forward = nodes.site_of(number)
             forward = self._last_forward
         return forward._replace(op=call.op.name, pass_=Pass.BACKWARD, forward_op=forward.op or None)
 
@@ -197,12 +197,6 @@ class Sites:
     def owner_of(self, x: Any) -> str | None:
         """The module, if `x` lies in a parameter that has had a gradient."""
         return self._trained.get(x.untyped_storage()) if has_floats(x) else None
-
-
-def accumulating_parameter() -> Any:
-    """The leaf whose `grad` autograd is storing now, or None."""
-    node = torch._C._current_autograd_node()
-    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
 
 
 def _is_scalar_product(call: Call) -> bool:

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ampcheck._formats import Array
-from ampcheck._oracle.pytorch.tensors import QUANTIZED, format_of_dtype, is_packed
+from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, is_dense, is_packed
 
 SAMPLE = 8192
 _PACKED = [each for each in QUANTIZED if is_packed(format_of_dtype(each))]
-_NO_DISPATCH = torch.Tensor.__torch_dispatch__
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Extremes(NamedTuple):
@@ -41,14 +39,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     )
 
 
-def is_dense(x: Any) -> bool:
+def is_readable(x: Any) -> bool:
     """Whether its elements lie in its own storage, one to a place."""
-    is_plain = type(x).__torch_dispatch__ is _NO_DISPATCH and not (x.is_nested or _is_wrapped(x))
-    return is_plain and x.layout == torch.strided and x.dtype not in _PACKED
+    return is_dense(x) and x.dtype not in _PACKED
 
 
 def has_floats(x: Any) -> bool:
-    return bool(x.is_floating_point() and is_dense(x) and x.numel() and not x.is_meta)
+    return bool(x.is_floating_point() and is_readable(x) and x.numel() and not x.is_meta)
 
 
 @functools.cache

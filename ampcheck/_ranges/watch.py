@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
-from torch.utils import _python_dispatch
-
 from ampcheck._errors import described
 from ampcheck._formats import Format
 from ampcheck._ranges.blanks import ALLOCATES, Blanks
 from ampcheck._ranges.calls import Call, op_of
-from ampcheck._ranges.composites import is_composite, run_parts
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
-from ampcheck._script.blind_spots import compiled_graphs, in_cuda_graph
+from ampcheck._ranges.tensors import is_readable
+from ampcheck._torch import modes, ops
+from ampcheck._torch.compiler import compiled_graphs, in_cuda_graph, never_compile
+from ampcheck._torch.tensors import tensors_in
 
 _COMPILED = (
     "Kernels that torch.compile generates were not watched. "
@@ -27,7 +26,7 @@ _GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
 _NESTED = "The ops inside {} were not watched."
 
 
-class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+class Watch(modes.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, record: Record, target: Format | None) -> None:
@@ -39,17 +38,11 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         self._running, self._is_stopped = contextlib.ExitStack(), False
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would import the compiler, and `start` does the same without it
-
-    @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would run eagerly, with other results
 
     def start(self) -> None:
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(Watch.__torch_dispatch__.__code__, skip)
+        never_compile(Watch.__torch_dispatch__)
         self.__enter__()
         self._running.enter_context(_in_new_threads(self))
 
@@ -57,7 +50,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         with self._lock:
             self._is_stopped = True
         self._running.close()
-        if _python_dispatch._get_current_dispatch_mode() is self:
+        if modes.innermost_dispatch_mode() is self:
             self.__exit__(None, None, None)
         if compiled_graphs() > self._graphs_before:
             self._record.notes.add(_COMPILED)
@@ -69,9 +62,9 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not self._can_watch(function):
             return function(*args, **kwargs)
-        if is_composite(function, args):
-            with _on_this_thread(self):
-                return run_parts(function, args, kwargs)
+        if device := _opened_on(function, args):
+            with modes.on_this_thread(self):
+                return ops.run_parts(function, device, args, kwargs)
         call, pending = Call.of(op_of(function), args, kwargs), None
         with self._isolated():
             if call.op.is_view:
@@ -91,7 +84,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     def _can_watch(self, function: Any) -> bool:
         if self._is_stopped or os.getpid() != self._process:  # a late thread, or a forked worker
             return False
-        if isinstance(function, torch._ops.HigherOrderOperator):
+        if isinstance(function, ops.HigherOrderOp):
             self._record.notes.add(_NESTED.format(function.name()))
             return False
         if in_cuda_graph():
@@ -103,7 +96,7 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     def _isolated(self) -> Iterator[None]:
         """Hides our work from the script's torch modes, and keeps our errors from the script."""
         try:
-            with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with self._lock, modes.no_function_modes(), modes.no_dispatch_modes():
                 yield
         except Exception as error:
             if not self._record.has_failed:
@@ -113,18 +106,20 @@ class Watch(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
             self._record.has_failed = True
 
 
-@contextlib.contextmanager
-def _on_this_thread(watch: Watch) -> Iterator[None]:
-    """`with watch` would also save and restore flags that all threads share."""
-    _python_dispatch._push_mode(watch)
-    try:
-        yield
-    finally:
-        _python_dispatch._pop_mode()
+def _opened_on(op: Any, args: Any) -> str | None:
+    """The kind of device, if the op is to be run as its parts.
+
+    Autograd opens such ops before a watch sees them. Under inference_mode they arrive whole, with
+    autocast switched off, so their parts would be hidden and would run in other dtypes.
+    """
+    tensors = list(tensors_in(args))
+    device = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
+    is_plain = (is_readable(x) and (x.is_cpu or x.is_cuda) for x in tensors)
+    return device if ops.is_composite(op, device) and all(is_plain) else None
 
 
 def _in_new_threads(watch: Watch) -> contextlib.AbstractContextManager[Any]:
     """A dispatch mode belongs to one thread. A subclass of Thread may replace `run`."""
     bootstrap = vars(threading.Thread)["_bootstrap_inner"]
-    watched = _on_this_thread(watch)(bootstrap)
+    watched = modes.on_this_thread(watch)(bootstrap)
     return mock.patch.object(threading.Thread, "_bootstrap_inner", watched)

@@ -1,39 +1,23 @@
 """Runs a script with a watch on PyTorch, from the script's own `import torch` to its end."""
 
-import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from rich.console import Console
 
 from ampcheck._reports.text import make_console
 from ampcheck._script.run import after_import, run_script
-
-_OLDEST_TORCH = (2, 13)  # for `overrides.redispatch_function`
+from ampcheck._torch import lack_of_pytorch
 
 
 def has_pytorch(command: str) -> bool:
     """Says on standard error what is missing."""
-    if lack := _lack_of_pytorch(command):
+    if lack := lack_of_pytorch(command):
         print(f'{lack}. Install the extra: pip install ".[torch]"', file=sys.stderr)
     return not lack
-
-
-def _lack_of_pytorch(command: str) -> str | None:
-    """Asked without importing it, which is the script's to do."""
-    if importlib.util.find_spec("torch") is None:
-        return "torch is not installed"
-    with suppress(PackageNotFoundError):  # a checkout on the path
-        found = version("torch")
-        if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TORCH:
-            needed = ".".join(map(str, _OLDEST_TORCH))
-            return f"{command} needs torch {needed} or later, and this is {found}"
-    return None
 
 
 def run_watched(

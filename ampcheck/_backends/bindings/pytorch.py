@@ -15,6 +15,7 @@ from ampcheck._backends.bindings import (
     require,
     rope,
 )
+from ampcheck._torch.ops import int4_mm, int8_mm, scaled_mm
 
 _SAME_NAME = """
     abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp exp2 expm1 log log2
@@ -108,10 +109,10 @@ def _scaled_matmul(x: Any, y: Any, x_scale: Any, y_scale: Any, dtype: Any) -> An
         require(not x.dtype == y.dtype == torch.float8_e5m2, "cuBLAS takes no two e5m2 operands")
         if shapes == ((rows, inner / 128), (inner / 128, columns / 128)) and inner % 512 == 0:
             x_scale, y_scale = (each.T.contiguous().T for each in (x_scale, y_scale))
-            return torch._scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
+            return scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
     is_simple = x_scale.numel() == y_scale.numel() == 1 or shapes == ((rows, 1), (1, columns))
     require(is_simple, "here _scaled_mm takes scales per tensor, or per row and column")
-    return torch._scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
+    return scaled_mm(x, y, x_scale, y_scale, out_dtype=dtype)
 
 
 def _weight_only_matmul(
@@ -124,7 +125,7 @@ def _weight_only_matmul(
     if bits == 8:
         is_plain = len(scales) == 1 and offsets is None and weight.dtype == torch.int8
         require(is_plain, "PyTorch's int8 product takes int8, with one scale for each column")
-        return torch._weight_int8pack_mm(x, weight.T.contiguous(), scales[0].contiguous())
+        return int8_mm(x, weight.T.contiguous(), scales[0].contiguous())
     group = x.shape[1] / len(scales)
     require(
         group in (32, 64, 128, 256) and columns % 16 == 0,
@@ -134,11 +135,7 @@ def _weight_only_matmul(
     pairs = torch.stack([scales, torch.zeros_like(scales) if offsets is None else offsets], -1)
     if x.is_cuda:
         require(x.dtype == torch.bfloat16 and x.shape[1] % 128 == 0, "on CUDA, int4 needs bf16")
-        packed = torch._convert_weight_to_int4pack((weight << 4 | weight >> 4).T.contiguous(), 8)
-        return torch._weight_int4pack_mm(x, packed, int(group), pairs)
-    codes = torch.stack([weight & 15, weight >> 4], 1).reshape(-1, columns)
-    packed = torch._convert_weight_to_int4pack_for_cpu(codes.T.contiguous().int(), 1)
-    return torch._weight_int4pack_mm_for_cpu(x, packed, int(group), pairs)
+    return int4_mm(x, weight, int(group), pairs)
 
 
 def bindings() -> dict[str, Function]:

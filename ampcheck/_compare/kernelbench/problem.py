@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ampcheck._compare.flatten import Arguments, Flat
 from ampcheck._compare.kernelbench.seeds import seed_all
@@ -15,6 +14,7 @@ from ampcheck._compare.kernelbench.sizes import SizeLimit
 from ampcheck._compare.kernelbench.source import Source
 from ampcheck._errors import InputError
 from ampcheck._formats import Format
+from ampcheck._torch.tensors import pytree
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,17 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcheck._errors import InputError
+from ampcheck._torch.modes import DispatchMode
+from ampcheck._torch.ops import schema_of
+from ampcheck._torch.tensors import pytree
 
 
-class SizeLimit(TorchDispatchMode):  # type: ignore[misc]
+class SizeLimit(DispatchMode):
     def __init__(self, elements: int, hint: str) -> None:
         super().__init__()
         self._elements, self._hint = elements, hint
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would spend seconds on importing the compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -39,7 +36,7 @@ def _planned(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result without its memory. None where its shape depends on the data."""
     with contextlib.suppress(Exception):
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-        if any(each.name == "device" for each in op._schema.arguments):
+        if "device" in schema_of(op).parameters:
             kwargs = kwargs | {"device": torch.device("meta")}
         return op(*args, **kwargs)
     return None

@@ -10,9 +10,10 @@ from ampcheck._errors import InputError
 from ampcheck._oracle.pytorch.attention import flash_attention
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.exact import REENTRANT, SPELLED_OUT
-from ampcheck._oracle.pytorch.settings import changed
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._oracle.pytorch.twin import HALVES, Rounding
+from ampcheck._torch.flags import changed
+from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -43,7 +44,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
                 return redispatch_function(function, types, args, kwargs or {})
         signature = None if kwargs or self._rounding.seed else _signature(function, args)
         if signature in self._in_fp32:
-            with torch._C._DisableTorchDispatch():
+            with no_dispatch_modes():
                 return self._choices.call(function, args, {})
         roundings = self._rounding.count
         result = self._result(function, args, kwargs or {})
@@ -68,7 +69,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
 
 def _signature(function: Callable[..., Any], args: Any) -> object:
     """All that decides which ATen ops a call runs. None if it holds more than is worth reading."""
-    found: list[object] = [function, torch._C._is_any_autocast_enabled()]
+    found: list[object] = [function, in_any_autocast()]
     for each in args[:1] if function is torch.Tensor.__getitem__ else args:
         if isinstance(each, torch.Tensor) and each.dtype not in HALVES:
             found += each.dtype, each.shape

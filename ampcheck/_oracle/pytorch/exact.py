@@ -9,7 +9,9 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from ampcheck._errors import InputError
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.products import scaled_mm
-from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded
+from ampcheck._oracle.pytorch.tensors import remember_unrounded
+from ampcheck._torch import ops
+from ampcheck._torch.tensors import QUANTIZED
 
 # Casts to fp8 and to integers are the op itself, as in quantisation, and stay.
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,7 +32,7 @@ def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
 SPELLED_OUT: dict[Any, Any] = {
     torch.nan_to_num: _nan_to_num,
     torch.Tensor.nan_to_num: _nan_to_num,
-    torch._scaled_mm: scaled_mm,  # and this has no float64 kernel
+    ops.scaled_mm: scaled_mm,  # and this has no float64 kernel
 }
 
 
@@ -49,7 +51,7 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if type(function) is torch._ops.OpOverload:
+        if type(function) is ops.Overload:
             require_open(function)
         if function in _CASTS:
             return self._widened(args[0]).double()

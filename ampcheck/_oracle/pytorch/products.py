@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from ampcheck._errors import InputError
 from ampcheck._formats import Array
-from ampcheck._oracle.pytorch.tensors import QUANTIZED
 from ampcheck._oracle.sampling import product_error
 from ampcheck._oracle.tensor_cores import FP8_CORE
 from ampcheck._oracle.twin import Sums
+from ampcheck._torch.tensors import QUANTIZED
 
 # By ATen op, the positions of the arguments that go into its products.
 OPERANDS = {

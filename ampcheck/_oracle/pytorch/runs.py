@@ -18,7 +18,11 @@ from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.exact import Exact
 from ampcheck._oracle.pytorch.settings import settings
-from ampcheck._oracle.pytorch.tensors import (
+from ampcheck._oracle.pytorch.tensors import unrounded
+from ampcheck._oracle.pytorch.twin import Rounding
+from ampcheck._precision import Precision, unknown_dtype
+from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
+from ampcheck._torch.tensors import (
     QUANTIZED,
     as_stored,
     dtype_of,
@@ -26,11 +30,8 @@ from ampcheck._oracle.pytorch.tensors import (
     from_array,
     name_of,
     to_array,
-    unrounded,
+    writes_to,
 )
-from ampcheck._oracle.pytorch.twin import Rounding
-from ampcheck._precision import Precision, unknown_dtype
-from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
 
 Draw = Callable[[str, Shape, Format], Array | None]
 _FINFO = torch.finfo
@@ -126,7 +127,7 @@ class Problem:
         read: Callable[[str, Any], Array],
     ) -> Values:
         leaves = [inputs[name].requires_grad_() for name in self.wrt]
-        versions = {name: x._version for name, x in inputs.items()}
+        versions = {name: writes_to(x) for name, x in inputs.items()}
         with _entered(modes(False)):
             returned = self.formula(**inputs, **self.attrs)
         outputs = named_outputs(returned)
@@ -135,7 +136,7 @@ class Problem:
             # A write through `.data`, and a batch norm's, leave the version as it was.
             if (
                 name in self.mutates
-                or x._version != versions[name]
+                or writes_to(x) != versions[name]
                 or not self._holds_input(name, x)
             ):
                 found.mutated.append(name)

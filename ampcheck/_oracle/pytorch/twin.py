@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcheck._errors import InputError
 from ampcheck._formats import Array
@@ -22,7 +21,10 @@ from ampcheck._oracle.pytorch.products import (
     in_tf32,
     mark_quantized,
 )
-from ampcheck._oracle.pytorch.tensors import QUANTIZED, remember_unrounded, tensors_in
+from ampcheck._oracle.pytorch.tensors import remember_unrounded
+from ampcheck._torch.modes import DispatchMode, no_function_modes
+from ampcheck._torch.ops import schema_of, softmax_backward
+from ampcheck._torch.tensors import QUANTIZED, tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -42,7 +44,7 @@ _SAVING = (
     "_forward",
     "_ctc_loss",
 )
-_BMM, _SOFTMAX_BACKWARD = torch.ops.aten.bmm.default, torch.ops.aten._softmax_backward_data.default
+_BMM = torch.ops.aten.bmm.default
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _ARITHMETIC = (
     *_PRODUCTS,
@@ -70,7 +72,7 @@ class _Traits:
 @functools.cache
 def _traits(op: Any) -> _Traits:
     require_open(op)
-    name = op.overloadpacket.__name__
+    name, parameters, declared, _ = schema_of(op)
     # Fused attention and recurrent layers have the tag even when their dropout is off.
     if torch.Tag.nondeterministic_seeded in op.tags and not ("attention" in name or "rnn" in name):
         raise InputError(
@@ -78,10 +80,10 @@ def _traits(op: Any) -> _Traits:
             "the mask as an argument, or turn dropout off with .eval()"
         )
     written = [
-        (at, each.name)
-        for at, each in enumerate(op._schema.arguments)
+        (at, each)
+        for at, each in enumerate(parameters)
         # Batch norms update their running statistics without declaring it.
-        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+        if each in declared or each.startswith("running_")
     ]
     is_exact = op.is_view or torch.Tag.inplace_view in op.tags or name in _MOVING.split()
     return _Traits(
@@ -89,7 +91,7 @@ def _traits(op: Any) -> _Traits:
     )
 
 
-class Rounding(TorchDispatchMode):  # type: ignore[misc]
+class Rounding(DispatchMode):
     """A seed other than 0 gives another sample of the rounding errors, about √2 times as large."""
 
     def __init__(
@@ -104,13 +106,9 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         self.longest_product = 0  # the most terms in a product that tensor cores would take
         self._to_tf32, self.has_products = to_tf32, False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would spend seconds on importing the compiler
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # In backward `Calls` is still on, and would see every attribute that is read here.
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             traits, kwargs = _traits(op), kwargs or {}
             if traits.is_exact:  # its backward may add
                 self.count += any(x.dtype in HALVES for x in tensors_in(args))
@@ -174,7 +172,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
             a, b = (args[at] for at in positions)
             result += fp8_error(a, b, self._random, self.seed) * kwargs.get("alpha", 1)
         self._in_attention |= op is _BMM
-        if self._grid and self._in_attention and op is _SOFTMAX_BACKWARD:
+        if self._grid and self._in_attention and op is softmax_backward:
             result += row_sum_error(args[0], args[1], args[2], self.working, self._random)
         return result
 

@@ -1,24 +1,8 @@
-"""Finds and names modules on the Python stack. Hooks would change what some modules do."""
+"""Names the modules that are running. Hooks would change what some modules do."""
 
-import sys
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
-import torch
 from torch.utils.weak import WeakIdKeyDictionary
-
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-# Every optimizer's step, a user's too, runs inside this wrapper.
-OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
-
-
-def frames(top: FrameType | None = None) -> Iterator[FrameType]:
-    """From `top`, or else the caller's, outwards."""
-    frame: FrameType | None = top or sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 class ModuleNames:

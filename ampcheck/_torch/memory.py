@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ampcheck._backends.numpy_memory import MOST_FILLED
+from ampcheck._layouts import MOST_FILLED
 from ampcheck.backend import Fallback
 
 # For each byte, a key that PyTorch sets aside for other projects and has no kernels for.

@@ -1,0 +1,54 @@
+"""What autograd's engine is doing, and the code by which PyTorch's frames are known on a stack."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # a user's optimizer's too
+BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+FIRST_GRADIENT = torch.autograd._make_grads.__code__  # it makes the ones that a loss starts from
+
+nodes_made = torch.autograd._get_sequence_nr  # by this thread
+backward_number = torch._C._current_graph_task_id  # -1 outside of a backward pass
+
+
+def in_backward() -> bool:
+    return bool(backward_number() != -1)
+
+
+def running_node_number() -> int | None:
+    """How many nodes its thread had made before the one that backward is running, if any."""
+    node = torch._C._current_autograd_node()
+    return node and node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def accumulating_parameter() -> Any:
+    """The leaf whose `grad` autograd is storing now, or None."""
+    node = torch._C._current_autograd_node()
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward reaches this node."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # PyTorch raises for a leaf that `autograd.grad` was asked for
+        return True
+
+
+def incoming_gradients() -> list[Any]:
+    """What each running backward was called with. On a GPU, another thread has called it."""
+    stacks = [each for top in sys._current_frames().values() for each in frames(top)]
+    return [each.f_locals["args"][0] for each in stacks if each.f_code is BACKWARD]
+
+
+def frames(top: FrameType | None = None) -> Iterator[FrameType]:
+    """The Python stack from `top`, or else from the caller, outwards."""
+    frame: FrameType | None = top or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,76 @@
+"""What the dispatcher knows of an op, and the ops that have no public name."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+Overload = torch._ops.OpOverload  # such as `torch.ops.aten.add.Tensor`
+OverloadPacket = torch._ops.OpOverloadPacket  # such as `torch.ops.aten.add`
+HigherOrderOp = torch._ops.HigherOrderOperator  # such as `torch.cond`
+
+scaled_mm = torch._scaled_mm
+int8_mm = torch._weight_int8pack_mm
+softmax_backward = torch.ops.aten._softmax_backward_data.default
+NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")  # of functions without a public one
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Schema(NamedTuple):
+    name: str  # without namespace or overload, such as `add_`
+    parameters: tuple[str, ...]
+    written: tuple[str, ...]  # as declared: most batch norms do not list their running statistics
+    outs: tuple[str, ...]  # written and not read
+
+
+@functools.cache
+def schema_of(op: Any) -> Schema:
+    arguments = op._schema.arguments
+    return Schema(
+        op.overloadpacket.__name__,
+        tuple(each.name for each in arguments),
+        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        tuple(each.name for each in arguments if each.is_out),
+    )
+
+
+def int4_mm(x: Any, weight: Any, group: int, scales_and_offsets: Any) -> Any:
+    """The product with a weight that has two rows to a byte, the first in the low bits."""
+    if x.is_cuda:
+        packed = torch._convert_weight_to_int4pack((weight << 4 | weight >> 4).T.contiguous(), 8)
+        return torch._weight_int4pack_mm(x, packed, group, scales_and_offsets)
+    codes = torch.stack([weight & 15, weight >> 4], 1).reshape(-1, weight.shape[1])
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes.T.contiguous().int(), 1)
+    return torch._weight_int4pack_mm_for_cpu(x, packed, group, scales_and_offsets)
+
+
+@functools.cache
+def has_autocast_rule(name: str, device: str) -> bool:
+    """Whether autocast casts the inputs of any overload of the ATen op `name`."""
+    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    names = (f"{each.name}.{each.overload_name}".rstrip(".") for each in overloads)
+    return any(_has_kernel(each, f"Autocast{device.upper()}") for each in names)
+
+
+def is_composite(op: Any, device: str) -> bool:
+    """Whether the op is built from others on this kind of device, as `linear` is."""
+    return _has_kernel(op.name(), _COMPOSITE) and not _has_kernel(op.name(), device.upper())
+
+
+def run_parts(op: Any, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a composite op from inside a dispatch mode, so that the mode can see its parts."""
+    # Autocast leaves the parts alone if it has a rule for the whole.
+    has_rule = _has_kernel(op.name(), f"Autocast{device.upper()}")
+    with (
+        torch.overrides.enable_reentrant_dispatch(),
+        torch._C._DisableAutocast() if has_rule else contextlib.nullcontext(),
+    ):
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@functools.cache
+def _has_kernel(overload: str, key: Any) -> bool:
+    is_known = torch._C._dispatch_has_kernel(overload)
+    return bool(is_known and torch._C._dispatch_has_kernel_for_dispatch_key(overload, key))

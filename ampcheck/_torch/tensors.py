@@ -1,0 +1,116 @@
+"""Tensors, and our formats in them. fp4 is packed two to a byte, along the axis of stride 1."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from ampcheck._formats import FORMATS, SPELLINGS, USUAL, Array, Format, Shape, format_of
+from ampcheck.backend import Unsupported
+
+pytree = _pytree
+share_memory = torch._C._is_alias_of
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # by `torch.func`
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def is_packed(fmt: Format | None) -> bool:
+    return bool(fmt and fmt.bits < 8)
+
+
+def dtype_of(fmt: Format) -> Any:
+    return getattr(torch, fmt.numpy_name + "_x2" * is_packed(fmt))
+
+
+QUANTIZED = tuple(dtype_of(fmt) for fmt in FORMATS.values() if fmt.is_quantized)
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def format_of_dtype(dtype: Any) -> Format | None:
+    return SPELLINGS.get(name_of(dtype))
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def from_array(array: Array, make: Callable[[Array], Any]) -> Any:
+    """`make` turns an array of a dtype that PyTorch knows from NumPy into a tensor."""
+    if not (fmt := format_of(array)) or hasattr(np, fmt.numpy_name):
+        return make(array)
+    bits = array.view(f"i{array.itemsize}")
+    if is_packed(fmt):
+        _require_pairs(array.ndim and array.shape[-1] % 2 == 0)
+        bits = bits[..., ::2] | bits[..., 1::2] << 4
+    return make(bits).view(dtype_of(fmt))
+
+
+def to_array(tensor: Any, bf16: Any = None) -> Array:
+    """`bf16` is the dtype to give that format, if not ml_dtypes' own."""
+    tensor = tensor.detach().cpu()
+    if not (fmt := format_of_dtype(tensor.dtype)) or hasattr(np, fmt.numpy_name):
+        return np.asarray(tensor.numpy())
+    if fmt in USUAL:
+        return np.asarray(tensor.view(torch.int16).numpy().view(bf16 or fmt.dtype))
+    bits = tensor.view(torch.uint8).numpy()
+    if is_packed(fmt):
+        axis = _packed_axis(tensor.stride())
+        pairs = np.stack([bits & 15, bits >> 4], axis + 1)
+        bits = pairs.reshape(*bits.shape[:axis], 2 * bits.shape[axis], *bits.shape[axis + 1 :])
+    return np.asarray(bits.view(fmt.dtype))
+
+
+def as_stored(dtype: Any, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, Shape, int]:
+    """A view's geometry, from our elements to PyTorch's."""
+    if not is_packed(format_of_dtype(dtype)):
+        return shape, strides, offset
+    axes = [at for at, n in enumerate(shape) if strides[at] == 1 and n % 2 == 0]
+    others = [step for at, step in enumerate(strides) if at not in axes and shape[at] > 1]
+    _require_pairs(axes and not any(each % 2 for each in (*others, offset)))
+    return (
+        tuple(n // 2 if at in axes else n for at, n in enumerate(shape)),
+        tuple(1 if at in axes else step // 2 for at, step in enumerate(strides)),
+        offset // 2,
+    )
+
+
+def strides_in_elements(tensor: Any) -> Shape:
+    if not is_packed(format_of_dtype(tensor.dtype)):
+        return tuple(tensor.stride())
+    axis = _packed_axis(tensor.stride())
+    return tuple(1 if at == axis else 2 * step for at, step in enumerate(tensor.stride()))
+
+
+def writes_to(x: Any) -> int:
+    """How many writes PyTorch has counted. It counts none through `.data`, or in inference."""
+    return 0 if x.is_inference() else int(x._version)
+
+
+def base_of(x: Any) -> Any:
+    """The tensor of which autograd takes x for a view, or else x."""
+    return x._base if x._is_view() else x
+
+
+def is_dense(x: Any) -> bool:
+    """Whether its elements lie in its own storage: it is not sparse, nested or a wrapper."""
+    is_subclass = type(x).__torch_dispatch__ is not _NO_DISPATCH
+    return x.layout == torch.strided and not (is_subclass or x.is_nested or _is_transformed(x))
+
+
+def _packed_axis(strides: Shape) -> int:
+    return max((at for at, step in enumerate(strides) if step == 1), default=len(strides) - 1)
+
+
+def _require_pairs(condition: object) -> None:
+    if not condition:
+        detail = "PyTorch packs fp4 in pairs, which this shape or layout does not have."
+        raise Unsupported("no_dtype", detail)
