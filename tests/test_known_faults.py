@@ -118,8 +118,8 @@ def test_a_sort_of_masked_logits_fails_wherever_numpy_has_that_fault():
 
 HUNDREDTH = float(np.float16(0.01))
 STANDARDISED = 0.5 / sqrt(0.25 + 1e-5)  # 201, among as many 200s
-# The value of each expression in docs/findings.md, worked out without the library. The key is the
-# op and case of the row's command, after the backend where the libraries' expressions differ.
+# The value of each expression in docs/examples/library_faults.md, worked out without the library.
+# The key is the op and case of the row's command, after the backend where the expressions differ.
 RIGHT = {
     "adaptive_avg_pool2d/huge_window": 3,
     "adaptive_avg_pool3d/big_window:output_size=2": 1,
@@ -191,7 +191,7 @@ def printed(cell):
 @pytest.mark.slow
 def test_the_findings_page(backend):
     """Each expression gives the faulty value shown, without ampcheck. Each command finds it."""
-    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
     (section,) = (each for each in page.split("\n## ") if f"--backend {backend} " in each)
     rows = re.findall(r"\| `(.+?)` \| (\S+) \| (\S+) \| `(ampcheck .+?)` \|", section)
     assert len(rows) == section.count("| `ampcheck run") > 0

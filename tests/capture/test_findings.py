@@ -1,4 +1,4 @@
-"""The faults that docs/findings.md lists for captured calls."""
+"""The faults that docs/examples/library_faults.md lists for captured calls."""
 
 import math
 import re
@@ -27,7 +27,7 @@ RIGHT = {
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_each_expression_gives_its_value_and_fails_when_captured(capturing, backend):
-    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
     section = page.partition("from captured calls\n")[2].partition("\n## ")[0]
     rows = re.findall(r"\| (\w+)[^|]* \| `(.+?)` \| (\S+) \| (\S+) \|\n", section)
     assert [op for op, *_ in rows] == list(RIGHT)

@@ -1,4 +1,4 @@
-"""Kernels from published packages, and the faults that docs/findings.md lists for them."""
+"""Kernels from published packages, and the faults that the docs list for them."""
 
 import json
 import math
@@ -51,7 +51,8 @@ def test_ligers_faults_are_found():
 
 
 def test_tritons_own_interpreter_confirms_them():
-    section = (ROOT / "docs/findings.md").read_text(encoding="utf-8").partition("## liger")[2]
+    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
+    section = page.partition("## liger")[2]
     rows = re.findall(r"\| `(.+?)` \| (\S+) \| (\S+) \|\n", section.partition("\n## ")[0])
     expressions, gives, right = zip(*rows, strict=True)
     program = section.split("```")[1].removeprefix("python")

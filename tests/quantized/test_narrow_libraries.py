@@ -77,7 +77,7 @@ def test_the_table_of_casts():
         lambda x, dtype: in_onnx(x, dtype, 0),
         lambda x, dtype: in_onnx(x, dtype, 1),
     ]
-    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (e\dm\d\w*) \| `(.+?)` \|(.+)\|$", page, re.M)
     assert len(rows) > 10
     for name, value, cells in rows:
