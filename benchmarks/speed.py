@@ -1,4 +1,4 @@
-"""Prints the tables of docs/speed.md.
+"""Prints the timings of `ampcheck run` in docs/speed.md, and further ones.
 
 python benchmarks/speed.py [TABLE]... [--place cuda] [--op OP] [--rounds N]
 """

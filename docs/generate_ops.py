@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from ampcheck._ops import OPS, Op
@@ -16,17 +15,17 @@ _PREAMBLE = f"""\
 
 # Ops
 
-These are the bundled ops. `ampcheck list` prints a summary of each, and `ampcheck list OP` shows
-its cases. Where libraries disagree on an op's meaning, NumPy's holds.
+These are the bundled ops and their signatures. `ampcheck list` says what each computes, and
+`ampcheck list OP` shows its cases. Where libraries disagree on an op's meaning, NumPy's holds.
 
-A [kernel](your-code.md#your-kernel) gets the inputs by position, in the order shown, and the
-attributes by keyword. A case must set each attribute that has no default. In the tables:
+A [kernel](your-code.md#your-kernel) for `layer_norm(x, weight?, bias?, *, eps=1e-05)` gets the
+inputs before the `*` by position, and the attributes after it by keyword.
 
-- An input marked `?` may be left out of a case, and the kernel then gets `None` for it. Of the
-  bundled specs, only those of `batch_norm_eval` and `weight_only_matmul` leave one out.
-- An input marked "or scalar" may be a Python scalar instead of a tensor.
-- "Not judged" means that libraries differ at that point, and there is no one limit to agree on.
-- "No gradient row" means that the report has no verdict on that gradient.
+- An input marked `?` is `None` if the case leaves it out. One marked `:scalar` may be a Python
+  number.
+- An attribute marked `?` is passed only when the case sets it.
+- `[dtype, device]` are those of the result, and are passed if the kernel takes them.
+- "Not judged" means that libraries differ at that point.
 
 ## Which corner is causal
 
@@ -43,7 +42,7 @@ causal: true        causal: bottom_right
 needs, and what flash-attention's own `causal=True` means. There, with more queries than keys, the
 first queries see no key.
 """
-_ROLES = {"scalar": " (or scalar)", "int64": " (integer)", "bool": " (bool)", "fp32": " (fp32)"}
+_ROLES = ("scalar", "int64", "bool", "fp32")
 
 
 def page() -> str:
@@ -58,40 +57,47 @@ def _section(module: str, ops: list[Op]) -> str:
     """The first paragraph of a module's docstring is for users, and the rest for developers."""
     title = module.rpartition(".")[2].capitalize().replace("_", " ")
     about = inspect.getdoc(sys.modules[module]).partition("\n\n")[0]
-    header = "| Op | Inputs | Attributes | What it computes |\n|---|---|---|---|\n"
-    return f"## {title}\n\n{_escaped(about)}\n\n{header}{''.join(map(_row, ops))}"
+    alike: dict[tuple[str, str], list[str]] = {}
+    for op in ops:
+        alike.setdefault((_signature(op), _notes(op)), []).append(f"`{op.name}`")
+    lines = (
+        f"- {', '.join(names)}: `({signature})`. {notes}".rstrip()
+        for (signature, notes), names in alike.items()
+    )
+    return "\n".join([f"## {title}", "", _escaped(about), "", *lines, ""])
 
 
-def _row(op: Op) -> str:
-    inputs = ", ".join(map(_input, op.inputs.values()))
-    attrs = ", ".join(map(_attribute, op.attrs.values()))
-    about = " ".join([*inspect.getdoc(op.formula).split(), *_notes(op)])
-    return f"| `{op.name}` | {inputs} | {attrs} | {_escaped(about)} |\n"
+def _signature(op: Op) -> str:
+    attrs = [_attribute(each, each.name in op.optional) for each in op.attrs.values()]
+    if op.told_dtype or not op.inputs:
+        attrs.append("[dtype, device]")
+    inputs = list(map(_input, op.inputs.values()))
+    return ", ".join([*inputs, "*", *attrs] if attrs else inputs)
 
 
 def _input(parameter: inspect.Parameter) -> str:
-    mark = "?" if parameter.default is None else ""
-    return f"`{parameter.name}{mark}`{_ROLES.get(role_of(parameter), '')}"
+    mark, role = "?" if parameter.default is None else "", role_of(parameter)
+    return parameter.name + mark + (f":{role}" if role in _ROLES else "")
 
 
-def _attribute(parameter: inspect.Parameter) -> str:
+def _attribute(parameter: inspect.Parameter, is_optional: bool) -> str:
     default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-    return f"`{parameter.name}{default}`".replace("'", '"')
+    return parameter.name + ("?" if is_optional else "") + default.replace("'", '"')
 
 
-def _notes(op: Op) -> Iterator[str]:
-    if op.told_dtype or not op.inputs:
-        yield "The kernel also gets `dtype` and `device`, if it takes them."
-    for name in op.optional:
-        yield f"The kernel gets `{name}` only when a case sets it."
+def _notes(op: Op) -> str:
+    """What `ampcheck list` leaves out: a docstring of several lines, and unaudited gradients."""
+    doc = inspect.getdoc(op.formula)
+    notes = [] if doc == op.summary else doc.split()
     if op.buffers:
-        yield f"No gradient row for {' and '.join(f'`{name}`' for name in op.buffers)}."
+        notes.append(f"No gradient is audited for {' and '.join(f'`{x}`' for x in op.buffers)}.")
     if op.inputs and not op.differentiable:
-        yield "No gradient row."
+        notes.append("No gradient is audited.")
+    return _escaped(" ".join(notes))
 
 
 def _escaped(text: str) -> str:
-    return text.replace("|", r"\|").replace("*", r"\*")
+    return text.replace("*", r"\*")
 
 
 if __name__ == "__main__":

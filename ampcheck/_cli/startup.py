@@ -1,4 +1,4 @@
-"""A start-up shortcut for `run` and `report`. docs/speed.md says what it saves."""
+"""A start-up shortcut for `run` and `report`. benchmarks/speed.py times what it saves."""
 
 from collections.abc import Mapping
 from typing import Any

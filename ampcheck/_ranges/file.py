@@ -1,4 +1,4 @@
-"""The report as JSON. docs/ranges.md describes the keys."""
+"""The report as JSON. docs/models.md describes the keys."""
 
 import math
 from pathlib import Path

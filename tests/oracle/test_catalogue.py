@@ -79,7 +79,7 @@ def test_against_pytorch_in_float64(op):
         if op == "remainder" and "x" in check.case.attrs:
             continue  # PyTorch has no backward for a scalar dividend
         if (op, check.case.name) == ("cosine_similarity", "own_eps"):
-            continue  # PyTorch's gradient is wrong there in every dtype: see docs/findings.md
+            continue  # PyTorch's gradient is wrong there in every dtype: see library_faults.md
         if op in ("sort", "topk") and check.case.name == "masked":
             continue  # the hidden values tie, so any order of them is right
         ref, attrs = reference_for(check), dict(check.case.attrs)
