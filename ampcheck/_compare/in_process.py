@@ -60,15 +60,15 @@ def compare_in_process(
     }
     tensors = arguments.tensors | state
     trained = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
+    code = LiveCode(ours.taking({name: name for name in tensors}), reference)
     # An optimizer changes what is trained in place. Buffers and frozen weights may be cached.
-    example = Example(arguments.tensors, state, trained, seed, state.keys() - trained)
+    example = Example(code.given, arguments.tensors, state, trained, seed, state.keys() - trained)
     place = _place_of(tensors)
     kind = place.partition(":")[0]
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
 
-    code = LiveCode(ours.taking({name: name for name in tensors}), reference)
     own = LiveCode(theirs.taking({name: paired.get(name, name) for name in tensors}), kernel)
-    op = example.op(re.sub(r"\W", "", code.function) or "op", code.given, place)
+    op = example.op(re.sub(r"\W", "", code.function) or "op", place)
     names = [vary] if isinstance(vary, str) else CASES if vary else [EXAMPLE]
     if not (cases := example.cases(op, names)):
         raise InputError(no_such_case(vary))

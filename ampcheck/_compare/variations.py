@@ -1,27 +1,24 @@
-"""Other inputs than the example's. Inputs with a meaning, such as indices and masks, stay."""
+"""The cases of a comparison beside the example: other values, and other layouts."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from ampcheck._compare.domains import Domain, Draw, Random
 from ampcheck._formats import Array, format_of, widen
-
-Random = np.random.Generator
-# (random numbers, the example, its root mean square) -> new values
-Draw = Callable[[Random, Array, float], Array]
 
 
 def _normal(random: Random, x: Array, scale: float) -> Array:
     return random.normal(0, scale, x.shape)
 
 
-def _kept(random: Random, x: Array, scale: float) -> Array:
-    return x
+def _positive(random: Random, x: Array, scale: float) -> Array:
+    return random.uniform(0, 3**0.5 * scale, x.shape)
 
 
-def _scaled(factor: float) -> Draw:
-    return lambda random, x, scale: _normal(random, x, scale * factor)
+def _offset(random: Random, x: Array, scale: float) -> Array:
+    return _normal(random, x, scale) + 16 * scale
 
 
 def _planted(value: float) -> Draw:
@@ -50,134 +47,88 @@ def _zeros(random: Random, x: Array, scale: float) -> Array:
 
 
 @dataclass(frozen=True)
-class Variation:
+class NewValues:
     about: str
-    chosen: Draw = _normal  # for one free input
+    chosen: Draw = _normal  # for one tensor of the data
     others: Draw = _normal
-    position: int = 0  # of that one among the free inputs
-    layout: str | None = None  # for the arguments, in place of the example's
-    only: int | None = None  # the position of the one argument that gets the layout
-    cotangent_layout: str = "contiguous"
+    factor: float = 1  # on the chosen tensor. One with a structure is only rescaled
+    position: int = 0  # of the chosen tensor, among those that allow the change
     gradients: bool = True
-    constants: bool = False  # whether weights and state that are all one number get noise
 
     @property
     def is_extreme(self) -> bool:
-        return self.chosen not in (_normal, _kept)
+        return self.chosen is not _normal or self.factor != 1
 
-    @property
-    def keeps_values(self) -> bool:
-        return self.chosen is _kept
+    def candidates(self, domains: Mapping[str, Domain]) -> list[str]:
+        """The tensors that allow the change."""
+        if self.factor == 1:
+            return [name for name, x in domains.items() if x.is_data]
+        return [name for name, x in domains.items() if self.factor <= x.largest_factor]
+
+    def draws(self, domains: Mapping[str, Domain]) -> dict[str, Draw]:
+        """By tensor. Empty if the case would only repeat another."""
+        found: dict[str, Draw] = {}
+        if not self.is_extreme:
+            found = {name: x.perturb for name, x in domains.items() if x.perturb}
+        for name in self.candidates(domains)[self.position :][:1]:
+            found |= {other: self.others for other, x in domains.items() if x.is_data}
+            found[name] = self._drawn if domains[name].is_data else self._rescaled
+        return found
+
+    def _drawn(self, random: Random, x: Array, scale: float) -> Array:
+        return self.chosen(random, x, scale * self.factor)
+
+    def _rescaled(self, random: Random, x: Array, scale: float) -> Array:
+        return x * self.factor
 
 
-def _positive(random: Random, x: Array, scale: float) -> Array:
-    return random.uniform(0, 3**0.5 * scale, x.shape)
+@dataclass(frozen=True)
+class NewLayout:
+    about: str
+    layout: str | None  # of the arguments, in place of the example's
+    cotangent: str
+    only: int | None = None  # the position of the one argument that gets the layout
 
 
-def _laid_out(about: str, layout: str | None, cotangent: str, only: int | None = None) -> Variation:
-    return Variation(about, _kept, _kept, layout=layout, only=only, cotangent_layout=cotangent)
-
-
-VARIATIONS = {
-    "normal": Variation("normal values of both signs, and weights off 0 and 1", constants=True),
-    "positive": Variation("uniform positive values", _positive, _positive),
-    "offset": Variation(
-        "a mean of 16 deviations", lambda random, x, scale: _normal(random, x, scale) + 16 * scale
-    ),
-    "large": Variation("values 32 times as large", _scaled(32)),
+MOST_LARGE, MOST_STRIDED = 4, 8  # arguments that get a case of their own
+VARIATIONS: dict[str, NewValues | NewLayout] = {
+    "normal": NewValues("normal values of both signs, and weights off 0 and 1"),
+    "positive": NewValues("uniform positive values", _positive, _positive),
+    "offset": NewValues("a mean of 16 deviations", _offset),
+    "large": NewValues("values 32 times as large", factor=32),
     **{
-        f"large_{n}": Variation(
-            f"values 32 times as large in input {n}", _scaled(32), position=n - 1
+        f"large_{at + 1}": NewValues(
+            f"values 32 times as large in input {at + 1}", factor=32, position=at
         )
-        for n in (2, 3, 4)
+        for at in range(1, MOST_LARGE)
     },
-    "huge": Variation("values 512 times as large", _scaled(512)),
-    "small": Variation("values 512 times as small", _scaled(1 / 512)),
-    "outliers": Variation("a few channels 32 times as large", _outliers),
-    "zeros": Variation("a row of zeros", _zeros),
-    "nan": Variation("a NaN as the first element", _planted(np.nan), gradients=False),
-    "minus_inf": Variation("-inf as the first element", _planted(-np.inf), gradients=False),
-    "transposed": _laid_out("the axes reversed in memory", "transposed", "transposed"),
-    "strided": _laid_out("every second element of a buffer", "strided", "strided"),
-    "sliced": _laid_out("slices of wider buffers", "sliced", "sliced"),
-    "permuted": _laid_out("heads and tokens swapped in memory", "permuted", "permuted"),
-    "huge_strides": _laid_out("offsets past 2³¹", "huge_stride", "huge_stride"),
+    "huge": NewValues("values 512 times as large", factor=512),
+    "small": NewValues("values 512 times as small", factor=1 / 512),
+    "outliers": NewValues("a few channels 32 times as large", _outliers),
+    "zeros": NewValues("a row of zeros", _zeros),
+    "nan": NewValues("a NaN as the first element", _planted(np.nan), gradients=False),
+    "minus_inf": NewValues("-inf as the first element", _planted(-np.inf), gradients=False),
+    "transposed": NewLayout("the axes reversed in memory", "transposed", "transposed"),
+    "strided": NewLayout("every second element of a buffer", "strided", "strided"),
+    "sliced": NewLayout("slices of wider buffers", "sliced", "sliced"),
+    "permuted": NewLayout("heads and tokens swapped in memory", "permuted", "permuted"),
+    "huge_strides": NewLayout("offsets past 2³¹", "huge_stride", "huge_stride"),
     # A kernel may refuse one tensor's layout and ignore another's, or check only some of them.
-    "cotangent_strided": _laid_out("only the cotangents strided", None, "strided"),
-    "cotangent_expanded": _laid_out("cotangents with stride 0", None, "expanded"),
+    "cotangent_strided": NewLayout("only the cotangents strided", None, "strided"),
+    "cotangent_expanded": NewLayout("cotangents with stride 0", None, "expanded"),
     **{
-        f"strided_{at + 1}": _laid_out(f"only tensor {at + 1} strided", "strided", "contiguous", at)
-        for at in range(8)
+        f"strided_{at + 1}": NewLayout(f"only tensor {at + 1} strided", "strided", "contiguous", at)
+        for at in range(MOST_STRIDED)
     },
 }
 
 
-def free_inputs(arguments: Mapping[str, Array]) -> list[str]:
-    """Those that look like arbitrary data, so that other values are as valid."""
-    floats = {name: widen(x, np.float32) for name, x in arguments.items() if format_of(x)}
-    plain = {name: x for name, x in floats.items() if not _has_structure(x)}
-    signed = [name for name, x in plain.items() if 0.1 < np.mean(x < 0) < 0.9]
-    # Beside signed data, a positive input is so on purpose: a variance, a step size or a gate.
-    return signed or [name for name, x in plain.items() if _is_from_rand(x)]
-
-
-def _has_structure(x: Array) -> bool:
-    """True for masks, tables, probabilities, unit vectors, triangular and symmetric matrices."""
-    if x.size < 16 or not np.isfinite(x).all() or (x == np.rint(x)).all():
-        return True
-    rows = x.reshape(-1, x.shape[-1])[:: max(x.size // 2**18, 1)].astype(np.float64)
-    half, centred = rows.shape[-1] // 2, rows - rows.mean()
-    is_wave = np.mean(np.abs(rows) > 0.9) > 0.2 or _smoothness(centred.T) > 0.7
-    totals = np.sum(rows, axis=-1), np.sum(rows * rows, axis=-1)
-    return bool(
-        len(np.unique(rows)) < 8
-        or np.mean(rows == 0) > 0.1
-        # Sines and cosines pile up at ±1 or change slowly, and rotary tables repeat.
-        or (np.abs(rows).max() <= 1 and is_wave)
-        or (half and np.array_equal(rows[:, :half], rows[:, half : 2 * half]))
-        or any(np.allclose(each, 1, 0.02) for each in totals)
-        or (half > 4 and _smoothness(centred) > 0.9)
-        or (x.ndim > 1 and x.shape[-1] == x.shape[-2] and np.array_equal(x, x.swapaxes(-1, -2)))
-    )
-
-
-def _smoothness(rows: Array) -> float:
-    """The correlation of neighbours in a row."""
-    return float(np.sum(rows[:, 1:] * rows[:, :-1]) / (np.sum(rows[:, 1:] ** 2) or 1))
-
-
-def _is_from_rand(x: Array) -> bool:
-    """Uniform from 0 up, as `torch.rand` times any factor is."""
-    x, doubt = x / np.abs(x).max(), 1.5 / x.size**0.5 + 0.01
-    return bool(0 <= x.min() < doubt and abs(x.mean() - 0.5) < doubt and x.std() > 0.2)
-
-
-def constants(
-    inputs: Mapping[str, Array], free: Collection[str], weights: Collection[str]
-) -> list[str]:
-    """As a norm's weights and an optimizer's state are at first, which hides a kernel's faults.
-
-    A constant of any other shape may be a mask.
-    """
-    shapes = [inputs[name].shape for name in free]
-    channels = {(shape[axis],) for shape in shapes for axis in (-1, min(len(shape) - 1, 1))}
-    return [
-        name
-        for name, x in inputs.items()
-        if format_of(x) and x.size > 1 and np.isfinite(x.flat[0]) and (x == x.flat[0]).all()
-        if name in weights or x.shape in channels or (x.shape in shapes and not x.flat[0])
-    ]
-
-
 def varied(x: Array, draw: Draw, random: Random) -> Array:
+    """The draw's values, in the format of `x`."""
     fmt, values = format_of(x), widen(x)
     assert fmt
     # A power of two, so that another example of the same kind gives the very same values.
     scale = 2.0 ** np.rint(np.log2(np.sqrt(np.mean(np.square(values))) or 1))
-    return fmt.as_input(draw(random, values, scale))
-
-
-def with_noise(random: Random, x: Array, scale: float) -> Array:
-    """Zeros become positive, since they may be a variance."""
-    noise = _normal(random, x, scale / 8)
-    return x + (noise if x.any() else np.abs(noise))
+    is_whole = (values == np.rint(values)).all()  # the size of `arange` says nothing of the data's
+    values = draw(random, np.atleast_1d(values), 1 if is_whole else scale)
+    return fmt.as_input(values).reshape(x.shape)

@@ -107,11 +107,11 @@ def _checks(
         raise InputError(f"{request.problem}: get_inputs() returns no tensor")
     floats = [name for name, x in inputs.items() if x.is_floating_point() and x.itemsize > 1]
     trained = floats + [name for name, x in state.items() if x.requires_grad and given[name]]
-    example = Example(inputs, state, trained if request.gradients else [], seed, constants=state)
     reference = LiveCode(
         flat.taking({name: name for name in inputs | state}), problem.model.forward
     )
-    op = example.op(re.sub(r"\W", "_", request.problem.path.stem), reference.given, "cpu")
+    example = Example(reference.given, inputs, state, trained * request.gradients, seed, state)
+    op = example.op(re.sub(r"\W", "_", request.problem.path.stem), "cpu")
     recipe = dataclasses.replace(solution.recipe, dtype=fmt.numpy_name, weights=(*given.values(),))
     kernel = dataclasses.replace(solution, recipe=recipe)
 
