@@ -44,7 +44,7 @@ _BUNDLED = {
         "pytorch.Torch", "torch", eager_autodiff=True, mixes_dtypes=True, takes_bf16_bits=True
     ),
     "triton": Traits(
-        "triton_.backend.Triton",
+        "triton_.Triton",
         "triton",
         eager_autodiff=True,
         mixes_dtypes=True,

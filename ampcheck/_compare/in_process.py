@@ -13,7 +13,6 @@ from ampcheck._audit.executors import InlineExecutor
 from ampcheck._audit.plan import Check
 from ampcheck._audit.run import Checked, gather, run
 from ampcheck._audit.selection import Selection
-from ampcheck._backends.launches import untested_triton
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._compare.cases import CASES, EXAMPLE, Example, no_such_case
 from ampcheck._compare.flatten import Arguments, Flat, counterparts, held_by
@@ -23,6 +22,7 @@ from ampcheck._results import NEEDS_TRITON, TRITON_INTERPRET, Run, Status, Verdi
 from ampcheck._spec.cases import Spec
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
+from ampcheck._triton import untested_triton
 from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
 

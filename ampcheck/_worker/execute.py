@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ampcheck._backends.builtin import Builtin
-from ampcheck._backends.launches import Launches, TooLarge
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
 from ampcheck._errors import described, line_in
@@ -30,6 +29,7 @@ from ampcheck._tensors import (
     mutated_name,
     named_outputs,
 )
+from ampcheck._triton.launches import Launches, TooLarge
 from ampcheck._usercode import load_with_seed
 from ampcheck._worker.allocations import filled_allocations, has_huge_strides
 from ampcheck._worker.decoys import decoys_for

@@ -1,14 +1,14 @@
 """What a worker does about Triton kernels, on the backend that is for them and on the others."""
 
 import contextlib
-import os
 import re
 import sys
 import traceback
 from dataclasses import replace
 
-from ampcheck._backends.launches import Launcher, Launches, untested_triton
 from ampcheck._results import TOO_LARGE, TRITON_INTERPRET, Status, Verdict
+from ampcheck._triton import raised_in_launch, untested_triton, uses_tritons_interpreter
+from ampcheck._triton.launches import Launcher, Launches
 from ampcheck._worker.messages import Answer
 from ampcheck.backend import Backend
 
@@ -36,7 +36,7 @@ def with_launches(
 ) -> Answer | Verdict:
     if isinstance(reply, Verdict):  # a stray access may well be why there is no answer
         return replace(launches.fault or reply, interpreted=launches.interpreted)
-    if not isinstance(backend, Launcher) and _uses_tritons_interpreter():
+    if not isinstance(backend, Launcher) and uses_tritons_interpreter():
         return replace(reply, caveats=reply.caveats | _TRITONS_OWN)
     return replace(
         reply, interpreted=launches.interpreted, tunings=launches.tunings, race=launches.race
@@ -45,9 +45,7 @@ def with_launches(
 
 def wrong_backend(backend: Backend, error: BaseException) -> str | None:
     """What to do, if the error comes from launching a Triton kernel where none can run."""
-    frames = traceback.walk_tb(error.__traceback__)
-    in_triton = any(f.f_globals.get("__name__", "").startswith("triton.runtime") for f, _ in frames)
-    if not in_triton or isinstance(backend, Launcher) or backend.kind != "cpu":
+    if not raised_in_launch(error) or isinstance(backend, Launcher) or backend.kind != "cpu":
         return None
     return _needs_triton()
 
@@ -68,9 +66,3 @@ def wants_a_gpu(backend: Backend, error: BaseException) -> str | None:
 def _needs_triton() -> str:
     untested = untested_triton(sys.modules["triton"].__version__)
     return untested or "On the CPU, a Triton kernel needs --backend triton."
-
-
-def _uses_tritons_interpreter() -> bool:
-    is_on = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
-    module = sys.modules.get("triton.runtime.interpreter")
-    return bool(is_on and module and module.InterpretedFunction.rewritten_fn)

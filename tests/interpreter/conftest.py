@@ -28,8 +28,8 @@ def kernels():
 @pytest.fixture
 def launches():
     """Until the test ends, Triton kernels run in the interpreter."""
-    from ampcheck._backends.launches import Launches
-    from ampcheck._backends.triton_.backend import Triton
+    from ampcheck._backends.triton_ import Triton
+    from ampcheck._triton.launches import Launches
 
     with Triton("cpu").launching(found := Launches()):
         yield found

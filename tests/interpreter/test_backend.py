@@ -157,8 +157,8 @@ def test_the_autotuners_trial_shows_a_missing_reset_to_zero(kernels):
 
 
 def test_on_a_gpu_the_autotuners_own_choice_comes_first_and_then_every_configuration(kernels):
-    from ampcheck._backends.launches import Launches
-    from ampcheck._backends.triton_.autotuning import Autotuning
+    from ampcheck._triton.autotuning import Autotuning
+    from ampcheck._triton.launches import Launches
 
     def offered(tuning):
         launches = Launches(tuning)

@@ -1,1 +1,57 @@
 """PyTorch's tensors for Triton kernels, which are interpreted on the CPU and compiled on a GPU."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+from unittest.mock import patch
+
+import triton
+
+from ampcheck._backends import Function
+from ampcheck._backends.pytorch import Torch
+from ampcheck._backends.shortcuts import Shortcut
+from ampcheck._formats import Shape
+from ampcheck._triton import untested_triton
+from ampcheck._triton.launches import Launcher, Launches
+from ampcheck._triton.tensors import confine
+from ampcheck.backend import Unavailable
+
+
+class Triton(Torch, Launcher):
+    """What leans on Triton's insides is imported late, when its version has been checked."""
+
+    ops: Mapping[str, Function] = {}  # type: ignore[assignment]
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        if self.kind == "cpu" and (why := untested_triton(triton.__version__)):
+            raise Unavailable("untested_version", why)
+        self._tuned: dict[Any, set[Any]] = {}
+
+    def describe(self) -> dict[str, Any]:
+        return {"triton": triton.__version__} | super().describe()
+
+    def shortcuts(self) -> dict[str, Shortcut]:
+        if not (self._lowering and self._lowering.has_seen_tf32):
+            return super().shortcuts()
+        off = functools.partial(patch.object, self._lowering, "allows_tf32", False)
+        dot = Shortcut("tl.dot's use of TF32 for fp32 operands", 'input_precision="ieee"', off)
+        return super().shortcuts() | {"tf32_dot": dot}
+
+    def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        confine(view := super().strided(flat, shape, strides, offset))
+        return view
+
+    def launching(self, launches: Launches) -> contextlib.AbstractContextManager[object]:
+        from ampcheck._triton.launchers import replaced_launchers
+
+        return replaced_launchers(launches, self._tuned, self._lowering)
+
+    @functools.cached_property
+    def _lowering(self) -> Any:
+        if self.kind != "cpu":
+            return None
+        from ampcheck._triton.lowering import Lowering
+
+        return Lowering()

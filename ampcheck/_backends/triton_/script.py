@@ -1,17 +1,17 @@
-"""For the scripts that `explain` writes. They are kept, so this function must stay as it is."""
+"""What the scripts of `explain` import for Triton. Users keep them, so its name must stay."""
 
 import atexit
 import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from ampcheck._backends.launches import Launches
-from ampcheck._backends.triton_.backend import Triton
-from ampcheck._backends.triton_.tensors import confine
+from ampcheck._backends.triton_ import Triton
+from ampcheck._triton.launches import Launches
+from ampcheck._triton.tensors import confine
 
 
 def launch_as_audited(place: str, tuning: int, tensors: Iterable[Any]) -> Launches:
-    """It holds until the process ends."""
+    """Launches kernels as the audit did, from now until the process ends."""
     for tensor in tensors:
         confine(tensor)
     stack, launches = contextlib.ExitStack(), Launches(tuning)

@@ -1,12 +1,14 @@
 """Spells a binding's call as source code, by running the binding on stand-ins."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from ampcheck._rebind import rebound
 
+_PRIVATE_OPS = "ampcheck._torch.ops"  # a script must call what lies behind these
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _OPERATORS |= {"pow": "**", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS |= {"and": "&", "or": "|", "lshift": "<<", "rshift": ">>"}
@@ -87,8 +89,12 @@ class Script:
         """The table of a module of bindings, in which the library is a stand-in."""
 
         def stand_in(value: Any) -> Any:
-            is_library = isinstance(value, ModuleType) and value.__name__.startswith(library)
-            return Code(value.__name__, self) if is_library else value
+            if isinstance(value, ModuleType) and value.__name__.startswith(library):
+                return Code(value.__name__, self)
+            home = getattr(value, "__module__", None) if inspect.isroutine(value) else None
+            if home == library:
+                return Code(f"{library}.{value.__name__}", self)
+            return rebound(value, stand_in) if home == _PRIVATE_OPS else value
 
         table = importlib.import_module(f"ampcheck._backends.bindings.{module}").bindings
         # NumPy and CuPy share one table, which takes the library as its argument.

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._backends import Function
-from ampcheck._backends.launches import Launches, TooLarge
-from ampcheck._backends.triton_.casts import to_float, unsigned
-from ampcheck._backends.triton_.memory import ATOMICS, Memory, Span
-from ampcheck._backends.triton_.operations import Uninterpretable, function_for
-from ampcheck._backends.triton_.ttir import DTYPES, Module, Operation, Region, symbol_of, values_in
 from ampcheck._errors import shortened, shown_path
 from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Status, Verdict
+from ampcheck._triton import Function
+from ampcheck._triton.casts import to_float, unsigned
+from ampcheck._triton.launches import Launches, TooLarge
+from ampcheck._triton.memory import ATOMICS, Memory, Span
+from ampcheck._triton.operations import Uninterpretable, function_for
+from ampcheck._triton.ttir import DTYPES, Module, Operation, Region, symbol_of, values_in
 from ampcheck.backend import Unsupported
 
 # Work is estimated and never timed, so that every machine skips the same cases.

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._backends import Function
-from ampcheck._backends.triton_.casts import DType, float_to_integer, to_float, unsigned
+from ampcheck._triton import Function
+from ampcheck._triton.casts import DType, float_to_integer, to_float, unsigned
 
 
 def _special(name: str) -> Function:

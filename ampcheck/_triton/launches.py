@@ -6,18 +6,6 @@ from dataclasses import dataclass, field
 
 from ampcheck._results import Verdict
 
-_TESTED = "3.7"  # its IR is read from text, which may mean something else in another version
-
-
-def untested_triton(version: str) -> str | None:
-    """Why this version's kernels are not interpreted, if that is so."""
-    if version.startswith(f"{_TESTED}."):
-        return None
-    return (
-        f"Triton {version} is untested: ampcheck interprets the kernels of Triton {_TESTED} only. "
-        f'Run pip install "triton=={_TESTED}.*", or use --place cuda.'
-    )
-
 
 class TooLarge(Exception):
     """The interpreter would take too long."""

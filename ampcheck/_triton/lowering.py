@@ -21,9 +21,9 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import DependenciesFinder, JITFunction, create_function_from_signature
 
-from ampcheck._backends.triton_.interpreter import Interpreter
-from ampcheck._backends.triton_.ttir import parse
 from ampcheck._errors import shortened
+from ampcheck._triton.interpreter import Interpreter
+from ampcheck._triton.ttir import parse
 
 # The one NVIDIA target that has fp8, and turns tensor descriptors into plain pointers.
 _TARGET = GPUTarget("cuda", 89, 32)

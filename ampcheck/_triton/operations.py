@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._backends import Function
-from ampcheck._backends.triton_.casts import (
+from ampcheck._formats import Shape
+from ampcheck._triton import Function
+from ampcheck._triton.casts import (
     DType,
     float_to_integer,
     signed,
@@ -17,9 +18,8 @@ from ampcheck._backends.triton_.casts import (
     to_integer,
     unsigned,
 )
-from ampcheck._backends.triton_.libdevice import math_function
-from ampcheck._backends.triton_.ttir import DTYPES, Operation
-from ampcheck._formats import Shape
+from ampcheck._triton.libdevice import math_function
+from ampcheck._triton.ttir import DTYPES, Operation
 
 
 class Uninterpretable(Exception):

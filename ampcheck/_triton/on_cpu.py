@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from triton.runtime.jit import TensorWrapper
 
-from ampcheck._backends.launches import Launches, TooLarge
-from ampcheck._backends.triton_.interpreter import Meter, Pointer
-from ampcheck._backends.triton_.lowering import Lowering
-from ampcheck._backends.triton_.memory import Span
-from ampcheck._backends.triton_.tensors import reach_of
+from ampcheck._triton.interpreter import Meter, Pointer
+from ampcheck._triton.launches import Launches, TooLarge
+from ampcheck._triton.lowering import Lowering
+from ampcheck._triton.memory import Span
+from ampcheck._triton.tensors import reach_of
 from ampcheck.backend import Unsupported
 
 _MOST_PROGRAMS = 2**31 - 1, 65535, 65535  # along each axis of CUDA's grid

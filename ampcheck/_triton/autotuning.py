@@ -9,8 +9,8 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from ampcheck._backends import Function
-from ampcheck._backends.launches import Launches
+from ampcheck._triton import Function
+from ampcheck._triton.launches import Launches
 
 # What the autotuner takes to mean that a configuration is not for this launch.
 _UNFIT = CompileTimeAssertionFailure, OutOfResources, PTXASError
