@@ -39,6 +39,12 @@ def described(error: BaseException) -> str:
     return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 600)
 
 
+def facts_of(error: BaseException) -> dict[str, str]:
+    """The type and the message of an exception, for a finding."""
+    message = shortened(" ".join(str(error).split()), 600)
+    return {"exception": type(error).__name__, "message": message}
+
+
 def _innermost(file: str, error: BaseException) -> traceback.FrameSummary | None:
     frames = traceback.extract_tb(error.__traceback__)
     return next((frame for frame in reversed(frames) if frame.filename == file), None)

@@ -22,7 +22,7 @@ from ampcheck._gate.outcome import unavailable
 from ampcheck._gate.review import require_seed, review
 from ampcheck._reports.faults import LOST, lost_lines
 from ampcheck._reports.findings import as_text
-from ampcheck._results import GRADIENT_LOST, Result, Run, Status
+from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.file import as_row, dumps
 from ampcheck._results.properties import property_names, unmeasured, with_lost_gradients
 from ampcheck._spec.digest import catalogue_digest
@@ -116,7 +116,7 @@ class SpecPlugin:
         results = self._results
         if results and not any(result.verdict.measured for result in results):
             return ["nothing was measured, which fails the run."]
-        lost = [r for r in with_lost_gradients(results) if r.verdict.reason == GRADIENT_LOST]
+        lost = [r for r in with_lost_gradients(results) if r.verdict.reason == Reason.GRADIENT_LOST]
         found = review(Run(self.environment, lost), self.baseline)
         return list(filter(None, [as_text(found) if found.red else None, unmeasured(results)]))
 

@@ -24,7 +24,7 @@ from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.twin import Twin
 from ampcheck._precision import Precision
-from ampcheck._results import Result, Run
+from ampcheck._results import Finding, Reason, Result, Run, Verdict
 from ampcheck._results.file import to_json
 from ampcheck._worker import own_workers
 
@@ -105,6 +105,11 @@ def audit(only=None, **selection):
 def results_of(checks):
     with own_workers():
         return [result for each in run(checks, InlineExecutor()) for result in each.results]
+
+
+def verdict_of(status, reason=None, detail=None, **figures):
+    findings = [Finding.of(Reason.of(reason, status), detail or "")] if reason else []
+    return Verdict(tuple(findings), **figures)
 
 
 def saved(cli, verdicts, name="saved.json", spec="specs/s.yaml", complete=True, all_cases=True):

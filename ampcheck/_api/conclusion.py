@@ -10,17 +10,11 @@ from ampcheck._gate.baseline import Baseline
 from ampcheck._gate.outcome import outcome_of
 from ampcheck._gate.review import review
 from ampcheck._reports.findings import as_text
-from ampcheck._results import (
-    BLIND,
-    CONFIGURATION_SKIPPED,
-    NO_TRITON_KERNEL,
-    ONE_COTANGENT,
-    Run,
-)
+from ampcheck._results import Reason, Run
 from ampcheck._results.file import as_row
 from ampcheck._tensors import is_gradient
 
-_DOUBTS = {ONE_COTANGENT, NO_TRITON_KERNEL, CONFIGURATION_SKIPPED}
+_DOUBTS = {Reason.ONE_COTANGENT, Reason.NO_TRITON_KERNEL, Reason.CONFIGURATION_SKIPPED}
 _MOST_UNJUDGED = 0.25
 
 
@@ -40,7 +34,7 @@ def conclude(
         raise AuditError("\n".join(filter(None, [outcome.message, as_text(found)])), rows)
     doubts = [as_text(found, with_absent=False)]
     measured = [result.verdict for result in run.results if result.verdict.measured]
-    if all(verdict.reason == BLIND for verdict in measured):
+    if all(verdict.reason == Reason.BLIND for verdict in measured):
         doubts.append(f"Every row is blind. {measured[0].detail}")
     doubts += dict.fromkeys(v.detail or "" for v in measured if _DOUBTS & {*v.caveats})
     doubts += _largely_unjudged(run)

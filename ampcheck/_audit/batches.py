@@ -13,7 +13,7 @@ from ampcheck._audit.series import series_for
 from ampcheck._formats import Array, same_bits
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import BATCH_INVARIANT, Status, Verdict
+from ampcheck._results import BATCH_INVARIANT, Finding, Reason, Status, Verdict
 from ampcheck._tensors import input_name, is_gradient
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Answer, Call
@@ -43,7 +43,7 @@ def with_batch_invariance(
         name: reply.tensors[name]
         for name, reply in replies.items()
         if isinstance(reply, Answer) and found[name].judged is not None
-        if "wrong_shape" not in (found[name].reason, *found[name].behind)
+        if Reason.WRONG_SHAPE not in found[name].reasons
     }
     if not (whole and series.rows and (batch := _batch_of(check, reference))):
         return found
@@ -62,8 +62,7 @@ def with_batch_invariance(
             return dataclasses.replace(verdict, batch_invariant=same)
         if not is_required or verdict.status is Status.FAIL:  # a kernel may insist on its shapes
             return verdict
-        detail = f"{BATCH_INVARIANT} is required, but a row alone gave no result. {same.detail}"
-        return Verdict(Status.ERROR, "row_refused", detail)
+        return verdict.plus(Finding.of(Reason.ROW_REFUSED, hint=same.detail))
 
     return {name: marked(verdict, seen.get(name)) for name, verdict in found.items()}
 

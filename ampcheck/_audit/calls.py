@@ -13,7 +13,7 @@ from ampcheck._backends.registry import traits_of
 from ampcheck._formats import FORMATS
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
-from ampcheck._results import TOO_LARGE, Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._tensors import gradient_name, input_name, is_gradient, mutated_name
 from ampcheck._worker.client import Worker
 from ampcheck._worker.execute import execute
@@ -22,18 +22,12 @@ from ampcheck._worker.messages import Answer, Call, Step
 
 Replies = Mapping[str, Answer | Verdict]  # for each tensor, the reply that should hold it
 
-NO_REFERENCE_GRADIENT = Verdict(
-    Status.UNSUPPORTED,
-    "no_reference_gradient",
-    "The reference cannot be traced. With an explicit grad tolerance, inputs of up to "
-    f"{DIFFERENCED_ELEMENTS:,} elements are checked against central differences.",
-)
-_IMMUTABLE = Verdict(
-    Status.UNSUPPORTED,
-    "no_kernel",
+NO_REFERENCE_GRADIENT = Verdict.of(Reason.NO_REFERENCE_GRADIENT, elements=DIFFERENCED_ELEMENTS)
+_IMMUTABLE = Verdict.of(
+    Reason.NO_KERNEL,
     "This library's arrays cannot change in place. Use a reference that returns the new values.",
 )
-_LOST = ("crash", "timeout", "out_of_memory", TOO_LARGE)
+_LOST = (Reason.CRASH, Reason.TIMEOUT, Reason.OUT_OF_MEMORY, Reason.TOO_LARGE)
 
 
 def tensors_of(check: Check, reference: Reference | None = None) -> list[str]:
@@ -139,12 +133,12 @@ def _series(worker: Worker, call: Call) -> Answer | Verdict:
     if isinstance(single, Verdict):
         return single
     is_quick = time.monotonic() - start < worker.timeout / 4
-    if reply.reason == "crash" or (reply.reason == "timeout" and is_quick):
+    if reply.reason is Reason.CRASH or (reply.reason is Reason.TIMEOUT and is_quick):
         again = worker.run(execute, replace(call, steps=(Step.OWN, Step.OWN)))
         if isinstance(again, Verdict):
-            return again.noting("Its first call returns, and a repeated one does not.")
-    detail = f"State between calls was not checked, since a series ended in `{reply.reason}`."
-    return replace(single, caveats=single.caveats | {"called_once": detail})
+            note = "Its first call returns, and a repeated one does not."
+            return again.plus(Finding.of(Reason.ADVICE, note))
+    return single.plus(Finding.of(Reason.CALLED_ONCE, ending=reply.reason))
 
 
 def _with_outputs_of(backward: Answer, forward: Answer) -> Answer:

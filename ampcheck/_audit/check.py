@@ -15,21 +15,19 @@ from ampcheck._audit.state import verdicts_on_series
 from ampcheck._audit.tunings import with_each_tuning
 from ampcheck._audit.verdicts import judge_for, other_dtype_rules
 from ampcheck._backends.cuda import open_cupy
-from ampcheck._errors import InputError, described
+from ampcheck._errors import InputError, facts_of
 from ampcheck._machine import cores
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.empirical import unsound_tensors
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Reason, Verdict
 from ampcheck._tensors import OUT, is_gradient
 from ampcheck.backend import Unavailable
 
 Verdicts = dict[Target, dict[str, Verdict]]  # then by tensor
 Descriptions = dict[str, dict[str, Any]]  # of the libraries: by backend, then by place
 
-_OUT_OF_MEMORY = Verdict(
-    Status.ERROR, "out_of_memory", "The reference does not fit in memory. Use a smaller case."
-)
+_OUT_OF_MEMORY = Verdict.of(Reason.OUT_OF_MEMORY, who="reference")
 
 
 def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
@@ -38,8 +36,7 @@ def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
     except (InputError, CancelledError):
         raise
     except Exception as error:  # it must not cost the other checks' results
-        detail = f"ampcheck itself failed here; please report it. {described(error)}"
-        bug = Verdict(Status.ERROR, "internal_error", detail)
+        bug = Verdict.of(Reason.INTERNAL_ERROR, **facts_of(error))
         trouble = _OUT_OF_MEMORY if isinstance(error, MemoryError) else bug
         names = tensors_of(check)
         verdicts = {t: dict.fromkeys(names, no or trouble) for t, no in _refusals(check).items()}
@@ -88,10 +85,10 @@ def _tentative_verdicts(check: Check, targets: list[Target]) -> Verdicts:
 
 def _refusal_if_loud(verdict: Verdict) -> Verdict:
     """A kernel may refuse inputs that its author never gave it, as long as it says so."""
-    if verdict.reason != "exception":
+    if verdict.reason is not Reason.EXCEPTION:
         return verdict
-    detail = f"The kernel raised. {verdict.detail}"
-    return replace(verdict, status=Status.UNSUPPORTED, reason="refused_input", detail=detail)
+    raised, *others = verdict.ranked
+    return replace(verdict, findings=(replace(raised, reason=Reason.REFUSED_INPUT), *others))
 
 
 def _reference_while_starting(check: Check) -> Reference | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck._errors import InputError, described
+from ampcheck._results import Finding, Reason
 from ampcheck._worker.process import GRACE_SECONDS, Lost, Process, call_pickled
 
 _CONNECT_SECONDS = 10
@@ -70,7 +71,7 @@ class DaskExecutor(Executor):
             try:
                 future.set_result(await remote)
             except self._dask.KilledWorker:
-                future.set_exception(Lost("crash", "Each Dask worker that ran it died."))
+                future.set_exception(Lost(Finding.of(Reason.CRASH, how="on each Dask worker")))
             except (InputError, Lost) as error:
                 future.set_exception(error)
             except (Exception, CancelledError) as error:

@@ -1,12 +1,11 @@
 """Says so when a kernel lacks an attribute, or reads one as another library does."""
 
 import dataclasses
-import re
 
 from ampcheck._audit.calls import Replies
 from ampcheck._audit.plan import Check
 from ampcheck._judge.judge import Judge
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.find import is_bundled
 from ampcheck._tensors import OUT
 from ampcheck._worker.messages import Answer
@@ -19,7 +18,7 @@ def with_conventions(
         return verdicts
     if note := _other_reading(check, judge, replies, verdicts):
         return {
-            name: each.noting(note) if each.status is Status.FAIL else each
+            name: each.plus(Finding.of(Reason.ADVICE, note)) if each.status is Status.FAIL else each
             for name, each in verdicts.items()
         }
     if not is_bundled(check.spec.path.resolve()):  # in their own spec, users ask for each case
@@ -48,22 +47,23 @@ def _other_reading(
 
 def _unless_refused(check: Check, verdict: Verdict) -> Verdict:
     """A kernel need not have what an op gained later, as long as it does not guess."""
-    if verdict.reason != "exception":
+    if verdict.reason is not Reason.EXCEPTION:
         return verdict
-    said, later = verdict.detail or "", check.case.op.later_attrs(check.case.attrs)
+    facts, later = verdict.ranked[0].facts, check.case.op.later_attrs(check.case.attrs)
+    kind, message = facts["exception"], facts["message"]
     for name, value in later.items():
-        if re.search(rf"TypeError: .*keyword argument '{name}'", said):
+        is_named = isinstance(value, str) and ("bool" in message or f"'{value}'" in message)
+        if kind == "TypeError" and f"keyword argument '{name}'" in message:
             detail = f"The kernel has no parameter `{name}`, so the cases that set it did not run."
-        elif isinstance(value, str) and re.search(rf"(Type|Value)Error: .*(bool|'{value}')", said):
+        elif kind.endswith(("TypeError", "ValueError")) and is_named:
             detail = f'The kernel does not take {name}="{value}", so those cases did not run.'
         else:
             continue
-        return Verdict(Status.UNSUPPORTED, "refused_attribute", detail)
+        return Verdict.of(Reason.REFUSED_ATTRIBUTE, detail)
     if not (later or check.case.op.has_recipes):
         return verdict
-    if "NotImplementedError" in said:
-        return Verdict(Status.UNSUPPORTED, "refused_attribute" if later else "refused_input", said)
-    if not later:
-        return verdict.noting("(To decline such a case, raise NotImplementedError.)")
+    if kind == "NotImplementedError":
+        return Verdict.of(Reason.REFUSED_ATTRIBUTE if later else Reason.REFUSED_INPUT, **facts)
     given = ", ".join(f"{name}={value!r}" for name, value in later.items())
-    return verdict.noting(f"(This case sets {given}. To decline it, raise NotImplementedError.)")
+    how = f"This case sets {given}. To decline it" if later else "To decline such a case"
+    return verdict.plus(Finding.of(Reason.ADVICE, f"({how}, raise NotImplementedError.)"))

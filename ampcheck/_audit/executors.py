@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ampcheck._audit.cluster import DaskExecutor
 from ampcheck._audit.selection import Selection
 from ampcheck._machine import visible_gpus
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._worker.process import GRACE_SECONDS, Lost, Process, call_pickled
 
 Task = TypeVar("Task")
@@ -38,8 +38,8 @@ def map_unordered(
         try:
             yield position, future.result()
         except Lost as lost:
-            detail = f"The job that ran this check was lost. {lost.verdict.detail}"
-            yield position, Verdict(Status.ERROR, lost.verdict.reason, detail)
+            note = Finding.of(Reason.ADVICE, "The job that ran this check was lost.")
+            yield position, lost.verdict.plus(note)
 
 
 class InlineExecutor(Executor):

@@ -6,16 +6,16 @@ import numpy as np
 
 from ampcheck._formats import Array, widen
 from ampcheck._judge.judge import Judge
-from ampcheck._results import Verdict
+from ampcheck._results import Reason, Verdict
 
 
 def with_values_judged(judge: Judge, name: str, got: Array, verdict: Verdict) -> Verdict:
     """Such a verdict gets the figures that the tensor has once it is cast or reshaped."""
-    if verdict.reason == "wrong_shape" and got.size == math.prod(shape := judge.shape(name)):
+    if verdict.reason == Reason.WRONG_SHAPE and got.size == math.prod(shape := judge.shape(name)):
         got = got.reshape(shape)
         values = with_values_judged(judge, name, got, judge.verdicts([{name: got}])[0][name])
-        return values.behind_fault(verdict)
-    if verdict.reason != "wrong_dtype" or not np.can_cast(got.dtype, np.float64):
+        return values.plus(*verdict.findings)
+    if verdict.reason != Reason.WRONG_DTYPE or not np.can_cast(got.dtype, np.float64):
         return verdict
     wide = widen(got)
     with np.errstate(all="ignore"):
@@ -23,7 +23,7 @@ def with_values_judged(judge: Judge, name: str, got: Array, verdict: Verdict) ->
         for cast in (judge.reference.format_of(name).round, _integers, _booleans):
             values = judge.verdicts([{name: cast(wide)}])[0][name]
             if values.reason != verdict.reason:
-                return values.behind_fault(verdict)
+                return values.plus(*verdict.findings)
     return verdict
 
 

@@ -18,7 +18,7 @@ from ampcheck._audit.selection import Selection
 from ampcheck._backends.registry import traits_of
 from ampcheck._imports import IMPORTS
 from ampcheck._machine import LIBRARY_DEFAULT, cores
-from ampcheck._results import NO_TRITON_KERNEL, Result, Run, Verdict
+from ampcheck._results import Finding, Reason, Result, Run, Verdict
 from ampcheck._results.properties import requiring, with_lost_gradients
 from ampcheck._spec.digest import catalogue_digest
 from ampcheck._version import __version__
@@ -69,11 +69,13 @@ def gather(selection: Selection, done: Iterable[Checked]) -> Run:
 def _noting_no_launch(result: Result) -> Result:
     """Many functions fall back on PyTorch when their tensors are on the CPU."""
     verdict = result.verdict
-    if not (traits_of(result.backend).launches_triton and verdict.measured):
-        return result
-    detail = "No Triton kernel was launched, so this is a verdict on PyTorch code only."
-    caveats = {NO_TRITON_KERNEL: detail} if verdict.interpreted is None else {}
-    return dataclasses.replace(result, verdict=verdict.with_caveats(caveats))
+    if (
+        traits_of(result.backend).launches_triton
+        and verdict.measured
+        and verdict.interpreted is None
+    ):
+        return dataclasses.replace(result, verdict=verdict.plus(Finding(Reason.NO_TRITON_KERNEL)))
+    return result
 
 
 def choose_jobs(selection: Selection, checks: Sequence[Check]) -> tuple[Selection, list[Check]]:

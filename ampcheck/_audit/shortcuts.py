@@ -6,7 +6,7 @@ from ampcheck._audit.state import verdicts_on_series
 from ampcheck._audit.tunings import with_each_tuning
 from ampcheck._formats import same_bits
 from ampcheck._judge.judge import Judge
-from ampcheck._results import Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._worker.messages import Answer
 
 
@@ -21,7 +21,7 @@ def with_shortcuts_named(
         if found[name].is_finding and not found[name].varies
     }
     notes = {name: note for each in answers.values() for name, note in each.shortcuts.items()}
-    for shortcut, note in notes.items():
+    for shortcut, (flag, remedy) in notes.items():
         again = run_kernel(check, judge.reference, target, without=shortcut)
         changed = [
             name
@@ -34,7 +34,9 @@ def with_shortcuts_named(
         (usual,) = verdicts_on_series(judge, check.case, [again])
         verdicts = with_each_tuning(judge, check.case, again, usual)
         found = found | {
-            name: found[name].noting(f"{note}, the verdict is `{verdicts[name].status}`.")
+            name: found[name].plus(
+                Finding.of(Reason.LIBRARY_FLAG, flag=flag, remedy=remedy, to=verdicts[name].status)
+            )
             for name in changed
             if verdicts[name].measured
             and verdicts[name].status.severity < found[name].status.severity

@@ -10,34 +10,19 @@ from ampcheck._audit.verdicts import verdicts_on
 from ampcheck._errors import InputError
 from ampcheck._formats import Array, widen
 from ampcheck._judge.judge import Judge
-from ampcheck._results import FROZEN_INPUT, OUTPUT_OVERWRITTEN, UNREPEATABLE, Status, Verdict
+from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.cases import Case
 from ampcheck._tensors import cotangent_name, is_gradient
 from ampcheck._worker.messages import Answer, Step, Tensors
 
 _GROSS = 8  # times a kernel's usual error: more than another order of summing explains
 
-# What to add if the other call is the worse one, and if it is the better one.
-_NOTES = {
-    Step.OWN: (
-        "This is a repeated call. The first one gave `{}`.",
-        "A repeated call gave `{}`.",
-    ),
-    Step.INTERLEAVED: (
-        "Another forward pass ran before this backward. Without it, the verdict is `{}`.",
-        "A repeated call gave `{}`.",
-    ),
-    Step.FOR_GRADIENTS: (
-        "This is the forward pass with gradients. Without them, the verdict is `{}`.",
-        "This is the forward pass without gradients. With them, the verdict is `{}`.",
-    ),
-    Step.FROZEN: (
-        "Here another input requires no gradient. If all do, the verdict is `{}`.",
-        "If another input requires no gradient, the verdict is `{}`.",
-    ),
+_OTHER_CALLS = {
+    Step.OWN: "repeated",
+    Step.INTERLEAVED: "interleaved",
+    Step.FOR_GRADIENTS: "with_gradients",
+    Step.FROZEN: "frozen",
 }
-_STALE = "It has the very bits of the call before, which had other values."
-_OVERWRITTEN = "A later call changed this result, so the kernel uses its memory again."
 
 
 def verdicts_on_series(
@@ -47,7 +32,7 @@ def verdicts_on_series(
     others = [
         (number, step, found)
         for number, replies in enumerate(everyones)
-        for step in _NOTES
+        for step in _OTHER_CALLS
         if (found := _other_replies(replies, step))
     ]
     judged = verdicts_on(judge, case, [*everyones, *(found for *_, found in others)])
@@ -69,12 +54,14 @@ def _other_replies(replies: Replies, step: Step) -> Replies:
 
 
 def _worse(own: Verdict, other: Verdict, step: Step) -> Verdict:
-    if other.status.severity > own.status.severity:
-        if step is Step.FROZEN and other.status is Status.FAIL:
-            other = dataclasses.replace(other, reason=FROZEN_INPUT)
-        return other.noting(_NOTES[step][0].format(own.status))
-    is_milder = other.status.severity < own.status.severity
-    return own.noting(_NOTES[step][1].format(other.status)) if is_milder and own.is_finding else own
+    milder, worse = sorted((other, own), key=lambda each: each.status.severity)
+    if milder.status is worse.status or not (worse is other or own.is_finding):
+        return own
+    facts = {"call": _OTHER_CALLS[step], "is_worse": worse is other, "status": milder.status}
+    is_frozen = worse is other and step is Step.FROZEN and other.status is Status.FAIL
+    return worse.plus(
+        Finding(Reason.OTHER_CALL, facts), *[Finding(Reason.FROZEN_INPUT)] * is_frozen
+    )
 
 
 def _with_history(
@@ -86,10 +73,10 @@ def _with_history(
             continue
         history, verdict = reply.history, verdicts[name]
         if name in history.overwritten:
-            verdict = verdict.failing(OUTPUT_OVERWRITTEN, _OVERWRITTEN)
+            verdict = verdict.plus(Finding(Reason.OUTPUT_OVERWRITTEN))
         elif verdict.status is Status.FAIL:
             is_stale = name in history.stale and verdict.worst and _is_telling(reply.tensors[name])
-            verdict = verdict.noting(_STALE) if is_stale else verdict
+            verdict = verdict.plus(Finding(Reason.STALE_RESULT)) if is_stale else verdict
         elif history.on_decoys and verdict.measured:
             verdict = _by_decoys(judge, case, name, reply, verdict)
         found[name] = dataclasses.replace(verdict, deterministic=history.repeats.get(name))
@@ -125,10 +112,10 @@ def _by_decoys(judge: Judge, case: Case, name: str, reply: Answer, verdict: Verd
         early, late = (each[name] for each in judged)
         if (early.status is Status.FAIL) != (late.status is Status.FAIL):
             which, wrong = ("first", early) if early.status is Status.FAIL else ("last", late)
-            detail = f"Of two calls with the same values, only the {which} is wrong. {wrong.detail}"
+            hint = wrong.detail or ""
             if reply.tunings and wrong is early:
-                detail += " An autotuner's trial ran before it. Is `reset_to_zero` missing?"
-            return verdict.failing(UNREPEATABLE, detail)
+                hint += " An autotuner's trial ran before it. Is `reset_to_zero` missing?"
+            return verdict.plus(Finding.of(Reason.UNREPEATABLE, which=which, hint=hint))
     return verdict
 
 

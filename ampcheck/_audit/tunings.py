@@ -6,7 +6,7 @@ from ampcheck._audit.calls import Replies
 from ampcheck._audit.verdicts import verdicts_on
 from ampcheck._formats import same_bits
 from ampcheck._judge.judge import Judge
-from ampcheck._results import CONFIGURATION_SKIPPED, Status, Verdict
+from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.cases import Case
 from ampcheck._worker.messages import Answer
 
@@ -35,8 +35,12 @@ def with_each_tuning(
 def _is_same(other: Answer | Verdict, usual: Answer, name: str) -> bool:
     if isinstance(other, Verdict) or name not in usual.tensors:
         return False
-    is_alike = (other.fault, other.race) == (usual.fault, usual.race)
+    is_alike = _problems(other) == _problems(usual)
     return is_alike and same_bits(usual.tensors[name], other.tensors.get(name))
+
+
+def _problems(answer: Answer) -> list[Finding]:
+    return [each for each in answer.findings if each.reason.is_problem]
 
 
 def _worst(by_tuning: dict[str, Verdict]) -> Verdict:
@@ -44,9 +48,9 @@ def _worst(by_tuning: dict[str, Verdict]) -> Verdict:
     tuning, worst = max(by_tuning.items(), key=lambda each: each[1].status.severity)
     alike = sum(each.status is worst.status for each in by_tuning.values())
     if worst.status is not Status.PASS and alike < len(by_tuning):
-        share = f"{alike} of {len(by_tuning)} autotune configurations"
-        worst = worst.noting(f"This is so in {share}, such as {tuning}.")
-    left_out = [words for words, each in by_tuning.items() if each.status is Status.SKIPPED]
-    detail = f"Not audited, being too large to interpret: {'; '.join(left_out)}."
-    caveats = {CONFIGURATION_SKIPPED: detail} if left_out else {}
-    return replace(worst.with_caveats(caveats), deterministic=usual.deterministic)
+        share = {"alike": alike, "all": len(by_tuning), "configuration": tuning}
+        worst = worst.plus(Finding(Reason.SOME_CONFIGURATIONS, share))
+    if left_out := [words for words, each in by_tuning.items() if each.status is Status.SKIPPED]:
+        skipped = Finding.of(Reason.CONFIGURATION_SKIPPED, configurations="; ".join(left_out))
+        worst = worst.plus(skipped)
+    return replace(worst, deterministic=usual.deterministic)

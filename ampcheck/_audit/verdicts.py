@@ -12,15 +12,10 @@ from ampcheck._formats import format_of
 from ampcheck._judge.judge import Judge
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import DETACHED_OUTPUT, ONE_COTANGENT, RACE, Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._spec.cases import Case
 from ampcheck._tensors import OUT, is_gradient, output_label
 from ampcheck._worker.messages import Answer
-
-_NO_GRADIENT = Verdict(
-    Status.UNSUPPORTED, "no_backward", "The library computes no gradient for this input."
-)
-_MISSING_OUTPUT = Verdict(Status.FAIL, "missing_output", "The kernel did not return it.")
 
 
 def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[dict[str, Verdict]]:
@@ -33,11 +28,11 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
         if isinstance(reply, Verdict):
             return reply
         if name in judged:
-            found = _with_caveats(judged[name], reply)
+            found = judged[name].plus(*reply.findings)
             return _with_cotangents_left_out(found, reply, case) if is_gradient(name) else found
         if not is_known(name):
             return NO_REFERENCE_GRADIENT
-        return _NO_GRADIENT if is_gradient(name) else _MISSING_OUTPUT
+        return Verdict.of(Reason.NO_BACKWARD if is_gradient(name) else Reason.MISSING_OUTPUT)
 
     tensors = [
         {
@@ -84,26 +79,14 @@ def _with_cotangents_left_out(verdict: Verdict, answer: Answer, case: Case) -> V
         )
         return with_unchecked(verdict, answer.unchecked, why)
     detached = [name for name in answer.detached if name not in case.cotangents]
-    if not detached or verdict.status is not Status.PASS:
+    if not detached:
         return verdict
-    detail = (
-        f"No gradient flows through the kernel's {', '.join(detached)}. If that is a saved "
-        "statistic, say so: detach it in a PyTorch reference, or give the case "
-        f"`cotangents: {{{output_label(detached[0])}: null}}`."
-    )
-    return dataclasses.replace(
-        verdict,
-        status=Status.WARN,
-        reason=DETACHED_OUTPUT,
-        detail=detail,
-        worst=None,
-        next_worst=(),
-    )
+    label = output_label(detached[0])
+    return verdict.plus(Finding.of(Reason.DETACHED_OUTPUT, outputs=tuple(detached), label=label))
 
 
 def with_unchecked(verdict: Verdict, outputs: Sequence[str], why: str) -> Verdict:
-    detail = f"The gradient through {', '.join(outputs)} was not checked: {why}"
-    return _with_caveats(verdict, Answer({}, {ONE_COTANGENT: detail}))
+    return verdict.plus(Finding.of(Reason.ONE_COTANGENT, outputs=tuple(outputs), why=why))
 
 
 def judge_for(
@@ -120,18 +103,7 @@ def other_dtype_rules(
     if not check.case.origin or check.kernel or traits_of(backend).mixes_dtypes:
         return None
     out, mixed = verdicts[OUT], len({format_of(x) for x in reference.inputs.values()} - {None}) > 1
-    if out.reason != "wrong_dtype" and not (mixed and out.reason == "exception"):
+    if out.reason != Reason.WRONG_DTYPE and not (mixed and out.reason == Reason.EXCEPTION):
         return None
     detail = f"The library does not combine dtypes as the captured call did. {out.detail}"
-    return dict.fromkeys(verdicts, Verdict(Status.UNSUPPORTED, "no_kernel", detail))
-
-
-def _with_caveats(verdict: Verdict, answer: Answer) -> Verdict:
-    """Adds what the worker saw to what the numbers say."""
-    if answer.race and verdict.is_finding:
-        verdict = verdict.noting(answer.race)
-    elif answer.race:
-        verdict = verdict.behind_fault(Verdict(Status.WARN, RACE, answer.race))
-    if answer.fault:
-        verdict = verdict.behind_fault(answer.fault)
-    return verdict.with_caveats(answer.caveats)
+    return dict.fromkeys(verdicts, Verdict.of(Reason.NO_KERNEL, detail))

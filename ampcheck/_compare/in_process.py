@@ -18,7 +18,7 @@ from ampcheck._compare.cases import CASES, EXAMPLE, Example, no_such_case
 from ampcheck._compare.flatten import Arguments, Flat, counterparts, held_by
 from ampcheck._compare.variations import VARIATIONS
 from ampcheck._errors import InputError, unknown
-from ampcheck._results import NEEDS_TRITON, TRITON_INTERPRET, Run, Status, Verdict
+from ampcheck._results import Reason, Run, Verdict
 from ampcheck._spec.cases import Spec
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
@@ -26,15 +26,13 @@ from ampcheck._triton import untested_triton
 from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
 
-_UNPAIRED = Verdict(
-    Status.UNSUPPORTED,
-    "no_counterpart",
+_UNPAIRED = Verdict.of(
+    Reason.NO_COUNTERPART,
     "The kernel has no parameter of this name or with these values, so its gradient was not "
     "checked. Give both the same parameters, or pass them as arguments.",
 )
-_LOOSE = Verdict(
-    Status.UNSUPPORTED,
-    "no_counterpart",
+_LOOSE = Verdict.of(
+    Reason.NO_COUNTERPART,
     "The reference holds this tensor itself, so its gradient was not checked. Pass it in `args`.",
 )
 
@@ -98,8 +96,11 @@ def compare_in_process(
     ):
         found = audit(first := _backend_for(kind))
         # The kernel may import Triton only when it is called.
-        reasons = {x for r in found.results for x in (r.verdict.reason, *r.verdict.caveats)}
-        if reasons & {NEEDS_TRITON, TRITON_INTERPRET, "exception"} and _backend_for(kind) != first:
+        reasons = {x for r in found.results for x in r.verdict.reasons}
+        if (
+            reasons & {Reason.NEEDS_TRITON, Reason.TRITON_INTERPRET, Reason.EXCEPTION}
+            and _backend_for(kind) != first
+        ):
             found = audit(TRITON_BACKEND)
     if not found.results:
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")

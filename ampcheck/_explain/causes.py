@@ -16,6 +16,7 @@ from ampcheck._explain.experiments import (
     sums,
 )
 from ampcheck._explain.lab import Lab
+from ampcheck._results import Reason
 
 Experiment = Callable[[Lab], str | None]  # the evidence, if it finds any
 
@@ -85,7 +86,7 @@ def causes_of(lab: Lab) -> list[Cause]:
         if one_path := tried(("grad_mode", state.only_without_gradients)):
             return one_path + tried(*_MECHANISMS)
         numeric = finding.expected.dtype.kind == "f"
-        if finding.verdict.reason == "over_tolerance" and not lab.wrong.any():
+        if finding.verdict.reason == Reason.OVER_TOLERANCE and not lab.wrong.any():
             return []
         if varies := tried(("nondeterminism", conditions.varies)):
             # One run of such a kernel proves little. Atomics in 16 bits are still worth naming.

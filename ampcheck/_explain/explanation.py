@@ -16,7 +16,7 @@ from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, Array, widen
 from ampcheck._judge.distances import DerivedBudget
 from ampcheck._judge.judge import judge_tensor
-from ampcheck._results import Element, Result, Verdict
+from ampcheck._results import Element, Reason, Result, Verdict
 from ampcheck._worker import own_workers
 from ampcheck._worker.messages import Answer
 
@@ -65,7 +65,7 @@ def reproduce(result: Result, check: Check) -> Iterator[Trial | Cause | None]:
     if known := state.by_reason(result.verdict):
         yield Cause(*known)
         return
-    if result.verdict.reason in ("out_of_memory", "internal_error"):
+    if result.verdict.reason in (Reason.OUT_OF_MEMORY, Reason.INTERNAL_ERROR):
         yield None
         return
     with own_workers():
@@ -88,7 +88,7 @@ def _as_tuned(usual: Trial, result: Result) -> Trial:
 
 def explain_finding(finding: Trial) -> Explanation:
     lab = Lab(Shrinker(finding).halved(_EXPERIMENT_ELEMENTS))
-    hangs = finding.verdict.reason == "timeout"
+    hangs = finding.verdict.reason == Reason.TIMEOUT
     causes = [] if hangs else causes_of(lab)
     with np.errstate(all="ignore"):
         in_fp32 = None if hangs else lab.in_fp32
@@ -131,7 +131,7 @@ def worst_elements_of(trial: Trial) -> list[WorstElement]:
 
 def _budget(trial: Trial, element: Element) -> float | None:
     estimate = trial.estimate_at(element.index)
-    derived = estimate.value.dtype.kind == "f" and trial.verdict.reason != "over_tolerance"
+    derived = estimate.value.dtype.kind == "f" and trial.verdict.reason != Reason.OVER_TOLERANCE
     if not derived or not np.isfinite(element.expected):
         return None
     tight = DerivedBudget(estimate.value, estimate.error, trial.result_format)

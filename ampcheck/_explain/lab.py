@@ -15,7 +15,7 @@ from ampcheck._oracle.budgets import defined
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.twins import TwinKind, eager_twins, result_of
-from ampcheck._results import Element, Verdict
+from ampcheck._results import Element, Reason, Verdict
 from ampcheck._tensors import is_cotangent
 from ampcheck._worker.messages import Answer
 
@@ -40,7 +40,7 @@ class Lab:
     def wrong(self) -> Array:
         """The elements beyond their budget. If only the pool objects, those not rounded rightly."""
         finding = self.finding
-        if (beyond := outside(finding)).any() or finding.verdict.reason == "over_tolerance":
+        if (beyond := outside(finding)).any() or finding.verdict.reason == Reason.OVER_TOLERANCE:
             return beyond
         rounded = finding.result_format.nearest(finding.expected)
         return np.asarray(
@@ -148,7 +148,7 @@ def _rounded_once(finding: Trial, wide: Trial) -> Verdict | None:
         name: finding.format_of(name).round(x) if format_of(x) else x
         for name, x in answer.tensors.items()
     }
-    return finding.verdict_on(Answer(rounded, fault=answer.fault))
+    return finding.verdict_on(Answer(rounded, answer.fault.findings if answer.fault else ()))
 
 
 def with_ordinary_values(trial: Trial, positive: bool = False, seed: int = 0) -> Trial:

@@ -23,7 +23,7 @@ from ampcheck._reports.text import (
     print_wrapped,
     styled,
 )
-from ampcheck._results import DETACHED_OUTPUT, RACE, Result, Status, Verdict
+from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._results.review import Exit
 
 _SHOWN_VALUES = 16
@@ -31,7 +31,7 @@ _SHOWN_VALUES = 16
 
 def explain_result(result: Result, check: Check, script: Path | None) -> Exit:
     console, verdict = make_console(), result.verdict
-    if verdict.reason in (DETACHED_OUTPUT, RACE):
+    if verdict.reason in (Reason.DETACHED_OUTPUT, Reason.RACE):
         print_wrapped(console, f"{verdict.status} {result.id}: {verdict.detail}", "")
         print_wrapped(console, "No value is wrong, so there is no experiment and no script.")
         return Exit.FINDINGS if script else Exit.OK
@@ -71,7 +71,7 @@ def print_explanation(console: Console, result: Result, found: Explanation) -> N
     if found.worst_elements:
         _heading(console, "Worst elements")
         _print_worst_elements(console, found.worst_elements)
-        if verdict.reason == "wrong_index":
+        if verdict.reason == Reason.WRONG_INDEX:
             print_wrapped(console, "These are the values that the indices select.", "")
     _print_causes(console, found)
     if found.can_widen:
@@ -118,7 +118,7 @@ def _print_causes(console: Console, found: Explanation) -> None:
         why = "No experiment on dtype, scale, length, order or layout gave evidence of one."
         if found.finding.verdict.worst is None:
             why = "There are no wrong values to experiment on: the message above is all we know."
-        elif found.finding.verdict.reason == "over_tolerance" and found.within_budget:
+        elif found.finding.verdict.reason == Reason.OVER_TOLERANCE and found.within_budget:
             why = "The kernel is within the derived budget. The spec's tolerance asks for more."
         print_wrapped(console, why)
     if found.studied is not found.finding:

@@ -8,13 +8,16 @@ import numpy as np
 from ampcheck._explain.axes import Axis, Count, axes_of, counts_of
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import Array, format_of, widen
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Reason, Status, Verdict
 from ampcheck._tensors import is_cotangent
 
 # Counted and not timed, so that the same finding always shrinks to the same input.
 _MOST_TRIALS = 600
 _MOST_ELEMENTS = 2**28  # in all trials together
-_SLOW_REASONS = {"timeout": 0, "crash": 40}  # each such trial costs a wait, or a new worker
+_SLOW_REASONS: dict[Reason | None, int] = {
+    Reason.TIMEOUT: 0,
+    Reason.CRASH: 40,
+}  # each such trial costs a wait, or a new worker
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Shrinker:
     def __init__(self, failing: Trial, varies: bool = False) -> None:
         self.best, self._varies = failing, varies
         self._fault = _kind(failing.verdict)
-        self._trials = _SLOW_REASONS.get(failing.verdict.reason or "", _MOST_TRIALS)
+        self._trials = _SLOW_REASONS.get(failing.verdict.reason, _MOST_TRIALS)
         self._elements = _MOST_ELEMENTS
 
     @property

@@ -8,10 +8,10 @@ from ampcheck._audit.plan import Check, plan
 from ampcheck._audit.selection import Selection, names_of
 from ampcheck._errors import InputError, unknown
 from ampcheck._formats import FORMATS
-from ampcheck._results import Result, worst_of
+from ampcheck._results import Reason, Result, worst_of
 from ampcheck._tensors import OUT, is_tensor_name
 
-_MISSING_KERNELS = ("no_kernel", "no_backward")
+_MISSING_KERNELS = (Reason.NO_KERNEL, Reason.NO_BACKWARD)
 
 
 def is_result_id(name: str) -> bool:

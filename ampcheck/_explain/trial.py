@@ -24,14 +24,14 @@ from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.ties import with_ties_like
 from ampcheck._oracle.values import Estimate
 from ampcheck._precision import Precision
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Reason, Verdict
 from ampcheck._tensors import cotangent_name, input_name, is_cotangent, is_gradient
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Answer, Call
 
 # Where there is no error bound, an element's budget is this many times a twin's deviation.
 _DEVIATIONS, _TWIN_RUNS = 8, 4
-_NO_REFERENCE = Verdict(Status.UNSUPPORTED, "refused_input", "The reference takes no such inputs.")
+_NO_REFERENCE = Verdict.of(Reason.REFUSED_INPUT, "The reference takes no such inputs.")
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ampcheck._audit.selection import Selection
-from ampcheck._errors import InputError, printable, shortened
+from ampcheck._errors import InputError
 from ampcheck._machine import LIBRARY_DEFAULT
-from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Result, Status, Verdict
+from ampcheck._results import Result, Status, Verdict, wording
 from ampcheck._spec import limits
 from ampcheck._spec.document import Document
 from ampcheck._spec.scalars import Real, Whole, number
@@ -28,12 +28,6 @@ _HEADER = """\
 # `error`: the share of the tight budget used. `outside`, `unbounded`: elements beyond it, or NaN.
 """
 _CUT_OFF = "the baseline is cut off. Restore it, or delete it and run --update-baseline."
-# These tell two faults of one reason apart by their detail.
-_WITH_CAUSE = {"exception", "crash", "wrong_dtype", "wrong_shape", "wrong_device"}
-_WITH_CAUSE |= {"internal_error", "input_modified", READ_OUTSIDE, WROTE_OUTSIDE}
-_LOCATION = re.compile(r"^.*?:\d+: (?=\w+:)")
-# Addresses, paths, line numbers, process ids, sizes in memory and times differ from run to run.
-_VOLATILE = re.compile(r"0x[0-9a-fA-F]+|(?<![\w/])/[^\s'\":]+|(?<=\w:)\d+|\d+\.\d+|\d{3,}")
 _OrEmpty = BeforeValidator(lambda value: value or {})
 
 
@@ -94,14 +88,7 @@ def _two_digits(value: float | None) -> float | None:
 
 
 def cause_of(verdict: Verdict) -> str | None:
-    """The fault's own words, less those that differ while the fault stays the same."""
-    if verdict.reason not in _WITH_CAUSE or not verdict.detail:
-        return None
-    if verdict.status is Status.ERROR:
-        detail = _VOLATILE.sub("_", _LOCATION.sub("", verdict.detail))
-    else:
-        detail = re.split(r"(?<=\.) ", verdict.detail)[0]  # notes may follow
-    return shortened(printable(detail), 200)
+    return wording.cause_of(verdict.ranked[0]) if verdict.findings else None
 
 
 def entry_for(result: Result, note: str | None) -> Entry:

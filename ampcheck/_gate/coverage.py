@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ampcheck._audit.plan import Check, matches
 from ampcheck._gate.baseline import Baseline, Measured
-from ampcheck._results import BUNDLED_MARK, ONE_COTANGENT, Result, Run, Status, Verdict
+from ampcheck._results import BUNDLED_MARK, Reason, Result, Run, Status, Verdict
 from ampcheck._results.coverage import Scope
 from ampcheck._results.review import kernel_of
 from ampcheck._tensors import OUT, is_gradient
@@ -40,7 +40,7 @@ def record_of(rows: list[Result]) -> Measured:
         kernel_grad=setup and setup.kernel_grad,
         named=setup.named if setup else _NAMEABLE,
         required=first.required,
-        one_cotangent=any(ONE_COTANGENT in row.verdict.caveats for row in rows),
+        one_cotangent=any(Reason.ONE_COTANGENT in row.verdict.caveats for row in rows),
     )
 
 
@@ -77,7 +77,7 @@ def lost(run: Run, baseline: Baseline) -> dict[str, str]:
 def unplanned(checks: Sequence[Check], run: Run, baseline: Baseline) -> dict[str, str]:
     """The part of `lost` that shows before the checks are made. `run` has their scopes."""
     rows = [
-        Result(op, case, *target, dtype, OUT, Verdict(Status.PASS), source=check.source)
+        Result(op, case, *target, dtype, OUT, Verdict(), source=check.source)
         for check in checks
         for op, case, dtype in [check.key]
         for target in check.targets

@@ -3,14 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ampcheck._gate.outcome import unavailable
-from ampcheck._results import Result, Status, Verdict
+from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._results.review import Exit, Outcome
 from ampcheck._results.self_test import Trial, is_trusted
 
 Target = tuple[str, str]  # a backend and a place
 
 # The library or the card is there, and does not work.
-_BROKEN = ("import_failed", "driver_too_old", "toolkit_missing", "cuda_unusable")
+_BROKEN = (
+    Reason.IMPORT_FAILED,
+    Reason.DRIVER_TOO_OLD,
+    Reason.TOOLKIT_MISSING,
+    Reason.CUDA_UNUSABLE,
+)
 
 
 def health_of(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ampcheck._results import Run, Status, Verdict
+from ampcheck._results import Reason, Run, Status, Verdict
 from ampcheck._results.properties import unmeasured
 from ampcheck._results.review import Exit, Outcome, Review
 
@@ -78,6 +78,6 @@ def unavailable(
     return missing + [
         f"{backend} on {place}"
         for (backend, place), refusal in refusals.items()
-        if refusal and refusal.reason != "other_place" and place in places
+        if refusal and refusal.reason != Reason.OTHER_PLACE and place in places
         if backend not in missing and place not in missing
     ]

@@ -6,7 +6,7 @@ from ampcheck._errors import InputError
 from ampcheck._gate.baseline import Baseline, Entry
 from ampcheck._gate.coverage import absent, check_of, is_added, lost
 from ampcheck._gate.worsening import is_unchanged, may_be_unchanged, worsening
-from ampcheck._results import GRADIENT_LOST, Result, Run, Status
+from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.review import Review, kernel_of
 
 _LOST_KERNEL = "was measured, and now has no kernel"
@@ -73,7 +73,7 @@ def present(run: Run) -> list[Result]:
 def is_gap(result: Result) -> bool:
     """No 16-bit kernel ran."""
     verdict = result.verdict
-    return verdict.status is Status.UNSUPPORTED or "fp32_fallback" in verdict.caveats
+    return verdict.status is Status.UNSUPPORTED or Reason.FP32_FALLBACK in verdict.caveats
 
 
 def varying_kernels(baseline: Baseline) -> set[tuple[str, str]]:
@@ -89,7 +89,9 @@ def _gap_change(
         return None
     was_gap = entry and (entry.status is Status.UNSUPPORTED or entry.reason == verdict.reason)
     # Only a run with the kernel's other cases can tell that its gradient is lost here.
-    was_gap = was_gap or (entry and entry.reason == GRADIENT_LOST and verdict.is_forward_only)
+    was_gap = was_gap or (
+        entry and entry.reason == Reason.GRADIENT_LOST and verdict.is_forward_only
+    )
     if direction in baseline.measured.get(kernel, []) and not was_gap:
         return _LOST_KERNEL
     if verdict.status is not Status.UNSUPPORTED or was_gap:

@@ -3,7 +3,7 @@
 from ampcheck._gate.baseline import Entry, cause_of
 from ampcheck._judge.squares import GROSS_ERROR
 from ampcheck._results import Status, Verdict
-from ampcheck._results.reasons import Reason, codes
+from ampcheck._results.reasons import Reason
 
 # How far an error may grow before it is news.
 GROWTH = 2
@@ -15,19 +15,17 @@ _GROWTH_IF_VARYING, _VARYING_FLOOR = 8, 128
 _UNCHANGED = 1.25
 
 # Reasons that differ only in the size of the error, and all that come with an error to compare.
-_BY_DEGREE = codes(Reason.OVER_BUDGET, Reason.OVER_TOLERANCE, Reason.TF32, Reason.BIASED)
-_BY_DEGREE |= codes(Reason.STEPWISE, Reason.NOISIER, Reason.SEQUENTIAL, Reason.CANCELLATION)
-_NUMERIC = _BY_DEGREE | codes(
+_BY_DEGREE = {Reason.OVER_BUDGET, Reason.OVER_TOLERANCE, Reason.TF32, Reason.BIASED}
+_BY_DEGREE |= {Reason.STEPWISE, Reason.NOISIER, Reason.SEQUENTIAL, Reason.CANCELLATION}
+_NUMERIC = _BY_DEGREE | {
     Reason.NOT_FINITE,
     Reason.FLUSHED,
     Reason.SCALE_FLOOR,
     Reason.SCALAR_ROUNDED,
     Reason.OUT_OF_RANGE,
-)
-_WITH_COUNTS = _NUMERIC | codes(
-    Reason.NOT_EXACT, Reason.NAN_LOST, Reason.INF_LOST, Reason.OVERFLOW_LOST
-)
-_WARNINGS = codes(*(reason for reason in Reason if reason.status is Status.WARN))
+}
+_WITH_COUNTS = _NUMERIC | {Reason.NOT_EXACT, Reason.NAN_LOST, Reason.INF_LOST, Reason.OVERFLOW_LOST}
+_WARNINGS = {reason for reason in Reason if reason.status is Status.WARN}
 
 
 def worsening(verdict: Verdict, entry: Entry | None, varies: bool, is_whole: bool) -> str | None:
@@ -115,5 +113,9 @@ def is_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
 
 def may_be_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
     """Formats 1 and 2 have no figures behind a wrong dtype. Only a failure there is surely news."""
-    is_unjudged = entry is not None and entry.reason == "wrong_dtype" and not entry.cause
-    return is_unjudged and verdict.reason == "wrong_dtype" and _WARNINGS.issuperset(verdict.behind)
+    is_unjudged = entry is not None and entry.reason == Reason.WRONG_DTYPE and not entry.cause
+    return (
+        is_unjudged
+        and verdict.reason == Reason.WRONG_DTYPE
+        and _WARNINGS.issuperset(verdict.behind)
+    )

@@ -8,10 +8,10 @@ import numpy as np
 
 from ampcheck._formats import Format, Shape
 from ampcheck._judge.figures import Figures
+from ampcheck._judge.findings import finding_of
 from ampcheck._judge.limits import EAGER, SOUND, Limits, limits_of
 from ampcheck._judge.squares import GROSS_ERROR, MIN_ELEMENTS, Squares, ratio
-from ampcheck._judge.wording import detail_of
-from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
+from ampcheck._results import Finding, Status, Verdict
 from ampcheck._results.reasons import Reason, status_of
 
 # A gradient with this few elements may lie wholly where a rounded output saturates.
@@ -37,14 +37,11 @@ class TensorInfo:
 
 def decide(figures: Figures, info: TensorInfo) -> Verdict:
     if not figures.judged:
-        why = "has no element with a defined value and budget" if figures.unjudged else "is empty"
-        detail = f"Only shape and dtype were checked: the tensor {why}."
-        return Verdict(
-            Status.PASS, NOTHING_JUDGED, detail, judged=0, unjudged=figures.unjudged, blind=0
-        )
+        nothing = Finding.of(Reason.NOTHING_JUDGED, empty=not figures.unjudged)
+        return Verdict((nothing,), judged=0, unjudged=figures.unjudged, blind=0)
     pool, squares = figures.pool, figures.squares
     sound = limits_of(pool, pool.sound, SOUND, info.format) if pool else None
-    worst, *others = (each.element for each in figures.finding.worst)
+    elements = tuple(each.element for each in figures.finding.worst)
     own = {name: getattr(figures, name) for name in _COUNTS + _LARGEST}
     if squares:
         own |= {"rel_l2": squares.rel_l2, "noise": squares.noise, "gain": squares.gain}
@@ -52,10 +49,10 @@ def decide(figures: Figures, info: TensorInfo) -> Verdict:
     reason = _reason(figures, sound, info)
     if reason is None:
         blindness = _blindness(figures, own.get("detects", 0), info.format)
-        return Verdict(Status.PASS, BLIND if blindness else None, blindness, worst=worst, **own)
-    detail = detail_of(reason, figures, info.shape, info.leading_axes, info.most_noise)
-    detail = detail.format(format=info.format.name)
-    return Verdict(reason.status, reason.code, detail, worst=worst, next_worst=tuple(others), **own)
+        return Verdict((blindness,) if blindness else (), elements=elements[:1], **own)
+    where = info.shape, info.leading_axes
+    finding = finding_of(reason, figures, info.format, *where, info.most_noise)
+    return Verdict((finding,), elements=elements, **own)
 
 
 def _reason(figures: Figures, sound: Limits | None, info: TensorInfo) -> Reason | None:
@@ -116,13 +113,13 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, info: Ten
     return max(high, low)
 
 
-def _blindness(figures: Figures, detects: float, fmt: Format) -> str | None:
+def _blindness(figures: Figures, detects: float, fmt: Format) -> Finding | None:
     if figures.zeros_pass and detects >= 1:
-        return "All zeros would pass too."
+        return Finding.of(Reason.BLIND, zeros_pass=True)
     # Where each element must be rounded rightly, a coarse format is no weakness of the check.
     is_on_grid = figures.squares and not figures.squares.rounding
     most = (
         GROSS_ERROR if figures.pool and not is_on_grid else max(GROSS_ERROR, 2 * fmt.unit_roundoff)
     )
     # NaN and inf cannot be too high or too low.
-    return f"An error of {GROSS_ERROR:.0%} might pass too." if most < detects < math.inf else None
+    return Finding.of(Reason.BLIND, error=GROSS_ERROR) if most < detects < math.inf else None

@@ -5,12 +5,13 @@ import numpy as np
 from ampcheck._formats import Array, Format, format_of, widen
 from ampcheck._oracle.budgets import defined
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Reason, Verdict
 
 
 def wrong_shape(got: tuple[int, ...], expected: tuple[int, ...]) -> Verdict | None:
-    detail = f"The shape is {list(got)}, not {list(expected)}."
-    return None if got == expected else Verdict(Status.FAIL, "wrong_shape", detail)
+    if got == expected:
+        return None
+    return Verdict.of(Reason.WRONG_SHAPE, got=list(got), expected=list(expected))
 
 
 def in_due_format(got: Array, reference: Reference, tensor: str) -> Array:
@@ -26,9 +27,9 @@ def in_bytes(got: Array, reference: Reference, tensor: str) -> Verdict | None:
     fmt = reference.precision.outputs.get(tensor)
     if got.dtype != np.uint8 or not (fmt and fmt.is_quantized):
         return None
-    detail = f"The dtype is uint8, not {fmt.dtype}. If these are its bits, .view() them as that."
-    packed = f" PyTorch's name for pairs of them is {fmt.dtype}_x2." * (fmt.bits < 8)
-    return Verdict(Status.FAIL, "wrong_dtype", detail + packed)
+    hint = "If these are its bits, .view() them as that."
+    hint += f" PyTorch's name for pairs of them is {fmt.dtype}_x2." * (fmt.bits < 8)
+    return Verdict.of(Reason.WRONG_DTYPE, got="uint8", expected=str(fmt.dtype), hint=hint)
 
 
 def wrong_dtype(got: Array, expected: Array, fmt: Format) -> Verdict | None:
@@ -36,7 +37,7 @@ def wrong_dtype(got: Array, expected: Array, fmt: Format) -> Verdict | None:
     wanted = fmt.dtype if expected.dtype.kind == "f" else expected.dtype
     # Frameworks differ on the width of an index.
     if got.dtype != wanted and not (got.dtype.kind in "iu" and wanted.kind in "iu"):
-        return Verdict(Status.FAIL, "wrong_dtype", f"The dtype is {got.dtype}, not {wanted}.")
+        return Verdict.of(Reason.WRONG_DTYPE, got=str(got.dtype), expected=str(wanted))
     return None
 
 

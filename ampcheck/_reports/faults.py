@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from ampcheck._reports.text import counted, grouped
 from ampcheck._results import Element, Result, Status, worst_of
-from ampcheck._results.reasons import Reason, codes
+from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
 
 LOST = "Not measured as in the baseline, which is red"
-_BY_DEGREE = codes(
-    Reason.STEPWISE, Reason.NOISIER, Reason.BIASED
-)  # warnings that are small amounts of a failure
+_BY_DEGREE = {
+    Reason.STEPWISE,
+    Reason.NOISIER,
+    Reason.BIASED,
+}  # warnings that are small amounts of a failure
 
 
 @dataclass(frozen=True)

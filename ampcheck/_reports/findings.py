@@ -27,7 +27,7 @@ from ampcheck._reports.text import (
     print_wrapped,
     styled,
 )
-from ampcheck._results import BLIND, NOTHING_JUDGED, TOO_LARGE, Result, Status, Verdict
+from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._results.review import Review
 
 Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
@@ -35,8 +35,8 @@ Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
 _PASS_NOTES = {
     "": "Some elements have no defined value, such as a gradient at NaN or what follows from a "
     "near tie, and were not judged.",
-    BLIND: "Passed, but all zeros or a 5% error might pass too.",
-    NOTHING_JUDGED: "Empty, or without a defined value: only shape and dtype were checked.",
+    Reason.BLIND: "Passed, but all zeros or a 5% error might pass too.",
+    Reason.NOTHING_JUDGED: "Empty, or without a defined value: only shape and dtype were checked.",
 }
 
 
@@ -91,7 +91,7 @@ def _gap(group: list[Result]) -> Note:
     if first.verdict.is_forward_only:
         verdict, what, _ = _note(group, scope)
         return verdict, what, f"{_listed(r.op for r in group)}: {first.verdict.detail}"
-    if first.verdict.reason == TOO_LARGE:
+    if first.verdict.reason == Reason.TOO_LARGE:
         verdict, what, why = _note(group, scope)
         return verdict, what, f"{_skipped_cases(group)} {why}"
     if not is_about_the_op(first):

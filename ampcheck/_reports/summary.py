@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import grouped, label, new_table, plain, styled
-from ampcheck._results import Result, Status, Verdict, worst_of
+from ampcheck._results import Reason, Result, Status, Verdict, worst_of
 
 # One ordinary pass says more than the blind ones beside it, but a hidden cast is never hidden.
 _PASS_RANKS = ("via fp32", "pass", "pass*", "blind", "unjudged")
@@ -26,7 +26,7 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
 def matrices(results: Sequence[Result]) -> Iterator[tuple[str, list[str], dict[str, list[Text]]]]:
     """For each backend that ran: its name, its columns, and each op's cells."""
     for backend, own in grouped(results, lambda r: r.backend).items():
-        served = [result for result in own if result.verdict.reason != "other_place"]
+        served = [result for result in own if result.verdict.reason != Reason.OTHER_PLACE]
         if all(result.verdict.status is Status.SKIPPED for result in served):
             continue
         columns = sorted(grouped(served, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
@@ -41,7 +41,7 @@ def cell_of(results: Sequence[Result]) -> tuple[Verdict, str]:
     """The verdict that stands for these results, and its text."""
     rows = [result for result in results if is_about_the_op(result)] or results
     # A few cases that a binding leaves out say nothing about the library, and only lower the count.
-    bound = [row for row in rows if row.verdict.reason != "no_binding"] or rows
+    bound = [row for row in rows if row.verdict.reason != Reason.NO_BINDING] or rows
     verdict = worst_of(bound).verdict
     if verdict.status is Status.PASS:
         passes = (row.verdict for row in bound if row.verdict.status is Status.PASS)
@@ -49,5 +49,5 @@ def cell_of(results: Sequence[Result]) -> tuple[Verdict, str]:
     count = sum(row.verdict.status is verdict.status for row in rows)
     if not verdict.is_finding and count == len(rows):
         return verdict, label(verdict)
-    word = "no grad" if verdict.reason == "no_backward" else label(verdict)
+    word = "no grad" if verdict.reason == Reason.NO_BACKWARD else label(verdict)
     return verdict, f"{word} {count}/{len(rows)}"

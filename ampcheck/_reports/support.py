@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ampcheck._reports.findings import print_diagnostics, print_findings
 from ampcheck._reports.text import STYLES, grouped, label, new_table, plain, print_wrapped
-from ampcheck._results import Result, Run, Status, Verdict
+from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._results.review import Review
 from ampcheck._results.self_test import Trial, is_trusted
 from ampcheck._tensors import is_gradient
@@ -39,7 +39,7 @@ def print_machine(
         if refusal is None:
             facts = environment["backends"][backend][place].items()
             state, said = Text("ready", "green"), ", ".join(f"{k} {v}" for k, v in facts)
-        elif refusal.reason == "other_place":
+        elif refusal.reason == Reason.OTHER_PLACE:
             continue
         else:
             state, said = Text("no", "yellow"), f"{refusal.reason}: {refusal.detail}"
@@ -103,8 +103,8 @@ def _cell(results: Sequence[Result]) -> Text:
     if forward.status in (Status.UNSUPPORTED, Status.ERROR):
         word = "error" if forward.status is Status.ERROR else (forward.reason or "")
         return Text(word.replace("_", " "), STYLES[forward.status])
-    how = " via fp32" if any("fp32_fallback" in r.verdict.caveats for r in results) else ""
-    if backward is None or backward.reason in ("no_autodiff", "no_reference_gradient"):
+    how = " via fp32" if any(Reason.FP32_FALLBACK in r.verdict.caveats for r in results) else ""
+    if backward is None or backward.reason in (Reason.NO_AUTODIFF, Reason.NO_REFERENCE_GRADIENT):
         return Text(f"F{how}", "green")
     if backward.status in (Status.UNSUPPORTED, Status.ERROR):
         word = "F, B error" if backward.status is Status.ERROR else "F only"

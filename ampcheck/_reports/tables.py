@@ -16,7 +16,7 @@ from ampcheck._reports.text import (
     styled,
     times,
 )
-from ampcheck._results import Result, Status
+from ampcheck._results import Reason, Result, Status
 from ampcheck._tensors import is_gradient
 
 _EXHAUSTIVE_MARK = " [all]"
@@ -55,7 +55,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
 def is_about_the_op(result: Result) -> bool:
     """False for a missing place or a missing backward, which the diagnostics state just once."""
     verdict = result.verdict
-    lacks_backward = verdict.reason == "no_autodiff" or verdict.is_forward_only
+    lacks_backward = verdict.reason == Reason.NO_AUTODIFF or verdict.is_forward_only
     return not (verdict.is_absent or lacks_backward)
 
 

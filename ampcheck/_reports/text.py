@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ampcheck._errors import printable
-from ampcheck._results import BLIND, NOTHING_JUDGED, Status, Verdict
+from ampcheck._results import Reason, Status, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -26,7 +26,11 @@ STYLES = {
     Status.SKIPPED: "dim",
 }
 # A pass with one of these reasons says less than a plain one, and never looks like one.
-_PASS_LABELS = {BLIND: "blind", NOTHING_JUDGED: "unjudged", "fp32_fallback": "via fp32"}
+_PASS_LABELS = {
+    Reason.BLIND: "blind",
+    Reason.NOTHING_JUDGED: "unjudged",
+    "fp32_fallback": "via fp32",
+}
 
 
 def make_console(stderr: bool = False) -> Console:

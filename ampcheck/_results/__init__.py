@@ -1,58 +1,31 @@
 """The result record."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from ampcheck._results.coverage import Scope, Setup
+from ampcheck._results.findings import Element, Finding
+from ampcheck._results.reasons import Reason, Status, status_of
+from ampcheck._results.wording import detail_of
 from ampcheck._tensors import is_gradient
 
+__all__ = ["Element", "Finding", "Reason", "Status"]  # besides what is defined here
 
-class Status(StrEnum):
-    """From best to worst."""
-
-    SKIPPED = "skipped"
-    PASS = "pass"
-    UNSUPPORTED = "unsupported"
-    WARN = "warn"
-    FAIL = "fail"
-    ERROR = "error"
-
-    @property
-    def severity(self) -> int:
-        return _SEVERITIES[self]
-
-
-_SEVERITIES = {status: rank for rank, status in enumerate(Status)}
 BUNDLED_MARK = "<bundled>/"
-BLIND, NOTHING_JUDGED = "blind", "nothing_judged"
-ONE_COTANGENT, DETACHED_OUTPUT = "one_cotangent", "detached_output"
-OUTPUT_OVERWRITTEN, UNREPEATABLE = "output_overwritten", "unrepeatable"
-FORWARD_ONLY, GRADIENT_LOST, FROZEN_INPUT = "forward_only", "gradient_lost", "frozen_input"
 # What can be required of a kernel. Each is a field of a verdict.
 PROPERTIES = DETERMINISTIC, BATCH_INVARIANT = "deterministic", "batch_invariant"
-NOT_DETERMINISTIC, NOT_BATCH_INVARIANT = "not_deterministic", "not_batch_invariant"
-READ_OUTSIDE, WROTE_OUTSIDE, RACE = "read_outside", "wrote_outside", "race"
-# These skip one case, where other skips are of a whole place.
-NO_HUGE_STRIDES, TOO_LARGE = "no_huge_strides", "too_large"
-NEEDS_TRITON, NO_TRITON_KERNEL = "needs_triton", "no_triton_kernel"
-CONFIGURATION_SKIPPED, TRITON_INTERPRET = "configuration_skipped", "triton_interpret"
-
-
-@dataclass(frozen=True)
-class Element:
-    index: tuple[int, ...]
-    got: float
-    expected: float
+# What a comparison left out of its own accord, and says so. The kernel is not to blame.
+_LEFT_OUT = (Reason.NOT_VARIED, Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Status
-    reason: str | None = None  # a short, stable code
-    detail: str | None = None  # a sentence for people
+    """A tensor's findings and figures. The worst finding decides; without one, it is a pass."""
+
+    findings: tuple[Finding, ...] = ()
     max_abs: float | None = None
     max_rel: float | None = None
     max_ulp: float | None = None
@@ -64,8 +37,7 @@ class Verdict:
     judged: int | None = None
     unjudged: int | None = None
     blind: int | None = None
-    worst: Element | None = None
-    next_worst: tuple[Element, ...] = ()
+    elements: tuple[Element, ...] = ()  # the worst few, worst first
     # For a baseline. These three count against the tolerance or the tight budget, without the room
     # for declared roundings and tensor cores. One NaN makes `budget_used` infinite, so the last two
     # tell how the rest of the tensor fares.
@@ -77,24 +49,58 @@ class Verdict:
     batch_invariant: bool | None = None  # a row gave the same bits alone as in its batch
     # For an exhaustive case: (an input, the most ULPs in its range of inputs), ascending.
     profile: tuple[tuple[float, float], ...] = ()
-    caveats: tuple[str, ...] = ()  # ways in which the run was not what the case asked for
-    behind: tuple[str, ...] = ()  # the reasons that it would have without the fault in `reason`
     # The relative L2 error that quantising the inputs has caused. No verdict depends on it.
     quantization_error: float | None = None
     interpreted: bool | None = None  # for Triton kernels: in the interpreter, or compiled
 
-    def behind_fault(self, fault: "Verdict") -> "Verdict":
-        """The fault is what is reported. The figures and reasons stay, for a baseline."""
-        own = (self.reason,) if self.is_finding and self.reason else ()
-        return replace(
-            self,
-            status=fault.status,
-            reason=fault.reason,
-            detail=fault.detail,
-            worst=None,
-            next_worst=(),
-            behind=(*fault.behind, *own, *self.behind),
-        )
+    @classmethod
+    def of(cls, reason: Reason, /, said: str | None = None, **facts: Any) -> "Verdict":
+        """One finding and no figures, as for a kernel that gave no result."""
+        return cls((Finding(reason, facts, said=said),))
+
+    def plus(self, *findings: Finding) -> "Verdict":
+        return replace(self, findings=(*self.findings, *findings)) if findings else self
+
+    @cached_property
+    def ranked(self) -> list[Finding]:
+        """The findings, worst first."""
+        return sorted(self.findings, key=lambda finding: finding.reason.rank, reverse=True)
+
+    @property
+    def reasons(self) -> list[Reason]:
+        """Worst first, each once, and without the notes."""
+        return list(dict.fromkeys(each.reason for each in self.ranked if each.reason.status))
+
+    @cached_property
+    def reason(self) -> Reason | None:
+        return next(iter(self.reasons), None)
+
+    @property
+    def status(self) -> Status:
+        return status_of(self.reason)
+
+    @property
+    def detail(self) -> str | None:
+        return detail_of(self.ranked)
+
+    @property
+    def behind(self) -> tuple[Reason, ...]:
+        """The problems besides the one in `reason`."""
+        return tuple(reason for reason in self.reasons[1:] if reason.is_problem)
+
+    @property
+    def caveats(self) -> tuple[Reason, ...]:
+        return tuple(reason for reason in reversed(self.reasons) if reason.is_caveat)
+
+    @property
+    def worst(self) -> Element | None:
+        """The worst element, unless `reason` is a fault that no element is to blame for."""
+        is_shown = not (self.reason and self.reason.is_problem) or self.reason.is_about_values
+        return self.elements[0] if self.elements and is_shown else None
+
+    @property
+    def next_worst(self) -> tuple[Element, ...]:
+        return self.elements[1:] if self.worst and self.is_finding else ()
 
     @property
     def badness(self) -> tuple[int, float]:
@@ -111,33 +117,23 @@ class Verdict:
     @property
     def measured(self) -> bool:
         judged = self.status in (Status.PASS, Status.WARN, Status.FAIL)
-        return judged and self.reason != NOTHING_JUDGED
+        return judged and self.reason is not Reason.NOTHING_JUDGED
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether it stands for a variation or an argument that a comparison left out."""
+        return self.reason in _LEFT_OUT
 
     @property
     def is_absent(self) -> bool:
         """Skipped for what this machine lacks. A case that is too large is so on every machine."""
-        return self.status is Status.SKIPPED and self.reason != TOO_LARGE
+        is_everywhere = self.is_left_out or self.reason is Reason.TOO_LARGE
+        return self.status is Status.SKIPPED and not is_everywhere
 
     @property
     def is_forward_only(self) -> bool:
         """For a gradient: whether the user's kernel has none here, and did not say so."""
-        return FORWARD_ONLY in self.caveats
-
-    def failing(self, reason: str, detail: str) -> "Verdict":
-        """With one more fault, that no element is to blame for. A failure keeps its reason."""
-        if self.status is Status.FAIL:
-            return replace(self.noting(detail), behind=(*self.behind, reason))
-        return self.behind_fault(Verdict(Status.FAIL, reason, detail))
-
-    def with_caveats(self, caveats: Mapping[str, str]) -> "Verdict":
-        """By reason, each with its detail. The last matters most."""
-        if not caveats:
-            return self
-        noted, reason = self.noting(" ".join(caveats.values())), self.reason or [*caveats][-1]
-        return replace(noted, reason=reason, caveats=(*self.caveats, *caveats))
-
-    def noting(self, note: str) -> "Verdict":
-        return replace(self, detail=" ".join(filter(None, [self.detail, note])))
+        return self.status is Status.UNSUPPORTED and Reason.FORWARD_ONLY in self.caveats
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,79 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ampcheck._errors import InputError
-from ampcheck._results import Result, Run
+from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
+from ampcheck._results.findings import Element, Span
+from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, worded
 
 FORMAT = 1
 _TRAILER = ("coverage", "length", "kernel", "source", "command")
+_FIGURES = [f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements")]
+_OF_A_VERDICT = (
+    "status",
+    "reason",
+    "detail",
+    *_FIGURES,
+    "worst",
+    "next_worst",
+    "caveats",
+    "behind",
+)
+_IF_ANY = ("behind", "interpreted", "quantization_error")
+
+
+class _StoredFinding(BaseModel):
+    reason: str
+    status: Status | None
+    detail: str
+    cause: str | None = None
+    facts: dict[str, Any] = {}
+    region: tuple[Span, ...] = ()
+
+    def loaded(self) -> Finding:
+        reason = Reason.of(self.reason, self.status)
+        return Finding(reason, self.facts, self.region, self.detail, self.cause)
+
+
+class _StoredRow(BaseModel):
+    """The keys of a row that a verdict derives."""
+
+    status: Status
+    reason: str | None = None
+    detail: str | None = None
+    worst: Element | None = None
+    next_worst: tuple[Element, ...] = ()
+    caveats: tuple[str, ...] = ()
+    behind: tuple[str, ...] = ()
+    findings: list[_StoredFinding] | None = None
+
+    def into(self, figures: Verdict) -> Verdict:
+        findings = [each.loaded() for each in self.findings or ()]
+        listed = Verdict(tuple(findings))
+        if (listed.status, listed.reason) != (self.status, self.reason):
+            findings = self._unlisted()
+        elements = (self.worst, *self.next_worst) if self.worst else ()
+        return dataclasses.replace(figures, findings=tuple(findings), elements=elements)
+
+    def _unlisted(self) -> list[Finding]:
+        """The findings of a row from before rows listed them. It has one text for them all."""
+        reason, said = Reason.of(self.reason or "", self.status), self.detail or ""
+        if self.status is Status.ERROR:
+            words = re.sub(r"^.*?:\d+: (?=\w+:)", "", said)
+        else:
+            words = re.split(r"(?<=\.) ", said)[0]
+        cause = as_cause(reason, words) if said and reason in WITH_CAUSE else None
+        statuses = {str(each): each.status for each in Reason}
+        others = [Reason.of(code, statuses.get(code, Status.FAIL)) for code in self.behind]
+        others += [Reason.of(code, Status.PASS) for code in self.caveats if code != reason]
+        return [Finding(reason, said=said, cause=cause), *(Finding(x, said="") for x in others)]
 
 
 def as_row(result: Result) -> dict[str, Any]:
@@ -21,11 +83,17 @@ def as_row(result: Result) -> dict[str, Any]:
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
     optional = ("captured", "required", "setup")
     trailer |= {name: plain(each) for name in optional if (each := fields.pop(name))}
-    figures = {key: value for key, value in plain(verdict).items() if value or key != "behind"}
-    for name in ("interpreted", "quantization_error"):
-        if figures[name] is None:
-            del figures[name]
-    return {"id": result.id, **fields, **figures, **trailer}
+    own = {name: plain(getattr(verdict, name)) for name in _OF_A_VERDICT}
+    own["findings"] = list(map(_as_stored, verdict.ranked))
+    own = {name: x for name, x in own.items() if name not in _IF_ANY or x not in (None, [])}
+    return {"id": result.id, **fields, **own, **trailer}
+
+
+def _as_stored(finding: Finding) -> dict[str, Any]:
+    reason = finding.reason
+    head = {"reason": reason, "status": reason.status, "detail": worded(finding)}
+    rest = {"cause": cause_of(finding), "facts": dict(finding.facts), "region": finding.region}
+    return {key: plain(x) for key, x in (head | rest).items() if x or key in head}
 
 
 def to_json(run: Run) -> str:
@@ -47,6 +115,7 @@ def dumps(value: Any) -> str:
 
 def plain(value: Any, strict: bool = False) -> Any:
     """As dicts and lists. JSON has no NaN or inf, so if `strict` they become strings."""
+    value = str(value) if isinstance(value, Reason) else value
     value = vars(value) if dataclasses.is_dataclass(value) else value
     if isinstance(value, dict):
         return {key: plain(each, strict) for key, each in value.items()}
@@ -72,7 +141,10 @@ def read_run(path: Path) -> Run:
         raise InputError(f"{path} is damaged: it does not say whether it is `complete`")
     try:
         # A row is flat: it holds the verdict's keys beside the result's own.
-        nested = [row | {"verdict": row} for row in rows]
+        nested = [row | {"verdict": {k: row[k] for k in _FIGURES if k in row}} for row in rows]
+        stored = TypeAdapter(dict[str, list[_StoredRow]]).validate_python({"results": rows})[
+            "results"
+        ]
         run = TypeAdapter(Run).validate_python(document | {"results": nested})
     except ValidationError as error:
         first = error.errors()[0]
@@ -82,7 +154,11 @@ def read_run(path: Path) -> Run:
     if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
         raise InputError(f"{path} is damaged at environment.merged_with")
     has_all = not isinstance(count, int) or len({result.id for result in run.results}) >= count
-    return run if has_all else dataclasses.replace(run, complete=False)
+    results = [
+        dataclasses.replace(result, verdict=row.into(result.verdict))
+        for result, row in zip(run.results, stored, strict=True)
+    ]
+    return dataclasses.replace(run, results=results, complete=run.complete and has_all)
 
 
 def merged(runs: Sequence[Run]) -> Run:

@@ -4,21 +4,9 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
 from ampcheck._errors import InputError, unknown
-from ampcheck._results import (
-    BATCH_INVARIANT,
-    DETERMINISTIC,
-    GRADIENT_LOST,
-    NOT_BATCH_INVARIANT,
-    NOT_DETERMINISTIC,
-    PROPERTIES,
-    Result,
-    Status,
-)
+from ampcheck._results import BATCH_INVARIANT, DETERMINISTIC, PROPERTIES, Finding, Reason, Result
 
-_BROKEN = {
-    DETERMINISTIC: (NOT_DETERMINISTIC, "A repeated call gave other bits."),
-    BATCH_INVARIANT: (NOT_BATCH_INVARIANT, "A row alone gave other bits than in its batch."),
-}
+_BROKEN = {DETERMINISTIC: Reason.NOT_DETERMINISTIC, BATCH_INVARIANT: Reason.NOT_BATCH_INVARIANT}
 _WHY_UNMEASURED = {
     DETERMINISTIC: "some results are from one call only",
     BATCH_INVARIANT: "no case has several rows that are independent of each other",
@@ -36,13 +24,10 @@ def property_names(given: str | Iterable[str]) -> tuple[str, ...]:
 
 def requiring(result: Result, properties: Collection[str]) -> Result:
     """It fails if it lacks one of them."""
-    verdict, new = result.verdict, [name for name in properties if name not in result.required]
-    for name in new:
-        reason, detail = _BROKEN[name]
-        if getattr(verdict, name) is False and verdict.status is not Status.ERROR:
-            verdict = verdict.failing(reason, f"{detail} The kernel must be {name}.")
-    required = (*result.required, *new)
-    return dataclasses.replace(result, verdict=verdict, required=required) if new else result
+    new = [name for name in properties if name not in result.required]
+    broken = [Finding(_BROKEN[name]) for name in new if getattr(result.verdict, name) is False]
+    verdict = result.verdict.plus(*broken)
+    return dataclasses.replace(result, verdict=verdict, required=(*result.required, *new))
 
 
 def unmeasured(results: Iterable[Result]) -> str | None:
@@ -76,11 +61,7 @@ def with_lost_gradients(results: Sequence[Result]) -> list[Result]:
     def judged(result: Result) -> Result:
         if not (result.verdict.is_forward_only and (other := trained.get(kernel(result)))):
             return result
-        detail = (
-            f"The result is cut off from autograd, though it has a gradient in the case "
-            f"{other.case} in {other.dtype}. Training would silently lose it here."
-        )
-        verdict = dataclasses.replace(result.verdict.failing(GRADIENT_LOST, detail), caveats=())
-        return dataclasses.replace(result, verdict=verdict)
+        lost = Finding.of(Reason.GRADIENT_LOST, case=other.case, dtype=other.dtype)
+        return dataclasses.replace(result, verdict=result.verdict.plus(lost))
 
     return list(map(judged, results))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ampcheck._results import Result, Status
+from ampcheck._results import Reason, Result, Status
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Trial:
         return verdict.status is self.status and is_whole and verdict.reason in _HARMLESS
 
 
-_HARMLESS = (None, "layout_ignored")
+_HARMLESS = (None, Reason.LAYOUT_IGNORED)
 
 
 def is_trusted(trials: Sequence[Trial]) -> bool:

@@ -44,6 +44,7 @@ class Case:
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
     constants: tuple[str, ...] = ()  # inputs that a kernel may take to be the same in every call
+    may_overwrite: tuple[str, ...] = ()  # inputs that a kernel may destroy, and "cotangents"
 
     def layouts(self, outputs: Iterable[str] = ()) -> dict[str, Layout]:
         """Those of the inputs, and of these outputs' cotangents."""

@@ -8,7 +8,7 @@ from ampcheck._audit.executors import executor_for, map_unordered
 from ampcheck._audit.selection import Selection
 from ampcheck._imports import changed
 from ampcheck._machine import cores, usual_threads
-from ampcheck._results import Result, Run, Status, Verdict
+from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._sweep.plan import changed_error
 from ampcheck._sweep.record import Finding, Found, Sweep
 from ampcheck._sweep.slab import Slab
@@ -48,9 +48,13 @@ def as_run(sweeps: Sequence[Sweep]) -> Run:
     results = []
     for sweep in sweeps:
         found = {"all": sweep.found.finding, "stopped": sweep.stopped_by}
-        verdicts = {case: Verdict(each.status, each.reason) for case, each in found.items() if each}
+        verdicts = {
+            case: Verdict.of(Reason.of(each.reason or "", each.status), each.detail or "")
+            for case, each in found.items()
+            if each
+        }
         if sweep.is_complete:
-            verdicts.setdefault("all", Verdict(Status.PASS))
+            verdicts.setdefault("all", Verdict())
         elif "all" in verdicts and verdicts["all"].status is Status.WARN:
             del verdicts["all"]  # a warning on some of the pairs is no measurement of all
         where = sweep.backend, sweep.place, sweep.dtype, OUT

@@ -10,6 +10,7 @@ from ampcheck._judge.scope import wrong_dtype, wrong_shape
 from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS, Op
 from ampcheck._results import Verdict
+from ampcheck._results.wording import worded
 from ampcheck._sweep.record import VALUES
 from ampcheck._tensors import OUT
 from ampcheck._worker.execute import execute
@@ -56,7 +57,8 @@ def screen_rows(backend: Backend, call: Rows) -> Screened | Verdict:
     misfit = answer.fault or wrong_shape(got.shape, operands[0].shape)
     if misfit := misfit or wrong_dtype(got, sample, fmt):
         return misfit
-    found, suspects = Screened(caveats=answer.caveats), []
+    caveats = {str(x.reason): worded(x) for x in answer.findings if x.reason.is_caveat}
+    found, suspects = Screened(caveats=caveats), []
     found.squares = Squares() if format_of(got) else None
     with np.errstate(all="ignore"):
         for number, row in enumerate(got.reshape(-1, len(bits))):

@@ -110,7 +110,8 @@ class Slab:
             TensorInfo(got.shape, fmt, reference.precision.working),
         )
         if reason := figures.finding.reason:
-            verdict = dataclasses.replace(verdict, detail=reason.sentence.format(format=fmt.name))
+            alone = Verdict.of(reason, format=fmt.name)
+            verdict = dataclasses.replace(verdict, findings=alone.findings)
         return Found(
             histogram=histogram,
             outside=verdict.outside or 0,

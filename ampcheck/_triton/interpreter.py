@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._errors import shortened, shown_path
-from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._triton import Function
 from ampcheck._triton.casts import to_float, unsigned
 from ampcheck._triton.launches import Launches, TooLarge
@@ -209,12 +209,11 @@ class Interpreter:
 
     def _report_stray(self, tensor: str, where: str) -> None:
         reads = self._operation.name == "tt.load"
-        # A baseline knows a fault by its first sentence, which must outlast an edit of the file.
-        detail = (
-            f"{self._name} {'reads' if reads else 'writes'} outside {tensor}. "
-            f"At {self._where()}, {self._who()} reaches {where}."
-        )
-        fault = Verdict(Status.FAIL, READ_OUTSIDE if reads else WROTE_OUTSIDE, detail)
+        # A baseline knows a fault by its cause, which must outlast an edit of the file.
+        cause = f"{self._name} {'reads' if reads else 'writes'} outside {tensor}."
+        said = f"{cause} At {self._where()}, {self._who()} reaches {where}."
+        reason = Reason.READ_OUTSIDE if reads else Reason.WROTE_OUTSIDE
+        fault = Verdict((Finding(reason, said=said, cause=cause),))
         self._launches.fault = self._launches.fault or fault
 
     def _report_race(self, tensor: str, index: int) -> None:

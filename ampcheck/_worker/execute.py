@@ -14,12 +14,12 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
-from ampcheck._errors import described, line_in
+from ampcheck._errors import described, facts_of, line_in
 from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._places import same_place
-from ampcheck._results import FORWARD_ONLY, NEEDS_TRITON, NO_HUGE_STRIDES, Status, Verdict
+from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import (
     OUT,
@@ -36,7 +36,6 @@ from ampcheck._worker.decoys import decoys_for
 from ampcheck._worker.guards import CannotReserve
 from ampcheck._worker.history import Watch
 from ampcheck._worker.launching import (
-    TOO_LARGE_TO_INTERPRET,
     launching,
     wants_a_gpu,
     with_launches,
@@ -49,13 +48,11 @@ from ampcheck.backend import Backend, Fallback, Unsupported
 Kernel = Callable[..., Any]
 Kernels = tuple[Kernel, Kernel | None]  # forward, and a backward in place of autodiff
 
-_FORWARD_ONLY = Verdict(
-    Status.UNSUPPORTED,
-    "no_backward",
+_FORWARD_ONLY = Verdict.of(
+    Reason.NO_BACKWARD,
     "The kernel is forward only: its result is cut off from autograd, so no gradient was checked. "
     "A backward of its own can be given with --kernel-grad.",
-    caveats=(FORWARD_ONLY,),
-)
+).plus(Finding(Reason.FORWARD_ONLY))
 _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|(can't|cannot|failed to) allocate|RESOURCE_?EXHAUSTED|bad_alloc",
     re.I,
@@ -73,19 +70,17 @@ def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict
             warnings.simplefilter("always", Fallback)
             answer = _answer(backend, call, launches)
     except Unsupported as refusal:
-        return Verdict(Status.UNSUPPORTED, refusal.reason, refusal.detail)
+        return Verdict.of(Reason.of(refusal.reason, Status.UNSUPPORTED), refusal.detail)
     except _CutOff:
         return _FORWARD_ONLY
     except TooLarge:
-        return TOO_LARGE_TO_INTERPRET
+        return Verdict.of(Reason.TOO_LARGE)
     except CannotReserve as why:
-        return Verdict(Status.SKIPPED, NO_HUGE_STRIDES, str(why))
+        return Verdict.of(Reason.NO_HUGE_STRIDES, str(why))
     except (Exception, SystemExit) as error:
         return _diagnosis(backend, call, error)
-    for each in caught:
-        if isinstance(each.message, Fallback):
-            answer.caveats[each.message.reason] = each.message.detail
-    return answer
+    said = {x.reason: x.detail for each in caught if isinstance(x := each.message, Fallback)}
+    return answer.plus(*(Finding.of(Reason.of(code, Status.PASS), said[code]) for code in said))
 
 
 class _DecoysRefused(Exception):
@@ -102,7 +97,7 @@ def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
     with _without_shortcuts(backend, call):
         answer = _with_decoys(backend, call, kernels, launches)
         left_on = shortcuts_of(backend).items()
-    notes = {name: f"The cause is {each.what}. With {each.remedy}" for name, each in left_on}
+    notes = {name: (each.what, each.remedy) for name, each in left_on}
     return dataclasses.replace(answer, shortcuts=notes)
 
 
@@ -111,7 +106,7 @@ def _require_formats(backend: Backend, call: Call) -> None:
     for fmt in filter(None, [*map(format_of, _values(call).values()), *made]):
         if fmt.numpy_name not in backend.dtypes:
             detail = f"This library has no {fmt.name} tensors on {backend.kind}."
-            raise Unsupported("no_dtype", detail)
+            raise Unsupported(Reason.NO_DTYPE, detail)
 
 
 @contextlib.contextmanager
@@ -146,12 +141,13 @@ def _values(call: Call) -> Tensors:
 def _series(
     backend: Backend, call: Call, kernels: Kernels, decoys: Tensors, launches: Launches
 ) -> Answer:
-    uploads, watch, fault = Uploads(backend, call.zeroed), Watch(backend, decoys), None
+    uploads, watch = Uploads(backend, call.zeroed), Watch(backend, decoys)
+    faults: list[Finding] = []
     for number, step in enumerate(call.steps):
         is_decoy = step in (Step.DECOY, Step.DECOY_ELSEWHERE)
         step = Step.OWN if is_decoy and not decoys else step
         # After a fault, the tensors may no longer be what they were.
-        used = Uploads(backend, call.zeroed) if fault or step is Step.DECOY_ELSEWHERE else uploads
+        used = Uploads(backend, call.zeroed) if faults or step is Step.DECOY_ELSEWHERE else uploads
         given = _uploaded(used, call, decoys if is_decoy else {})
         watch.forget_views()
         try:
@@ -166,14 +162,16 @@ def _series(
                 continue  # the backward call will say why
             raise
         places = {backend.place_of(tensor) for tensor in found.tensors.values()}
-        if watch.own is None and not fault:
+        if watch.own is None and not faults:
             changed = [name for name in used.changed() if name not in call.mutates]
-            fault = launches.fault or used.fault() or _fault(call, places, changed)
+            faults = list(launches.fault.findings) if launches.fault else used.overruns()
+            faults += _faults(call, places, changed)
         arrays = _downloaded(backend, found.tensors, copy=number + 1 < len(call.steps))
         returned = {name: x for name, x in found.tensors.items() if name not in _written(call)}
-        found = dataclasses.replace(found, tensors=arrays, caveats=used.caveats, fault=fault)
+        caveats = [Finding(Reason.LAYOUT_IGNORED)] * used.ignored_layout
+        found = dataclasses.replace(found, tensors=arrays, findings=(*faults, *caveats))
         watch.add(step, found, returned)
-        if fault and watch.own:
+        if faults and watch.own:
             break
     return watch.answer()
 
@@ -349,7 +347,7 @@ def _by_autodiff(
     except Unsupported as refusal:
         # A kernel may return early when there is nothing to compute.
         has_values = any(x.size for x in call.cotangents.values())
-        if call.kernel and returned and has_values and refusal.reason == "no_backward":
+        if call.kernel and returned and has_values and refusal.reason == Reason.NO_BACKWARD:
             raise _CutOff from None
         raise
     # A library's op may lack the gradient of one input. A user's kernel that does not reach one
@@ -363,13 +361,11 @@ def _by_autodiff(
     )
 
 
-def _fault(call: Call, places: set[str], changed: list[str]) -> Verdict | None:
+def _faults(call: Call, places: set[str], changed: list[str]) -> Iterator[Finding]:
     if strays := [place for place in places if not same_place(place, call.place)]:
-        detail = f"The result is on {strays[0]}, not on {call.place}."
-        return Verdict(Status.FAIL, "wrong_device", detail)
+        yield Finding.of(Reason.WRONG_DEVICE, got=strays[0], expected=call.place)
     if changed:
-        return Verdict(Status.FAIL, "input_modified", f"The kernel changed {', '.join(changed)}.")
-    return None
+        yield Finding.of(Reason.INPUT_MODIFIED, tensors=tuple(changed))
 
 
 def _kernels(backend: Backend, call: Call) -> Kernels:
@@ -384,7 +380,7 @@ def _kernels(backend: Backend, call: Call) -> Kernels:
         forward, backward = backend.kernels(_op(call), call.format_of)
     if forward is None:
         detail = "ampcheck has no binding for this op in this library. Name one with --kernel."
-        raise Unsupported("no_binding", detail)
+        raise Unsupported(Reason.NO_BINDING, detail)
     return forward, call.kernel_grad.load() if call.kernel_grad else backward
 
 
@@ -403,36 +399,36 @@ def _op(call: Call) -> Any:
 def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
     if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
         detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
-        return Verdict(Status.UNSUPPORTED, "no_binding", detail)
+        return Verdict.of(Reason.NO_BINDING, detail)
     inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
     if inner is not None:
         kernel = f"{call.dtype} kernel" + (f" for `{inner}`" if inner else "")
         if not call.cotangents:
             detail = f"The library has no {kernel} here. Run this op in fp32 or on another place."
-            return Verdict(Status.UNSUPPORTED, "no_kernel", detail)
+            return Verdict.of(Reason.NO_KERNEL, detail)
         detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
-        return Verdict(Status.UNSUPPORTED, "no_backward", detail)
+        return Verdict.of(Reason.NO_BACKWARD, detail)
     if _NO_MEMORY.search(described(error)):
         if has_huge_strides(call):
             detail = f"The kernel asks for the memory between the rows too. {described(error)}"
-            return Verdict(Status.SKIPPED, NO_HUGE_STRIDES, detail)
-        detail = "The kernel ran out of memory. Use a smaller case, or fewer --jobs."
-        return Verdict(Status.ERROR, "out_of_memory", f"{detail} {described(error)}")
+            return Verdict.of(Reason.NO_HUGE_STRIDES, detail)
+        hint = "Fewer --jobs may help too."
+        return Verdict.of(Reason.OUT_OF_MEMORY, who="kernel", hint=hint, **facts_of(error))
     code = (call.kernel_grad if call.cotangents else None) or call.kernel
-    where = code and line_in(code.module, error)
-    detail = f"{where}: {described(error)}" if where else described(error)
-    is_bad_call = re.search(r"(keyword|positional) arguments?\b", detail)
+    facts: dict[str, Any] = {**facts_of(error), "source": code and line_in(code.module, error)}
     if advice := wrong_backend(backend, error):
-        return Verdict(Status.ERROR, NEEDS_TRITON, f"{advice} {detail}")
+        return Verdict.of(Reason.NEEDS_TRITON, advice=advice, **facts)
+    hint = ""
+    is_bad_call = re.search(r"(keyword|positional) arguments?\b", str(error))
     if code and isinstance(error, TypeError) and is_bad_call:
         names = [*call.input_names, *call.attrs, *["dtype", "device"] * call.told_dtype]
         first = "cotangent, " if code is call.kernel_grad else ""
-        detail += f" (It is called as {code.function}({first}{', '.join(names)}).)"
+        hint = f"(It is called as {code.function}({first}{', '.join(names)}).)"
     elif code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
-        detail += " (Without --backend, a kernel gets NumPy or CuPy arrays.)"
-        detail += " For a Triton kernel, pass --backend triton." * ("triton" in sys.modules)
+        hint = "(Without --backend, a kernel gets NumPy or CuPy arrays.)"
+        hint += " For a Triton kernel, pass --backend triton." * ("triton" in sys.modules)
     elif code and (advice := wants_a_gpu(backend, error)):
-        detail += f" ({advice})"
-    elif call.in_pytorch and re.search("same (dtype|device)|should be the same", detail):
-        detail += " (A module runs with its weights as they are. Cast and move it to match.)"
-    return Verdict(Status.ERROR, "exception", detail)
+        hint = f"({advice})"
+    elif call.in_pytorch and re.search("same (dtype|device)|should be the same", str(error)):
+        hint = "(A module runs with its weights as they are. Cast and move it to match.)"
+    return Verdict.of(Reason.EXCEPTION, hint=hint, **facts)

@@ -6,23 +6,13 @@ import sys
 import traceback
 from dataclasses import replace
 
-from ampcheck._results import TOO_LARGE, TRITON_INTERPRET, Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._triton import raised_in_launch, untested_triton, uses_tritons_interpreter
 from ampcheck._triton.launches import Launcher, Launches
 from ampcheck._worker.messages import Answer
 from ampcheck.backend import Backend
 
-TOO_LARGE_TO_INTERPRET = Verdict(
-    Status.SKIPPED,
-    TOO_LARGE,
-    "Too large to interpret. Use smaller tensors or --place cuda, or allow ten times the work "
-    "with AMPCHECK_TRITON_EFFORT=10.",
-)
 _NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
-_TRITONS_OWN = {
-    TRITON_INTERPRET: "TRITON_INTERPRET is set, and Triton's own interpreter gets bf16, fp8 and "
-    "TF32 wrong. Pass --backend triton."
-}
 
 
 def launching(backend: Backend, launches: Launches) -> contextlib.AbstractContextManager[object]:
@@ -37,10 +27,9 @@ def with_launches(
     if isinstance(reply, Verdict):  # a stray access may well be why there is no answer
         return replace(launches.fault or reply, interpreted=launches.interpreted)
     if not isinstance(backend, Launcher) and uses_tritons_interpreter():
-        return replace(reply, caveats=reply.caveats | _TRITONS_OWN)
-    return replace(
-        reply, interpreted=launches.interpreted, tunings=launches.tunings, race=launches.race
-    )
+        return reply.plus(Finding(Reason.TRITON_INTERPRET))
+    reply = reply.plus(Finding.of(Reason.RACE, launches.race)) if launches.race else reply
+    return replace(reply, interpreted=launches.interpreted, tunings=launches.tunings)
 
 
 def wrong_backend(backend: Backend, error: BaseException) -> str | None:

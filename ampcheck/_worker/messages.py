@@ -3,11 +3,11 @@
 import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ampcheck._formats import FORMATS, Array, Format, Shape
-from ampcheck._results import Verdict
+from ampcheck._results import Finding, Status, Verdict
 from ampcheck._usercode import Code
 
 ALLOCATIONS = "what the kernel allocates"  # no tensor can have this name
@@ -82,11 +82,7 @@ class History:
 @dataclass(frozen=True)
 class Answer:
     tensors: Tensors
-    # Reason -> detail, for ways in which the run was not what the case asked for.
-    caveats: dict[str, str] = field(default_factory=dict)
-    # A fault that fails every tensor, whatever its values.
-    fault: Verdict | None = None
-    race: str | None = None  # between the programs of an interpreted Triton kernel, in words
+    findings: tuple[Finding, ...] = ()  # what the worker saw. They hold for every tensor
     # Outputs whose cotangents the gradients leave out: because the backward takes only one,
     unchecked: tuple[str, ...] = ()
     # or because the kernel has cut them off from autodiff.
@@ -95,5 +91,14 @@ class Answer:
     interpreted: bool | None = None  # None if no Triton kernel was launched
     tunings: tuple[str, ...] = ()  # each choice of autotune configurations, in words
     tuned: Mapping[int, "Answer | Verdict"] = field(default_factory=dict)  # under the other choices
-    # The library's shortcuts that were on, each with the words that would name it as a cause.
-    shortcuts: dict[str, str] = field(default_factory=dict)
+    # The library's shortcuts that were on, each with what it is and how to turn it off.
+    shortcuts: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    @property
+    def fault(self) -> Verdict | None:
+        """What fails every tensor, whatever its values."""
+        faults = tuple(each for each in self.findings if each.reason.status is Status.FAIL)
+        return Verdict(faults) if faults else None
+
+    def plus(self, *findings: Finding) -> "Answer":
+        return replace(self, findings=(*self.findings, *findings))

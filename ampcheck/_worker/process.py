@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ampcheck._errors import InputError
 from ampcheck._machine import KEEP_FREED_MEMORY
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._worker.watchdog import kill_family, release, watch
 from ampcheck._worker.wire import send
 
@@ -30,9 +30,9 @@ _DEFAULTS = {
 class Lost(Exception):
     """The process crashed or hung, and is gone."""
 
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)  # both, so that it can be pickled
-        self.verdict = Verdict(Status.ERROR, reason, detail)
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)  # so that it can be pickled
+        self.verdict = Verdict((finding,))
 
 
 class Process:
@@ -62,16 +62,15 @@ class Process:
             )
         except TimeoutError:
             self.kill()
-            detail = f"No answer within {timeout:g} s. If it is merely slow, raise --timeout."
-            raise Lost("timeout", detail) from None
+            raise Lost(Finding.of(Reason.TIMEOUT, seconds=timeout)) from None
         except MemoryError:
             self.kill()  # it is in the middle of a message
-            raise Lost("out_of_memory", "The kernel's result does not fit in memory.") from None
+            raise Lost(Finding.of(Reason.OUT_OF_MEMORY, who="transfer of the result")) from None
         except (EOFError, OSError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(5)
             self.kill()
-            raise Lost("crash", f"The process died {_cause(child.wait())}.") from None
+            raise Lost(Finding.of(Reason.CRASH, how=_cause(child.wait()))) from None
         if isinstance(reply, InputError):
             raise reply
         return reply

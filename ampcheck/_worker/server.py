@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ampcheck._backends.registry import backend_class, traits_of
-from ampcheck._errors import described
+from ampcheck._errors import facts_of
 from ampcheck._formats import FORMATS
 from ampcheck._imports import IMPORTS
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Reason, Status, Verdict
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._usercode import Code
 from ampcheck.backend import Backend, Unavailable
@@ -34,13 +34,13 @@ def open_place(name: str, place: str) -> dict[str, Any] | Verdict:
             kind = backend_class(name)
             if place.partition(":")[0] not in kind.places:
                 runs_on = " and ".join(kind.places)
-                raise Unavailable("other_place", f"{name} runs on {runs_on} only.")
+                raise Unavailable(Reason.OTHER_PLACE, f"{name} runs on {runs_on} only.")
             _backends[name, place] = backend = kind(place)
             return backend.describe()
     except Unavailable as why:
-        return Verdict(Status.SKIPPED, why.reason, why.detail)
+        return Verdict.of(Reason.of(why.reason, Status.SKIPPED), why.detail)
     except Exception as error:
-        return Verdict(Status.ERROR, "exception", described(error))
+        return Verdict.of(Reason.EXCEPTION, **facts_of(error))
 
 
 def describe(name: str, place: str) -> dict[str, Any] | None:

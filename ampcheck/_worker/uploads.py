@@ -8,7 +8,7 @@ import numpy as np
 
 from ampcheck._formats import Array, same_bits
 from ampcheck._layouts import Layout, far_rows, is_contiguous, overlaps, placement
-from ampcheck._results import WROTE_OUTSIDE, Status, Verdict
+from ampcheck._results import Finding, Reason
 from ampcheck._worker.guards import CannotReserve, Guarded
 from ampcheck.backend import Backend
 
@@ -32,7 +32,7 @@ class Uploads:
     def __init__(self, backend: Backend, zeroed: Collection[str] = ()) -> None:
         """The tensors named in `zeroed` lie between zeros, and the others between NaNs."""
         self.backend, self._zeroed = backend, zeroed
-        self.caveats: dict[str, str] = {}
+        self.ignored_layout = False
         self._sent: dict[str, _Sent] = {}
 
     def put(self, name: str, array: Array, layout: Layout | None = None) -> Any:
@@ -55,16 +55,15 @@ class Uploads:
             if not same_bits(sent.values, self.backend.download(sent.tensor))
         ]
 
-    def fault(self) -> Verdict | None:
-        """The verdict on a kernel that wrote outside a tensor."""
+    def overruns(self) -> list[Finding]:
+        """The finding on a kernel that wrote outside a tensor, if it did."""
         found = []
         for name, sent in self._sent.items():
             if guarded := sent.guarded:
                 is_shared = sent.on_device is None
                 flat = guarded.flat if is_shared else self.backend.download(sent.on_device)
                 found += [f"{where} {name}"] if (where := guarded.written(flat)) else []
-        detail = f"The kernel wrote to the memory {' and '.join(found)}."
-        return Verdict(Status.FAIL, WROTE_OUTSIDE, detail) if found else None
+        return [Finding.of(Reason.WROTE_OUTSIDE, where=" and ".join(found))] if found else []
 
     def _guarded(self, name: str, array: Array, layout: Layout) -> _Sent | None:
         backend, position = self.backend, [*self._sent, name].index(name)
@@ -81,7 +80,7 @@ class Uploads:
             if (view := backend.strided(flat, array.shape, strides, guarded.start)) is not None:
                 return _Sent(view, array, guarded, flat if shared is None else None)
         if offset or not is_contiguous(array.shape, strides):
-            self.caveats["layout_ignored"] = "The library has no layouts: it ran contiguous."
+            self.ignored_layout = True
         if not borrows:
             return None
         guarded = Guarded(array, *placement(array, "contiguous"), position, name in self._zeroed)

@@ -59,9 +59,9 @@ def test_a_tensor_lies_between_guards(name):
     address = x.unsafe_buffer_pointer() if name == "jax" else x.data_ptr()
     memory = np.frombuffer((ctypes.c_char * 34).from_address(address - 2), np.float16)
     assert np.isnan(memory).tolist() == [True, *[False] * 15, True]
-    assert uploads.fault() is None
+    assert not uploads.overruns()
     memory[-1] = 0
-    assert uploads.fault().detail == "The kernel wrote to the memory after x."
+    assert [each.facts for each in uploads.overruns()] == [{"where": "after x"}]
 
 
 @on("torch", "jax", "paddle", "onnxruntime")

@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 import pytest
+from helpers import verdict_of
 
 from ampcheck._audit import check, self_test
 from ampcheck._backends import arrays
 from ampcheck._judge import judge
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Status
 from ampcheck._worker import allocations, guards
 
 SELF_TEST = ("doctor", "--self-test")
@@ -50,7 +51,7 @@ def test_each_librarys_kernels_get_their_verdicts(cli, monkeypatch, name):
 
 
 def always(status, reason=None, **figures):
-    return lambda *_: Verdict(status, reason, **figures)
+    return lambda *_: verdict_of(status, reason, **figures)
 
 
 def two_ulps_off(self, tensor):

@@ -1,28 +1,31 @@
 import dataclasses
 import json
 import shutil
+from unittest.mock import ANY
 
 import pytest
 import yaml
-from helpers import ROOT, saved
+from helpers import ROOT, saved, verdict_of
 
 from ampcheck._gate.baseline import read_baseline
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Status
 
 SAMPLES = ROOT / "tests/samples/format1"
-PASSED = Verdict(Status.PASS, budget_used=0.9)
-FAILED = Verdict(
+PASSED = verdict_of(Status.PASS, budget_used=0.9)
+FAILED = verdict_of(
     Status.FAIL, "over_budget", "Too much.", budget_used=40, finite_budget_used=40, outside=10
 )
-WARNED = Verdict(
+WARNED = verdict_of(
     Status.WARN, "stepwise_rounding", "A bit.", budget_used=1.5, finite_budget_used=1.5, outside=10
 )
-NO_KERNEL = Verdict(Status.UNSUPPORTED, "no_kernel", "None.")
-SKIPPED = Verdict(Status.SKIPPED, "no_driver", "None.")
-CRASHED = Verdict(Status.ERROR, "crash", "Died.")
+NO_KERNEL = verdict_of(Status.UNSUPPORTED, "no_kernel", "None.")
+SKIPPED = verdict_of(Status.SKIPPED, "no_driver", "None.")
+CRASHED = verdict_of(Status.ERROR, "crash", "Died.")
 
 
-def changed(verdict, **fields):
+def changed(verdict, reason=None, **fields):
+    if reason:
+        fields["findings"] = verdict_of(verdict.status, reason, verdict.detail).findings
     return dataclasses.replace(verdict, **fields)
 
 
@@ -63,7 +66,7 @@ def gate(cli, verdicts, *args, **options):
         (FAILED, NO_KERNEL, 1, "was measured"),
         (
             PASSED,
-            changed(PASSED, reason="fp32_fallback", caveats=("fp32_fallback",)),
+            changed(PASSED, reason="fp32_fallback"),
             1,
             "was measured",
         ),
@@ -204,7 +207,7 @@ def test_the_format_1_samples_open_whole(cli):
     added = dict.fromkeys(
         ["rel_l2", "noise", "gain", "detects", "deterministic", "batch_invariant"]
     )
-    assert ran.document["results"] == [row | added for row in stored]
+    assert ran.document["results"] == [row | added | {"findings": ANY} for row in stored]
 
 
 TEAMS_KERNEL = """

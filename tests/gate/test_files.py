@@ -9,11 +9,11 @@ from pathlib import Path
 import junitparser
 import numpy as np
 import pytest
-from helpers import ROOT, saved, wait_until
+from helpers import ROOT, saved, verdict_of, wait_until
 
-from ampcheck._results import Status, Verdict
+from ampcheck._results import Status
 
-PASSED = Verdict(Status.PASS)
+PASSED = verdict_of(Status.PASS)
 SPEC = """
     op: mine
     reference: ref.py:same

@@ -2,25 +2,27 @@ import json
 
 import junitparser
 import pytest
-from helpers import ROOT, saved
+from helpers import ROOT, saved, verdict_of
 from markdown_it import MarkdownIt
 
-from ampcheck._results import Element, Status, Verdict
+from ampcheck._results import Element, Status
 
 HOSTILE = "</script><img src=x onerror=alert(1)> | `` [a](b) @team $data ]]> &amp;"
 MESSAGE = f"\x1b[2J\x00\ud800{HOSTILE}\n::error::forged"
-PASSED = Verdict(Status.PASS, max_ulp=0.5, budget_used=0.9)
-FAILED = Verdict(Status.FAIL, "over_budget", "Much.", budget_used=9, worst=Element((3,), 1, 2))
+PASSED = verdict_of(Status.PASS, max_ulp=0.5, budget_used=0.9)
+FAILED = verdict_of(
+    Status.FAIL, "over_budget", "Much.", budget_used=9, elements=(Element((3,), 1, 2),)
+)
 MIXED = {
     "fine": PASSED,
-    HOSTILE: Verdict(Status.ERROR, "exception", MESSAGE),
+    HOSTILE: verdict_of(Status.ERROR, "exception", MESSAGE),
     "wrong": FAILED,
-    "sum:absent": Verdict(Status.UNSUPPORTED, "no_kernel", "None."),
+    "sum:absent": verdict_of(Status.UNSUPPORTED, "no_kernel", "None."),
 }
 
 
 def test_merging(cli):
-    skipped = Verdict(Status.SKIPPED, "no_driver", "None.")
+    skipped = verdict_of(Status.SKIPPED, "no_driver", "None.")
     one = saved(cli, {"a": skipped, "b": FAILED}, name="1.json")
     two = saved(cli, {"a": PASSED, "b": PASSED, "sum:c": PASSED}, name="2.json")
     for first, second in ((one, two), (two, one)):
@@ -105,7 +107,7 @@ def test_markdown_keeps_text_as_text(cli):
 
 
 def test_markdown_fits_a_job_summary(cli):
-    wordy = Verdict(Status.ERROR, "exception", "é" * 600)
+    wordy = verdict_of(Status.ERROR, "exception", "é" * 600)
     cli(
         "report",
         "--from",
@@ -132,8 +134,8 @@ def test_annotations(cli, monkeypatch):
 
 def test_no_annotation_is_dropped_in_silence(cli, monkeypatch):
     """GitHub keeps 10 errors and 10 warnings of a step."""
-    verdicts = {f"bad{n}:a": Verdict(Status.FAIL, "over_budget", "") for n in range(60)}
-    verdicts |= {f"mild{n}:a": Verdict(Status.WARN, "biased", "") for n in range(10)}
+    verdicts = {f"bad{n}:a": verdict_of(Status.FAIL, "over_budget", "") for n in range(60)}
+    verdicts |= {f"mild{n}:a": verdict_of(Status.WARN, "biased", "") for n in range(10)}
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     lines = cli("report", "--from", saved(cli, verdicts)).out.splitlines()
     errors, warnings = ([x for x in lines if x.startswith(k)] for k in ("::error ", "::warning "))
@@ -174,7 +176,7 @@ def test_the_html_report_keeps_text_as_text(cli, page):
     assert page.inner_text("#detail").count(HOSTILE) == 3  # its finding, its message and its row
     assert page.locator("img").count() == 0
 
-    quantized = {"a": Verdict(Status.PASS, judged=1, quantization_error=0.0375)}
+    quantized = {"a": verdict_of(Status.PASS, judged=1, quantization_error=0.0375)}
     cli("report", "--from", saved(cli, quantized), "--html", "q.html")
     page.goto((cli.folder / "q.html").as_uri() + "#0")
     columns = (page.locator(f"#detail {tag}").all_inner_texts() for tag in ("th", "td"))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from helpers import ROOT
@@ -80,7 +81,7 @@ def test_old_results_open_whole_and_make_a_baseline_of_their_own_kind(cli, repor
     added = dict.fromkeys(
         ["rel_l2", "noise", "gain", "detects", "deterministic", "batch_invariant"]
     )
-    assert ran.document["results"] == [row | added for row in stored]
+    assert ran.document["results"] == [row | added | {"findings": ANY} for row in stored]
     old = read_baseline(cli.folder / "scaled_flash.known.yaml")
     assert read_baseline(cli.folder / "b.yaml").model_copy(update={"checks": {}}) == old
 

@@ -180,7 +180,7 @@ def test_huge_strides_touch_little_memory():
     before, uploads = resident(), Uploads(backend_class("numpy")("cpu"))
     x = uploads.put("x", np.ones((16, 67), "f2"), "huge_stride")
     assert 15 * x.strides[0] > 2 * 2**31 > x.strides[0]
-    assert (uploads.changed(), uploads.fault()) == ([], None)
+    assert (uploads.changed(), uploads.overruns()) == ([], [])
     assert resident() - before < 2**23
 
 

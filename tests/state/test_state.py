@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from helpers import results_of
+from helpers import results_of, verdict_of
 
 import ampcheck
 from ampcheck._audit.plan import plan
 from ampcheck._audit.selection import Selection
 from ampcheck._explain.report import explain_result
 from ampcheck._formats import BF16, BF16_BITS, FP16, widen
-from ampcheck._results import Status, Verdict, worst_of
+from ampcheck._results import Status, worst_of
 from ampcheck._worker.client import Worker
 from ampcheck._worker.decoys import decoys_for
 
@@ -370,7 +370,7 @@ def test_a_crash_on_the_decoys_is_not_the_cases(cli, spec, kernels):
 @pytest.mark.parametrize(("limit", "expected"), [(0, "called_once"), (1e6, "timeout")])
 def test_the_timeout_is_for_one_call(spec, monkeypatch, limit, expected):
     """Each series times out. One call is then either slow beside the limit, or quick."""
-    run, late = Worker.run, Verdict(Status.ERROR, "timeout", "No answer.")
+    run, late = Worker.run, verdict_of(Status.ERROR, "timeout", "No answer.")
     monkeypatch.setattr(
         Worker, "run", lambda self, task, call: late if call.steps[1:] else run(self, task, call)
     )

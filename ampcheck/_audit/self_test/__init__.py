@@ -7,7 +7,7 @@ from pathlib import Path
 from ampcheck._audit.plan import Check, Target, plan
 from ampcheck._audit.selection import Selection
 from ampcheck._machine import LIBRARY_DEFAULT
-from ampcheck._results import WROTE_OUTSIDE, Result, Status
+from ampcheck._results import Reason, Result, Status
 from ampcheck._results.self_test import Trial
 from ampcheck._tensors import OUT, gradient_name
 
@@ -35,13 +35,17 @@ _FORWARD = (_SOUND, _DROPS_LAST)
 _BACKWARD = (
     replace(_SOUND, verdicts={OUT: None, _GRADIENT: None}),
     _DROPS_LAST,
-    _Known("wrong_backward", "a wrong backward", ("long",), {OUT: None, _GRADIENT: "over_budget"}),
+    _Known(
+        "wrong_backward", "a wrong backward", ("long",), {OUT: None, _GRADIENT: Reason.OVER_BUDGET}
+    ),
 )
-_WRITES_OUTSIDE = _Known("writes_outside", "a write outside", ("short",), {OUT: WROTE_OUTSIDE})
+_WRITES_OUTSIDE = _Known(
+    "writes_outside", "a write outside", ("short",), {OUT: Reason.WROTE_OUTSIDE}
+)
 _MEMORY = (
     _WRITES_OUTSIDE,
-    _Known("reads_unwritten", "a read of unwritten memory", ("short",), {OUT: "not_finite"}),
-    _Known("caches_by_shape", "a stale cache", ("short",), {OUT: "over_budget"}),
+    _Known("reads_unwritten", "a read of unwritten memory", ("short",), {OUT: Reason.NOT_FINITE}),
+    _Known("caches_by_shape", "a stale cache", ("short",), {OUT: Reason.OVER_BUDGET}),
 )
 
 # By backend: its module in `kernels/`, and the functions there. Others have no self-test.

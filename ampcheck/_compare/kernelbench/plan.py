@@ -17,7 +17,7 @@ from ampcheck._compare.kernelbench.source import Source, require_defined
 from ampcheck._errors import InputError, unknown
 from ampcheck._formats import FORMATS, FP32
 from ampcheck._machine import usual_threads
-from ampcheck._results import Result, Status, Verdict
+from ampcheck._results import Reason, Result, Verdict
 from ampcheck._spec.cases import Spec
 from ampcheck._usercode import LiveCode
 from ampcheck._worker.client import worker_for
@@ -49,7 +49,7 @@ class Plan:
             "ModelNew has no parameter or buffer with the name, the values or the position of "
             f"{', '.join(self.unpaired)}, so it was not given the reference's. Use the same names."
         )
-        verdict = Verdict(Status.UNSUPPORTED, "no_counterpart", detail)
+        verdict = Verdict.of(Reason.NO_COUNTERPART, detail)
         measured = [result for result in results if result.verdict.measured]
         return [
             dataclasses.replace(first, tensor=f"weight:{name}", verdict=verdict)

@@ -12,8 +12,8 @@ from ampcheck._compare.flatten import Arguments, Flat
 from ampcheck._compare.kernelbench.pairing import Pair, Weight, weights_of
 from ampcheck._compare.kernelbench.seeds import seed_all
 from ampcheck._compare.kernelbench.source import Source
-from ampcheck._errors import described, line_in
-from ampcheck._results import Status, Verdict
+from ampcheck._errors import facts_of, line_in
+from ampcheck._results import Reason, Verdict
 from ampcheck._worker.messages import Call
 from ampcheck.backend import Backend
 
@@ -69,7 +69,7 @@ def initial_weights(backend: Backend, call: Call) -> list[Weight] | Verdict:
         flat = call.kernel.build("cpu")
     except (Exception, SystemExit) as error:
         where = line_in(call.kernel.module, error) or call.kernel.source
-        return Verdict(Status.ERROR, "exception", f"{where}: {described(error)}")
+        return Verdict.of(Reason.EXCEPTION, source=where, **facts_of(error))
     return weights_of(flat.state)
 
 

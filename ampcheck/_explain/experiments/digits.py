@@ -14,13 +14,13 @@ _DIGITS_LOST = 16  # ULPs
 
 
 def rounds_scalars(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != Reason.SCALAR_ROUNDED.code:
+    if lab.finding.verdict.reason != Reason.SCALAR_ROUNDED:
         return None
     return f"Every element is right if the Python scalars are rounded to {lab.finding.format.name}."
 
 
 def rounds_to_tf32(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != Reason.TF32.code:
+    if lab.finding.verdict.reason != Reason.TF32:
         return None
     return (
         "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
@@ -171,7 +171,7 @@ def rounds_twice(lab: Lab) -> str | None:
     finding = lab.finding
     if not _rounds_only(lab) or not np.isfinite(lab.worst_elements[0].got):
         return None
-    if finding.verdict.reason == Reason.STEPWISE.code:
+    if finding.verdict.reason == Reason.STEPWISE:
         return "The error is gone in fp32, and within what rounding after each step makes."
     if lab.worst_elements[0].got == 0:
         return None

@@ -11,7 +11,7 @@ from ampcheck._results.reasons import Reason
 
 def flushes(lab: Lab) -> str | None:
     finding = lab.finding
-    if finding.verdict.reason != Reason.FLUSHED.code:
+    if finding.verdict.reason != Reason.FLUSHED:
         return None
     # An overflowing divisor gives zeros too. Half as long, such a kernel returns subnormals.
     for axis in lab.axes:
@@ -25,7 +25,7 @@ def flushes(lab: Lab) -> str | None:
 
 def leaves_range(lab: Lab) -> str | None:
     finding, worst = lab.finding, lab.worst_elements[0]
-    if finding.verdict.reason == Reason.OUT_OF_RANGE.code:
+    if finding.verdict.reason == Reason.OUT_OF_RANGE:
         return "A step of the usual formula leaves the range even of fp32 on these values."
     if not np.isfinite(finding.result_format.nearest(worst.expected)) and np.isfinite(worst.got):
         largest = finding.result_format.largest

@@ -8,7 +8,7 @@ from ampcheck._explain.lab import Lab
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._formats import bits_of, format_of, same_bits, widen
 from ampcheck._layouts import INT32_RANGE, extent, far_rows, placement, view_of
-from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Verdict
+from ampcheck._results import Reason, Verdict
 from ampcheck._worker.messages import ALLOCATIONS, Answer
 
 TITLES = {
@@ -21,14 +21,14 @@ TITLES = {
 
 def writes_outside(lab: Lab) -> str | None:
     found = lab.finding.verdict
-    if found.reason != WROTE_OUTSIDE:
+    if found.reason != Reason.WROTE_OUTSIDE:
         return None
     return f"{found.detail} Look for a store without a mask, or with a wrong stride."
 
 
 def seen_reading_outside(lab: Lab) -> str | None:
     found = lab.finding.verdict
-    if found.reason != READ_OUTSIDE:
+    if found.reason != Reason.READ_OUTSIDE:
         return None
     return f"{found.detail} Look for a load without a mask, or with a wrong stride."
 
@@ -109,7 +109,7 @@ EXPERIMENTS: list[tuple[str, Callable[[Lab], str | None]]] = [
 
 def depends_on(trial: Trial, zeroed: Collection[str]) -> bool:
     """Whether zeros in that memory change a result that is otherwise the same from run to run."""
-    if trial.verdict.reason in ("crash", "timeout"):
+    if trial.verdict.reason in (Reason.CRASH, Reason.TIMEOUT):
         return False
     changes = not _same(trial, trial.ask_kernel(zeroed=tuple(zeroed)))
     return changes and all(_same(trial, trial.ask_kernel()) for _ in range(3))

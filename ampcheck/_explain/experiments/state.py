@@ -5,17 +5,7 @@ import dataclasses
 from ampcheck._audit.series import is_users_code
 from ampcheck._explain.lab import Lab
 from ampcheck._explain.trial import Trial
-from ampcheck._results import (
-    FROZEN_INPUT,
-    GRADIENT_LOST,
-    NOT_BATCH_INVARIANT,
-    NOT_DETERMINISTIC,
-    OUTPUT_OVERWRITTEN,
-    UNREPEATABLE,
-    Result,
-    Status,
-    Verdict,
-)
+from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._tensors import is_gradient
 from ampcheck._worker import own_workers
 from ampcheck._worker.history import differing
@@ -38,26 +28,26 @@ TITLES = {
 }
 # The audit's own calls were the experiment for these reasons.
 _BY_REASON = {
-    OUTPUT_OVERWRITTEN: (
+    Reason.OUTPUT_OVERWRITTEN: (
         "output_buffer",
         "The result was right when it was returned, and had changed after a call on other values. "
         "Allocate the output in each call.",
     ),
-    GRADIENT_LOST: (
+    Reason.GRADIENT_LOST: (
         "cut_off",
         "The result does not require a gradient here, and does in another case. Look for a fast "
         "path or a fallback that goes around the autograd function.",
     ),
-    FROZEN_INPUT: (
+    Reason.FROZEN_INPUT: (
         "frozen",
         "The gradient is right while all inputs require one. Look for a test of only one input's "
         "requires_grad, or for the wrong index into needs_input_grad.",
     ),
-    NOT_DETERMINISTIC: (
+    Reason.NOT_DETERMINISTIC: (
         "nondeterminism",
         "The values are accurate, but not the same in each call. Atomic additions do that.",
     ),
-    NOT_BATCH_INVARIANT: (
+    Reason.NOT_BATCH_INVARIANT: (
         "batch",
         "The values are accurate, but depend on the other rows or on their number. Look for a "
         "tile size or a split of a sum that is chosen by the batch size.",
@@ -67,13 +57,13 @@ _REPEATS = 6
 
 
 def by_reason(verdict: Verdict) -> Found | None:
-    return _BY_REASON.get(verdict.reason or "")
+    return _BY_REASON.get(verdict.reason) if verdict.reason else None
 
 
 def by_series(result: Result, first: Trial) -> Found | None:
     """For a finding that one call does not show each time. `first` is that of a new process."""
     answer, is_users = first.answer, is_users_code(first.check, first.backend)
-    is_odd = result.verdict.reason == UNREPEATABLE and first.verdict.is_finding
+    is_odd = result.verdict.reason == Reason.UNREPEATABLE and first.verdict.is_finding
     if is_odd and not any(first.but().verdict.is_finding for _ in range(_REPEATS)):
         return "first_call", (
             f"The first call of a new process is wrong, and the next {_REPEATS} are right. Look "

@@ -14,7 +14,7 @@ _NO_OVERFLOW = 8192  # terms of order 1, and their count, fit fp16
 
 
 def sums_in_turn(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != Reason.SEQUENTIAL.code or not lab.shared_by_fp32:
+    if lab.finding.verdict.reason != Reason.SEQUENTIAL or not lab.shared_by_fp32:
         return None
     return "The error is there in fp32 too, and is no more than one fp32 accumulator drifts here."
 

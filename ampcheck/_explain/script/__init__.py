@@ -16,6 +16,7 @@ from ampcheck._explain.script.verdicts import comparison
 from ampcheck._explain.trial import Trial
 from ampcheck._files import SCRIPT_MARK, require_writable
 from ampcheck._machine import limited_to
+from ampcheck._results import Reason
 from ampcheck._worker.client import STARTUP_SECONDS
 from ampcheck._worker.watchdog import run_watched
 
@@ -52,7 +53,7 @@ def script_for(trial: Trial, result_id: str, path: Path, varies: bool = False) -
 
 def failure_to_reproduce(path: Path, trial: Trial) -> str | None:
     """Why the script does not show the fault. None if it does."""
-    hangs = trial.verdict.reason == "timeout"
+    hangs = trial.verdict.reason == Reason.TIMEOUT
     try:
         ran = run_watched(
             [sys.executable, "-P", str(path.absolute())],

@@ -8,7 +8,7 @@ from ampcheck._explain.experiments.memory import depends_on, strides_in
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import format_of
 from ampcheck._layouts import INT32_RANGE, extent, far_rows
-from ampcheck._results import WROTE_OUTSIDE
+from ampcheck._results import Reason
 from ampcheck._worker.guards import guard_size
 from ampcheck._worker.messages import ALLOCATIONS
 
@@ -74,7 +74,10 @@ def placed(trial: Trial, key: str, variable: str, library: str) -> str | None:
     if library not in _SPELLINGS or not x.size:
         return None
     spelling, memory, span = _SPELLINGS[library], f"{variable}_memory", extent(x.shape, strides)
-    is_far, is_watched = bool(far_rows(x.shape, strides)), trial.verdict.reason == WROTE_OUTSIDE
+    is_far, is_watched = (
+        bool(far_rows(x.shape, strides)),
+        trial.verdict.reason == Reason.WROTE_OUTSIDE,
+    )
     has_own_spelling = not isinstance(layout, str) or layout in _SPELLED_BY_DIALECTS
     if has_own_spelling and not (is_far or is_watched or depends_on(trial, [key])):
         return None
@@ -121,5 +124,5 @@ def _fill(trial: Trial, key: str) -> str:
     if not format_of(x):
         return repr(np.array(-3).astype(x.dtype).item())
     # A NaN would hide most writes, since it stays NaN under arithmetic.
-    is_watched = trial.verdict.reason == WROTE_OUTSIDE
+    is_watched = trial.verdict.reason == Reason.WROTE_OUTSIDE
     return str(7 + list(trial.arrays).index(key)) if is_watched else "nan"

@@ -10,7 +10,7 @@ from ampcheck._explain.script.calls import Reproducer
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import widen
 from ampcheck._oracle.budgets import loose_bound
-from ampcheck._results import READ_OUTSIDE, WROTE_OUTSIDE, Status
+from ampcheck._results import Reason, Status
 from ampcheck._spec.schema import Limit
 
 
@@ -19,18 +19,18 @@ def comparison(trial: Trial, reproducer: Reproducer, call: str, varies: bool) ->
     verdict, before, right = trial.verdict, "", "got == expected"
     if not verdict.measured:
         return f'{call}\nprint("The call returned.")'
-    if verdict.reason == "input_modified":
+    if verdict.reason == Reason.INPUT_MODIFIED:
         state = f"str([each.tolist() for each in [{reproducer.read_only}]])"
         before, got, expected = f"before = {state}\n", state, "before"
-    elif verdict.reason == READ_OUTSIDE:
+    elif verdict.reason == Reason.READ_OUTSIDE:
         got, expected = "launches.fault and launches.fault.detail", "None"
-    elif verdict.reason == WROTE_OUTSIDE:
+    elif verdict.reason == Reason.WROTE_OUTSIDE:
         seen = "launches.fault and launches.fault.detail or " * bool(reproducer.dialect.launches)
         got, expected = seen + reproducer.written_outside, "0"
-    elif verdict.reason == "wrong_device":
+    elif verdict.reason == Reason.WRONG_DEVICE:
         where = "result.place" if reproducer.dialect.library == "paddle" else "result.device"
         got, expected = f'"cpu" if "cpu" in str({where}).lower() else "cuda"', repr(trial.place[:4])
-    elif verdict.reason == "wrong_dtype":
+    elif verdict.reason == Reason.WRONG_DTYPE:
         wanted = (
             trial.result_format.dtype if trial.expected.dtype.kind == "f" else trial.expected.dtype
         )

@@ -1,4 +1,4 @@
-"""Says what is off and where: "1.5% too large throughout", "rows 32 to 47 of head 1"."""
+"""The finding for a reason: where in the tensor the error is, and how large."""
 
 import dataclasses
 import math
@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ampcheck._formats import Array, Shape
-from ampcheck._judge.figures import SHOWN_ELEMENTS, Figures, Finding
+from ampcheck._formats import Array, Format, Shape
+from ampcheck._judge.figures import SHOWN_ELEMENTS, Figures
 from ampcheck._judge.limits import SOUND
 from ampcheck._judge.pool import Pool
 from ampcheck._judge.squares import MIN_ELEMENTS, Squares
+from ampcheck._results.findings import Finding, region_of
 from ampcheck._results.reasons import Reason, status_of
 
 Spans = Mapping[int, Sequence[range]]  # by axis, for those along which the fault is confined
@@ -19,39 +20,36 @@ _MOST_SPANS = 3
 _BY_DEGREE = (Reason.OVER_BUDGET, Reason.STEPWISE, Reason.NOISIER, Reason.BIASED)
 
 
-def detail_of(
+def finding_of(
     reason: Reason,
     figures: Figures,
+    fmt: Format,
     shape: Shape,
     leading_axes: Sequence[str],
     most_noise: float | None,
-) -> str:
-    finding, squares, words = figures.finding, figures.squares, [reason.sentence]
+) -> Finding:
+    finding, squares = figures.finding, figures.squares
     by_elements = status_of(finding.reason) is reason.status
     by_degree = reason in _BY_DEGREE and squares and squares.count >= MIN_ELEMENTS
     spans = _standing_out(figures.pool) if by_degree and figures.pool else {}
     if not spans and by_elements and finding.count > SHOWN_ELEMENTS:
-        spans = _around(finding, shape)
-    if spans:
-        words.append(f"It is in {_worded(spans, len(shape), leading_axes)}.")
-    elif squares and most_noise is not None:
-        digits = 3 if squares.noise > 1.01 * most_noise else 9
-        words.append(f"The noise is {squares.noise:.{digits}g}, and may be {most_noise:g}.")
+        spans = _around(finding.first, finding.last, shape)
+    facts: dict[str, object] = {"format": fmt.name}
+    if squares and most_noise is not None:
+        facts |= {"noise": squares.noise, "most_noise": most_noise}
     elif squares and by_degree and squares.error < math.inf:
-        words.append(_throughout(squares))
+        facts |= _throughout(squares)
     if by_elements and figures.judged > 1:
-        words.append(f"({finding.count:,} of {figures.judged:,} elements)")
-    return " ".join(filter(None, words))
+        facts |= {"count": finding.count, "judged": figures.judged}
+    return Finding(reason, facts, region_of(spans, len(shape), leading_axes))
 
 
-def _throughout(squares: Squares) -> str:
-    if squares.is_uniform and abs(squares.gain) < 0.995:
-        percent = float(f"{100 * abs(squares.gain):.2g}")
-        return f"It is {percent:g}% too {'large' if squares.gain > 0 else 'small'} throughout."
+def _throughout(squares: Squares) -> dict[str, float]:
+    if squares.is_uniform and abs(1 + squares.gain) > 0.005:
+        return {"gain": squares.gain}
     usual = dataclasses.replace(squares, error=squares.twin).noise
-    if SOUND.noise[0] * usual < squares.noise < 1e4:
-        return f"The noise is {squares.noise:,.1f}, and a sound twin's {usual:,.1f}."
-    return ""
+    is_telling = SOUND.noise[0] * usual < squares.noise < 1e4
+    return {"noise": squares.noise, "twin_noise": usual} if is_telling else {}
 
 
 def _standing_out(pool: Pool) -> Spans:
@@ -69,9 +67,9 @@ def _standing_out(pool: Pool) -> Spans:
     return found
 
 
-def _around(finding: Finding, shape: Shape) -> Spans:
+def _around(first: Shape, last: Shape, shape: Shape) -> Spans:
     """The box around the wrong elements."""
-    spans = map(range, finding.first, (at + 1 for at in finding.last))
+    spans = map(range, first, (at + 1 for at in last))
     return {axis: [span] for axis, span in enumerate(spans) if 2 * len(span) <= shape[axis]}
 
 
@@ -80,17 +78,3 @@ def _runs(hot: Array, width: int, length: int) -> list[range]:
     if len(edges) > 2 * _MOST_SPANS:
         edges = [edges[0], edges[-1]]
     return [range(a, min(b, length)) for a, b in zip(edges[::2], edges[1::2], strict=True)]
-
-
-def _worded(spans: Spans, rank: int, leading_axes: Sequence[str]) -> str:
-    names = ("element",) if rank == 1 else ("column", "row", *leading_axes)
-
-    def along(axis: int) -> str:
-        listed = ", ".join(f"{s[0]} to {s[-1]}" if len(s) > 1 else str(s[0]) for s in spans[axis])
-        if rank - 1 - axis >= len(names):
-            return f"index {listed} on axis {axis}"
-        name = names[rank - 1 - axis]
-        plural = ("es" if name.endswith("ch") else "s") * (sum(map(len, spans[axis])) > 1)
-        return f"{name}{plural} {listed}"
-
-    return " of ".join(map(along, sorted(spans, reverse=True)))

@@ -1,0 +1,48 @@
+"""A finding: one thing that a check saw, as data. `wording.py` puts it into words."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampcheck._results.reasons import Reason
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    got: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of one axis of a tensor that holds a fault."""
+
+    axis: int
+    name: str | None  # of one step along it, such as "row" or "head"
+    ranges: tuple[tuple[int, int], ...]  # the first and the last index of each
+
+
+@dataclass(frozen=True)
+class Finding:
+    reason: Reason  # it carries the status
+    facts: Mapping[str, Any] = field(default_factory=dict)  # figures and names, as JSON holds them
+    region: tuple[Span, ...] = ()  # the axes along which the fault is confined, the last one first
+    said: str | None = None  # in place of the reason's sentence: a backend's words, or a file's
+    cause: str | None = None  # the part of `said` by which a baseline knows this fault again
+
+    @classmethod
+    def of(cls, reason: Reason, /, said: str | None = None, **facts: Any) -> "Finding":
+        return cls(reason, facts, said=said)
+
+
+def region_of(
+    ranges: Mapping[int, Sequence[range]], rank: int, leading_axes: Sequence[str] = ()
+) -> tuple[Span, ...]:
+    """The region with these ranges by axis. `leading_axes` names those before the rows."""
+    names = ("element",) if rank == 1 else ("column", "row", *leading_axes)
+    by_axis = dict(zip(reversed(range(rank)), names, strict=False))
+    return tuple(
+        Span(axis, by_axis.get(axis), tuple((each[0], each[-1]) for each in ranges[axis]))
+        for axis in sorted(ranges, reverse=True)
+    )
