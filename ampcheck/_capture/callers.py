@@ -13,7 +13,7 @@ _LONGEST = 180  # leaves room for a number within the 200 characters of a name
 
 
 def in_optimizer() -> bool:
-    """A closure that the optimizer calls turns gradients back on, and counts as model code."""
+    """Whether an optimizer's step is running. Its closure turns gradients on, and is left out."""
     return not torch.is_grad_enabled() and any(f.f_code is OPTIMIZER_STEP for f in frames())
 
 

@@ -25,31 +25,25 @@ DTYPES = FLOATS | OTHERS | {torch.int8: "int8", torch.int16: "int16"}
 
 
 def normalise(draft: Draft) -> Draft:
-    """With scalars and attributes as a loaded spec has them. This is cheap: it reads no tensor."""
+    """The call with scalars and attributes as a loaded spec has them. It reads no tensor."""
     op = OPS[draft.op]
-    inputs = {name: _input(name, x, role_of(op.inputs[name])) for name, x in draft.inputs.items()}
-    attrs = {}
-    for key, value in draft.attrs.items():
-        if torch.is_tensor(value):
-            raise NoFormula(f"no formula with a tensor as {key}")
-        try:
-            attrs[key] = converted(op.attrs[key].annotation, value, key)
-        except InputError:
-            raise NoFormula(f"no formula with this {key}") from None
+    inputs = {name: _input(x, role_of(op.inputs[name])) for name, x in draft.inputs.items()}
+    if any(map(torch.is_tensor, draft.attrs.values())):
+        raise NoFormula
+    try:
+        attrs = {key: converted(op.attrs[key].annotation, x, key) for key, x in draft.attrs.items()}
+    except InputError:
+        raise NoFormula from None
     return replace(draft, inputs=inputs, attrs=attrs)
 
 
-def _input(name: str, x: Any, role: str) -> Any:
+def _input(x: Any, role: str) -> Any:
     if x is None or (role == "scalar" and isinstance(x, int | float)):
         return x if x is None else float(x)
-    if not torch.is_tensor(x):
-        raise NoFormula(f"no formula with a {type(x).__name__} as {name}")
-    _require_plain(x)
     allowed = {"float": FLOATS, "scalar": FLOATS, "any": FLOATS | OTHERS}.get(role, OTHERS)
-    if x.dtype not in allowed:
-        raise NoFormula(f"no formula with {name} in {x.dtype}")
-    if not x.numel():
-        raise NoFormula("no formula with an empty tensor")
+    if not (torch.is_tensor(x) and x.dtype in allowed and x.numel()):
+        raise NoFormula
+    _require_plain(x)
     return x
 
 
@@ -74,8 +68,8 @@ def require_fit(draft: Draft, max_elements: int) -> None:
     operands = [_operand(name, x) for name, x in draft.inputs.items()]
     try:
         shapes = [rule(*operands, **draft.attrs) for rule in (op.shape, op.scratch) if rule]
-    except Misfit as misfit:
-        raise NoFormula(f"no formula with this {misfit.culprit}") from None
+    except Misfit:
+        raise NoFormula from None
     tensors = filter(torch.is_tensor, draft.inputs.values())
     sizes = [*map(math.prod, shapes), *(extent(x.shape, strides_for(x)) for x in tensors)]
     _require_within(max(sizes), max_elements)

@@ -37,7 +37,7 @@ def _earlier(folder: Path) -> list[Path]:
 def write(
     folder: Path, texts: Mapping[str, str], tensors: Mapping[str, bytes], overwrite: bool
 ) -> None:
-    """The new capture is whole before anything of an old one is deleted."""
+    """Writes a capture, and only then deletes what is left of an old one."""
     prepare(folder, overwrite)  # another capture may have ended meanwhile
     try:
         for name, content in tensors.items():

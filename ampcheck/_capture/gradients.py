@@ -19,7 +19,7 @@ def wanted(nodes: dict[str, Any]) -> set[str]:
 
 
 def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:
-    """`receive` gets a function that returns the cotangent, since it seldom needs it."""
+    """Calls `receive` in backward, with a function that returns the cotangent of `out`."""
     # An op in place on a view cuts the view's own node out of the graph, but never its base's.
     holder = base_of(out)
     position, is_view = holder.output_nr, holder is not out

@@ -21,8 +21,8 @@ class NotCovered(Exception):
     """No case can replay this call. The message says why."""
 
 
-class NoFormula(NotCovered):
-    """No bundled op stands for this call."""
+class NoFormula(Exception):
+    """No bundled op stands for this call, so the call itself must be its reference."""
 
 
 class CallLimitReached(EndScript):
@@ -62,7 +62,8 @@ class Record:
         return sum(entry.calls for entry in self.entries)
 
     @property
-    def without_witness(self) -> int:
+    def self_referenced(self) -> int:
+        """How many calls have no bundled formula, and are their own reference in float64."""
         return sum(entry.calls for entry in self.entries if entry.expression)
 
     @property

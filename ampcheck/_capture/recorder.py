@@ -1,9 +1,8 @@
 """Counts calls, merges those that are alike into one case, and keeps the first one's tensors."""
 
-import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,14 +23,14 @@ from ampcheck._capture.record import CallLimitReached, Entry, NoFormula, NotCove
 from ampcheck._capture.replay import copy_inputs, replayed, replayed_verbatim
 from ampcheck._capture.store import Store
 from ampcheck._capture.translate import Draft, translate
+from ampcheck._capture.validation import drop_invalid
 from ampcheck._capture.verbatim import verbatim
-from ampcheck._capture.vet import vet_references
 from ampcheck._errors import described
 from ampcheck._ops import OPS
+from ampcheck._script.watch import isolated
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._torch.autograd import in_backward
 from ampcheck._torch.compiler import in_cuda_graph
-from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.tensors import tensors_in
 
 # Only a loop whose shapes, scalars or modules keep changing reaches these two limits.
@@ -76,28 +75,22 @@ class Recorder:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = None
-        with self._isolated():
+        with isolated(self._note_error):
             call = self._before(function, args, kwargs)
         returned = function(*args, **kwargs)
         if call:
-            with self._isolated():
+            with isolated(self._note_error):
                 self._after(call, returned)
         return returned
 
     def finish(self) -> None:
         # Ctrl-C may have come between the making of a case and its first count.
         self.record.entries = [entry for entry in self.record.entries if entry.modules]
-        vet_references(self.record, self._options.max_elements)
+        drop_invalid(self.record, self._options.max_elements)
 
-    @contextlib.contextmanager
-    def _isolated(self) -> Iterator[None]:
-        """Hides our work from the script's torch modes, and turns our errors into notes."""
-        try:
-            with no_function_modes(), no_dispatch_modes():
-                yield
-        except Exception as error:
-            if len(self.record.notes) < 10:
-                self.record.notes.add(f"The counts or gradients may be short. {_reason(error)}")
+    def _note_error(self, error: Exception) -> None:
+        if len(self.record.notes) < 10:
+            self.record.notes.add(f"The counts or gradients may be short. {_reason(error)}")
 
     def _before(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Call | None:
         name, in_place = compute.name_of(function)
@@ -128,7 +121,7 @@ class Recorder:
         return draft
 
     def _is_full(self) -> bool:
-        """Past --max-calls, the script runs on until the recorded calls have their gradients."""
+        """Whether --max-calls is reached. It ends the script once the gradients have come."""
         limit = self._options.max_calls
         if limit is None or self._calls < limit:
             return False
@@ -230,7 +223,7 @@ class Recorder:
             name: FLOATS.get(getattr(x, "dtype", None))
             for name, x in named_outputs(returned).items()
         }
-        # Of a call that is its own reference, `vet` drops those that the reference says itself.
+        # Of a call that is its own reference, validation drops those that the reference has too.
         out_dtypes = {
             name: own for name, own in outputs.items() if own and (draft.expression or own != dtype)
         }
@@ -241,8 +234,11 @@ class Recorder:
     def _await_gradient(
         self, signature: _Signature, nodes: dict[str, Any], name: str, out: Any
     ) -> None:
-        """The first call's gradient belongs to the stored inputs. If it never comes, as in a
-        warm-up, the statistics of a later call's stand in."""
+        """Stores the cotangent of `out` when backward sends it.
+
+        The first call's belongs to the stored inputs. If it never comes, as in a warm-up, the
+        statistics of a later call's stand in.
+        """
         entry = signature.entry
         is_first = entry.calls == 1
         entry.cotangents.setdefault(name, None)
@@ -255,7 +251,7 @@ class Recorder:
             if in_cuda_graph():
                 return
             self._awaited.clear()
-            with self._isolated(), torch.no_grad():
+            with isolated(self._note_error), torch.no_grad():
                 entry.gradients |= gradients.wanted(nodes)
                 if is_first or entry.cotangents[name] is None:
                     values = cotangent()

@@ -31,7 +31,7 @@ class _Replay:
 
 
 def copy_inputs(draft: Draft) -> Draft:
-    """With tensors of its own, laid out as the spec will say. The op may overwrite the model's."""
+    """The call on copies, laid out as the spec will say. The op may overwrite the model's."""
     return draft.map_tensors(lambda x: x.new_empty_strided(x.shape, strides_for(x)).copy_(x))
 
 
@@ -125,7 +125,7 @@ def _is_among(x: Any, runs: Sequence[Any]) -> bool:
 
 
 def _distance(x: Any, y: Any) -> float:
-    """In L2. It is NaN or infinite unless the two have their NaNs and infinities alike."""
+    """The L2 distance. It is not finite unless the two have their NaNs and infinities alike."""
     x, y = x.flatten().double(), y.flatten().double()
     return float((x - y).masked_fill((x == y) | (x.isnan() & y.isnan()), 0).norm())
 

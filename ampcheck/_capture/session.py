@@ -2,8 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ampcheck._capture import folder
 from ampcheck._capture.record import Options, Record
@@ -14,7 +15,7 @@ from ampcheck._script.watched import has_pytorch, report_console, run_watched
 def capture(
     script: Path, arguments: Sequence[str], out: Path, overwrite: bool, options: Options
 ) -> int:
-    """Returns the exit code. The script's own comes first."""
+    """Returns the exit code, which is the script's own if that is not 0."""
     if not has_pytorch("capture"):
         return Exit.NOT_MEASURED
     target = out.absolute()  # the script may change the working folder
@@ -22,15 +23,12 @@ def capture(
     folder.prepare(target, overwrite)
     record = Record()
 
-    def start() -> Callable[[], None]:
-        from ampcheck._capture.recorder import Recorder
-        from ampcheck._capture.watch import Watch
+    def watching() -> Any:
+        from ampcheck._capture import watch
 
-        watch = Watch(Recorder(record, options))
-        watch.start()
-        return watch.stop
+        return watch.watching(record, options)
 
-    status = run_watched(script, arguments, start)
+    status = run_watched(script, arguments, watching)
     own = _finish(record, target, out, overwrite)
     return status or own
 

@@ -15,7 +15,7 @@ _HEADER = """\
 # Written by `ampcheck capture`, and yours to edit. A case stands for `calls` calls that are alike.
 # The tensors named under `statistics` are drawn at random: they are not the model's data.
 """
-_NO_WITNESS = """\
+_SAME_CALL = """\
 # No independent witness: the reference is the same call in float64, and shares any wrong formula.
 """
 _CALLS_HEADER = """\
@@ -44,7 +44,7 @@ _Dumper.add_representer(_Line, lambda d, line: d.represent_mapping(f"{_TAG}map",
 
 
 def spec_texts(record: Record) -> dict[str, str]:
-    """By file name: the specs, and the Python file that holds their references."""
+    """The specs, and the Python file that holds their references, by file name."""
     texts, functions = {}, []
     for op, entries in sorted(grouped(record.entries, lambda entry: entry.op).items()):
         # A spec has one reference, so an op can have several specs. They share its case names.
@@ -59,7 +59,7 @@ def spec_texts(record: Record) -> dict[str, str]:
             functions.append(f"def {function}({parameters}):\n    return {expression}\n")
             keys: dict[str, Any] = {"op": op, "torch_reference": f"{CALLS}:{function}"}
             keys |= {"mutates": list(mutates)} if mutates else {}
-            texts[f"torch.{function}{SUFFIX}"] = _HEADER + _NO_WITNESS + _spec(keys, alike, names)
+            texts[f"torch.{function}{SUFFIX}"] = _HEADER + _SAME_CALL + _spec(keys, alike, names)
     return texts | ({CALLS: "\n\n".join([_CALLS_HEADER, *functions])} if functions else {})
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ampcheck._backends.pytorch import Torch
 from ampcheck._capture.folder import TENSORS
 from ampcheck._capture.record import Options
 from ampcheck._formats import widen
+from ampcheck._torch.tensors import to_array
 
 _INLINE = 8  # elements; these are written into the spec
 _QUANTILES = 32
@@ -22,9 +22,9 @@ class Store:
     def __init__(self, files: dict[str, bytes], options: Options) -> None:
         self._files, self._options = files, options
         self._used = 0
-        self._download = Torch("cpu").download
 
     def real(self, x: Any) -> dict[str, Any] | None:
+        """A source of the tensor's own values, or None if there is no room for them."""
         if x.numel() <= _INLINE:
             return {"values": x.flatten().tolist()}
         # Random indices and masks are poor substitutes, so only the disk limit applies to them.
@@ -32,7 +32,7 @@ class Store:
         if x.numel() * x.element_size() > limit:
             return None
         buffer = io.BytesIO()
-        np.save(buffer, self._download(x.contiguous()), allow_pickle=False)
+        np.save(buffer, to_array(x.contiguous()), allow_pickle=False)
         content = buffer.getvalue()
         # One op's result is the next one's input, and is stored once.
         name = f"{TENSORS}/{hashlib.sha256(content).hexdigest()[:16]}.npy"
@@ -44,14 +44,14 @@ class Store:
         return {"file": name}
 
     def statistics(self, x: Any) -> dict[str, Any]:
-        """Values drawn from these stay within the tensor's range, and hold its extremes."""
+        """A source of random values that stay within the tensor's range, and hold its extremes."""
         flat = x.flatten()
         if not x.is_floating_point() and x.dtype != torch.bool and flat.min() >= 0:
             return {"integers": [int(flat.min()), int(flat.max()) + 1]}
         if len(flat) > _SAMPLE:
             at = np.random.default_rng(0).integers(len(flat), size=_SAMPLE)
             flat = flat[torch.from_numpy(at).to(flat.device)]
-        sample = np.sort(widen(self._download(flat)))
+        sample = np.sort(widen(to_array(flat)))
         sample = sample[~np.isnan(sample)]
         if not len(sample):
             return {"constant": math.nan}

@@ -16,7 +16,7 @@ def to_json(record: Record) -> str:
         "format": 1,
         "calls": record.calls,
         "covered": record.covered,
-        "no_witness": record.without_witness,
+        "no_witness": record.self_referenced,
         "optimizer_calls": record.optimizer_calls,
         "not_covered": [
             {"function": name, "reason": reason, "calls": calls}
@@ -44,8 +44,8 @@ def print_summary(console: Console, record: Record) -> None:
         share = math.floor(1000 * record.covered / record.calls) / 10  # never rounded up to 100%
         total = counted(record.calls, "floating-point compute call")
         lines.append(f"Covered {record.covered:,} of {total} ({share:g}%).")
-    if record.without_witness:
-        own = counted(record.without_witness, "call")
+    if record.self_referenced:
+        own = counted(record.self_referenced, "call")
         note = f"{own} had no bundled formula, and so no independent witness."
         lines.append(f"{WITNESS_MARK.strip()}: {note} {NO_WITNESS}")
     for line in lines:

@@ -24,7 +24,7 @@ _LONGEST = 10_000  # characters
 
 
 def verbatim(function: Any, name: str, args: Any, kwargs: dict[str, Any], clone: bool) -> Draft:
-    """With `clone`, it works on a copy of its first argument, whose gradient can then be had."""
+    """The call as an expression. With `clone` it keeps its first argument, for the gradient."""
     if _defined_by_dtype(name, args, kwargs):
         raise NotCovered("its result is defined by the dtype, so float64 is no reference")
     path, inputs = _path(function), dict[str, Any]()
@@ -65,7 +65,7 @@ def _path(function: Any) -> str:
 
 @functools.cache
 def _paths() -> dict[int, tuple[str, Any]]:
-    """By id. Each function is kept, so that no other gets its id."""
+    """PyTorch's functions and their names, by id. Each is kept, so that no other gets its id."""
     found: dict[int, tuple[str, Any]] = {}
     for path in (*_NAMESPACES.split(), *ops.NAMESPACES):
         owner = functools.reduce(getattr, path.split(".")[1:], torch)
@@ -79,7 +79,7 @@ def _paths() -> dict[int, tuple[str, Any]]:
 
 
 def _literal(value: Any, inputs: dict[str, Any]) -> str:
-    """A tensor is added to `inputs`. A subclass's own `repr` is never asked."""
+    """The value as source text, never from a subclass's `repr`. A tensor is added to `inputs`."""
     if torch.is_tensor(value):
         name = next((name for name, x in inputs.items() if x is value), f"x{len(inputs)}")
         inputs[name] = value

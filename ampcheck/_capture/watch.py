@@ -5,26 +5,20 @@ which changes results.
 """
 
 import contextlib
+import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import overrides
 
+from ampcheck._capture.record import Options, Record
 from ampcheck._capture.recorder import Recorder
-from ampcheck._torch.compiler import compiled_graphs, never_compile
-from ampcheck._torch.modes import hidden_from_layers, innermost_function_mode
-
-if TYPE_CHECKING:  # mypy is set to skip PyTorch
-
-    class TorchFunctionMode:
-        def __enter__(self) -> Any: ...
-        def __exit__(self, *_: object) -> None: ...
-else:
-    from torch.overrides import TorchFunctionMode
+from ampcheck._script.watch import entered
+from ampcheck._torch.modes import hidden_from_layers
 
 _COMPILED = (
     "Kernels that torch.compile generates are neither recorded nor counted. "
@@ -33,28 +27,20 @@ _COMPILED = (
 _NOT_THE_MODELS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # they compute, to print
 
 
-class Watch(TorchFunctionMode):
+@contextlib.contextmanager
+def watching(record: Record, options: Options) -> Iterator[None]:
+    """A context whose calls go into `record`."""
+    watch = _Watch(recorder := Recorder(record, options))
+    note = functools.partial(record.notes.add, _COMPILED)
+    with hidden_from_layers(watch), entered(watch, watch.__torch_function__, note):
+        yield
+    recorder.finish()
+
+
+class _Watch(overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
-        self._process = os.getpid()
-        self._inside = threading.local()
-        self._running = contextlib.ExitStack()
-        self._graphs_before = compiled_graphs()
-
-    def start(self) -> None:
-        self._running.enter_context(hidden_from_layers(self))
-        # Where torch.compile falls back to eager calls, it must not compile them through us.
-        never_compile(Watch.__torch_function__)
-        self.__enter__()
-
-    def stop(self) -> None:
-        self._running.close()
-        if innermost_function_mode() is self:
-            self.__exit__(None, None, None)
-        if compiled_graphs() > self._graphs_before:
-            self._recorder.record.notes.add(_COMPILED)
-        self._recorder.finish()
+        self._recorder, self._process, self._inside = recorder, os.getpid(), threading.local()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

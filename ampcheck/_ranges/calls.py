@@ -73,7 +73,7 @@ class Call:
 
     @property
     def _statistics(self) -> list[str]:
-        """Batch norm updates these beside its results, and most of its ops do not declare it."""
+        """The running statistics that a batch norm updates. Most of its ops do not declare them."""
         is_training = self.arguments.get("training") is True
         return [name for name in _RUNNING if is_training or name in self.op.written]
 

@@ -63,7 +63,7 @@ class Faults:
         self._last_skipped: list[Source] = []
 
     def note_finite(self, call: Call, results: list[Any]) -> None:
-        """All results are finite, so the op has dropped any inf or NaN that it was given."""
+        """Notes a call with finite results, which has dropped any inf or NaN that it was given."""
         if not self._carried:
             return
         for x in call.inputs:
@@ -75,13 +75,13 @@ class Faults:
                 self._carried.pop(x.untyped_storage(), None)
 
     def note_integers(self, call: Call) -> None:
-        """An inf has its place in an order, so log(0) may go into an argmax or a bucket."""
+        """Notes a call with no float result. An argmax or a bucket may drop the inf of log(0)."""
         is_order = self._carried and call.op.name in _KEEPS_ORDER
         if is_order and not any(extremes(x).has_nan for x in call.inputs):
             self.note_finite(call, [])
 
     def find_clipped(self, call: Call, site: Site, index: int, result: Any) -> float | None:
-        """A format without inf stores its largest value instead. Returns what did not fit."""
+        """The true magnitude, if a format without inf has stored its largest value instead."""
         wide, dtype = rerun(call, torch.float32), name_of(result.dtype)
         magnitude = extremes(wide[index]).largest if wide else 0.0
         if not (math.isfinite(magnitude) and math.isinf(SPELLINGS[dtype].nearest(magnitude))):
@@ -96,7 +96,7 @@ class Faults:
         return min(found, key=lambda s: (not s.is_certain, s.is_meant, s.fault.order), default=None)
 
     def source_of(self, x: Any, site: Site, values: Any) -> Source | None:
-        """Of the inf or NaN in `x`, if there is one. `values` is None if they are overwritten."""
+        """The source of an inf or NaN in `x`, if any. `values` is None if they are overwritten."""
         known = self._carried.get(x.untyped_storage())
         if values is None:
             return known
@@ -201,11 +201,11 @@ def _true_magnitude(call: Call, index: int, result: Any) -> float | None:
 
     It is 0 if they have none, and None if the call cannot be run again.
     """
-    spoiled, magnitude = ~computable(result).isfinite(), None
+    not_finite, magnitude = ~computable(result).isfinite(), None
     for dtype in [torch.float32, torch.float64] if is_narrow(result.dtype) else [torch.float64]:
         wide = rerun(call, dtype)
         if wide and wide[index].dtype == dtype and wide[index].shape == result.shape:
-            values = wide[index].where(spoiled, 0)
+            values = wide[index].where(not_finite, 0)
             magnitude = extremes(values.nan_to_num(0, 0, 0)).largest
             if extremes(values).is_finite:
                 break

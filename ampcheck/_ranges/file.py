@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ampcheck._ranges import wording
+from ampcheck._ranges.histogram import EXPONENTS
 from ampcheck._ranges.record import Fault
 from ampcheck._ranges.report import Report, Row
-from ampcheck._ranges.tally import EXPONENTS
 from ampcheck._results.file import dumps
 
 FORMAT = 1
@@ -66,11 +66,11 @@ def _fault(fault: Fault, folder: Path) -> dict[str, Any]:
 
 
 def as_module(row: Row) -> dict[str, Any]:
-    counts = row.tally.counts
+    counts = row.histogram.counts
     return {
         "module": row.module,
         "pass": row.pass_,
-        "max_abs": row.tally.largest,
+        "max_abs": row.histogram.largest,
         "headroom": row.headroom if math.isfinite(row.headroom) else None,
         "underflow": row.lost,
         "subnormal": row.subnormal,

@@ -24,7 +24,7 @@ _NEGATES = {"neg", "abs", "sub", "rsub"}
 
 
 def stripped(x: Any, sides: Sides) -> Any:
-    """With zeros in place of the mask, and of every inf and NaN."""
+    """The tensor with zeros in place of the mask, and of every inf and NaN."""
     x = computable(x).nan_to_num(0, 0, 0)
     for side in sides:
         x.masked_fill_(x <= -HUGE if side < 0 else x >= HUGE, 0)
@@ -37,7 +37,7 @@ class Masks:
         self._sides: weakref.WeakKeyDictionary[Any, Sides] = weakref.WeakKeyDictionary()
 
     def of_result(self, call: Call, result: Any, is_forward: bool) -> Sides:
-        """For a result with huge values. No mask starts in backward, where a scale is huge too."""
+        """The masked sides of a huge result. None starts in backward, where a scale is huge too."""
         name = call.op.name.removesuffix("_")
         # A product mixes its operands, but for the term that it adds to them.
         added = call.inputs[:1] if "add" in name else []
@@ -53,7 +53,7 @@ class Masks:
         return sides
 
     def _of_input(self, call: Call, x: Any, is_forward: bool) -> Sides:
-        """A tensor that no watched op made, as from NumPy or a DataLoader, goes by its looks."""
+        """The masked sides of an input. One from NumPy or a DataLoader goes by its looks."""
         known = self._sides.get(x.untyped_storage())
         if known is not None or not is_forward or call.values_of(x) is None:
             return known or NONE

@@ -23,7 +23,7 @@ class Prediction:
         self._has_lost_gradient = False
 
     def check_result(self, site: Site, x: Any, largest: float) -> bool:
-        """Returns whether it would overflow."""
+        """Whether the result would overflow in the target format, which is then noted."""
         is_over = self.limit <= largest and self.limit < torch.finfo(x.dtype).max
         # The optimizer would only pass on the inf of a gradient that has overflowed.
         if is_over and not (site.pass_ is Pass.OPTIMIZER and self._has_lost_gradient):
@@ -32,7 +32,7 @@ class Prediction:
         return bool(is_over)
 
     def check_pole(self, call: Call, site: Site) -> None:
-        """An eps of 1e-12 keeps fp32 from a division by zero, and is itself zero in fp16."""
+        """Notes a divisor that would be zero in the target format, as an eps of 1e-12 in fp16."""
         x = call.arguments.get(_POLES.get(call.op.name.removesuffix("_"), ""))
         if self._floor and isinstance(x, torch.Tensor) and has_floats(x):
             magnitudes = computable(x).abs()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from ampcheck._ranges.tally import Tally
+from ampcheck._ranges.histogram import Histogram
 
 
 class Pass(StrEnum):
@@ -56,7 +56,7 @@ class Fault:
 
 @dataclass
 class Scaler:
-    """What a GradScaler did. Gradients are tallied as if its scale had never changed."""
+    """What a GradScaler did. Gradients are counted as if its scale had never changed."""
 
     first_scale: float
     scale: float
@@ -84,8 +84,8 @@ class Key(NamedTuple):
 class Record:
     ops: int = 0  # that gave a float tensor
     backward_passes: int = 0
-    tallies: dict[Key, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    leaves: Tally = field(default_factory=Tally)  # the gradients that are stored in a `grad`
+    histograms: dict[Key, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
+    leaves: Histogram = field(default_factory=Histogram)  # the gradients stored in a `grad`
     updates: dict[Key, Updates] = field(default_factory=lambda: defaultdict(Updates))
     products: Counter[str] = field(default_factory=Counter)  # matrix products, by dtype
     faults: list[Fault] = field(default_factory=list)  # those that are findings

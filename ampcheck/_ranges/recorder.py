@@ -15,7 +15,6 @@ from ampcheck._ranges.prediction import Prediction
 from ampcheck._ranges.record import Cause, Key, Pass, Record, Site
 from ampcheck._ranges.rerun import rerun, rerun_sample
 from ampcheck._ranges.saturation import Saturation
-from ampcheck._ranges.shadows import Shadows
 from ampcheck._ranges.sites import Sites
 from ampcheck._ranges.tensors import (
     Extremes,
@@ -26,6 +25,7 @@ from ampcheck._ranges.tensors import (
     sampled,
     to_numpy,
 )
+from ampcheck._ranges.wide_copies import WideCopies
 from ampcheck._torch import autograd
 from ampcheck._torch.autograd import accumulating_parameter, frames
 from ampcheck._torch.tensors import name_of
@@ -38,7 +38,7 @@ _KEPT_ELEMENTS = {Pass.FORWARD: 2**22, Pass.OPTIMIZER: 2**16, Pass.BACKWARD: mat
 _READS_NUMBER = ("_local_scalar_dense", "item")
 _SCALE = torch.amp.GradScaler.scale.__code__
 _UNREADABLE = "Sparse, nested, complex and subclassed tensors were not measured."
-_NO_SHADOW = (
+_NO_WIDE_COPY = (
     "A backward op could not be repeated in fp32, so the gradients after it are less sure. "
     "Run again at the scale that you choose."
 )
@@ -64,7 +64,7 @@ class Pending:
 class Recorder:
     def __init__(self, record: Record, target: Format | None) -> None:
         self.record, self._target = record, target
-        self._sites, self._masks, self._shadows = Sites(), masks.Masks(), Shadows()
+        self._sites, self._masks, self._wide = Sites(), masks.Masks(), WideCopies()
         self._faults = Faults(record)
         self._scaling = scaling.Scaling(record, self._faults)
         self._unscaled = scaling.Unscaled()
@@ -79,7 +79,7 @@ class Recorder:
         self.record.saturated = self._saturation.harmless()
 
     def view(self, call: Call) -> None:
-        """A view has no new values, but it has a backward, and autograd stores a `grad` as one."""
+        """Notes a view. It has no new values, but a backward, and a `grad` is stored as one."""
         if self._sites.has_new_node():
             self._sites.current(call)
         if call.op.name == "detach" and accumulating_parameter() is not None and call.inputs:
@@ -92,8 +92,8 @@ class Recorder:
         self.record.backward_passes += in_backward and not self._in_backward
         self._in_backward = in_backward
         for module, parameter in self._sites.take_new_parameters():
-            self._tally_parameter(parameter, site._replace(module=module))
-        if site.pass_ is Pass.BACKWARD:  # whole passes, since one op's shadow needs the last one's
+            self._count_parameter(parameter, site._replace(module=module))
+        if site.pass_ is Pass.BACKWARD:  # whole passes, since a wide copy needs the last op's
             site = site._replace(is_scaled=not self._unscaled.feed(call))
             pending = Pending(call, site, _weight(self.record.backward_passes - 1))
         else:
@@ -120,7 +120,7 @@ class Recorder:
                 if source := self._faults.source_of(loss, site, loss):
                     self._faults.note_harm(source)
                 else:  # a larger scale must not overflow the loss itself
-                    self._tally(loss, extremes(loss).largest, site._replace(is_scaled=True), 0)
+                    self._count(loss, extremes(loss).largest, site._replace(is_scaled=True), 0)
             pending.site = site._replace(is_scaled=True)
         elif site.op in _READS_NUMBER and call.inputs:
             source = self._faults.inherited(call, site)
@@ -128,7 +128,7 @@ class Recorder:
                 self._faults.note_harm(source)
 
     def _look_ahead(self, pending: Pending) -> None:
-        """An optimizer's tensors are too large to copy, so its ops are repeated on a sample."""
+        """Runs an optimizer's op on a sample first, since its tensors are too large to copy."""
         call = pending.call
         pending.samples = rerun_sample(call) if all(map(has_floats, call.written)) else None
         if not (pending.samples and updates.STEPS.fullmatch(call.op.name)):
@@ -144,7 +144,7 @@ class Recorder:
         call, site = pending.call, pending.site
         if call.op.name == scaling.CHECK:
             self._scaling.note_check(call)
-            self._shadows.drop(call.written)
+            self._wide.drop(call.written)
             return
         results = self._measurable(call, returned)
         tensors = list(results.values())
@@ -171,7 +171,7 @@ class Recorder:
                 span = extremes(values)
             sample = pending.samples[index] if pending.samples else values
             largest = max(span.largest, magnitudes.get(index, 0))
-            self._tally(x, largest, site, pending.weight, sample)
+            self._count(x, largest, site, pending.weight, sample)
             if not (is_carried or _stays_wide(x, site)):
                 has_overflowed |= self._prediction.check_result(site, x, largest)
             if call.op.is_product:
@@ -196,14 +196,14 @@ class Recorder:
     ) -> dict[int, float]:
         """Returns the true magnitude of each result that overflowed in this call, or 0."""
         call, site, magnitudes = pending.call, pending.site, {}
-        spoiled = [index for index, span in spans.items() if not span.is_finite]
-        if not spoiled:
+        not_finite = [index for index, span in spans.items() if not span.is_finite]
+        if not not_finite:
             self._faults.note_finite(call, list(results.values()))
         for index, x in results.items():
             is_at_end = x.element_size() == 1 and spans[index].largest == torch.finfo(x.dtype).max
             if is_at_end and (magnitude := self._faults.find_clipped(call, site, index, x)):
                 magnitudes[index] = magnitude
-        for index in spoiled:
+        for index in not_finite:
             x = results[index]
             source, own = self._faults.trace(call, site, index, x, spans[index], sides[index])
             if own and own.cause is Cause.OVERFLOW and not source.is_mask:
@@ -223,14 +223,14 @@ class Recorder:
             is_wanted = pending.weight and not pending.samples and narrow and call.inputs
             if is_wanted and (has_overflowed or any(0 in to_numpy(sampled(x)) for x in narrow)):
                 wide = rerun(call, torch.float32)
-        elif (narrow and (pending.weight or has_overflowed)) or self._shadows.touch(call):
-            wide = self._shadows.follow(call)
+        elif (narrow and (pending.weight or has_overflowed)) or self._wide.touch(call):
+            wide = self._wide.follow(call)
             if wide:
                 for index, x in results.items():
-                    self._shadows.keep(x, wide[index])
+                    self._wide.keep(x, wide[index])
                 return wide
-            self.record.notes.add(_NO_SHADOW)
-        self._shadows.drop(call.written)
+            self.record.notes.add(_NO_WIDE_COPY)
+        self._wide.drop(call.written)
         return wide
 
     def _note_gradient(self, gradient: Any, site: Site) -> None:
@@ -238,33 +238,35 @@ class Recorder:
         if source := self._faults.source_of(gradient, site, gradient):
             self._faults.note_harm(source)
         if weight := _weight(self.record.backward_passes - 1):
-            shadow = self._shadows.of(gradient)
-            sample = to_numpy(sampled(gradient if shadow is None else shadow)) / self.record.growth
+            wide = self._wide.of(gradient)
+            sample = to_numpy(sampled(gradient if wide is None else wide)) / self.record.growth
             self.record.leaves.add(sample, weight * gradient.numel() / sample.size)
 
-    def _tally_parameter(self, x: Any, site: Site) -> None:
+    def _count_parameter(self, x: Any, site: Site) -> None:
         site = Site(site.module, "parameter", Pass.WEIGHTS, site.file, site.line)
         span = extremes(x)
         largest = (span if span.is_finite else extremes(masks.stripped(x, masks.NONE))).largest
-        self._tally(x, largest, site, 1, x)
+        self._count(x, largest, site, 1, x)
         self._prediction.check_result(site, x, largest)
         self._unscaled.note([x], is_scaled=False)
 
-    def _tally(self, x: Any, largest: float, site: Site, weight: int, values: Any = None) -> None:
-        """`values` are the true ones of `x`, or a sample of those."""
+    def _count(self, x: Any, largest: float, site: Site, weight: int, values: Any = None) -> None:
+        """Adds `x` to its histogram. `values` are its true ones, or a sample of those."""
         if _stays_wide(x, site):
             return
         growth = self.record.growth if site.is_scaled else 1.0
         pass_ = Pass.BACKWARD if site.is_scaled else site.pass_
-        tally = self.record.tallies[Key(site.module, pass_, name_of(x.dtype), site.is_scaled)]
-        tally.largest = max(tally.largest, largest / growth)
+        histogram = self.record.histograms[
+            Key(site.module, pass_, name_of(x.dtype), site.is_scaled)
+        ]
+        histogram.largest = max(histogram.largest, largest / growth)
         if weight:
             sample = to_numpy(sampled(values))
-            tally.add(sample / growth, weight * x.numel() / sample.size)
+            histogram.add(sample / growth, weight * x.numel() / sample.size)
 
 
 def _stays_wide(x: Any, site: Site) -> bool:
-    """A port leaves the scaled loss in fp32, and a GradScaler's own numbers."""
+    """Whether a port would leave it in fp32, as the scaled loss and a GradScaler's numbers."""
     if site.module or x.numel() != 1 or x.element_size() <= 2:
         return False
     return site.is_scaled or any(each.f_code.co_filename == _SCALE.co_filename for each in frames())

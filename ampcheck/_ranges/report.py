@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ampcheck._formats import FP32, SPELLINGS, Format
+from ampcheck._ranges.histogram import Histogram
 from ampcheck._ranges.record import Cause, Fault, Key, Pass, Record, Scaler, Updates
-from ampcheck._ranges.tally import Tally
 from ampcheck._ranges.window import Window, window_of
 from ampcheck._results.review import Exit
 
@@ -17,7 +17,7 @@ _SIGNALLED = (Exit.INTERRUPTED, 143)  # by Ctrl-C, and by SIGTERM
 class Row:
     module: str
     pass_: Pass
-    tally: Tally
+    histogram: Histogram
     headroom: float  # in bits; negative if the largest value does not fit
     lost: float
     subnormal: float
@@ -57,8 +57,8 @@ class Report:
 
     @property
     def lost_in_optimizer(self) -> float:
-        tallies = (row.tally for row in self.rows if row.pass_ is Pass.OPTIMIZER)
-        return sum(tallies, Tally()).lost(self.fmt)
+        histograms = (row.histogram for row in self.rows if row.pass_ is Pass.OPTIMIZER)
+        return sum(histograms, Histogram()).lost(self.fmt)
 
     @property
     def is_complete(self) -> bool:
@@ -76,14 +76,14 @@ class Report:
 def report_of(record: Record, target: Format | None, script_status: int) -> Report:
     own = _own_dtype(record)
     fmt = target or SPELLINGS.get(own, FP32)
-    dtypes = dict.fromkeys(key.dtype for key in record.tallies)
+    dtypes = dict.fromkeys(key.dtype for key in record.histograms)
     # What a script keeps wider than its products, it would keep so after a port too.
     judged = [each for each in dtypes if _bits(each) == _bits(own)]
     if not target or target.numpy_name == own:
         judged = [each for each in judged if each == own]
-    tallies = {
-        key: tally.times(record.growth) if key.is_scaled else tally
-        for key, tally in record.tallies.items()
+    histograms = {
+        key: histogram.times(record.growth) if key.is_scaled else histogram
+        for key, histogram in record.histograms.items()
         if key.dtype in judged
     }
     predicted = [
@@ -95,7 +95,7 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
     faults = sorted(record.faults + predicted, key=lambda fault: fault.order)
     saturated = [f for f in faults if f.cause is Cause.OVERFLOW and f.site in record.saturated]
     faults = [fault for fault in faults if fault not in saturated]
-    gradients = [tally for key, tally in tallies.items() if key.is_scaled]
+    gradients = [histogram for key, histogram in histograms.items() if key.is_scaled]
     leaves = record.leaves.times(record.growth)
     window = window_of(gradients, leaves, fmt) if record.backward_passes else None
     if window and not record.scaler and any(fault.is_curable for fault in faults):
@@ -107,7 +107,7 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
         script_status=script_status,
         ops=record.ops,
         backward_passes=record.backward_passes,
-        rows=_rows(tallies, fmt),
+        rows=_rows(histograms, fmt),
         faults=faults,
         harmless=saturated + record.discarded,
         window=window,
@@ -121,25 +121,29 @@ def report_of(record: Record, target: Format | None, script_status: int) -> Repo
 def _own_dtype(record: Record) -> str:
     """The narrowest dtype of the script's matrix products, or else of any of its tensors."""
     dtypes = [each for each, _ in record.products.most_common()]
-    return min(dtypes or [key.dtype for key in record.tallies], key=_bits, default=FP32.numpy_name)
+    return min(
+        dtypes or [key.dtype for key in record.histograms], key=_bits, default=FP32.numpy_name
+    )
 
 
 def _bits(dtype: str) -> int:
     return SPELLINGS[dtype].bits if dtype in SPELLINGS else 64
 
 
-def _rows(tallies: dict[Key, Tally], fmt: Format) -> list[Row]:
-    merged: dict[tuple[str, Pass], Tally] = defaultdict(Tally)
-    for key, tally in tallies.items():
-        merged[key.module, key.pass_] += tally
+def _rows(histograms: dict[Key, Histogram], fmt: Format) -> list[Row]:
+    merged: dict[tuple[str, Pass], Histogram] = defaultdict(Histogram)
+    for key, histogram in histograms.items():
+        merged[key.module, key.pass_] += histogram
     return [
         Row(
             *key,
-            tally,
-            math.log2(fmt.largest) - math.log2(tally.largest) if tally.largest else math.inf,
-            tally.lost(fmt),
-            tally.subnormal(fmt),
-            overflows=math.isinf(fmt.nearest(tally.largest)),
+            histogram,
+            math.log2(fmt.largest) - math.log2(histogram.largest)
+            if histogram.largest
+            else math.inf,
+            histogram.lost(fmt),
+            histogram.subnormal(fmt),
+            overflows=math.isinf(fmt.nearest(histogram.largest)),
         )
-        for key, tally in merged.items()
+        for key, histogram in merged.items()
     ]

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.tensors import is_readable, mapped, sampled
-from ampcheck._torch.tensors import tensors_in
+from ampcheck._ranges.tensors import is_readable, sampled
+from ampcheck._torch.tensors import pytree, tensors_in
 
 _OPAQUE = ("workspace", "reserve", "reserveSpace")  # bytes laid out for the first run's dtype
 
 
 def rerun(
-    call: Call, dtype: Any, shadow_of: Callable[[Any], Any] = lambda _: None
+    call: Call, dtype: Any, wide_of: Callable[[Any], Any] = lambda _: None
 ) -> list[Any] | None:
     """The call's results in `dtype`, or None if it cannot be repeated."""
     if any(call.values_of(x) is None for x in call.written):
@@ -25,8 +25,8 @@ def rerun(
     def widened(x: Any) -> Any:
         if not x.is_floating_point():
             return call.values_of(x).clone() if id(x) in written else x
-        shadow = shadow_of(x)
-        values = call.values_of(x) if shadow is None else shadow
+        wide = wide_of(x)
+        values = call.values_of(x) if wide is None else wide
         return values.to(dtype, copy=id(x) in written or x.dim() <= 1)
 
     return _run(call, dtype, widened)
@@ -60,7 +60,7 @@ def _run(call: Call, dtype: Any, convert: Callable[[Any], Any]) -> list[Any] | N
 
     # The op may have no kernel for the type, or the device no memory for it.
     with contextlib.suppress(RuntimeError, TypeError):
-        again = Call(call.op, {name: mapped(argument, x) for name, x in call.arguments.items()})
+        again = Call(call.op, pytree.tree_map(argument, call.arguments))
         if "half_to_float" in again.arguments:
             again.arguments["half_to_float"] = False
         return again.results(again.op.function(**again.arguments))
@@ -68,7 +68,7 @@ def _run(call: Call, dtype: Any, convert: Callable[[Any], Any]) -> list[Any] | N
 
 
 def _is_repeatable(call: Call) -> bool:
-    """A second run must change nothing that the script can see."""
+    """Whether a second run gives the same, and changes nothing that the script can see."""
     function = call.op.function
     # A backward kernel is handed the seed of its forward.
     is_random = (

@@ -14,7 +14,7 @@ import torch
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.record import Site
 from ampcheck._ranges.rerun import rerun
-from ampcheck._ranges.shadows import Shadows
+from ampcheck._ranges.wide_copies import WideCopies
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "clone", "_to_copy"}
 # A clamp gives the same result too, but it is there to hide the overflow.
@@ -22,7 +22,7 @@ _SATURATING = {"tanh", "sigmoid", "erf"}
 
 
 @dataclass
-class _Trail:
+class _Overflowed:
     """A tensor with an overflow in it."""
 
     start: Site
@@ -34,8 +34,8 @@ class Saturation:
 
     def __init__(self, limit: float) -> None:
         self._limit = limit  # from which a value overflows in a predicted format
-        self._true, self._overflowed = Shadows(), Shadows()
-        self._trails: weakref.WeakKeyDictionary[Any, _Trail] = weakref.WeakKeyDictionary()
+        self._true, self._overflowed = WideCopies(), WideCopies()
+        self._carriers: weakref.WeakKeyDictionary[Any, _Overflowed] = weakref.WeakKeyDictionary()
         self._unread: Counter[Site] = Counter()
         self._escaped: set[Site] = set()
 
@@ -43,24 +43,24 @@ class Saturation:
         return {site for site, count in self._unread.items() if not count} - self._escaped
 
     def start(self, call: Call, site: Site, results: list[Any]) -> None:
-        """The call overflowed."""
+        """Begins to follow the results of a call that overflowed."""
         if site not in self._escaped and not self._extend(call, site, results):
             self._escaped.add(site)
 
     def follow(self, call: Call, results: list[Any]) -> bool:
         """Returns whether the call only carries on with an earlier overflow."""
-        found = (self._trails.get(x.untyped_storage()) for x in call.inputs if self._trails)
-        trails = list(filter(None, found))
-        for trail in trails:
-            self._unread[trail.start] -= not trail.is_read
-            trail.is_read = True
-        starts, name = {each.start for each in trails}, call.op.name.removesuffix("_")
+        found = (self._carriers.get(x.untyped_storage()) for x in call.inputs if self._carriers)
+        carriers = list(filter(None, found))
+        for carrier in carriers:
+            self._unread[carrier.start] -= not carrier.is_read
+            carrier.is_read = True
+        starts, name = {each.start for each in carriers}, call.op.name.removesuffix("_")
         if len(starts) == 1 and not starts & self._escaped:
-            if name in _ARITHMETIC and self._extend(call, trails[0].start, results):
+            if name in _ARITHMETIC and self._extend(call, carriers[0].start, results):
                 return True
             if name in _SATURATING and self._has_saturated(call):
                 for x in call.written:
-                    self._trails.pop(x.untyped_storage(), None)
+                    self._carriers.pop(x.untyped_storage(), None)
                 return True
         self._escaped |= starts
         return False
@@ -72,7 +72,7 @@ class Saturation:
         is_over = overflowed.abs() >= min(self._limit, torch.finfo(x.dtype).max)
         self._true.keep(x, true)
         self._overflowed.keep(x, overflowed.where(~is_over, overflowed * math.inf))
-        self._trails[x.untyped_storage()] = _Trail(start)
+        self._carriers[x.untyped_storage()] = _Overflowed(start)
         self._unread[start] += 1
         return bool(true.isfinite().all())
 

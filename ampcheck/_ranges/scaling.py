@@ -53,7 +53,7 @@ class Scaling:
             self._record.scaler.scale = scale
 
     def note_check(self, call: Call) -> None:
-        """There is one for each optimizer, device and dtype."""
+        """Notes a check for inf. A step has one for each optimizer, device and dtype."""
         self._found_inf = self._found_inf or bool(call.arguments["found_inf"])
 
     def end_step(self) -> None:

@@ -1,7 +1,8 @@
 """Runs a script under the watch, and judges what that saw."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ampcheck._formats import Format
 from ampcheck._ranges.record import Record
@@ -12,11 +13,9 @@ from ampcheck._script.watched import run_watched
 def watch_script(script: Path, arguments: Sequence[str], target: Format | None) -> Report:
     record = Record()
 
-    def start() -> Callable[[], None]:
-        from ampcheck._ranges.watch import Watch
+    def watching() -> Any:
+        from ampcheck._ranges import watch
 
-        watch = Watch(record, target)
-        watch.start()
-        return watch.stop
+        return watch.watching(record, target)
 
-    return report_of(record, target, run_watched(script, arguments, start))
+    return report_of(record, target, run_watched(script, arguments, watching))

@@ -46,7 +46,7 @@ def _kind_of(file: str) -> _Code:
 
 
 def _is_generated(frame: FrameType) -> bool:
-    """torch.compile writes its code to a temporary folder."""
+    """Whether it is torch.compile's code, whose temporary file looks like a user's."""
     return str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
@@ -91,7 +91,7 @@ class _Nodes:
         self.count = 0
 
     def extend(self, count: int, site: Site) -> None:
-        """An op's node is made just before the op runs. Any others are the last op's late ones."""
+        """Gives the newest of `count` nodes this site. Other new ones are the last op's."""
         for number in range(max(self.count, count - _NODES), count - 1):
             self._sites[number % _NODES] = self._sites[(self.count - 1) % _NODES]
         self._sites[(count - 1) % _NODES] = site
@@ -137,7 +137,7 @@ class Sites:
         return bool(autograd.nodes_made() > self._nodes.count)
 
     def _forward(self, call: Call, stack: _Stack, outer: Site) -> Site:
-        """`outer` is the site that a checkpoint's recomputation lies in."""
+        """The site of an op outside backward, or in a checkpoint's recomputation at `outer`."""
         module = self._module(stack.module.f_locals["self"]) if stack.module else outer.module
         library = stack.library and f"{stack.library.f_code.co_filename}:{stack.library.f_lineno}"
         user = stack.user
@@ -173,7 +173,7 @@ class Sites:
         return str(self._names[module])
 
     def _add(self, module: Any, path: str) -> None:
-        """Two models can have the same paths, so the later one's get a number."""
+        """Names a module. Two models can have the same paths, so the later one's get a number."""
         names = itertools.chain([path], (f"{path}#{number}" for number in itertools.count(2)))
         name = self._names[module] = next(each for each in names if each not in self._named)
         self._named[name] = module
@@ -204,7 +204,7 @@ def _is_scalar_product(call: Call) -> bool:
 
 
 def _running_modules() -> list[Any]:
-    """Any method counts, since a script may call `forward` or `generate` itself."""
+    """The modules that are running any method, since a script may call `generate` itself."""
     methods = (each for each in frames() if each.f_code.co_varnames[:1] == ("self",))
     owners = (each.f_locals.get("self") for each in methods if each.f_code.co_name != "__init__")
     return list({id(x): x for x in owners if isinstance(x, torch.nn.Module)}.values())

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ _PACKED = [each for each in QUANTIZED if is_packed(format_of_dtype(each))]
 
 
 class Extremes(NamedTuple):
-    """Both are NaN if any element is."""
+    """A tensor's least and greatest element. Both are NaN if any element is."""
 
     low: float
     high: float
@@ -31,12 +30,6 @@ class Extremes(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.largest)
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    return (
-        [mapped(function, each) for each in value] if isinstance(value, list) else function(value)
-    )
 
 
 def is_readable(x: Any) -> bool:
@@ -55,12 +48,12 @@ def is_narrow(dtype: Any) -> bool:
 
 
 def computable(x: Any) -> Any:
-    """PyTorch has little arithmetic on 8-bit floats."""
+    """The tensor, in fp32 if it has 8 bits, on which PyTorch has little arithmetic."""
     return x.float() if x.element_size() == 1 else x
 
 
 def extremes(x: Any) -> Extremes:
-    """Waits for the device, once."""
+    """The least and the greatest element, with one wait for the device."""
     if not x.is_contiguous():  # PyTorch would copy a tensor that is only transposed
         x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
     return Extremes(*torch.stack(torch.aminmax(computable(x))).tolist())

@@ -46,9 +46,9 @@ def _table(rows: list[Row]) -> Table:
         table.add_row(
             plain(wording.module_name(row.module)),
             row.pass_,
-            f"{row.tally.largest:.3g}",
+            f"{row.histogram.largest:.3g}",
             plain(
-                f"{row.headroom:.1f} bits" if row.tally.largest else "-",
+                f"{row.headroom:.1f} bits" if row.histogram.largest else "-",
                 "bold red" if row.overflows else "",
             ),
             wording.percent(row.lost),

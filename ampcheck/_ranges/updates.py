@@ -14,7 +14,7 @@ STEPS = re.compile(r"(_foreach_)?(add|sub|addcdiv|addcmul)_|_fused_.*")
 
 
 def count(updates: Updates, x: Any, after: Any, fmt: Format, calls: int) -> None:
-    """`after` is what the `sampled` elements of the weight `x` are about to become."""
+    """Adds one step of the weight `x`, whose `sampled` elements are about to become `after`."""
     before, weight = to_numpy(sampled(x)), calls * x.numel() / after.numel()
     with np.errstate(invalid="ignore"):
         change, stored = to_numpy(after) - before, fmt.nearest(before)

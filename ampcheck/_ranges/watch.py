@@ -1,6 +1,7 @@
 """Sees each ATen op, forward and backward, after autocast and autograd have had their turn."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from unittest import mock
 
 from ampcheck._errors import described
 from ampcheck._formats import Format
-from ampcheck._ranges.blanks import ALLOCATES, Blanks
 from ampcheck._ranges.calls import Call, op_of
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
 from ampcheck._ranges.tensors import is_readable
+from ampcheck._ranges.uninitialised import ALLOCATES, EmptyTensors
+from ampcheck._script.watch import entered, isolated
 from ampcheck._torch import modes, ops
-from ampcheck._torch.compiler import compiled_graphs, in_cuda_graph, never_compile
+from ampcheck._torch.compiler import in_cuda_graph
 from ampcheck._torch.tensors import tensors_in
 
 _COMPILED = (
@@ -26,35 +28,34 @@ _GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
 _NESTED = "The ops inside {} were not watched."
 
 
-class Watch(modes.DispatchMode):
+@contextlib.contextmanager
+def watching(record: Record, target: Format | None) -> Iterator[None]:
+    """A context whose ops go into `record`, those of the threads that start in it too."""
+    watch = _Watch(record, recorder := Recorder(record, target))
+    # A dispatch mode belongs to one thread. A subclass of Thread may replace `run`.
+    start = modes.on_this_thread(watch)(vars(threading.Thread)["_bootstrap_inner"])
+    with (
+        entered(watch, watch.__torch_dispatch__, functools.partial(record.notes.add, _COMPILED)),
+        mock.patch.object(threading.Thread, "_bootstrap_inner", start),
+    ):
+        yield
+        with watch.lock:
+            watch.is_stopped = True
+    recorder.finish()
+
+
+class _Watch(modes.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, record: Record, target: Format | None) -> None:
+    def __init__(self, record: Record, recorder: Recorder) -> None:
         super().__init__()
-        self._record, self._recorder = record, Recorder(record, target)
-        self._blanks = Blanks(record)
-        self._process, self._graphs_before = os.getpid(), compiled_graphs()
-        self._lock = threading.RLock()  # autograd has a thread for each GPU
-        self._running, self._is_stopped = contextlib.ExitStack(), False
+        self._record, self._recorder, self._process = record, recorder, os.getpid()
+        self._empty = EmptyTensors(record)
+        self.lock, self.is_stopped = threading.RLock(), False  # autograd has a thread for each GPU
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would run eagerly, with other results
-
-    def start(self) -> None:
-        never_compile(Watch.__torch_dispatch__)
-        self.__enter__()
-        self._running.enter_context(_in_new_threads(self))
-
-    def stop(self) -> None:
-        with self._lock:
-            self._is_stopped = True
-        self._running.close()
-        if modes.innermost_dispatch_mode() is self:
-            self.__exit__(None, None, None)
-        if compiled_graphs() > self._graphs_before:
-            self._record.notes.add(_COMPILED)
-        self._recorder.finish()
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -66,23 +67,23 @@ class Watch(modes.DispatchMode):
             with modes.on_this_thread(self):
                 return ops.run_parts(function, device, args, kwargs)
         call, pending = Call.of(op_of(function), args, kwargs), None
-        with self._isolated():
+        with self.lock, isolated(self._note_error):
             if call.op.is_view:
                 self._recorder.view(call)
             elif not call.op.name.startswith(ALLOCATES):
                 pending = self._recorder.before(call)
         returned = function(*args, **kwargs)
-        if pending and not self._is_stopped:
-            with self._isolated():
-                self._blanks.follow(call, pending.site, returned)
+        if pending and not self.is_stopped:
+            with self.lock, isolated(self._note_error):
+                self._empty.follow(call, pending.site, returned)
                 self._recorder.after(pending, returned)
         elif call.op.name.startswith(ALLOCATES):
-            with self._isolated():
-                self._blanks.add(returned)
+            with self.lock, isolated(self._note_error):
+                self._empty.add(returned)
         return returned
 
     def _can_watch(self, function: Any) -> bool:
-        if self._is_stopped or os.getpid() != self._process:  # a late thread, or a forked worker
+        if self.is_stopped or os.getpid() != self._process:  # a late thread, or a forked worker
             return False
         if isinstance(function, ops.HigherOrderOp):
             self._record.notes.add(_NESTED.format(function.name()))
@@ -92,18 +93,12 @@ class Watch(modes.DispatchMode):
             return False
         return True
 
-    @contextlib.contextmanager
-    def _isolated(self) -> Iterator[None]:
-        """Hides our work from the script's torch modes, and keeps our errors from the script."""
-        try:
-            with self._lock, modes.no_function_modes(), modes.no_dispatch_modes():
-                yield
-        except Exception as error:
-            if not self._record.has_failed:
-                self._record.notes.add(
-                    f"ampcheck failed to measure an op; please report it: {described(error)}"
-                )
-            self._record.has_failed = True
+    def _note_error(self, error: Exception) -> None:
+        if not self._record.has_failed:
+            self._record.notes.add(
+                f"ampcheck failed to measure an op; please report it: {described(error)}"
+            )
+        self._record.has_failed = True
 
 
 def _opened_on(op: Any, args: Any) -> str | None:
@@ -116,10 +111,3 @@ def _opened_on(op: Any, args: Any) -> str | None:
     device = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
     is_plain = (is_readable(x) and (x.is_cpu or x.is_cuda) for x in tensors)
     return device if ops.is_composite(op, device) and all(is_plain) else None
-
-
-def _in_new_threads(watch: Watch) -> contextlib.AbstractContextManager[Any]:
-    """A dispatch mode belongs to one thread. A subclass of Thread may replace `run`."""
-    bootstrap = vars(threading.Thread)["_bootstrap_inner"]
-    watched = modes.on_this_thread(watch)(bootstrap)
-    return mock.patch.object(threading.Thread, "_bootstrap_inner", watched)

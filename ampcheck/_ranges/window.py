@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ampcheck._formats import Format
-from ampcheck._ranges.tally import Tally
+from ampcheck._ranges.histogram import Histogram
 
 MOST_LOST = 0.01
 # Of a module's summed magnitudes. For a bell curve, that is the smallest 1% of them.
@@ -25,15 +25,15 @@ class Window(NamedTuple):
 
     @property
     def advised(self) -> float:
-        """High, since subnormals lose digits, but with room for a spike."""
+        """The scale to choose: high, since subnormals lose digits, but with room for a spike."""
         middle = 2.0 ** math.ceil(math.log2(self.min * self.max) / 2)
         return max(middle, self.max / _ROOM)
 
 
-def window_of(modules: list[Tally], leaves: Tally, fmt: Format) -> Window | None:
-    """From each module's gradients, and those that reach a `grad`. None if all are zero."""
+def window_of(modules: list[Histogram], leaves: Histogram, fmt: Format) -> Window | None:
+    """The scales that fit the modules' gradients and each `grad`. None if all are zero."""
     # Most of a softmax's gradient is far too small to matter, and would close every window.
-    flowing = sum((each.with_tail_raised(_NEGLIGIBLE) for each in modules), Tally())
+    flowing = sum((each.with_tail_raised(_NEGLIGIBLE) for each in modules), Histogram())
     if not (flowing.largest and flowing.counts.any()):
         return None
     most = 2.0 ** math.floor(math.log2(fmt.largest / _MARGIN) - math.log2(flowing.largest))

@@ -37,7 +37,7 @@ def percent(share: float) -> str:
 
 
 def shown_file(file: str, folder: Path) -> str:
-    """Relative to `folder`, or to the installed packages, if it lies there."""
+    """The path relative to `folder`, or to the installed packages, if it lies there."""
     path = Path(file.rpartition("-packages/")[2])
     return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
 
@@ -191,8 +191,8 @@ def _is_wide(dtype: str) -> bool:
 def _for_no_window(report: Report, window: Window) -> str:
     rows = [row for row in report.rows if row.pass_ is Pass.BACKWARD]
     rows.sort(key=lambda row: row.headroom)
-    large = [row for row in rows if row.tally.largest * window.min > report.fmt.largest]
-    small = [row for row in rows if row.tally.times(window.max).lost(report.fmt) > MOST_LOST]
+    large = [row for row in rows if row.histogram.largest * window.min > report.fmt.largest]
+    small = [row for row in rows if row.histogram.times(window.max).lost(report.fmt) > MOST_LOST]
     ends = [
         f"the {end} ({_listed(module_name(row.module) for row in found)})"
         for end, found in (("largest", large), ("smallest", small[::-1]))

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -14,16 +14,16 @@ from ampcheck._torch import lack_of_pytorch
 
 
 def has_pytorch(command: str) -> bool:
-    """Says on standard error what is missing."""
+    """Whether a PyTorch that is new enough is installed. If not, it says so on standard error."""
     if lack := lack_of_pytorch(command):
         print(f'{lack}. Install the extra: pip install ".[torch]"', file=sys.stderr)
     return not lack
 
 
 def run_watched(
-    script: Path, arguments: Sequence[str], start: Callable[[], Callable[[], None]]
+    script: Path, arguments: Sequence[str], watching: Callable[[], AbstractContextManager[None]]
 ) -> int:
-    """Returns the script's exit status. `start` begins to watch, and returns what ends that."""
+    """Returns the script's exit status. `watching` is called once PyTorch is imported."""
     process, path = os.getpid(), list(sys.path)
     with ExitStack() as running:
 
@@ -31,7 +31,7 @@ def run_watched(
             # A `yaml.py` beside the script is not ours to import.
             theirs, sys.path = sys.path, path
             try:
-                running.callback(start())
+                running.enter_context(watching())
             finally:
                 sys.path = theirs
 
@@ -45,7 +45,7 @@ def run_watched(
 
 
 def report_console() -> Console:
-    """Standard output is the script's, and it may have sent sys.stderr to a log."""
+    """A console on the real standard error, which the script may have sent to a log."""
     with suppress(OSError, ValueError):  # the script may have closed it
         sys.stdout.flush()
     console = make_console(stderr=True)

@@ -14,8 +14,6 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 in_any_autocast = torch._C._is_any_autocast_enabled
-innermost_dispatch_mode = _python_dispatch._get_current_dispatch_mode
-innermost_function_mode = overrides._get_current_function_mode
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
@@ -24,6 +22,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would spend seconds on importing the compiler
+
+
+def is_innermost(mode: Any) -> bool:
+    """Whether this function or dispatch mode is the last of its kind that was entered."""
+    return mode in (
+        overrides._get_current_function_mode(),
+        _python_dispatch._get_current_dispatch_mode(),
+    )
 
 
 @contextlib.contextmanager
@@ -43,7 +49,7 @@ def hidden_from_layers(mode: Any) -> Iterator[None]:
     def has_other_overrides(arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return overrides.has_torch_function_variadic(*arguments)  # Dynamo can trace this form
-        if innermost_function_mode() is not mode:
+        if not is_innermost(mode):
             return torch._C._has_torch_function(arguments)
         with overrides._pop_mode_temporarily():
             return torch._C._has_torch_function(arguments)

@@ -36,6 +36,17 @@ def schema_of(op: Any) -> Schema:
     )
 
 
+@functools.cache
+def aten_signature(overload: str) -> tuple[list[str], dict[str, Any]]:
+    """Of `NAME` or `NAME.OVERLOAD`: the positional parameters, and each one's default or None."""
+    name, _, kind = overload.partition(".")
+    arguments = getattr(getattr(torch.ops.aten, name), kind or "default")._schema.arguments
+    defaults = {each.name: each.default_value for each in arguments}
+    # A default such as `stride=1` is written out for each axis.
+    defaults |= {key: x[0] for key, x in defaults.items() if x and isinstance(x, list)}
+    return [each.name for each in arguments if not each.kwarg_only], defaults
+
+
 def int4_mm(x: Any, weight: Any, group: int, scales_and_offsets: Any) -> Any:
     """The product with a weight that has two rows to a byte, the first in the low bits."""
     if x.is_cuda:

@@ -33,17 +33,12 @@ def capturing(tmp_path):
 
     @contextlib.contextmanager
     def block(**options):
-        from ampcheck._capture.recorder import Recorder
-        from ampcheck._capture.watch import Watch
+        from ampcheck._capture.watch import watching
 
         found = Found(Record(), tmp_path / f"captured{next(numbers)}")
         limits = {"tensor_bytes": 2**20, "disk_bytes": 2**24, "max_elements": 2**27}
-        watch = Watch(Recorder(found.record, Options(**limits | options)))
-        watch.start()
-        try:
+        with watching(found.record, Options(**limits | options)):
             yield found
-        finally:
-            watch.stop()
         folder.write(found.folder, spec_texts(found.record), found.record.files, overwrite=False)
 
     return block

@@ -89,7 +89,7 @@ def test_an_output_that_fails_does_not_cost_the_others(ranges):
 
 
 def test_an_op_that_ampcheck_fails_on_is_no_pass(ranges, monkeypatch):
-    monkeypatch.setattr("ampcheck._ranges.tally.Tally.add", lambda *_: 1 / 0)
+    monkeypatch.setattr("ampcheck._ranges.histogram.Histogram.add", lambda *_: 1 / 0)
     ran = ranges("total = x.sum()")
     assert (ran.code, ran.document["complete"]) == (3, False)
     assert "total" in ran.variables

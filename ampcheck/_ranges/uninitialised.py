@@ -12,7 +12,7 @@ ALLOCATES = ("empty", "new_empty")
 _COPIES = ("_to_copy", "clone")
 
 
-class Blanks:
+class EmptyTensors:
     """Notes a computation on such memory that nothing has written, since the zeros hide that."""
 
     def __init__(self, record: Record) -> None:

@@ -1,6 +1,6 @@
 """Keeps fp32 values beside a script's narrow tensors.
 
-Once a value has overflowed or flushed to zero, all that follow from it are wrong too. Their shadows
+Once a value has overflowed or flushed to zero, all that follow from it are wrong too. Their copies
 are what they would have been.
 """
 
@@ -14,8 +14,8 @@ from ampcheck._ranges.rerun import rerun
 from ampcheck._ranges.tensors import has_floats
 
 
-class Shadows:
-    """A shadow covers a storage, so that views find theirs."""
+class WideCopies:
+    """The fp32 values of narrow tensors. A copy covers a storage, so that views find theirs."""
 
     def __init__(self) -> None:
         self._by_storage: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -30,7 +30,7 @@ class Shadows:
         return any(self.of(x) is not None for x in call.inputs)
 
     def follow(self, call: Call) -> list[Any] | None:
-        """The call's results from the shadows of its inputs."""
+        """The call's results from the wide copies of its inputs."""
         # Flash attention has no fp32 kernel, and bf16 has the same range.
         return rerun(call, torch.float32, self.of) or rerun(call, torch.bfloat16, self.of)
 

@@ -17,27 +17,27 @@ def _bins(exponents: Array, weights: Array | None = None) -> Array:
 
 
 @dataclass
-class Tally:
+class Histogram:
     largest: float = 0.0
     counts: Array = field(default_factory=lambda: np.zeros(len(EXPONENTS)))
 
     def add(self, sample: Array, weight: float) -> None:
-        """Each value stands for `weight` of them. Zeros, inf and NaN have no exponent."""
+        """Counts each value `weight` times. Zeros, inf and NaN have no exponent."""
         _, exponents = np.frexp(sample[np.isfinite(sample) & (sample != 0)])
         self.counts += weight * _bins(exponents - 1)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(max(self.largest, other.largest), self.counts + other.counts)
+    def __add__(self, other: "Histogram") -> "Histogram":
+        return Histogram(max(self.largest, other.largest), self.counts + other.counts)
 
-    def times(self, factor: float) -> "Tally":
+    def times(self, factor: float) -> "Histogram":
         shifted = EXPONENTS + round(math.log2(factor))
-        return Tally(self.largest * factor, _bins(shifted, self.counts))
+        return Histogram(self.largest * factor, _bins(shifted, self.counts))
 
-    def with_tail_raised(self, share: float) -> "Tally":
-        """The smallest values, up to `share` of the sum of all, are moved up to the next one."""
+    def with_tail_raised(self, share: float) -> "Histogram":
+        """A copy whose smallest values, up to `share` of the sum, are raised to the next one."""
         sums = (self.counts * 2.0**EXPONENTS).cumsum()
         lowest = EXPONENTS[(sums > share * sums[-1]).argmax()]
-        return Tally(self.largest, _bins(EXPONENTS.clip(lowest), self.counts))
+        return Histogram(self.largest, _bins(EXPONENTS.clip(lowest), self.counts))
 
     def lost(self, fmt: Format) -> float:
         """The share of the nonzero values that round to zero."""

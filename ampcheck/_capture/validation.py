@@ -21,18 +21,20 @@ from ampcheck._capture.specs import spec_texts
 from ampcheck._errors import InputError, described
 
 
-def vet_references(record: Record, max_elements: int) -> None:
+def drop_invalid(record: Record, max_elements: int) -> None:
     kept = []
     for entry in record.entries:
         try:
-            kept.append(_vetted(entry, record.files, max_elements) if entry.expression else entry)
+            kept.append(
+                _validated(entry, record.files, max_elements) if entry.expression else entry
+            )
         except NotCovered as cause:
             record.missed[entry.op.removeprefix("torch."), str(cause)] += entry.calls
     record.entries, record.files = kept, _files_of(kept, record.files)
 
 
-def _vetted(entry: Entry, files: dict[str, bytes], max_elements: int) -> Entry:
-    """The case is written and loaded as the audit will, since one bad reference stops an audit."""
+def _validated(entry: Entry, files: dict[str, bytes], max_elements: int) -> Entry:
+    """The entry, once it has been written and loaded: one bad reference would stop an audit."""
     with tempfile.TemporaryDirectory() as place, torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
