@@ -13,6 +13,24 @@ def fla_l2norm(dtype):
     return l2norm, reference, (normal(2, 9, 3, 60, dtype=dtype),)
 
 
+def fla_rms_norm(dtype):
+    from fla.modules.norm.layernorm import rms_norm, rms_norm_ref
+
+    return (
+        lambda x, weight: rms_norm(x, weight, None),
+        lambda x, weight: rms_norm_ref(x, weight, None, upcast=True),
+        (normal(2, 9, 200, dtype=dtype), normal(200, dtype=dtype, mean=1)),
+    )
+
+
+def fla_rotary(dtype):
+    from fla.modules.rotary.ops import rotary_embedding, rotary_embedding_ref
+
+    angles = torch.arange(9.0)[:, None] * 1e4 ** -torch.linspace(0, 1, 16)
+    args = normal(2, 9, 3, 32, dtype=dtype), angles.cos().to(dtype), angles.sin().to(dtype)
+    return rotary_embedding, rotary_embedding_ref, args
+
+
 def fla_hgrn(dtype):
     from fla.ops.hgrn import fused_recurrent_hgrn
 

@@ -1,9 +1,9 @@
 """Kernels from published packages, and the faults that the docs list for them."""
 
+import importlib
 import json
 import math
 import re
-import runpy
 import subprocess
 import sys
 from unittest.mock import patch
@@ -16,12 +16,15 @@ import ampcheck
 pytestmark = [pytest.mark.slow, pytest.mark.needs("triton", "torch", "liger_kernel")]
 
 
+def benchmark():
+    with patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
+        return importlib.import_module("triton_libraries")
+
+
 def audit(name, vary=False):
     import torch
 
-    with patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
-        script = runpy.run_path(str(ROOT / "benchmarks/triton_libraries.py"))
-    rows, _ = script["audit"](name, torch.bfloat16, vary)
+    rows, _ = benchmark().audit(name, torch.bfloat16, vary)
     assert all(row["interpreted"] for row in rows)
     assert any(row["tensor"].startswith("grad:") for row in rows)
     return {row["tensor"]: (row["status"], row["reason"]) for row in rows}
@@ -62,3 +65,19 @@ def test_tritons_own_interpreter_confirms_them():
     exact = [(1 / 2 - 1) / 2, 1 / 2 - 1, math.log(4000), 1 / 4000]
     exact += [2 / 3 / math.sqrt(8 / 9 + 1e-5), 1, 1 - 1]
     assert exact == pytest.approx([*map(float, right)], rel=1e-5)
+
+
+def test_the_benchmark_flags_a_failure_that_has_no_proof(capsys):
+    script, call = benchmark(), ("liger_relu_squared", "bf16", "nan", False)
+    assert script.report(*call)
+    assert "| fail (nan_lost) |" in capsys.readouterr().out
+    with patch("published.faults.FAULTS", []):
+        assert not script.report(*call)
+    assert "| fail (nan_lost), 1 WITHOUT PROOF |" in capsys.readouterr().out
+
+
+def test_the_benchmarks_proofs_hold_without_ampcheck():
+    program = "import runpy, sys; sys.modules['ampcheck'] = None; "
+    program += "runpy.run_path(sys.argv[1], run_name='__main__')"
+    proofs = ROOT / "benchmarks/published/faults.py"
+    subprocess.run([sys.executable, "-c", program, proofs], check=True)
