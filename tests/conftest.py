@@ -1,9 +1,11 @@
 import importlib.util
 import os
 import shutil
+import sys
 from importlib.metadata import version
 
 import pytest
+from forking import forked_workers
 from helpers import Cli
 from hypothesis import settings
 
@@ -37,6 +39,12 @@ def pytest_runtest_setup(item):
             open_cupy(0)
         except Unavailable as why:
             pytest.skip(f"needs a GPU: {why.reason}")
+
+
+@pytest.fixture(scope="session", autouse=sys.platform == "linux")
+def _quick_workers():
+    with forked_workers():
+        yield
 
 
 @pytest.fixture
