@@ -10,6 +10,17 @@ from pathlib import Path
 _CONTROLS = re.compile(
     "[\\x00-\\t\\x0b-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff\\ufffe\\uffff]"
 )
+_NO_MEMORY = re.compile(
+    r"MemoryError|out of memory|(can't|cannot|failed to) allocate|RESOURCE_?EXHAUSTED|bad_alloc",
+    re.I,
+)
+# As PyTorch, Triton, CuPy, JAX, Paddle and ONNX Runtime report one, and in the driver's own words.
+DEVICE_FAULT = re.compile(
+    r"AcceleratorError|CUDA(Runtime|Driver)Error|(CUDA|HIP)[ _](error|failure)|Triton Error \["
+    r"|(cuda|hip)Error|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED|device-side assert|launch fail"
+    r"|illegal (memory access|address|instruction)|misaligned address|memory access fault",
+    re.I,
+)
 
 
 class InputError(ValueError):
@@ -43,6 +54,21 @@ def facts_of(error: BaseException) -> dict[str, str]:
     """The type and the message of an exception, for a finding."""
     message = shortened(" ".join(str(error).split()), 600)
     return {"exception": type(error).__name__, "message": message}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_NO_MEMORY.search(described(error)))
+
+
+def is_device_fault(error: BaseException | None) -> bool:
+    """Whether a GPU reported this error, or one that caused it."""
+    causes: list[BaseException] = []
+    while error and error not in causes:
+        causes.append(error)
+        error = error.__cause__
+    # A launcher that checks its arguments may well speak of a misaligned address.
+    checks = ValueError | TypeError | AssertionError | NotImplementedError
+    return any(DEVICE_FAULT.search(described(x)) for x in causes if not isinstance(x, checks))
 
 
 def _innermost(file: str, error: BaseException) -> traceback.FrameSummary | None:

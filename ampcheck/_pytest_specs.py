@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from pydantic import TypeAdapter
 
 from ampcheck._api.types import AuditWarning
 from ampcheck._audit.executors import InlineExecutor
@@ -18,19 +17,18 @@ from ampcheck._audit.selection import Selection, names_of
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import as_recorded, read_baseline
 from ampcheck._gate.coverage import unplanned
-from ampcheck._gate.outcome import unavailable
+from ampcheck._gate.outcome import unavailable, unproven
 from ampcheck._gate.review import require_seed, review
 from ampcheck._reports.faults import LOST, lost_lines
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Result, Run, Status
-from ampcheck._results.file import as_row, dumps
-from ampcheck._results.properties import property_names, unmeasured, with_lost_gradients
+from ampcheck._results.file import as_row, dumps, results_from
+from ampcheck._results.properties import property_names, with_lost_gradients
 from ampcheck._spec.digest import catalogue_digest
 from ampcheck._spec.document import Document
 from ampcheck._worker import own_workers
 
 _ROWS = "ampcheck_rows"  # an attribute of a test's report
-_RESULTS = TypeAdapter(list[Result])
 
 
 class SpecPlugin:
@@ -99,8 +97,8 @@ class SpecPlugin:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Reports reach xdist's controller too, where the tests themselves never run.
-        rows = map(json.loads, getattr(report, _ROWS, ()))
-        self._results += _RESULTS.validate_python([row | {"verdict": row} for row in rows])
+        if rows := getattr(report, _ROWS, None):
+            self._results += results_from(list(map(json.loads, rows)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         is_worker = hasattr(session.config, "workerinput")
@@ -118,7 +116,7 @@ class SpecPlugin:
             return ["nothing was measured, which fails the run."]
         lost = [r for r in with_lost_gradients(results) if r.verdict.reason == Reason.GRADIENT_LOST]
         found = review(Run(self.environment, lost), self.baseline)
-        return list(filter(None, [as_text(found) if found.red else None, unmeasured(results)]))
+        return list(filter(None, [as_text(found) if found.red else None, unproven(results)]))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:

@@ -12,6 +12,7 @@ from ampcheck._gate.review import review
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Run
 from ampcheck._results.file import as_row
+from ampcheck._results.wording import worded
 from ampcheck._tensors import is_gradient
 
 _DOUBTS = {Reason.ONE_COTANGENT, Reason.NO_TRITON_KERNEL, Reason.CONFIGURATION_SKIPPED}
@@ -32,11 +33,10 @@ def conclude(
     rows = [cast(Row, as_row(result)) for result in run.results]
     if outcome.code:
         raise AuditError("\n".join(filter(None, [outcome.message, as_text(found)])), rows)
-    doubts = [as_text(found, with_absent=False)]
+    doubts = [as_text(found, with_expected=False)]
     measured = [result.verdict for result in run.results if result.verdict.measured]
-    if all(verdict.reason == Reason.BLIND for verdict in measured):
-        doubts.append(f"Every row is blind. {measured[0].detail}")
-    doubts += dict.fromkeys(v.detail or "" for v in measured if _DOUBTS & {*v.caveats})
+    findings = (each for verdict in measured for each in verdict.findings)
+    doubts += dict.fromkeys(worded(each) for each in findings if each.reason in _DOUBTS)
     doubts += _largely_unjudged(run)
     if any(doubts):
         warnings.warn("\n".join(filter(None, doubts)), AuditWarning, stacklevel=3)

@@ -10,7 +10,6 @@ import numpy as np
 
 from ampcheck._audit.references import require_agreement
 from ampcheck._audit.selection import dtype_under_test, format_named
-from ampcheck._audit.verdicts import with_unchecked
 from ampcheck._backends.registry import to_numpy
 from ampcheck._errors import InputError, described, unknown
 from ampcheck._formats import SPELLINGS, Array, Format, Shape, format_of
@@ -25,7 +24,7 @@ from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._oracle.users_formula import as_it_runs
 from ampcheck._precision import Precision, unknown_dtype
-from ampcheck._results import Result, Run
+from ampcheck._results import Finding, Reason, Result, Run
 from ampcheck._spec.attributes import converted
 from ampcheck._spec.expand import role_of
 from ampcheck._spec.users_op import users_op
@@ -133,9 +132,8 @@ def run_of_arrays(
     (verdicts,) = Judge(reference, threads=cores()).verdicts([tensors])
     if unchecked := [name for name in floats if name not in cotangents]:
         why = "it got no cotangent. Pass a tuple of them, with None where there is no gradient."
-        verdicts |= {
-            n: with_unchecked(v, unchecked, why) for n, v in verdicts.items() if is_gradient(n)
-        }
+        caveat = Finding.of(Reason.ONE_COTANGENT, outputs=tuple(unchecked), why=why)
+        verdicts |= {name: x.plus(caveat) for name, x in verdicts.items() if is_gradient(name)}
     results = [
         Result(op.name, "arrays", "python", "cpu", fmt.name, name, verdict)
         for name, verdict in verdicts.items()

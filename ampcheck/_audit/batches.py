@@ -13,7 +13,7 @@ from ampcheck._audit.series import series_for
 from ampcheck._formats import Array, same_bits
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import BATCH_INVARIANT, Finding, Reason, Status, Verdict
+from ampcheck._results import BATCH_INVARIANT, Reason, Verdict
 from ampcheck._tensors import input_name, is_gradient
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Answer, Call
@@ -35,9 +35,10 @@ class Batch:
         }
 
 
-def with_batch_invariance(
+def rows_alone(
     check: Check, reference: Reference, target: Target, replies: Replies, found: dict[str, Verdict]
-) -> dict[str, Verdict]:
+) -> dict[str, bool | Verdict]:
+    """For each tensor with rows, whether they have the same bits alone, or why they did not run."""
     series = series_for(check, reference, target[0])
     whole = {
         name: reply.tensors[name]
@@ -46,7 +47,7 @@ def with_batch_invariance(
         if Reason.WRONG_SHAPE not in found[name].reasons
     }
     if not (whole and series.rows and (batch := _batch_of(check, reference))):
-        return found
+        return {}
     whole = {name: x for name, x in whole.items() if input_name(name) in batch.axes}
     gradients = {name: x for name, x in whole.items() if is_gradient(name)}
     outputs = {name: x for name, x in whole.items() if name not in gradients}
@@ -56,15 +57,7 @@ def with_batch_invariance(
     if gradients and series.gradient_rows and set(reference.cotangents) <= set(batch.axes):
         call = dataclasses.replace(call, cotangents=dict(reference.cotangents))
         seen |= _compared(check, reference, target[0], batch, call, gradients, series.gradient_rows)
-
-    def marked(verdict: Verdict, same: bool | Verdict | None) -> Verdict:
-        if not isinstance(same, Verdict):
-            return dataclasses.replace(verdict, batch_invariant=same)
-        if not is_required or verdict.status is Status.FAIL:  # a kernel may insist on its shapes
-            return verdict
-        return verdict.plus(Finding.of(Reason.ROW_REFUSED, hint=same.detail))
-
-    return {name: marked(verdict, seen.get(name)) for name, verdict in found.items()}
+    return seen
 
 
 def _compared(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._audit.plan import Check, Target
+from ampcheck._audit.refusals import on_no_result
 from ampcheck._audit.series import interpreted_seconds, is_users_code, series_for
 from ampcheck._backends.registry import traits_of
 from ampcheck._formats import FORMATS
@@ -62,6 +63,7 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
         outputs=tuple(name for name in outputs if name not in written),
         first_label=reference.first_label,
         mutates=tuple(reference.mutated),
+        may_overwrite=check.case.may_overwrite,
         kernel=check.kernel,
         kernel_grad=check.kernel_grad,
         gradients=check.case.gradients,
@@ -74,7 +76,7 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
 def run_kernel(
     check: Check, reference: Reference, target: Target, without: str | None = None
 ) -> Replies:
-    """`without` names one of the library's shortcuts to turn off."""
+    """`without` names one of the library's precision flags to turn off."""
     backend, place = target
     outputs, gradients = _by_direction(tensors_of(check, reference))
     if reference.mutated and traits_of(backend).immutable:
@@ -90,14 +92,14 @@ def run_kernel(
 
     def differentiated() -> Answer | Verdict:
         changes: dict[str, Any] = {"steps": series.backward, "with_outputs": with_outputs}
-        return _ask(worker, replace(call, cotangents=dict(reference.cotangents), **changes))
+        return _ask(check, worker, replace(call, cotangents=dict(reference.cotangents), **changes))
 
     if with_outputs and reference.is_large and not (is_users or check.required):
         # One call serves for both. But only separate calls tell which direction is at fault.
         both = differentiated()
         if isinstance(both, Answer) and not both.fault and set(outputs) <= set(both.tensors):
             return dict.fromkeys([*outputs, *gradients], both)
-    forward = backward = _ask(worker, replace(call, steps=steps))
+    forward = backward = _ask(check, worker, replace(call, steps=steps))
     if reference.approximate and not any(name in reference.tight for name in gradients):
         backward = NO_REFERENCE_GRADIENT
     elif gradients and (isinstance(forward, Answer) or check.kernel_grad):
@@ -105,20 +107,20 @@ def run_kernel(
         backward = differentiated()
         if with_outputs and isinstance(forward, Answer) and isinstance(backward, Answer):
             forward = _with_outputs_of(backward, forward)
-            if series.freezes and len(gradients) > 1 and not backward.fault:
+            if series.freezes and len(gradients) > 1:
                 of_backward = replace(call, cotangents=dict(reference.cotangents))
                 backward = _with_frozen_inputs(worker, of_backward, gradients, backward)
     return dict.fromkeys(outputs, forward) | dict.fromkeys(gradients, backward)
 
 
-def _ask(worker: Worker, call: Call) -> Answer | Verdict:
+def _ask(check: Check, worker: Worker, call: Call) -> Answer | Verdict:
     """The series, and one more call for each further choice that an autotuner has."""
     if isinstance(reply := _series(worker, call), Verdict):
-        return reply
-    tuned = {
-        number: worker.run(execute, replace(call, steps=(Step.OWN,), tuning=number))
-        for number in range(1, len(reply.tunings))
-    }
+        return on_no_result(check, reply)
+    tuned = {}
+    for number in range(1, len(reply.tunings)):
+        own = worker.run(execute, replace(call, steps=(Step.OWN,), tuning=number))
+        tuned[number] = on_no_result(check, own) if isinstance(own, Verdict) else own
     return replace(reply, tuned=tuned)
 
 
@@ -162,36 +164,41 @@ def _with_frozen_inputs(worker: Worker, call: Call, gradients: list[str], own: A
         reply = worker.run(execute, replace(call, gradients=trained, may_compile=False))
         if isinstance(reply, Answer):
             found |= reply.tensors
+        elif reply.reason is Reason.DEVICE_FAULT:
+            return own.plus(*reply.findings)
         elif reply.is_forward_only:  # training would go on with zeros. To raise is allowed
             found |= {name: np.zeros_like(found[name]) for name in names if name in found}
     others = {Step.FROZEN: found} if differing(own.tensors, found) else {}
     return replace(own, history=replace(own.history, others={**own.history.others, **others}))
 
 
-def mark_varying(
+def repeatability(
     check: Check, reference: Reference, target: Target, replies: Replies, found: dict[str, Verdict]
-) -> dict[str, Verdict]:
-    """Runs a finding again, so that a baseline knows a kernel that varies, as atomics do."""
-    for names in _by_direction(found):
-        findings = [name for name in names if found[name].is_finding]
-        if not (findings and isinstance(first := replies[names[0]], Answer)):
+) -> dict[str, dict[str, Any]]:
+    """By tensor, the figures `deterministic` and `varies`.
+
+    A finding runs again, so that a baseline knows a kernel that varies, as atomics do.
+    """
+    figures: dict[str, dict[str, Any]] = {name: {} for name in found}
+    for names in filter(None, _by_direction(found)):
+        if not isinstance(first := replies[names[0]], Answer):
             continue
-        changed = {name for name in names if found[name].deterministic is False}
-        if not changed:
+        repeats = {name: first.history.repeats.get(name) for name in names if name in first.tensors}
+        figures |= {name: {"deterministic": same} for name, same in repeats.items()}
+        changed = {name for name, same in repeats.items() if same is False}
+        if (findings := [name for name in repeats if found[name].is_finding]) and not changed:
             call = call_for(check, reference, target[1])
-            if is_gradient(names[0]):
-                call = replace(call, cotangents=dict(reference.cotangents))
-            elif any(map(is_gradient, first.tensors)):  # one call served for both
-                call = replace(call, cotangents=dict(reference.cotangents), with_outputs=True)
+            if any(map(is_gradient, first.tensors)):  # one call may have served for both
+                with_outputs = not is_gradient(names[0])
+                call = replace(
+                    call, cotangents=dict(reference.cotangents), with_outputs=with_outputs
+                )
             again = check.worker(target[0]).run(execute, call)
             tensors = again.tensors if isinstance(again, Answer) else {}
             changed = set(names) & set(differing(first.tensors, tensors))
-        found = found | {
-            name: replace(found[name], varies=bool(changed), deterministic=name not in changed)
-            for name in findings
-            if name in first.tensors
-        }
-    return found
+        for name in findings:
+            figures[name] = {"varies": bool(changed), "deterministic": name not in changed}
+    return figures
 
 
 def _by_direction(names: Iterable[str]) -> tuple[list[str], list[str]]:

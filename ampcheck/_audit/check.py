@@ -5,29 +5,27 @@ from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
 
-from ampcheck._audit.batches import with_batch_invariance
-from ampcheck._audit.calls import Replies, mark_varying, run_kernel, tensors_of
-from ampcheck._audit.conventions import with_conventions
+from ampcheck._audit.batches import rows_alone
+from ampcheck._audit.calls import Replies, repeatability, run_kernel, tensors_of
+from ampcheck._audit.causes import convention_notes, flag_notes
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import reference_for
-from ampcheck._audit.shortcuts import with_shortcuts_named
-from ampcheck._audit.state import verdicts_on_series
-from ampcheck._audit.tunings import with_each_tuning
-from ampcheck._audit.verdicts import judge_for, other_dtype_rules
+from ampcheck._audit.refusals import dtype_refusal
+from ampcheck._audit.state import verdicts_on_calls
+from ampcheck._audit.verdicts import judge_for
 from ampcheck._backends.cuda import open_cupy
-from ampcheck._errors import InputError, facts_of
+from ampcheck._errors import InputError, facts_of, is_device_fault, is_out_of_memory
+from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.empirical import unsound_tensors
 from ampcheck._oracle.reference import Reference
-from ampcheck._results import Reason, Verdict
+from ampcheck._results import BATCH_INVARIANT, Finding, Reason, Status, Verdict
 from ampcheck._tensors import OUT, is_gradient
 from ampcheck.backend import Unavailable
 
 Verdicts = dict[Target, dict[str, Verdict]]  # then by tensor
 Descriptions = dict[str, dict[str, Any]]  # of the libraries: by backend, then by place
-
-_OUT_OF_MEMORY = Verdict.of(Reason.OUT_OF_MEMORY, who="reference")
 
 
 def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
@@ -36,8 +34,7 @@ def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
     except (InputError, CancelledError):
         raise
     except Exception as error:  # it must not cost the other checks' results
-        bug = Verdict.of(Reason.INTERNAL_ERROR, **facts_of(error))
-        trouble = _OUT_OF_MEMORY if isinstance(error, MemoryError) else bug
+        trouble = _on_raising(error, Reason.INTERNAL_ERROR)
         names = tensors_of(check)
         verdicts = {t: dict.fromkeys(names, no or trouble) for t, no in _refusals(check).items()}
     workers = {backend: check.worker(backend) for backend, _ in check.targets}
@@ -45,6 +42,16 @@ def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
         for worker in workers.values():
             worker.describe_again()
     return verdicts, {backend: worker.descriptions for backend, worker in workers.items()}
+
+
+def _on_raising(error: BaseException, otherwise: Reason) -> Verdict:
+    """The verdict on a check whose reference raised this."""
+    if is_out_of_memory(error):
+        return Verdict.of(Reason.OUT_OF_MEMORY, who="reference", **facts_of(error))
+    if is_device_fault(error):
+        hint = "The reference raised this. The fault may be that of an earlier call of the kernel."
+        return Verdict.of(Reason.DEVICE_FAULT, hint=hint, **facts_of(error))
+    return Verdict.of(otherwise, **facts_of(error))
 
 
 def _refusals(check: Check) -> dict[Target, Verdict | None]:
@@ -59,36 +66,41 @@ def _verdicts(check: Check) -> Verdicts:
     refusals, found = _refusals(check), {}
     if able := [target for target, refusal in refusals.items() if not refusal]:
         if check.case.tentative:
-            return _tentative_verdicts(check, able)
+            return _on_variation(check, able)
         reference = reference or reference_for(check)
         found = _judge_targets(check, reference, able)
     names = tensors_of(check, reference)
     return {t: dict.fromkeys(names, no) if no else found[t] for t, no in refusals.items()}
 
 
-def _tentative_verdicts(check: Check, targets: list[Target]) -> Verdicts:
-    """Only for the tensors on which the reference, run in its own types, is sound itself."""
+def _on_variation(check: Check, targets: list[Target]) -> Verdicts:
+    """Values count only where the reference, run in its own types, is sound itself."""
     try:
         reference = reference_for(check)
-    except InputError:
-        return {}
-    if check.case.made_up and not all(map(is_gradient, unsound_tensors(reference))):
-        return {}
+    except InputError as error:
+        why = _on_raising(error.__cause__ or error, Reason.REFERENCE_RAISED)
+        return dict.fromkeys(targets, dict.fromkeys(tensors_of(check), why))
+
+    def unsound() -> tuple[str, ...]:
+        return tuple(sorted(unsound_tensors(reference))) if check.case.made_up else ()
+
+    if not all(map(is_gradient, names := unsound())):
+        why = Verdict.of(Reason.REFERENCE_UNSOUND, tensors=names)
+        return dict.fromkeys(targets, dict.fromkeys(tensors_of(check, reference), why))
     verdicts = _judge_targets(check, reference, targets)
-    # The judge may have run more twins.
-    unsound = unsound_tensors(reference) if check.case.made_up else ()
+    names = unsound()  # the judge may have run more twins
     return {
-        target: {name: _refusal_if_loud(x) for name, x in found.items() if name not in unsound}
+        target: found
+        | {name: _without_values(found[name], name) for name in names if name in found}
         for target, found in verdicts.items()
     }
 
 
-def _refusal_if_loud(verdict: Verdict) -> Verdict:
-    """A kernel may refuse inputs that its author never gave it, as long as it says so."""
-    if verdict.reason is not Reason.EXCEPTION:
-        return verdict
-    raised, *others = verdict.ranked
-    return replace(verdict, findings=(replace(raised, reason=Reason.REFUSED_INPUT), *others))
+def _without_values(verdict: Verdict, tensor: str) -> Verdict:
+    """The row of a tensor whose reference is unsound: only the faults that need no reference."""
+    reasons = {x for x in verdict.reasons if x.is_problem and not x.is_about_values}
+    faults = (each for each in verdict.findings if each.reason in reasons - {Reason.UNREPEATABLE})
+    return Verdict.of(Reason.REFERENCE_UNSOUND, tensors=(tensor,)).plus(*faults)
 
 
 def _reference_while_starting(check: Check) -> Reference | None:
@@ -112,22 +124,37 @@ def _judge_targets(check: Check, reference: Reference, targets: list[Target]) ->
     threads = 1 if check.selection.scheduler else max(cores() // (check.selection.jobs or 1), 1)
     replies = [run_kernel(check, reference, target) for target in targets]
     judge = judge_for(check, reference, threads, device)
-    pairs = zip(replies, verdicts_on_series(judge, check.case, replies), strict=True)
-    judged = [
-        with_conventions(check, judge, own, with_each_tuning(judge, check.case, own, verdicts))
-        for own, verdicts in pairs
-    ]
-
-    def with_properties(target: Target, own: Replies, found: dict[str, Verdict]) -> Any:
-        found = mark_varying(check, reference, target, own, found)
-        found = with_shortcuts_named(check, judge, target, own, found)
-        found = with_batch_invariance(check, reference, target, own, found)
-        return {name: replace(x, interpreted=own[name].interpreted) for name, x in found.items()}
-
+    judged = verdicts_on_calls(judge, check.case, replies)
     return {
-        target: other_dtype_rules(check, reference, target[0], verdicts)
-        or with_properties(target, own, verdicts)
+        target: _concluded(check, judge, target, own, verdicts)
         for target, own, verdicts in zip(targets, replies, judged, strict=True)
+    }
+
+
+def _concluded(
+    check: Check, judge: Judge, target: Target, replies: Replies, verdicts: dict[str, Verdict]
+) -> dict[str, Verdict]:
+    """The verdicts on a target's calls, with what further calls add to them."""
+    if refusal := dtype_refusal(check, judge.reference, target[0], verdicts):
+        return dict.fromkeys(verdicts, refusal)
+    figures = repeatability(check, judge.reference, target, replies, verdicts)
+    # A kernel that varies could get a better verdict by luck.
+    steady = {name: x for name, x in verdicts.items() if figures[name].get("varies") is False}
+    found = convention_notes(check, judge, replies, verdicts)
+    found += flag_notes(check, judge, target, replies, steady)
+    for name, same in rows_alone(check, judge.reference, target, replies, verdicts).items():
+        if not isinstance(same, Verdict):
+            figures[name]["batch_invariant"] = same
+        # Unless that is required, a kernel may insist on its shapes.
+        elif BATCH_INVARIANT in check.required and verdicts[name].status is not Status.FAIL:
+            found.append((name, Finding.of(Reason.ROW_REFUSED, hint=same.detail)))
+    return {
+        name: replace(
+            verdict.plus(*(finding for tensor, finding in found if tensor == name)),
+            interpreted=replies[name].interpreted,
+            **figures[name],
+        )
+        for name, verdict in verdicts.items()
     }
 
 

@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ampcheck._audit.calls import NO_REFERENCE_GRADIENT, Replies
-from ampcheck._audit.misfits import with_values_judged
 from ampcheck._audit.plan import Check
-from ampcheck._backends.registry import traits_of
-from ampcheck._formats import format_of
+from ampcheck._formats import Array, widen
 from ampcheck._judge.judge import Judge
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._spec.cases import Case
-from ampcheck._tensors import OUT, is_gradient, output_label
+from ampcheck._tensors import is_gradient, output_label
 from ampcheck._worker.messages import Answer
 
 
@@ -28,8 +29,8 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
         if isinstance(reply, Verdict):
             return reply
         if name in judged:
-            found = judged[name].plus(*reply.findings)
-            return _with_cotangents_left_out(found, reply, case) if is_gradient(name) else found
+            gaps = _cotangents_left_out(reply, case) if is_gradient(name) else ()
+            return judged[name].plus(*reply.findings, *gaps)
         if not is_known(name):
             return NO_REFERENCE_GRADIENT
         return Verdict.of(Reason.NO_BACKWARD if is_gradient(name) else Reason.MISSING_OUTPUT)
@@ -50,9 +51,7 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
         own = reference.without_cotangents(outputs) if outputs else reference
         theirs = dataclasses.replace(judge, reference=own)
         for n, found in zip(numbers, theirs.verdicts([tensors[n] for n in numbers]), strict=True):
-            judged[n] = {
-                k: with_values_judged(theirs, k, x, found[k]) for k, x in tensors[n].items()
-            }
+            judged[n] = {k: _with_values(theirs, k, x, found[k]) for k, x in tensors[n].items()}
     return [
         {name: verdict(name, reply, judged[number]) for name, reply in replies.items()}
         for number, replies in enumerate(everyones)
@@ -71,22 +70,35 @@ def left_out_of(answer: Answer, case: Case) -> tuple[str, ...]:
     return (*answer.unchecked, *(name for name in answer.detached if name not in case.cotangents))
 
 
-def _with_cotangents_left_out(verdict: Verdict, answer: Answer, case: Case) -> Verdict:
+def _cotangents_left_out(answer: Answer, case: Case) -> Iterator[Finding]:
     if answer.unchecked:
         why = (
             "this backward takes one cotangent. "
             "A --kernel-grad whose first parameter is `cotangents` gets all."
         )
-        return with_unchecked(verdict, answer.unchecked, why)
-    detached = [name for name in answer.detached if name not in case.cotangents]
-    if not detached:
-        return verdict
-    label = output_label(detached[0])
-    return verdict.plus(Finding.of(Reason.DETACHED_OUTPUT, outputs=tuple(detached), label=label))
+        yield Finding.of(Reason.ONE_COTANGENT, outputs=answer.unchecked, why=why)
+    elif detached := left_out_of(answer, case):
+        yield Finding.of(Reason.DETACHED_OUTPUT, outputs=detached, label=output_label(detached[0]))
 
 
-def with_unchecked(verdict: Verdict, outputs: Sequence[str], why: str) -> Verdict:
-    return verdict.plus(Finding.of(Reason.ONE_COTANGENT, outputs=tuple(outputs), why=why))
+def _with_values(judge: Judge, name: str, got: Array, verdict: Verdict) -> Verdict:
+    """Adds, for a tensor of the wrong shape or dtype, the verdict on it once reshaped or cast."""
+
+    def judged(x: Array) -> Verdict:
+        return judge.verdicts([{name: x}])[0][name]
+
+    if verdict.reason is Reason.WRONG_SHAPE and got.size == math.prod(shape := judge.shape(name)):
+        got = got.reshape(shape)
+        return _with_values(judge, name, got, judged(got)).plus(*verdict.findings)
+    if verdict.reason is Reason.WRONG_DTYPE and np.can_cast(got.dtype, np.float64):
+        wide, fmt = widen(got), judge.reference.format_of(name)
+        # The reference may be too large to hold whole, so the judge says which type is due.
+        for kind in (None, np.int64, bool):
+            with np.errstate(all="ignore"):
+                values = judged(wide.astype(kind) if kind else fmt.round(wide))
+            if values.reason is not Reason.WRONG_DTYPE:
+                return values.plus(*verdict.findings)
+    return verdict
 
 
 def judge_for(
@@ -94,16 +106,3 @@ def judge_for(
 ) -> Judge:
     tolerance = functools.partial(check.case.tolerance, check.format.name)
     return Judge(reference, tolerance, check.exhaustive, threads, device)
-
-
-def other_dtype_rules(
-    check: Check, reference: Reference, backend: str, verdicts: dict[str, Verdict]
-) -> dict[str, Verdict] | None:
-    """A captured case has its model's mix of dtypes, which another library's op need not take."""
-    if not check.case.origin or check.kernel or traits_of(backend).mixes_dtypes:
-        return None
-    out, mixed = verdicts[OUT], len({format_of(x) for x in reference.inputs.values()} - {None}) > 1
-    if out.reason != Reason.WRONG_DTYPE and not (mixed and out.reason == Reason.EXCEPTION):
-        return None
-    detail = f"The library does not combine dtypes as the captured call did. {out.detail}"
-    return dict.fromkeys(verdicts, Verdict.of(Reason.NO_KERNEL, detail))

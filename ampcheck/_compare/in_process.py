@@ -102,7 +102,7 @@ def compare_in_process(
             and _backend_for(kind) != first
         ):
             found = audit(TRITON_BACKEND)
-    if not found.results:
+    if all(result.verdict.is_left_out for result in found.results):
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
     unchecked = {
         name: _UNPAIRED for name, x in ours.state.items() if name not in state and x.requires_grad

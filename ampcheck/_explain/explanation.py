@@ -82,7 +82,8 @@ def reproduce(result: Result, check: Check) -> Iterator[Trial | Cause | None]:
 def _as_tuned(usual: Trial, result: Result) -> Trial:
     """Under the autotune configurations that the finding names, if it names any."""
     tunings = usual.answer.tunings if isinstance(usual.answer, Answer) else ()
-    named = (n for n, words in enumerate(tunings) if n and words in (result.verdict.detail or ""))
+    found = [each.facts.get("configuration") for each in result.verdict.findings]
+    named = (n for n, words in enumerate(tunings) if n and words in found)
     return next((usual.but(tuning=n) for n in named), usual)
 
 

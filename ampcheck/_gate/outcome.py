@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ampcheck._results import Reason, Run, Status, Verdict
+from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._results.properties import unmeasured
 from ampcheck._results.review import Exit, Outcome, Review
 
@@ -44,9 +44,20 @@ def outcome_of(
         # The tables give the cause of every gap but a pass that had no element to judge.
         causes = (r.verdict.detail or "" for r in results if r.verdict.status is Status.PASS)
         return Outcome(Exit.NOT_MEASURED, f"Nothing was measured. {next(causes, '')}".strip())
-    if not is_a_shard and (unknown := unmeasured(results)):
+    if not is_a_shard and (unknown := unproven(results)):
         return Outcome(Exit.NOT_MEASURED, unknown)
     return Outcome(Exit.OK, _VAGUE if review.is_vague else None)
+
+
+def unproven(results: Sequence[Result]) -> str | None:
+    """Why a whole run without a failure is still not green, if that is so."""
+    measured = [result.verdict for result in results if result.verdict.measured]
+    if measured and all(verdict.reason is Reason.BLIND for verdict in measured):
+        return (
+            f"Every row is blind, so nothing shows that the kernel is right. {measured[0].detail} "
+            "Use inputs whose results are not zero or lost in rounding, or a tighter tolerance."
+        )
+    return unmeasured(results)
 
 
 def _mixed_shards(run: Run) -> str | None:

@@ -91,7 +91,10 @@ def _gap(group: list[Result]) -> Note:
     if first.verdict.is_forward_only:
         verdict, what, _ = _note(group, scope)
         return verdict, what, f"{_listed(r.op for r in group)}: {first.verdict.detail}"
-    if first.verdict.reason == Reason.TOO_LARGE:
+    if first.verdict.reason is Reason.NOT_VARIED:
+        verdict, what, _ = _note(group, scope)
+        return verdict, what, " ".join(dict.fromkeys(r.verdict.detail or "" for r in group))
+    if first.verdict.reason is Reason.TOO_LARGE or first.verdict.is_left_out:
         verdict, what, why = _note(group, scope)
         return verdict, what, f"{_skipped_cases(group)} {why}"
     if not is_about_the_op(first):
@@ -147,8 +150,11 @@ def totals(results: Sequence[Result]) -> Text:
     return Text(f"{counted(len(results), 'result')}: ") + Text(", ").join(parts)
 
 
-def as_text(found: Review, with_absent: bool = True) -> str:
-    """The findings and what was not checked, as plain text. That may include missing places."""
+def as_text(found: Review, with_expected: bool = True) -> str:
+    """The findings and what was not checked, as plain text.
+
+    Missing places, and what a comparison left out, are expected: they are no cause for a warning.
+    """
     lines = []
     for fault in faults_of(found):
         lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
@@ -156,7 +162,7 @@ def as_text(found: Review, with_absent: bool = True) -> str:
     for title, listed in {LOST: lost_lines(found.lost), **excused_lists(found)}.items():
         lines += [title, *(f"  {line}" for line in listed)] if listed else []
     for verdict, what, why in gaps_of(found.run.results):
-        if with_absent or not verdict.is_absent:
+        if with_expected or not (verdict.is_absent or verdict.is_left_out):
             lines.append(f"{verdict.status} {what}: {why}")
     lines += interpreted_lines(found.run.results) if lines else []
     return printable("\n".join(lines))

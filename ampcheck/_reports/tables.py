@@ -53,10 +53,10 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
 
 
 def is_about_the_op(result: Result) -> bool:
-    """False for a missing place or a missing backward, which the diagnostics state just once."""
+    """False for a missing place or backward, or a case left out. The diagnostics state those."""
     verdict = result.verdict
     lacks_backward = verdict.reason == Reason.NO_AUTODIFF or verdict.is_forward_only
-    return not (verdict.is_absent or lacks_backward)
+    return not (verdict.is_absent or verdict.is_left_out or lacks_backward)
 
 
 def is_drawn(result: Result) -> bool:

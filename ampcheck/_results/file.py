@@ -124,6 +124,18 @@ def plain(value: Any, strict: bool = False) -> Any:
     return str(value) if strict and isinstance(value, float) and not math.isfinite(value) else value
 
 
+def results_from(rows: list[dict[str, Any]]) -> list[Result]:
+    """The results that these rows hold. A row is flat: it has the verdict's keys beside its own."""
+    nested = [row | {"verdict": {key: row[key] for key in _FIGURES if key in row}} for row in rows]
+    # Under the file's own key, so that an error says where it is.
+    stored = TypeAdapter(dict[str, list[_StoredRow]]).validate_python({"results": rows})
+    results = TypeAdapter(dict[str, list[Result]]).validate_python({"results": nested})
+    return [
+        dataclasses.replace(result, verdict=row.into(result.verdict))
+        for result, row in zip(results["results"], stored["results"], strict=True)
+    ]
+
+
 def read_run(path: Path) -> Run:
     try:
         document = json.loads(path.read_bytes())
@@ -140,12 +152,7 @@ def read_run(path: Path) -> Run:
     if "complete" not in document:
         raise InputError(f"{path} is damaged: it does not say whether it is `complete`")
     try:
-        # A row is flat: it holds the verdict's keys beside the result's own.
-        nested = [row | {"verdict": {k: row[k] for k in _FIGURES if k in row}} for row in rows]
-        stored = TypeAdapter(dict[str, list[_StoredRow]]).validate_python({"results": rows})[
-            "results"
-        ]
-        run = TypeAdapter(Run).validate_python(document | {"results": nested})
+        run = TypeAdapter(Run).validate_python(document | {"results": results_from(rows)})
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"] if part != "verdict")
@@ -154,11 +161,7 @@ def read_run(path: Path) -> Run:
     if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
         raise InputError(f"{path} is damaged at environment.merged_with")
     has_all = not isinstance(count, int) or len({result.id for result in run.results}) >= count
-    results = [
-        dataclasses.replace(result, verdict=row.into(result.verdict))
-        for result, row in zip(run.results, stored, strict=True)
-    ]
-    return dataclasses.replace(run, results=results, complete=run.complete and has_all)
+    return run if has_all else dataclasses.replace(run, complete=False)
 
 
 def merged(runs: Sequence[Run]) -> Run:

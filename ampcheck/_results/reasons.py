@@ -64,7 +64,7 @@ class Reason(StrEnum):
         "with AMPCHECK_TRITON_EFFORT=10.",
     )
     NOT_VARIED = "not_varied", SKIPPED, "{argument} keeps the example's values: {why}."
-    REFERENCE_RAISED = "reference_raised", SKIPPED, "The reference raises on these inputs: {error}"
+    REFERENCE_RAISED = "reference_raised", SKIPPED, "The reference raises on these inputs."
     REFERENCE_UNSOUND = (
         "reference_unsound",
         SKIPPED,
@@ -100,7 +100,7 @@ class Reason(StrEnum):
         PASS,
         "Not audited, being too large to interpret: {configurations}.",
     )
-    ONE_COTANGENT = "one_cotangent", PASS, "The gradient through {outputs} was not checked: {why}"
+    ONE_COTANGENT = ("one_cotangent", PASS, "The gradient through {outputs} was not checked: {why}")
     LAYOUT_IGNORED = "layout_ignored", PASS, "The library has no layouts: it ran contiguous."
     MEMORY_NOT_FILLED = "memory_not_filled", PASS
     FP32_FALLBACK = "fp32_fallback", PASS
@@ -196,7 +196,7 @@ class Reason(StrEnum):
 
     # No result came.
     EXCEPTION = "exception", ERROR
-    DEVICE_FAULT = "device_fault", ERROR, "The device reported a fault."
+    DEVICE_FAULT = "device_fault", ERROR
     NEEDS_TRITON = "needs_triton", ERROR, "{advice}"
     CRASH = "crash", ERROR, "The process died {how}."
     TIMEOUT = (

@@ -52,3 +52,13 @@ def frames(top: FrameType | None = None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+class _Intermediate(torch.autograd.Function):  # type: ignore[misc]
+    forward = staticmethod(lambda _, x: x.detach())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def as_intermediate(x: Any) -> Any:
+    """The same memory as the result of an earlier op. Unlike a leaf, that may change in place."""
+    return _Intermediate.apply(x) if x.requires_grad else x

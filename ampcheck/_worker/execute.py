@@ -14,7 +14,7 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
-from ampcheck._errors import described, facts_of, line_in
+from ampcheck._errors import described, facts_of, is_device_fault, is_out_of_memory, line_in
 from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
@@ -53,10 +53,6 @@ _FORWARD_ONLY = Verdict.of(
     "The kernel is forward only: its result is cut off from autograd, so no gradient was checked. "
     "A backward of its own can be given with --kernel-grad.",
 ).plus(Finding(Reason.FORWARD_ONLY))
-_NO_MEMORY = re.compile(
-    r"MemoryError|out of memory|(can't|cannot|failed to) allocate|RESOURCE_?EXHAUSTED|bad_alloc",
-    re.I,
-)
 
 
 def execute(backend: Backend, call: Call) -> Answer | Verdict:
@@ -94,11 +90,11 @@ class _CutOff(Exception):
 def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
     _require_formats(backend, call)
     kernels = _kernels(backend, call)  # a user's module may set flags as it loads
-    with _without_shortcuts(backend, call):
+    with _precision_flags(backend, call):
         answer = _with_decoys(backend, call, kernels, launches)
         left_on = shortcuts_of(backend).items()
     notes = {name: (each.what, each.remedy) for name, each in left_on}
-    return dataclasses.replace(answer, shortcuts=notes)
+    return dataclasses.replace(answer, flags=notes)
 
 
 def _require_formats(backend: Backend, call: Call) -> None:
@@ -110,7 +106,7 @@ def _require_formats(backend: Backend, call: Call) -> None:
 
 
 @contextlib.contextmanager
-def _without_shortcuts(backend: Backend, call: Call) -> Iterator[None]:
+def _precision_flags(backend: Backend, call: Call) -> Iterator[None]:
     """A library's own op is as the dtype says. A user's kernel gets the flags as they are."""
     is_own = not (call.kernel or (call.cotangents and call.kernel_grad))
     has_fp32 = isinstance(backend, Builtin) or FP32 in map(format_of, call.inputs.values())
@@ -142,7 +138,7 @@ def _series(
     backend: Backend, call: Call, kernels: Kernels, decoys: Tensors, launches: Launches
 ) -> Answer:
     uploads, watch = Uploads(backend, call.zeroed), Watch(backend, decoys)
-    faults: list[Finding] = []
+    faults: dict[Reason, Finding] = {}
     for number, step in enumerate(call.steps):
         is_decoy = step in (Step.DECOY, Step.DECOY_ELSEWHERE)
         step = Step.OWN if is_decoy and not decoys else step
@@ -155,24 +151,24 @@ def _series(
                 found = _called(backend, call, kernels, step, given, decoys)
         except (Unsupported, _CutOff, TooLarge):
             raise
-        except Exception:
+        except Exception as error:
+            if is_device_fault(error):
+                raise
             if is_decoy and decoys and number == 0:
                 raise _DecoysRefused from None
             if step is Step.FOR_GRADIENTS and number:
                 continue  # the backward call will say why
             raise
-        places = {backend.place_of(tensor) for tensor in found.tensors.values()}
-        if watch.own is None and not faults:
-            changed = [name for name in used.changed() if name not in call.mutates]
-            faults = list(launches.fault.findings) if launches.fault else used.overruns()
-            faults += _faults(call, places, changed)
+        if watch.own is None:
+            for fault in _faults(backend, call, launches, used, found):
+                faults.setdefault(fault.reason, fault)
         arrays = _downloaded(backend, found.tensors, copy=number + 1 < len(call.steps))
         returned = {name: x for name, x in found.tensors.items() if name not in _written(call)}
         caveats = [Finding(Reason.LAYOUT_IGNORED)] * used.ignored_layout
-        found = dataclasses.replace(found, tensors=arrays, findings=(*faults, *caveats))
+        found = dataclasses.replace(found, tensors=arrays, findings=(*faults.values(), *caveats))
         watch.add(step, found, returned)
-        if faults and watch.own:
-            break
+        if watch.own and faults.keys() & {Reason.WROTE_OUTSIDE, Reason.READ_OUTSIDE}:
+            break  # what it computes depends on memory that is not its own
     return watch.answer()
 
 
@@ -236,8 +232,11 @@ def _interleaved(backend: Backend, call: Call, kernel: Kernel, decoys: Tensors) 
 
     def twice(*tensors: Any) -> Any:
         returned = kernel(*tensors)
-        with contextlib.suppress(Exception):  # it may refuse the decoys
+        try:
             backend.run_for_gradients(kernel, list(others.values()), _wrt(call))
+        except Exception as error:
+            if is_device_fault(error):  # anything else is a refusal of the decoys
+                raise
         return returned
 
     return twice
@@ -266,6 +265,10 @@ def _bound(kernel: Kernel, backend: Backend, call: Call) -> Kernel:
     def of_tensors(*tensors: Any) -> Any:
         split = len(tensors) - len(call.inputs)  # a backward has the cotangents first
         given = dict(zip(call.inputs, tensors[split:], strict=True)) | call.scalars
+        if call.may_overwrite and _has_pytorch_tensors(backend):
+            from ampcheck._torch.autograd import as_intermediate
+
+            given |= {n: as_intermediate(given[n]) for n in call.inputs if n in call.may_overwrite}
         return kernel(*tensors[:split], *(given[name] for name in call.input_names), **keywords)
 
     return of_tensors
@@ -361,11 +364,17 @@ def _by_autodiff(
     )
 
 
-def _faults(call: Call, places: set[str], changed: list[str]) -> Iterator[Finding]:
+def _faults(
+    backend: Backend, call: Call, launches: Launches, uploads: Uploads, answer: Answer
+) -> Iterator[Finding]:
+    """What one call did wrong, whatever its values."""
+    yield from launches.fault.findings if launches.fault else ()
+    yield from uploads.overruns()
+    places = {backend.place_of(tensor) for tensor in answer.tensors.values()}
     if strays := [place for place in places if not same_place(place, call.place)]:
         yield Finding.of(Reason.WRONG_DEVICE, got=strays[0], expected=call.place)
-    if changed:
-        yield Finding.of(Reason.INPUT_MODIFIED, tensors=tuple(changed))
+    if changed := tuple(name for name in uploads.changed() if not call.may_change(name)):
+        yield Finding.of(Reason.INPUT_MODIFIED, tensors=changed)
 
 
 def _kernels(backend: Backend, call: Call) -> Kernels:
@@ -408,7 +417,7 @@ def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
             return Verdict.of(Reason.NO_KERNEL, detail)
         detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
         return Verdict.of(Reason.NO_BACKWARD, detail)
-    if _NO_MEMORY.search(described(error)):
+    if is_out_of_memory(error):
         if has_huge_strides(call):
             detail = f"The kernel asks for the memory between the rows too. {described(error)}"
             return Verdict.of(Reason.NO_HUGE_STRIDES, detail)
@@ -416,6 +425,9 @@ def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
         return Verdict.of(Reason.OUT_OF_MEMORY, who="kernel", hint=hint, **facts_of(error))
     code = (call.kernel_grad if call.cotangents else None) or call.kernel
     facts: dict[str, Any] = {**facts_of(error), "source": code and line_in(code.module, error)}
+    if is_device_fault(error):
+        hint = "After a fault on the device, later calls in the same process may fail too."
+        return Verdict.of(Reason.DEVICE_FAULT, hint=hint, **facts)
     if advice := wrong_backend(backend, error):
         return Verdict.of(Reason.NEEDS_TRITON, advice=advice, **facts)
     hint = ""

@@ -24,8 +24,12 @@ def launching(backend: Backend, launches: Launches) -> contextlib.AbstractContex
 def with_launches(
     reply: Answer | Verdict, launches: Launches, backend: Backend
 ) -> Answer | Verdict:
-    if isinstance(reply, Verdict):  # a stray access may well be why there is no answer
-        return replace(launches.fault or reply, interpreted=launches.interpreted)
+    if isinstance(reply, Verdict):
+        if launches.fault:  # a stray access may well be why there is no answer
+            reply = launches.fault.plus(
+                Finding.of(Reason.ADVICE, f"No result came: {reply.detail}")
+            )
+        return replace(reply, interpreted=launches.interpreted)
     if not isinstance(backend, Launcher) and uses_tritons_interpreter():
         return reply.plus(Finding(Reason.TRITON_INTERPRET))
     reply = reply.plus(Finding.of(Reason.RACE, launches.race)) if launches.race else reply

@@ -47,6 +47,7 @@ class Call:
     outputs: tuple[str, ...] = ()  # the reference's names for what it returns
     first_label: str | None = None  # the key of `out`, if the reference returns a mapping
     mutates: tuple[str, ...] = ()  # the inputs that the kernel is meant to change
+    may_overwrite: tuple[str, ...] = ()  # those that it may destroy, and "cotangents"
     cotangents: dict[str, Array] = field(default_factory=dict)  # by output
     gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
     with_outputs: bool = False  # an autodiff also returns what its forward pass gave
@@ -54,11 +55,16 @@ class Call:
     constants: tuple[str, ...] = ()  # the inputs that get no decoys
     inference: bool = False  # autodiff is switched off for a forward call
     may_compile: bool = True  # False for a call that is not worth a compiler's time
-    without: tuple[str, ...] = ()  # the library's shortcuts that are turned off for it
+    without: tuple[str, ...] = ()  # the library's precision flags that are turned off for it
     # For experiments: the tensors that lie between zeros and not NaNs, and `ALLOCATIONS`.
     zeroed: tuple[str, ...] = ()
     tuning: int = 0  # which of `Answer.tunings` to take
     seconds: float = math.inf  # of estimated work that an interpreter may spend on all the steps
+
+    def may_change(self, tensor: str) -> bool:
+        """Whether the kernel may write to this input or cotangent."""
+        name = tensor if tensor in self.inputs else "cotangents"
+        return tensor in self.mutates or name in self.may_overwrite
 
     def format_of(self, output: str) -> Format:
         if output in self.out_dtypes:
@@ -91,8 +97,8 @@ class Answer:
     interpreted: bool | None = None  # None if no Triton kernel was launched
     tunings: tuple[str, ...] = ()  # each choice of autotune configurations, in words
     tuned: Mapping[int, "Answer | Verdict"] = field(default_factory=dict)  # under the other choices
-    # The library's shortcuts that were on, each with what it is and how to turn it off.
-    shortcuts: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # The library's precision flags that were on, each with what it is and how to turn it off.
+    flags: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def fault(self) -> Verdict | None:
