@@ -130,8 +130,10 @@ class Backend(ABC):
     ) -> Sequence[Any]:
         """The gradients of the tensor `function(*inputs)` for the inputs at the positions `wrt`.
 
-        None stands for an input that no gradient reaches.
+        None stands for an input that no gradient reaches. The default asks `joint_gradients`.
         """
+        if joint := self.joint_gradients(lambda *x: [function(*x)], inputs, wrt, [cotangent]):
+            return joint[0]
         raise Unsupported(
             "no_autodiff",
             "This backend has no autodiff, so no gradient was checked. "

@@ -17,7 +17,7 @@ from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
 from ampcheck._ops.registry import result_shape, spans_of
-from ampcheck._ops.shapes import Misfit
+from ampcheck._ops.shapes import ShapeError
 from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
@@ -73,8 +73,8 @@ def run_of_arrays(
             result_shape(
                 op, {n: x.shape for n, x in arrays.items()}, keywords | scalars, spans_of(arrays)
             )
-    except Misfit as misfit:
-        raise InputError(str(misfit)) from None
+    except ShapeError as error:
+        raise InputError(str(error)) from None
 
     cotangents: dict[str, Any] = {}  # filled when the outputs' names are known
 

@@ -8,6 +8,6 @@ Function = Callable[..., Any]
 
 
 def kernel_named(pattern: re.Pattern[str], error: Exception) -> str | None:
-    """For `missing_kernel`: if the message matches, the first group that took part."""
+    """The kernel that an error names: the first group that took part, or None with no match."""
     found = pattern.search(str(error))
     return next(filter(None, found.groups()), "") if found else None

@@ -106,9 +106,9 @@ class CuPy(NumPy):
 
 
 def _if_it_compiles(function: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
-    """CuPy compiles on first use, and its bfloat16 lacks operators that some of its kernels use.
+    """Calls one of CuPy's own ops, which is unsupported if it does not compile for bfloat16.
 
-    This is for its own ops only. A user's kernel that does not compile is an error.
+    That type lacks some operators. A user's kernel that does not compile is an error.
     """
     from cupy.cuda.compiler import CompileException
 

@@ -88,19 +88,7 @@ class Jax(WithShortcuts):
     def run_for_gradients(
         self, function: Function, inputs: Sequence[Any], wrt: Sequence[int]
     ) -> Any:
-        def forward(*arrays: Any) -> Any:
-            def of_floats(*floats: Any) -> Any:
-                chosen = dict(zip(wrt, floats, strict=True))
-                return function(*(chosen.get(at, array) for at, array in enumerate(arrays)))
-
-            return jax.vjp(of_floats, *(arrays[position] for position in wrt))[0]
-
-        return self.run(forward, inputs)
-
-    def gradients(
-        self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangent: Any
-    ) -> Sequence[Any]:
-        return self.joint_gradients(lambda *x: [function(*x)], inputs, wrt, [cotangent])[0]
+        return self.run(lambda *arrays: _vjp(function, arrays, wrt)[0], inputs)
 
     def joint_gradients(
         self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangents: Any
@@ -108,7 +96,7 @@ class Jax(WithShortcuts):
         reached = [False] * len(cotangents)
 
         def note_tangents(primals: Any, tangents: Any) -> Any:
-            """Behind `stop_gradient`, an output's tangent is known to be zero while tracing."""
+            """Notes the outputs behind `stop_gradient`, whose tangents are symbolic zeros."""
             reached[:] = [not isinstance(each, SymbolicZero) for each in tangents]
             return primals, tangents
 
@@ -116,12 +104,7 @@ class Jax(WithShortcuts):
         watched.defjvp(note_tangents, symbolic_zeros=True)
 
         def backward(cotangents: Any, *arrays: Any) -> Any:
-            def of_floats(*floats: Any) -> Any:
-                chosen = dict(zip(wrt, floats, strict=True))
-                outputs = function(*(chosen.get(at, array) for at, array in enumerate(arrays)))
-                return watched(*outputs)
-
-            outputs, pullback = jax.vjp(of_floats, *(arrays[position] for position in wrt))
+            outputs, pullback = _vjp(lambda *x: watched(*function(*x)), arrays, wrt)
             # An output of the wrong dtype has failed already; its gradient is still worth judging.
             pairs = zip(cotangents, outputs, strict=True)
             return pullback(tuple(g.astype(output.dtype) for g, output in pairs))
@@ -135,3 +118,13 @@ class Jax(WithShortcuts):
 class JaxJit(Jax):
     def run(self, function: Function, inputs: Sequence[Any]) -> Any:
         return super().run(jax.jit(function), inputs)
+
+
+def _vjp(function: Function, arrays: Sequence[Any], wrt: Sequence[int]) -> Any:
+    """`jax.vjp` for the arrays at the positions `wrt`."""
+
+    def of_floats(*floats: Any) -> Any:
+        chosen = dict(zip(wrt, floats, strict=True))
+        return function(*(chosen.get(at, array) for at, array in enumerate(arrays)))
+
+    return jax.vjp(of_floats, *(arrays[position] for position in wrt))

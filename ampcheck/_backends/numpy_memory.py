@@ -33,7 +33,7 @@ class _Handler(ctypes.Structure):
 
 @contextlib.contextmanager
 def filled_numpy_arrays(byte: int) -> Iterator[None]:
-    """NumPy keeps its handler in a context variable, so no other thread is affected."""
+    """A context in which new arrays hold `byte`. No other thread is affected."""
     set_handler = ctypes.PYFUNCTYPE(py_object, py_object)(_api(_SET_HANDLER))
     previous = set_handler(_filling(byte))
     try:

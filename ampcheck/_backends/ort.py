@@ -18,7 +18,7 @@ import onnxruntime
 from ampcheck._backends import kernel_named
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
-from ampcheck._backends.shortcuts import Shortcut, WithShortcuts, switched
+from ampcheck._backends.shortcuts import WithShortcuts, switched
 from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array
 from ampcheck._machine import threads_in_environment
 from ampcheck.backend import Fallback, Unavailable
@@ -34,7 +34,7 @@ SELECTED: ContextVar["OnnxRuntime"] = ContextVar("selected")
 
 
 class OnnxRuntime(WithShortcuts):
-    """Tensors stay on the host, and a CUDA session copies them, as in ordinary use."""
+    """A backend whose tensors stay on the host. A CUDA session copies them, as in ordinary use."""
 
     places = ("cpu", "cuda")
     dtypes = tuple(fmt.numpy_name for fmt in FORMATS.values() if fmt.bits >= 8)
@@ -70,9 +70,6 @@ class OnnxRuntime(WithShortcuts):
             yield
         finally:
             SELECTED.reset(token)
-
-    def shortcuts(self) -> dict[str, Shortcut]:
-        return {}
 
     def with_tf32(self) -> contextlib.AbstractContextManager[object]:
         return switched(lambda: self._tf32, functools.partial(setattr, self, "_tf32"), True)

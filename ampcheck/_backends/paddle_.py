@@ -97,18 +97,10 @@ class Paddle(WithShortcuts):
     def without_gradients(self) -> contextlib.AbstractContextManager[object]:
         return paddle.no_grad()  # type: ignore[no-any-return]
 
-    def gradients(
-        self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangent: Any
-    ) -> Sequence[Any]:
-        return self.joint_gradients(lambda *x: [function(*x)], inputs, wrt, [cotangent])[0]
-
     def joint_gradients(
         self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangents: Any
     ) -> tuple[Sequence[Any], Sequence[bool]]:
-        leaves = [inputs[position] for position in wrt]
-        for leaf in leaves:
-            leaf.stop_gradient = False
-        outputs = function(*inputs)
+        outputs, leaves = self.run_for_gradients(function, inputs, wrt), [inputs[at] for at in wrt]
         if not any(reached := [not each.stop_gradient for each in outputs]):
             detail = "The result is cut off from autograd. Give the backward with --kernel-grad."
             raise Unsupported("no_backward", detail)
@@ -124,7 +116,7 @@ class Paddle(WithShortcuts):
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Some of Paddle's kernels read the two switches, and some the two flags of a CUDA build."""
+    """A context without TF32. Some kernels read the two switches, and some the two flags."""
     flags = ("FLAGS_cudnn_allow_tf32", "FLAGS_cublas_allow_tf32")
     with (
         switched(core.get_cudnn_switch, core.set_cudnn_switch, False),

@@ -142,16 +142,10 @@ class Torch(WithShortcuts):
     def without_compiling(self) -> contextlib.AbstractContextManager[object]:
         return stance("fail_on_recompile")
 
-    def gradients(
-        self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangent: Any
-    ) -> Sequence[Any]:
-        return self.joint_gradients(lambda *x: [function(*x)], inputs, wrt, [cotangent])[0]
-
     def joint_gradients(
         self, function: Function, inputs: Sequence[Any], wrt: Sequence[int], cotangents: Any
     ) -> tuple[Sequence[Any], Sequence[bool]]:
-        leaves = [inputs[position].requires_grad_() for position in wrt]
-        outputs = self.run(function, inputs)
+        outputs, leaves = self.run_for_gradients(function, inputs, wrt), [inputs[at] for at in wrt]
         if not any(reached := [each.requires_grad for each in outputs]):
             detail = "The result is cut off from autograd. Use autograd.Function or --kernel-grad."
             raise Unsupported("no_backward", detail)

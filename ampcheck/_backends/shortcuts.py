@@ -19,8 +19,8 @@ class Shortcut:
 
 class WithShortcuts(Backend):
     def shortcuts(self) -> Mapping[str, Shortcut]:
-        """Those that are on at this moment, by name."""
-        raise NotImplementedError
+        """The shortcuts that are on at this moment, by name."""
+        return {}
 
     def with_tf32(self) -> contextlib.AbstractContextManager[object]:
         """While it is entered, fp32 products use TF32 where they can. Many do by default."""
@@ -33,6 +33,7 @@ def shortcuts_of(backend: Backend) -> Mapping[str, Shortcut]:
 
 @contextlib.contextmanager
 def switched(get: Callable[[], Any], put: Callable[[Any], object], value: Any) -> Iterator[None]:
+    """A context in which a library's setting has this value."""
     before = get()
     put(value)
     try:

@@ -47,7 +47,7 @@ class _Commands(click.Group):
 
 
 def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
-    """Click would take the last value of an option, and drop the others in silence."""
+    """Refuses an option that is given twice. Click would drop all but the last in silence."""
     given = ctx.command.make_parser(ctx).parse_args(list(args))[2]
     for option in (each for each in given if isinstance(each, click.Option)):
         if given.count(option) > 1 and not (option.multiple or option.is_flag):

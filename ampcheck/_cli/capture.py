@@ -12,8 +12,7 @@ _MEBIBYTES = click.IntRange(0)
 
 
 @click.command()
-@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
+@options.script_arguments
 @click.option(
     "--out",
     required=True,

@@ -16,7 +16,7 @@ from ampcheck._files import require_apart
 @options.selection_options("[RESULT_ID] [OP | SPEC.yaml | DIR]...")
 @click.option(
     "--script",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     metavar="FILE.py",
     help="Write a standalone reproducer.",
 )

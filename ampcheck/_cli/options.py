@@ -12,17 +12,27 @@ from ampcheck._spec import limits
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def repeatable(kind: str, metavar: str, text: str) -> Callable[[Command], Command]:
-    def callback(_: Any, __: Any, texts: tuple[str, ...]) -> list[str]:
-        from ampcheck._audit.selection import names_of
+def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
+    """An option's callback, from a function of its value that may raise ValueError."""
 
+    def callback(_: Any, __: Any, value: Any) -> Any:
         try:
-            return names_of(kind, texts)
+            return None if value is None else parse(value)
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
 
+    return callback
+
+
+def repeatable(kind: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    @parsed_by
+    def names(texts: tuple[str, ...]) -> list[str]:
+        from ampcheck._audit.selection import names_of
+
+        return names_of(kind, texts)
+
     return click.option(
-        f"--{kind}", f"{kind}s", multiple=True, metavar=metavar, callback=callback, help=text
+        f"--{kind}", f"{kind}s", multiple=True, metavar=metavar, callback=names, help=text
     )
 
 
@@ -32,24 +42,23 @@ def _seconds(_: Any, __: Any, value: float) -> float:
     return value
 
 
-def _properties(_: Any, __: Any, texts: tuple[str, ...]) -> tuple[str, ...]:
+@parsed_by
+def _properties(texts: tuple[str, ...]) -> tuple[str, ...]:
     from ampcheck._results.properties import property_names
 
-    try:
-        return property_names(texts)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+    return property_names(texts)
 
 
-def _shard(_: Any, __: Any, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
+@parsed_by
+def _shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r" *([0-9]{1,4}) */ *([0-9]{1,4}) *", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise click.BadParameter("write I/N with I from 1 to N, as in 1/4")
+        raise ValueError("write I/N with I from 1 to N, as in 1/4")
     return int(found[1]), int(found[2])
 
 
+FILE = click.Path(dir_okay=False, path_type=Path)
+FILE_OR_STDOUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _NAMES = "[OP | SPEC.yaml | DIR]..."
 
 names = click.argument("names", nargs=-1, metavar=_NAMES)
@@ -113,10 +122,7 @@ scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Das
 cases = click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases.")
 seed = click.option("--seed", type=int, default=0, metavar="N", help="Seeds the inputs. Default: 0")
 json_path = click.option(
-    "--json",
-    "json_path",
-    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
-    help="Save the results; - is standard output.",
+    "--json", "json_path", type=FILE_OR_STDOUT, help="Save the results; - is standard output."
 )
 
 _SELECTION = [
@@ -151,6 +157,13 @@ def selection_options(metavar: str = _NAMES) -> Callable[[Command], Command]:
 
 def audit_options(command: Command) -> Command:
     return _all_of(selection_options(), *_GATING)(command)
+
+
+def script_arguments(command: Command) -> Command:
+    return _all_of(
+        click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+        click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
+    )(command)
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:

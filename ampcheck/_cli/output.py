@@ -30,7 +30,7 @@ def require_outputs(written: Iterable[Path | None], read: Iterable[Path | None] 
 
 
 def save(path: Path, text: str, rescue: bool = False) -> Outcome | None:
-    """Returns what went wrong, if anything. With `rescue`, a copy then goes somewhere else."""
+    """Writes a file, and returns what went wrong. With `rescue`, a copy then goes elsewhere."""
     try:
         _to_stdout(text) if path == STDOUT else write_whole(path, text)
     except InputError as error:
@@ -41,7 +41,7 @@ def save(path: Path, text: str, rescue: bool = False) -> Outcome | None:
 
 
 def save_results(path: Path | None, run: Run) -> Outcome | None:
-    """Call it before printing, because the reader of a pipe may leave early."""
+    """Writes the JSON. Call it before printing, because the reader of a pipe may leave early."""
     return save(path, to_json(run), True) if path and (run.results or run.complete) else None
 
 

@@ -11,21 +11,16 @@ from ampcheck._cli import options
 from ampcheck._errors import printable
 
 
-def _format(_: Any, __: Any, name: str | None) -> Any:
-    if name is None:
-        return None
+@options.parsed_by
+def _format(name: str) -> Any:
     from ampcheck._formats import FORMATS
     from ampcheck._spec.scalars import dtype_name
 
-    try:
-        return FORMATS[dtype_name(name)]
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+    return FORMATS[dtype_name(name)]
 
 
 @click.command()
-@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
+@options.script_arguments
 @click.option(
     "--dtype",
     "target",
@@ -37,7 +32,7 @@ def _format(_: Any, __: Any, name: str | None) -> Any:
 @click.option(
     "--html",
     "html_path",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     help="Draw each module's histogram, in one page that works offline.",
 )
 def ranges(

@@ -56,7 +56,7 @@ def validate(names: tuple[str, ...], specs_dir: Path | None, max_elements: int) 
 @click.option(
     "-o",
     "--out",
-    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    type=options.FILE_OR_STDOUT,
     help="Where to write it; - is standard output. Default: specs/OP.yaml",
 )
 @click.option("--own", is_flag=True, help="OP is your own op: write a NumPy reference beside it.")

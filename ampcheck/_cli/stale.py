@@ -14,7 +14,7 @@ from ampcheck._results.review import Exit
 
 _UNFINISHED = "The run that writes this file has not finished."
 # How each kind of output starts, and what stands in for it.
-_STAND_INS = {
+_PLACEHOLDERS = {
     rb'\A\s*\{(?=.*"complete")(?=.*"all_cases")': (
         '{"format": 1,\n"complete": false,\n"all_cases": false,\n"environment": {},\n'
         '"results": []}\n'
@@ -36,30 +36,30 @@ _STAND_INS = {
 
 @contextlib.contextmanager
 def superseding(paths: Iterable[Path | None]) -> Iterator[None]:
-    """Only what ampcheck wrote is touched. It comes back after bad usage, which loses nothing."""
+    """Replaces ampcheck's own earlier outputs by placeholders, and restores them on bad usage."""
     earlier: dict[Path, tuple[str, bytes]] = {}
     for path in (path for path in paths if path and path != Path("-")):
         with contextlib.suppress(OSError, InputError):  # `require_writable` will say so
             content = path.read_bytes() if path.is_file() else b""
-            for start, stand_in in _STAND_INS.items():
+            for start, placeholder in _PLACEHOLDERS.items():
                 if re.match(start, content[:1000], re.S):
-                    write_whole(path, stand_in)
-                    earlier[path] = stand_in, content
+                    write_whole(path, placeholder)
+                    earlier[path] = placeholder, content
     try:
         yield
     except (InputError, SystemExit) as stop:
         # A mistake on the command line outdates nothing. A spec or kernel that is broken does.
         is_typo = isinstance(stop, InputError) and not isinstance(stop, BrokenSpec)
         is_refusal = isinstance(stop, InputError) or stop.code == Exit.BAD_USAGE
-        for path, (stand_in, content) in earlier.items() if is_refusal else ():
+        for path, (placeholder, content) in earlier.items() if is_refusal else ():
             kept = content if is_typo else _as_incomplete(content)
             with contextlib.suppress(OSError, InputError):
-                if kept and path.read_bytes() == stand_in.encode():
+                if kept and path.read_bytes() == placeholder.encode():
                     write_whole(path, kept)
         raise
 
 
 def _as_incomplete(content: bytes) -> bytes | None:
-    """Results keep their rows. A page has no such form."""
+    """Saved results that say they are incomplete. None for a page, which has no such form."""
     is_results = content.lstrip().startswith(b"{")
     return re.sub(rb'("complete":\s*)true', rb"\1false", content, count=1) if is_results else None

@@ -27,7 +27,7 @@ from ampcheck._usercode import CodeRef
 @click.option(
     "--json",
     "path",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     help="Where progress and results are kept. Default: sweep-OP.json",
 )
 @click.option("--restart", is_flag=True, help="Drop the saved progress.")

@@ -62,7 +62,7 @@ class Op:
     name: str
     # The customary algorithm. It sets the budgets, and is the `builtin` kernel.
     formula: Callable[..., Any]
-    # (operands, **attrs) -> the result's shape. Raises Misfit.
+    # (operands, **attrs) -> the result's shape. Raises ShapeError.
     shape: Callable[..., Shape] | None = None
     # The same for the formula's largest intermediate, where that can dwarf inputs and result.
     scratch: Callable[..., Shape] | None = None

@@ -1,4 +1,4 @@
-"""Shape rules: each gives a result's shape without allocating, or raises Misfit for a bad case."""
+"""Shape rules: each gives a result's shape without allocating, or raises ShapeError."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Operand:
     span: tuple[int, int] | None = None  # an integer input's least and greatest value
 
 
-class Misfit(Exception):
+class ShapeError(Exception):
     def __init__(self, culprit: str, message: str) -> None:
         super().__init__(message)
         self.culprit = culprit  # the input or attribute to point at
@@ -24,7 +24,7 @@ class Misfit(Exception):
 
 def require(condition: object, culprit: str, message: str) -> None:
     if not condition:
-        raise Misfit(culprit, message)
+        raise ShapeError(culprit, message)
 
 
 def axis_of(x: Operand, axis: int, culprit: str = "axis") -> int:
@@ -56,7 +56,7 @@ def elementwise(*operands: Operand, **_: Any) -> Shape:
         return np.broadcast_shapes(*(operand.shape for operand in operands))
     except ValueError:
         shapes = " and ".join(f"{each.name} {list(each.shape)}" for each in operands)
-        raise Misfit(operands[-1].name, f"the shapes of {shapes} do not broadcast") from None
+        raise ShapeError(operands[-1].name, f"the shapes of {shapes} do not broadcast") from None
 
 
 def reduction(

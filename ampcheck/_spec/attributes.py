@@ -67,7 +67,7 @@ def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> A
 
 
 def converted(annotation: Any, value: Any, key: str, text: Any = None) -> Any:
-    """`text` is the value as a spec has it."""
+    """An attribute's value in its annotated type. `text` is the value as a spec has it."""
     if annotation in (DtypeName, OptionalDtypeName) and value is not None:
         annotation, value = Dtype, getattr(value, "__name__", str(value))
     # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.

@@ -16,7 +16,7 @@ from ampcheck._usercode import file_digest
 
 
 def case_digest(spec: Spec, case: Case, dtype: str) -> str:
-    """Of all that makes the case hard. Defaults are left out, so that a new key changes none."""
+    """A digest of all that makes the case hard, without defaults: a new key changes none."""
     defaults = {name: each.default for name, each in case.op.attrs.items()} if case.attrs else {}
     attrs = {k: v for k, v in case.attrs.items() if v != defaults.get(k)}
     tolerances = [case.tolerance(dtype, tensor) for tensor in (OUT, gradient_name(""))]
@@ -27,7 +27,7 @@ def case_digest(spec: Spec, case: Case, dtype: str) -> str:
 
 @functools.cache
 def catalogue_digest() -> str:
-    """Of the bundled specs. It changes with each release that changes one."""
+    """A digest of the bundled specs. It changes with each release that changes one."""
     files = [*sorted(BUNDLED.glob("*.yaml")), Path(__file__).with_name("sets.yaml")]
     return _digest([path.read_text(encoding="utf-8") for path in files])
 

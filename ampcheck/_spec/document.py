@@ -37,7 +37,7 @@ class _Node:
 
 class Document:
     def __init__(self, path: Path, room: int = 1) -> None:
-        """`room` multiplies the limits on size, for a file that describes many specs."""
+        """Reads the file. `room` multiplies the limits on size, for one about many specs."""
         self.path = path
         self._most_values, most_bytes = room * limits.VALUES, room * limits.FILE_BYTES
         self._anchors: dict[str, _Node] = {}

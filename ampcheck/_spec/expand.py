@@ -10,7 +10,7 @@ from typing import Any
 from ampcheck._errors import unknown
 from ampcheck._formats import FORMATS, Shape
 from ampcheck._ops import Op
-from ampcheck._ops.shapes import Misfit, Operand, axes_of
+from ampcheck._ops.shapes import Operand, ShapeError, axes_of
 from ampcheck._results import Origin
 from ampcheck._spec.attributes import expand_sweep
 from ampcheck._spec.cases import Case, Tensor
@@ -54,10 +54,10 @@ def cases_of(
             if op.shape:
                 try:
                     shape = op.shape(*operands, **attrs)
-                except Misfit as misfit:
-                    where = written_at.get(misfit.culprit, (*at, "inputs", misfit.culprit))
+                except ShapeError as error:
+                    where = written_at.get(error.culprit, (*at, "inputs", error.culprit))
                     among = f" (in {name})" if entry.sets else ""
-                    raise document.error(where, f"{misfit}{among}") from None
+                    raise document.error(where, f"{error}{among}") from None
                 checks.size(shape, "the result", at)
                 checks.fills(cotangent, shape, (*at, "cotangent"))
             if attrs.get("to") and op.shape and OUT in map(output_name, entry.out_dtype):

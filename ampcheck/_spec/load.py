@@ -133,7 +133,7 @@ def _op(written: SpecFile, entry: CaseEntry, reference: CodeRef | None, document
 
 
 def _inputs_of(reference: Callable[..., Any], entry: CaseEntry) -> tuple[str, ...]:
-    """In a case with `sets`, a required parameter that is no attribute is an input too."""
+    """The names of the inputs. With `sets`, each required parameter that is no attribute is one."""
     if not entry.sets:
         return tuple(entry.inputs)
     given = {*entry.attrs, *entry.sweep}

@@ -151,7 +151,7 @@ class Tolerances(_ByDtype):
 
 
 def _flat(value: Any) -> Any:
-    """Nested lists fill a tensor in row-major order."""
+    """The leaves of nested lists, in row-major order."""
     if not isinstance(value, list):
         return [value]
     return [leaf for item in value for leaf in _flat(item)]

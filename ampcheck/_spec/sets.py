@@ -94,7 +94,7 @@ def fill_sets(
 
 
 def _laid_out_like(own: Cotangent, of_set: Cotangent) -> Cotangent:
-    """A template's cotangent keeps its values, unless it is to be expanded from one."""
+    """The template's cotangent in the set's layout, or the set's own if that is expanded."""
     if of_set.layout == "contiguous":
         return own
     return (
@@ -124,7 +124,7 @@ def _with_layouts(
 
 
 def _differs(entry: Input, layout: str) -> bool:
-    """From the contiguous layout. Without a shape, which a file then gives, it may."""
+    """Whether the layout may differ from the contiguous one. A file may give the shape."""
     shape = tuple(map(int, entry.shape or ()))
     is_dense = entry.shape is not None and is_contiguous(shape, strides_of(shape, layout))
     return layout == "offset" or not is_dense

@@ -61,7 +61,7 @@ def starter_files(name: str, path: Path, own: bool) -> dict[Path, str]:
 
 
 def _written_out(case: Case) -> str:
-    """With every input and attribute."""
+    """The case as lines of YAML, with every input and attribute."""
     lines = ["    inputs:"] if case.inputs else []
     for name, x in case.inputs.items():
         source = x.values.model_dump(include={x.values.source}, exclude_none=True)

@@ -9,7 +9,7 @@ from ampcheck._spec.schema import Hide, Scaled, Values
 
 
 def with_structure(tensor: Array, source: Values, fmt: Format | None) -> Array:
-    """Works in place. `fmt` is None for integers and bools."""
+    """The tensor, scaled and masked in place. `fmt` is None for integers and bools."""
     if source.scaled and fmt:
         part = _part(source.scaled, tensor.ndim)
         tensor[part] = fmt.as_input(widen(tensor[part]) * source.scaled.by)
@@ -24,7 +24,7 @@ def fill_of(hide: Hide, is_float: bool) -> float:
     return hide.fill if hide.fill is not None else -np.inf if is_float else 0.0
 
 
-def structure_misfit(source: Values, shape: Shape) -> tuple[str, str] | None:
+def structure_error(source: Values, shape: Shape) -> tuple[str, str] | None:
     """The key at fault and the cause, if the structure does not fit the shape."""
     written = list(shape)
     if scaled := source.scaled:
@@ -53,7 +53,7 @@ def _part(scaled: Scaled, rank: int) -> tuple[slice, ...]:
 
 
 def _hidden(hide: Hide, shape: Shape) -> Array:
-    """Broadcasts to `shape`. The last query is at the position of the last key."""
+    """A mask that broadcasts to `shape`. The last query is at the position of the last key."""
     length = shape[-1]
     keys = np.arange(length)
 

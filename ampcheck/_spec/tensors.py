@@ -16,7 +16,7 @@ from ampcheck._spec.document import Document, KeyPath
 from ampcheck._spec.generate import read_tensor, special_index
 from ampcheck._spec.quantiles import expand_quantiles
 from ampcheck._spec.schema import AnyValues, Input, Values
-from ampcheck._spec.structure import fill_of, structure_misfit
+from ampcheck._spec.structure import fill_of, structure_error
 
 PATTERNS = 2**16
 
@@ -27,7 +27,7 @@ class TensorChecks:
     max_elements: int
 
     def input(self, name: str, entry: Input, role: str, at: KeyPath) -> tuple[Tensor, Operand]:
-        """`role` is `float`, the input's default dtype, or `any` in a user's op."""
+        """A checked input. `role` is `float`, its default dtype, or `any` in a user's op."""
         role = "float" if role == "scalar" else role
         values = self.values(entry, at)
         stored = read_tensor(values.file) if values.file else None
@@ -78,8 +78,8 @@ class TensorChecks:
             raise self.document.error(at, f"{message}. Raise it with --max-elements.")
 
     def fills(self, values: Values, shape: Shape, at: KeyPath) -> None:
-        if misfit := misfit_of(values, shape):
-            raise self.document.error((*at, misfit[0]), misfit[1])
+        if error := fill_error(values, shape):
+            raise self.document.error((*at, error[0]), error[1])
 
     def _shape(self, entry: Input, stored: Shape | None, at: KeyPath) -> Shape:
         if entry.shape is not None:
@@ -99,7 +99,7 @@ class TensorChecks:
         return tuple(strides)
 
     def _memory(self, shape: Shape, strides: Shape, at: KeyPath) -> None:
-        """Between rows that lie far apart, memory is only reserved, and does not count."""
+        """Checks the memory under these strides. What lies between far rows does not count."""
         rows, span = far_rows(shape, strides), extent(shape, strides)
         if span > max(limits.SPAN, self.max_elements):
             message = f"these strides span too much memory: over the limit of {limits.SPAN:,}"
@@ -131,7 +131,7 @@ class TensorChecks:
         return low, high
 
 
-def misfit_of(values: Values, shape: Shape) -> tuple[str, str] | None:
+def fill_error(values: Values, shape: Shape) -> tuple[str, str] | None:
     """The key at fault and the cause, if `values` cannot fill `shape` without losing any."""
     size, written = math.prod(shape), list(shape)
     if values.values is not None and (len(values.values) > size or (size and not values.values)):
@@ -147,7 +147,7 @@ def misfit_of(values: Values, shape: Shape) -> tuple[str, str] | None:
         return "special_at", f"a position is outside the {size:,} elements of the shape {written}"
     if len({position % size for position in positions}) < len(positions):
         return "special_at", "special_at names the same position twice"
-    return structure_misfit(values, shape)
+    return structure_error(values, shape)
 
 
 def _kind(dtype: str | None) -> str:

@@ -25,7 +25,7 @@ def required_parameters(function: Callable[..., Any]) -> list[str]:
 def users_op(
     name: str, function: Callable[..., Any], inputs: tuple[str, ...], in_pytorch: bool = False
 ) -> Op:
-    """The parameters that a case gives as `inputs` are tensors; all others are attributes."""
+    """An op whose tensors are the parameters in `inputs`, and whose attributes are the others."""
     named = _parameters(function)
     names = [parameter.name for parameter in named]
     for given in inputs:

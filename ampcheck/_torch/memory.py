@@ -63,7 +63,7 @@ def _registered(byte: int) -> tuple[Any, Any]:
 
 
 def _filled(x: Any, byte: int) -> Any:
-    """Tensors that a compiler or a transform traces with have no memory of their own."""
+    """The tensor, filled if it has memory. Those that a compiler traces with have none."""
     if type(x) is torch.Tensor and x.layout is torch.strided and not x.is_meta:
         if x.numel() > _MOST_ELEMENTS.get():  # none of it is touched yet
             raise MemoryError(f"it allocates {x.numel():,} elements")

@@ -18,7 +18,7 @@ _UNFIT = CompileTimeAssertionFailure, OutOfResources, PTXASError
 
 @dataclass(frozen=True)
 class Autotuning:
-    """For one call of the user's function."""
+    """Launches autotuned kernels, during one call of the user's function."""
 
     run: Function  # Triton's own
     launches: Launches
@@ -42,7 +42,7 @@ class Autotuning:
         return self._launch_with(last, tuner, args, kwargs)
 
     def _choices(self, tuner: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-        """By their words. None leaves the choice to the autotuner."""
+        """The configurations by their words. None leaves the choice to the autotuner."""
         pruner = copy.copy(tuner)
         pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = pruner.prune_configs(kwargs)
@@ -57,7 +57,7 @@ class Autotuning:
         return found
 
     def _launch_with(self, config: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
-        """A copy does it, so that the user's autotuner remembers no choice of ours."""
+        """Launches through a copy, so that the user's autotuner remembers no choice of ours."""
         if config is None:
             return self.run(tuner, *args, **kwargs)
         stand_in, tuned = copy.copy(tuner), self.tuned.setdefault(tuner, set())

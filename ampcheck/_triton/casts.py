@@ -13,7 +13,7 @@ def unsigned(x: Any) -> Any:
 
 
 def signed(x: Any) -> Any:
-    """As a signed integer of one bit, true is -1."""
+    """The integers as signed ones. With one bit, true is -1."""
     return -x.astype(np.int8) if x.dtype.kind == "b" else x
 
 
@@ -53,7 +53,7 @@ def _fits_fp32(x: Any) -> bool:
 
 
 def _rounded_to_odd(x: Any) -> Any:
-    """In fp32, such that rounding it again to a narrower format does no harm."""
+    """The value in fp32, such that rounding it again to a narrower format does no harm."""
     wide = x.astype(np.float64)
     cut = to_float_toward_zero(wide, np.dtype(np.float32))
     return (unsigned(cut) | (cut != wide)).view(np.float32)

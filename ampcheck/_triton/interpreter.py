@@ -57,7 +57,7 @@ _Body = Callable[..., list[Any]]
 
 class Interpreter:
     def __init__(self, name: str, module: Module, library: Path) -> None:
-        """A fault is reported at the innermost line that is not in the folder `library`."""
+        """Prepares a kernel. A fault is placed at the innermost line outside `library`."""
         self._name, self._module, self._library = name, module, library
         self._functions = {
             symbol: self._body(each.regions[0], each.values)
@@ -99,7 +99,7 @@ class Interpreter:
         return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
 
     def _body(self, region: Region, arguments: list[str] | None = None) -> _Body:
-        """`arguments` are those of the first block, if the operation declares them."""
+        """A region as a function. `arguments` are its first block's, if declared outside it."""
         blocks = {
             label: self._block(block.operations, block.arguments or arguments or [])
             for label, block in region.items()
@@ -147,7 +147,7 @@ class Interpreter:
         return label, values_in(arguments)
 
     def _function(self, operation: Operation) -> Function:
-        """What cannot be interpreted says so only if it is reached."""
+        """The operation as a function. One that cannot be interpreted raises when reached."""
         try:
             if unknown := [each.element for each in operation.types if each.element not in DTYPES]:
                 raise Uninterpretable(f"the type {unknown[0]}")
@@ -237,12 +237,12 @@ _EMPTY = _Block([], [], None, [], 0.0)
 
 
 def _programs(x: int, y: int, z: int) -> Any:
-    """`itertools.product` would first list a range, however long."""
+    """Each program's (z, y, x). `itertools.product` would first list a range, however long."""
     return ((k, j, i) for k, j in itertools.product(range(z), range(y)) for i in range(x))
 
 
 def _declared(operation: Operation) -> list[str]:
-    """A loop names its variables where it gives their first values: `%i = %start`."""
+    """A loop's variables, which it names with their first values: `%i = %start`."""
     return re.findall(r"(%[\w$.-]+) = ", operation.text) if operation.regions else []
 
 
@@ -288,7 +288,7 @@ def _while(before: _Body, after: _Body, *carried: Any) -> list[Any]:
 
 
 def _reduce(combine: _Body, axis: int, *operands: Any) -> list[Any]:
-    """As a balanced tree. Every axis of a block is a power of two long."""
+    """Reduces as a balanced tree. Every axis of a block is a power of two long."""
     xs, leading = list(operands), (slice(None),) * axis
     while half := xs[0].shape[axis] // 2:
         left, right = ([x[*leading, part] for x in xs] for part in (slice(half), slice(half, None)))
@@ -297,7 +297,7 @@ def _reduce(combine: _Body, axis: int, *operands: Any) -> list[Any]:
 
 
 def _scan(combine: _Body, axis: int, order: int, *operands: Any) -> list[Any]:
-    """Each round doubles the run of elements that a result covers."""
+    """Scans in rounds, each of which doubles the run of elements that a result covers."""
     xs, reach = [x.swapaxes(0, axis)[::order].copy() for x in operands], 1
     while reach < len(xs[0]):
         found = _combined(combine, [x[:-reach] for x in xs], [x[reach:] for x in xs])

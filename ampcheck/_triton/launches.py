@@ -27,7 +27,7 @@ class Launches:
 
     @property
     def tunings(self) -> tuple[str, ...]:
-        """As many as it takes for every kernel to have had each of its configurations."""
+        """Each tuning in words: as many as give every kernel each of its configurations."""
         kernels = self.configurations.items()
         count = max((len(each) for _, each in kernels), default=0)
         return tuple(

@@ -15,7 +15,7 @@ from ampcheck._triton.casts import DType, float_to_integer, to_float, unsigned
 
 
 def _special(name: str) -> Function:
-    """SciPy is slow to import, and few kernels need it."""
+    """A function of `scipy.special`, which is slow to import, and so is imported on use."""
     return lambda *x: getattr(importlib.import_module("scipy.special"), name)(*x)
 
 
@@ -73,7 +73,7 @@ _BITCASTS = "float_as_int float_as_uint int_as_float uint_as_float"
 
 
 def math_function(name: str, dtype: DType) -> Function | None:
-    """None if it is not known, as those with another rounding than to nearest are not."""
+    """The function of this name. None if it is not known, or does not round to nearest."""
     if name in _BITCASTS.split():
         return lambda x: x.view(dtype)
     if name in ("popc", "popcll"):

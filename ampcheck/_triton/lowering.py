@@ -35,12 +35,12 @@ _REPLACED = (
 
 
 class DoesNotCompile(Exception):
-    """Triton's own error starts with a dozen lines of source, and may bury its cause."""
+    """A compiler error in one line. Triton's own has a dozen, and may bury its cause."""
 
 
 @dataclass
 class Lowering:
-    """Keeps its own caches, and leaves those of the kernels alone."""
+    """Compiles kernels to IR, with caches of its own that leave theirs alone."""
 
     allows_tf32: bool = True  # False shows whether TF32 is the cause of a finding
     has_seen_tf32: bool = False
@@ -51,7 +51,7 @@ class Lowering:
     def lower(
         self, kernel: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Interpreter, dict[str, Any], dict[str, Any]]:
-        """Also returns the arguments and their types, by name."""
+        """The kernel's interpreter for this launch, and its arguments and their types by name."""
         kernel = _compilable(kernel)
         kwargs = {"debug": kernel.debug or triton.knobs.runtime.debug} | kwargs
         if kernel.fn not in self._binders:
@@ -106,7 +106,7 @@ def _as_jit_function(function: Any) -> Any:
 
 @contextlib.contextmanager
 def _despite_triton_interpret() -> Iterator[None]:
-    """Under TRITON_INTERPRET, `triton.jit` makes functions that the compiler does not know."""
+    """A context in which the compiler takes what `triton.jit` makes under TRITON_INTERPRET."""
     if not triton.knobs.runtime.interpret and not _has_interpreted_library():
         yield
         return
@@ -141,7 +141,7 @@ def _despite_triton_interpret() -> Iterator[None]:
 
 
 def _originals() -> dict[str, Any]:
-    """Once Triton's own interpreter has run, its stand-ins stay behind in `language.core`."""
+    """The functions of `language.core` that Triton's own interpreter replaces for good."""
     core, public = vars(triton.language.core), vars(triton.language)
     defaults = {name: getattr(x, "__kwdefaults__", None) or {} for name, x in core.items()}
     wrapped = {name: each["member"] for name, each in defaults.items() if "member" in each}

@@ -53,12 +53,12 @@ class Span:
 
 
 class Memory:
-    """For one launch."""
+    """The tensors of one launch."""
 
     def __init__(
         self, on_stray: Callable[[str, str], None], on_race: Callable[[str, int], None]
     ) -> None:
-        """Both are told the tensor, and where the access went."""
+        """Starts with no tensor. The callbacks get a tensor's name, and where an access went."""
         self._spans: dict[int, Span] = {}
         self._on_stray, self._on_race = on_stray, on_race
         self._writers: dict[tuple[int, int, int], Array] = {}
@@ -78,7 +78,7 @@ class Memory:
         return addresses + (numbers << _TAG)
 
     def load(self, dtype: DType, pointers: Any, mask: Any = None, other: Any = None) -> Any:
-        """A masked element with no `other` is 0, as on NVIDIA's GPUs. A stray one is NaN."""
+        """The values. A masked one with no `other` is 0, as on NVIDIA's GPUs, and a stray NaN."""
         if mask is None or mask.all():
             return self._read(dtype, pointers.reshape(-1)).reshape(pointers.shape)
         found = np.zeros(pointers.shape, dtype) if other is None else np.array(other, order="C")
@@ -86,7 +86,7 @@ class Memory:
         return found
 
     def store(self, program: int, pointers: Any, x: Any, mask: Any = None) -> None:
-        """Programs are numbered from 1, in the order in which they run."""
+        """Stores for a program. Programs are numbered from 1, in the order in which they run."""
         pointers, x = _active(mask, pointers, x)
         for span, at, lanes in self._targets(x.dtype, pointers):
             values = x[lanes]
@@ -94,7 +94,7 @@ class Memory:
             span.elements(x.dtype)[at] = values
 
     def _note_writer(self, program: int, span: Span, at: Array, x: Array) -> None:
-        """If it changes what another program stored, a GPU may keep either value."""
+        """Reports a race if this changes what another program stored."""
         elements = span.elements(x.dtype)
         if self._may_lock or len(elements) > _MOST_WATCHED:
             return

@@ -18,7 +18,7 @@ _MOST_PROGRAMS = 2**31 - 1, 65535, 65535  # along each axis of CUDA's grid
 
 
 class OnCpu:
-    """For one call of the user's function."""
+    """Interprets each launch, during one call of the user's function."""
 
     def __init__(self, lowering: Lowering, launches: Launches) -> None:
         self._lowering, self._launches, self._meter = lowering, launches, Meter(launches.seconds)
@@ -33,7 +33,7 @@ class OnCpu:
 
     @contextlib.contextmanager
     def unmetered(self) -> Iterator[None]:
-        """For an autotuner's trial: whether a case is skipped must not depend on earlier ones."""
+        """A context whose work is not counted. An autotuner's trial must not get a case skipped."""
         spent = self._meter.spent
         yield
         self._meter.spent = spent

@@ -105,7 +105,7 @@ _NAMES = {
 
 
 def function_for(operation: Operation) -> Function:
-    """It takes the operands. Raises Uninterpretable."""
+    """The operation as a function of its operands. Raises Uninterpretable."""
     name, types = operation.name, operation.types
     if name in _PLAIN:
         return _PLAIN[name]
@@ -202,7 +202,7 @@ def _histogram(bins: int, x: Any, mask: Any = True) -> Any:
 
 
 def _dot(precision: str, x: Any, y: Any, start: Any) -> Any:
-    """Products are exact and are summed in fp32, whatever the type of the result."""
+    """`tl.dot`: exact products that are summed in fp32, whatever the type of the result."""
     if start.dtype.kind == "i":
         return start + (x.astype(float) @ y.astype(float)).astype(np.int64).astype(start.dtype)
     wide = np.float64 if start.itemsize == 8 else np.float32
@@ -215,7 +215,7 @@ def _dot(precision: str, x: Any, y: Any, start: Any) -> Any:
 
 
 def _parts(x: Any, precision: str) -> list[Any]:
-    """Tensor cores ignore the bits that TF32 lacks. An operand that is split is rounded."""
+    """An operand as tensor cores take it: cut to TF32, or split into rounded parts."""
     if precision not in _PARTS:
         return [x]
     kept, count = _PARTS[precision]

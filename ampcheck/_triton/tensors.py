@@ -25,7 +25,7 @@ def confine(tensor: Any) -> None:
 
 
 def reach_of(tensor: Any) -> tuple[int, int]:
-    """From which address to which. A kernel that gets a view may use the tensor behind it."""
+    """The addresses that a kernel may use. With a view, it may use the tensor behind it."""
     storage = tensor.untyped_storage()
     whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     return getattr(storage, _REACH, whole)

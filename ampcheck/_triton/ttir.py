@@ -61,7 +61,7 @@ class Operation:
 
     @property
     def types(self) -> list[Type]:
-        """As they are written, which for most operations is with the result's last."""
+        """Its types as they are written, which mostly is with the result's last."""
         return [
             Type(tuple(map(int, shape.split("x")[:-1])), element, bool(pointer))
             for shape, pointer, element in _TYPE.findall(_STRING.sub("", self.text))
@@ -100,7 +100,7 @@ def values_in(text: str) -> list[str]:
 
 
 def _region(lines: Iterator[str]) -> tuple[Region, str]:
-    """Also returns the line that closes it."""
+    """The next region, and the line that closes it."""
     region: Region = {}
     for line in lines:
         if line.startswith("}"):
@@ -129,7 +129,7 @@ def _operation(line: str, lines: Iterator[str]) -> Operation:
 
 
 def _unescaped(text: str) -> str:
-    """MLIR writes a byte outside ASCII as a backslash and two hex digits."""
+    """The text of a string, in which MLIR writes a byte outside ASCII as two hex digits."""
     escape = re.compile(rb"\\([0-9A-F]{2})|\\(.)")
     raw = escape.sub(lambda found: found[2] or bytes.fromhex(found[1].decode()), text.encode())
     return raw.decode(errors="replace")

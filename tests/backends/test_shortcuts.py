@@ -1,7 +1,6 @@
 """TF32, split-K and their like. A CPU build has the flags too, though its kernels ignore them."""
 
 import dataclasses
-import types
 from unittest import mock
 
 import numpy as np
@@ -58,19 +57,6 @@ def test_flags_can_be_read_whichever_way_they_were_set(torch):
     with pytest.raises(RuntimeError, match="legacy and new APIs"):
         torch.backends.cuda.matmul.allow_tf32  # noqa: B018
     assert (flags("cuda")["matmul_tf32"], flags("cuda")["fp16_accumulation"]) == (True, True)
-
-
-@needs_torch
-def test_a_pytorch_with_only_allow_tf32(torch, monkeypatch):
-    from ampcheck._backends import pytorch_flags
-
-    older = types.SimpleNamespace(allow_tf32=True)
-    monkeypatch.setattr(pytorch_flags, "_HAS_FP32_PRECISION", False)
-    monkeypatch.setattr(pytorch_flags, "cudnn", older)
-    with pytorch_flags.shortcuts("cuda")["tf32"].turned_off():
-        assert not pytorch_flags.flags("cuda")["cudnn_tf32"]
-    assert pytorch_flags.flags("cuda")["cudnn_tf32"]
-    assert "allow_tf32 = False" in pytorch_flags.shortcuts("cuda")["tf32"].remedy
 
 
 @needs_torch

@@ -38,7 +38,7 @@ def of_tensors(function: Function) -> Function:
 
 
 def only_axis(x: Any, axis: Any) -> tuple[Any, int]:
-    """For a library whose op takes just one axis."""
+    """The tensor and one axis, for a library whose op takes just one."""
     require(not isinstance(axis, tuple) or len(axis) == 1, "this library's op takes one axis")
     return (x.reshape([-1]), 0) if axis is None else (x, axis if isinstance(axis, int) else axis[0])
 
@@ -54,7 +54,7 @@ def over_one_axis(function: Function) -> Function:
 
 
 def casting(xp: Any, convert: Function = lambda x, dtype: x.astype(dtype)) -> Function:
-    """For a library whose cast has no switch for overflow. Its users clip first, if they must."""
+    """`cast` for a library that has no switch for overflow, whose users clip first."""
     wide = xp.float32
 
     def bound(x: Any, dtype: Any, device: Any, to: Any = None, saturate: bool = False) -> Any:
@@ -92,7 +92,7 @@ def classifying(function: Function) -> Function:
 
 
 def rope(concat: Function) -> Function:
-    """No framework has this as one op, so it is the expression that models use."""
+    """`rope` as the expression that models use, since no framework has it as one op."""
 
     def bound(x: Any, cos: Any, sin: Any) -> Any:
         first, second = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]

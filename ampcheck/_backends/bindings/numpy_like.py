@@ -1,4 +1,4 @@
-"""NumPy, CuPy and jax.numpy share these names."""
+"""The ops of NumPy, CuPy and jax.numpy, which share these names."""
 
 import operator
 from typing import Any

@@ -90,7 +90,7 @@ def _linear(g: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
 def _normed(
     kind: str, axis: int, g: Graph, x: Value, *affine: Value | None, eps: float, **attrs: Any
 ) -> Value:
-    """ONNX has no norm without a weight, so exporters write ones and zeros."""
+    """A norm with ones and zeros for a missing weight and bias, as exporters write it."""
     pairs = zip(affine, (1, 0, 0, 0), strict=False)
     filled = (p or g.constant(g.format.round(np.full(x.shape[axis], v))) for p, v in pairs)
     return g.node(kind, x, *filled, epsilon=eps, **attrs)
@@ -124,7 +124,7 @@ def _attention(
     causal: Any = False,
     **_: Any,
 ) -> Value:
-    """ONNX groups heads by their counts, and gives zeros for a query that sees no key."""
+    """Attention. ONNX groups heads by their counts, and gives zeros where no key is seen."""
     inputs, scores = [q, k, v], (*q.shape[:-1], k.shape[-2])
     if causal == "bottom_right":
         ones = g.Expand(g.scalar(1, "bool"), g.integers(scores[-2:]))
@@ -170,7 +170,7 @@ def _cast(g: Graph, x: Value, dtype: Any, device: Any, to: Any = None, saturate:
 def _quantize(
     g: Graph, x: Value, to: str, dtype: Any, device: Any, block: Any = None, scale: str = "amax"
 ) -> tuple[Value, Value]:
-    """QuantizeLinear takes its scales as given, so they are made as exporters make them."""
+    """Values and scales. QuantizeLinear takes scales as given, so they are made as in exports."""
     require(scale == "amax" and not isinstance(block, tuple), "ONNX has no such scales")
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
     if block is None:
@@ -188,7 +188,7 @@ def _quantize(
 
 
 def _dequantized(g: Graph, x: Value, scale: Value, axis: int) -> Value:
-    """`axis` is the inner one."""
+    """An operand of a product in fp32. `axis` is its inner one."""
     wide = [g.type_of(fmt.dtype) for fmt in USUAL]
     require(x.element_type not in wide, "DequantizeLinear takes operands of 8 bits")
     require(scale.element_type == g.FLOAT, "ONNX Runtime takes fp32 scales")

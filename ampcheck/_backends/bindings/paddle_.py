@@ -48,7 +48,7 @@ def _std(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
 
 
 def _in_fp32(*parameters: Any) -> list[Any]:
-    """The GPU kernels of two norms take no others, whatever x is. No value changes."""
+    """The same values in fp32. The GPU kernels of two norms take no others, whatever x is."""
     return [each if each is None else each.astype("float32") for each in parameters]
 
 

@@ -45,7 +45,7 @@ def _along(function: Function) -> Function:
 
 
 def _from_front(index: Any, length: int) -> Any:
-    """PyTorch takes no negative indices."""
+    """The indices counted from the front, since PyTorch takes no negative ones."""
     return torch.where(index < 0, index + length, index) if (index < 0).any() else index
 
 
@@ -71,7 +71,7 @@ def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
 def _attention(
     *inputs: Any, scale: Any, causal: Any = False, grouped: bool = False, empty_rows: Any = None
 ) -> Any:
-    """PyTorch always gives zeros for a query that sees no key."""
+    """Attention. `empty_rows` is moot, since PyTorch gives zeros for a query that sees no key."""
     if causal == "bottom_right":
         queries, keys = (each.shape[-2] for each in inputs[:2])
         mask = inputs[0].new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)

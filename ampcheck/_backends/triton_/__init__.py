@@ -19,7 +19,7 @@ from ampcheck.backend import Unavailable
 
 
 class Triton(Torch, Launcher):
-    """What leans on Triton's insides is imported late, when its version has been checked."""
+    """The backend. It imports what leans on Triton's insides once the version is checked."""
 
     ops: Mapping[str, Function] = {}  # type: ignore[assignment]
 
