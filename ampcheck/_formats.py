@@ -185,7 +185,12 @@ SPELLINGS = {
 
 def format_of(array: Array) -> Format | None:
     """The array's format, or None for bool, integers and float64."""
-    return BF16 if array.dtype == BF16_BITS else SPELLINGS.get(array.dtype.name)
+    return _format_of(array.dtype)
+
+
+@functools.cache  # a dtype works out its name anew each time
+def _format_of(dtype: np.dtype[Any]) -> Format | None:
+    return BF16 if dtype == BF16_BITS else SPELLINGS.get(dtype.name)
 
 
 def bits_of(array: Array) -> Array:
