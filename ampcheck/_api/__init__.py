@@ -25,6 +25,7 @@ def compare(
     seed: int = 0,
     require: str | Iterable[str] = (),
     dtype: str | None = None,
+    may_overwrite: str | Iterable[str] = (),
 ) -> list[Row]:
     """Asserts that `kernel` is as accurate as `reference` is when run soundly in its own types.
 
@@ -32,16 +33,18 @@ def compare(
     output, every tensor that the reference changes in place, and the gradients of the parameters
     and of the arguments that require them. `vary=False` runs the given values only, and the name of
     a case runs that case. `require` may name "deterministic" and "batch_invariant". With
-    `dtype="tf32"`, products of fp32 tensors may round their operands. It raises and warns as
-    `assert_accurate` does.
+    `dtype="tf32"`, products of fp32 tensors may round their operands. `may_overwrite` names the
+    arguments that the kernel may destroy, and "cotangents" for a backward that works in place. It
+    raises and warns as `assert_accurate` does.
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude
     from ampcheck._compare.in_process import compare_in_process
     from ampcheck._results.properties import property_names
 
-    given = kernel, reference, args, kwargs or {}
-    return conclude(compare_in_process(*given, vary, seed, property_names(require), dtype), strict)
+    writable = [may_overwrite] if isinstance(may_overwrite, str) else list(map(str, may_overwrite))
+    options = vary, seed, property_names(require), dtype, writable
+    return conclude(compare_in_process(kernel, reference, args, kwargs or {}, *options), strict)
 
 
 def check(

@@ -37,6 +37,12 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
     help="Replace a module-level number or shape, such as batch_size; repeatable.",
 )
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
+@click.option(
+    "--may-overwrite",
+    multiple=True,
+    metavar="NAME",
+    help="An input that the solution may destroy, or `cotangents`; repeatable.",
+)
 @options.repeatable(
     "dtype", "DTYPE", "fp16, bf16, fp32 or tf32; repeatable. Default: fp16 and bf16."
 )
@@ -61,6 +67,7 @@ def compare(
     solution: Path,
     settings: Sequence[str],
     grad: bool,
+    may_overwrite: Sequence[str],
     strict: bool,
     json_path: Path | None,
     **chosen: Any,
@@ -81,7 +88,7 @@ def compare(
     start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
     from ampcheck._audit.selection import Selection
     from ampcheck._cli.output import finish, require_outputs, save_results
-    from ampcheck._compare.kernelbench.plan import Request, plan
+    from ampcheck._compare.kernelbench.plan import Request, plan_files
     from ampcheck._gate.outcome import outcome_of
     from ampcheck._gate.review import review
     from ampcheck._results.properties import with_lost_gradients
@@ -90,25 +97,30 @@ def compare(
     selection = dataclasses.replace(Selection(**chosen), backends=backends, jobs=1)
     sources = Source(problem, values), Source(solution, values)
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
-        planned = plan(Request(*sources, selection, grad, _repeated(settings, grad, chosen)))
+        repeated = _repeated(settings, grad, may_overwrite, chosen)
+        planned, notes = plan_files(Request(*sources, selection, grad, may_overwrite, repeated))
         results, trouble = _collect(selection, planned.checks)
     results = dataclasses.replace(
         results,
-        environment=results.environment | {"notes": planned.notes},
+        environment=results.environment | {"notes": notes},
         scopes=(),  # it has no specs
-        results=with_lost_gradients(results.results) + planned.gaps(results.results),
+        results=with_lost_gradients(results.results),
     )
+    results = planned.completed(results)
     trouble = save_results(json_path, results) or trouble
     found = review(results, None, strict)
     outcome = trouble or outcome_of(found, chosen["backends"], selection.places)
-    notes = planned.notes if any(each.verdict.measured for each in results.results) else []
+    notes = notes if any(each.verdict.measured for each in results.results) else []
     message = "\n".join(filter(None, [*notes, outcome.message]))
     finish(found, dataclasses.replace(outcome, message=message), json_path, brief=False)
 
 
-def _repeated(settings: Sequence[str], grad: bool, chosen: Mapping[str, Any]) -> list[str]:
+def _repeated(
+    settings: Sequence[str], grad: bool, may_overwrite: Sequence[str], chosen: Mapping[str, Any]
+) -> list[str]:
     """The options that a finding's command needs besides its case and dtype."""
     pairs = [("set", each) for each in settings]
+    pairs += [("may-overwrite", each) for each in may_overwrite]
     pairs += [(kind, each) for kind in ("backend", "place") for each in chosen[f"{kind}s"]]
     pairs += [("require", each) for each in chosen["require"]]
     source = click.get_current_context().get_parameter_source

@@ -1,26 +1,29 @@
-"""The spec that a comparison amounts to: the example, and its variations."""
+"""An example call, and the cases that are made from it."""
 
 import functools
 import inspect
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ampcheck._audit.selection import dtype_under_test, format_named
 from ampcheck._backends.registry import to_numpy
 from ampcheck._compare.domains import Domain, Draw, domains_of
+from ampcheck._compare.flatten import Flat
+from ampcheck._compare.pairing import Pair
 from ampcheck._compare.variations import VARIATIONS, NewLayout, NewValues, varied
-from ampcheck._formats import Array, Format, Shape, format_of
+from ampcheck._errors import InputError
+from ampcheck._formats import Array, Shape, format_of
 from ampcheck._layouts import is_contiguous, overlaps, strides_of
 from ampcheck._ops import Op
 from ampcheck._ops.user_formula import UserFormula
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
 from ampcheck._torch.tensors import pytree, strides_in_elements
+from ampcheck._usercode import LiveCode
 
 EXAMPLE = "example"
 CASES = [EXAMPLE, *VARIATIONS]
@@ -29,103 +32,132 @@ _SMALL = 2**20  # elements in all tensors
 
 @dataclass(frozen=True)
 class Example:
-    reference: Callable[..., Any]  # it takes the arguments and then the state, by position
-    arguments: Mapping[str, Any]  # PyTorch tensors by name
-    state: Mapping[str, Any]  # parameters and buffers
-    trained: Collection[str]  # those whose gradients are audited
+    name: str
+    reference: Flat
+    # The reference's weights that each case has as inputs. None: the kernel lacks that one.
+    weights: Mapping[str, Pair | None]
     seed: int
-    constants: Collection[str] = ()  # what a kernel may take to be the same in every call
+    gradients: bool
+    may_overwrite: Collection[str] = ()
+    may_cache_weights: bool = False  # even those that are trained, which an optimizer would change
+
+    @functools.cached_property
+    def code(self) -> LiveCode:
+        """The reference, as a function of `tensors` by position."""
+        own, function = [Pair(name, name) for name in self.weights], self.reference.function
+        return LiveCode(self.reference.taking(own), getattr(function, "forward", function))
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Any]:
+        return self._arguments | {name: self.reference.state[name] for name in self.weights}
 
     @functools.cached_property
     def arrays(self) -> dict[str, Array]:
-        return {name: to_numpy(x) for name, x in {**self.arguments, **self.state}.items()}
+        return {name: to_numpy(x) for name, x in self.tensors.items()}
 
-    def tested_format(self, autocast: Any = None, stated: Any = None) -> Format:
-        """The dtype under test: autocast's, or that of the tensors."""
-        formats = list(filter(None, map(format_of, self.arrays.values())))
-        return dtype_under_test([format_named(autocast)] if autocast else formats, stated)
+    @functools.cached_property
+    def place(self) -> str:
+        if not self.tensors:
+            raise InputError("there is no fp16, bf16, fp32 or integer tensor to run the kernel on")
+        # PyTorch lets a 0-d tensor on the CPU meet any other, as an optimizer's step count does.
+        places = sorted({str(x.device) for x in self.tensors.values() if x.ndim or not x.is_cpu})
+        if len(places) > 1:
+            raise InputError(f"the tensors are on {' and '.join(places)}. Put them on one device.")
+        return places[0] if places else "cpu"
 
-    def op(self, name: str, device: str) -> Op:
-        parameter = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)
-        parameters = dict.fromkeys(self.arrays, parameter)
-        formula = UserFormula(self.reference, tuple(parameters), parameters, device)
-        return Op(name, formula, mutates=None)
+    def case(self, name: str) -> Case | None:
+        """None if it would only repeat another."""
+        variation = VARIATIONS.get(name)
+        if isinstance(variation, NewValues):
+            draws = variation.draws(self._domains)
+            case = replace(self._case(name, draws, {}), made_up=True, extreme=variation.is_extreme)
+            return replace(case, gradients=self._trained * variation.gradients) if draws else None
+        if isinstance(variation, NewLayout):
+            layouts = self._layouts(variation)
+            case = replace(self._case(name, {}, layouts), cotangent=_cotangent(variation.cotangent))
+            return case if (layouts if variation.layout else self._trained) else None
+        return self._case(name, {}, {})
 
-    def cases(self, op: Op, names: Collection[str]) -> list[Case]:
-        """Without those that would only repeat the example."""
-        found = [self._case(op, EXAMPLE)] if EXAMPLE in names else []
-        for name, variation in VARIATIONS.items():
-            if name not in names:
-                continue
-            if isinstance(variation, NewValues):
-                if draws := variation.draws(self._domains):
-                    case = self._case(op, name, draws=draws)
-                    gradients = case.gradients if variation.gradients else ()
-                    extreme = variation.is_extreme
-                    found.append(replace(case, made_up=True, extreme=extreme, gradients=gradients))
-            elif self._changes(variation) and not self._costs_too_much(variation):
-                case = self._case(op, name, layouts=self._layouts(variation))
-                found.append(replace(case, cotangent=_cotangent(variation.cotangent)))
+    def omitted_cases(self) -> dict[str, str]:
+        """Why each was left out that applies. Every case costs a run of the reference."""
+        growing = NewValues("", factor=32).candidates(self._domains)
+        names = [f"large_{n}" for n in range(2, len(growing) + 1)]
+        names += [
+            f"strided_{n + 1}" for n, x in enumerate(self._arguments.values()) if x.numel() > 1
+        ]
+        found = {name: "there are too many arguments" for name in names if name not in CASES}
+        if sum(x.size for x in self.arrays.values()) > _SMALL:
+            costly = [name for name in (*names, "cotangent_strided") if "strided" in name]
+            why = f"the example has over {_SMALL:,} elements"
+            found |= {name: why for name in costly if name in CASES and self.case(name)}
         return found
+
+    def unvaried(self) -> dict[str, str]:
+        """For each tensor argument that has the same values in every case, why."""
+        variations = (x for x in VARIATIONS.values() if isinstance(x, NewValues))
+        changed = {name for each in variations for name in each.draws(self._domains)}
+        kept = [name for name in self._arguments if name not in changed]
+        found = {name: f"it holds {self._domains[name].kind}" for name in kept}
+        return found | self.reference.arguments.not_inputs
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return self.reference.arguments.tensors
+
+    @functools.cached_property
+    def _trained(self) -> tuple[str, ...]:
+        """The tensors whose gradients are audited."""
+        names = (name for name, x in self.tensors.items() if x.requires_grad and self.gradients)
+        return tuple(name for name in names if self.weights.get(name, True))
+
+    @functools.cached_property
+    def _op(self) -> Op:
+        parameter = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = dict.fromkeys(self.tensors, parameter)
+        formula = UserFormula(self.code.given, tuple(parameters), parameters, self.place)
+        return Op(self.name, formula, mutates=None)
 
     @functools.cached_property
     def _domains(self) -> dict[str, Domain]:
-        weights = {*self.trained, *(name for name, x in self.state.items() if x.requires_grad)}
-        arguments, state = ({n: self.arrays[n] for n in x} for x in (self.arguments, self.state))
-        return domains_of(arguments, state, weights, self._takes_zero)
+        learned = {*self._trained, *(n for n in self.weights if self.tensors[n].requires_grad)}
+        return domains_of(self.arrays, self._arguments, learned, self._takes_zero)
 
     def _takes_zero(self, name: str) -> bool:
-        tensors = {**self.arguments, **self.state}
-        copies = {key: x.detach().clone() for key, x in tensors.items()}
+        copies = {key: x.detach().clone() for key, x in self.tensors.items()}
         copies[name][(-1,) * copies[name].ndim] = 0
         try:
             with torch.no_grad():
-                results = pytree.tree_leaves(self.reference(*copies.values()))
+                results = pytree.tree_leaves(self.code.given(*copies.values()))
         except Exception:
             return False
         return all(x.float().isfinite().all() for x in results if x is not None)
 
-    def _changes(self, variation: NewLayout) -> bool:
-        if not variation.layout:
-            return bool(self.trained)
-        is_new = variation.only is None or len(self.arguments) > 1
-        return is_new and bool(self._layouts(variation))
-
-    def _costs_too_much(self, variation: NewLayout) -> bool:
-        """Each case costs a run of the reference, so a large example strides all or nothing."""
-        is_partial = (variation.layout == "strided") != (variation.cotangent == "strided")
-        return is_partial and sum(x.size for x in self.arrays.values()) > _SMALL
-
     def _layouts(self, variation: NewLayout) -> dict[str, str]:
         """The variation's layout, for the arguments on which it makes a difference."""
-        shapes = {name: self.arrays[name].shape for name in self.arguments}
+        shapes = {name: self.arrays[name].shape for name in self._arguments}
         return {
             name: variation.layout
             for at, (name, shape) in enumerate(shapes.items())
-            if variation.layout and variation.only in (None, at) and self.arrays[name].size
+            if variation.only is None or (variation.only == at and len(shapes) > 1)
+            if variation.layout and self.arrays[name].size
             if not is_contiguous(shape, strides_of(shape, variation.layout))
         }
 
-    def _case(
-        self, op: Op, name: str, draws: Mapping[str, Draw] = {}, layouts: Mapping[str, str] = {}
-    ) -> Case:
+    def _case(self, name: str, draws: Mapping[str, Draw], layouts: Mapping[str, str]) -> Case:
         inputs = {}
-        for key, tensor in {**self.arguments, **self.state}.items():
-            x = self.arrays[key]
-            fmt, layout = format_of(x), layouts.get(key) or _layout_of(tensor, x.shape)
+        for key, x in self.arrays.items():
+            fmt, layout = format_of(x), layouts.get(key) or _layout_of(self.tensors[key], x.shape)
             if key in draws and not isinstance(layout, str) and overlaps(x.shape, layout):
                 layout = "contiguous"  # new values cannot share memory, as an expanded tensor's do
             make = functools.partial(self._values, name, key, draws.get(key))
             inputs[key] = Tensor(x.shape, Values(), fmt.name if fmt else x.dtype.name, layout, make)
-        fields: dict[str, Any] = {"attrs": {}, "tolerances": (), "dtypes": None, "out_dtypes": {}}
+        cached = (key for key in self.weights if self.may_cache_weights or key not in self._trained)
         return Case(
-            *(name, name, 0, op, inputs),
-            cotangent=_cotangent("contiguous"),
-            length=None,
-            gradients=tuple(key for key in self.arrays if key in self.trained),
-            constants=tuple(self.constants),
+            *(name, name, 0, self._op, inputs, {}, _cotangent("contiguous"), (), None, {}, None),
+            gradients=self._trained,
+            constants=tuple(cached),
             tentative=name != EXAMPLE,
-            **fields,
+            may_overwrite=tuple(self.may_overwrite),
         )
 
     def _values(self, case: str, name: str, draw: Draw | None) -> Array:
@@ -133,13 +165,6 @@ class Example:
             return self.arrays[name]
         key = [self.seed % 2**64, zlib.crc32(f"{case}/{name}".encode())]
         return varied(self.arrays[name], draw, np.random.default_rng(key))
-
-
-def no_such_case(name: object) -> str:
-    """Why an example has no case of this name."""
-    if isinstance(VARIATIONS[str(name)], NewLayout):
-        return f"the case {name!r} would change no layout, or is only for smaller examples"
-    return f"no argument looks like arbitrary data, so there is no case {name!r}"
 
 
 def _cotangent(layout: str) -> Cotangent:

@@ -47,17 +47,18 @@ class Domain:
 
 
 def domains_of(
-    arguments: Mapping[str, Array],
-    state: Mapping[str, Array],
+    tensors: Mapping[str, Array],
+    arguments: Collection[str],
     weights: Collection[str],
     takes_zero: Callable[[str], bool],
 ) -> dict[str, Domain]:
     """Each tensor's domain, with vectors after the other tensors.
 
-    `weights` are those that training changes. `takes_zero` says whether the reference has a result
+    Those that are no `arguments` are a module's. `weights` are those that training changes.
+    `takes_zero` says whether the reference has a result
     with a zero in that tensor, as it has for a mask and not for a divisor.
     """
-    given = sorted({**arguments, **state}.items(), key=lambda item: _is_vector(item[1]))
+    given = sorted(tensors.items(), key=lambda item: _is_vector(item[1]))
     floats = {name: widen(x, np.float32) for name, x in given if format_of(x) and x.size}
     floats = {name: x for name, x in floats.items() if name in arguments or _is_constant(x)}
     kinds = {name: _kind_of(name, x, name in weights) for name, x in floats.items()}
@@ -66,7 +67,7 @@ def domains_of(
     first = next((name for name in own if kinds[name] not in _FIXED), None)
     if first and not drawn and kinds[first] is Kind.UNIFORM:
         drawn = [name for name in own if kinds[name] is Kind.UNIFORM]
-    largest = max((x.size for x in arguments.values()), default=0)
+    largest = max((tensors[name].size for name in arguments), default=0)
 
     def perturbation(name: str, x: Array, stands_in: bool) -> Draw | None:
         if name in weights or (x.size > 1 and not x.any()):

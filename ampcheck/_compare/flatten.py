@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ampcheck._errors import InputError
+from ampcheck._compare.pairing import Pair
+from ampcheck._errors import InputError, unknown
 from ampcheck._precision import unknown_dtype
 from ampcheck._torch.tensors import format_of_dtype, name_of, pytree
 
@@ -25,16 +26,18 @@ class Arguments:
     names: list[str | None]  # of each leaf. None for one that is passed as it is
     structure: Any
     computed: frozenset[str]  # the tensors that are no leaves in autograd's graph
+    labels: list[str]  # of each leaf, by its place in the call
 
     @classmethod
     def of(cls, reference: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
         paths, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
-        positional, known, tensors = _positional_names(reference), {}, {}
+        positional, known, tensors, labels = _positional_names(reference), {}, {}, []
         for (side, key, *rest), x in paths:
-            if not isinstance(x, torch.Tensor) or x.dtype is torch.float64 or id(x) in known:
-                continue
             first = key.key if side.idx else positional.get(key.idx, f"arg{key.idx}")
             name = first + "".join(f".{str(each).strip('[].').strip(chr(39))}" for each in rest)
+            labels.append(name)
+            if not isinstance(x, torch.Tensor) or x.dtype is torch.float64 or id(x) in known:
+                continue
             if x.is_complex() or (x.is_floating_point() and not format_of_dtype(x.dtype)):
                 raise InputError(unknown_dtype(name, name_of(x.dtype)))
             if x.layout is not torch.strided or x.is_meta or x.is_nested:
@@ -44,7 +47,30 @@ class Arguments:
                 tensors[name + _GRAD] = x.grad
         leaves = [x for _, x in paths]
         computed = frozenset(name for name, x in tensors.items() if not x.is_leaf)
-        return cls(tensors, leaves, [known.get(id(x)) for x in leaves], structure, computed)
+        names = [known.get(id(x)) for x in leaves]
+        return cls(tensors, leaves, names, structure, computed, labels)
+
+    @property
+    def not_inputs(self) -> dict[str, str]:
+        """For each tensor in the call that has no values of its own in a case, why."""
+        return {
+            label: f"it is the same tensor as {name}" if name else "it is in float64"
+            for label, name, x in zip(self.labels, self.names, self.leaves, strict=True)
+            if isinstance(x, torch.Tensor) and name != label
+        }
+
+    def overwritable(self, wanted: Sequence[str], synonyms: Sequence[str] = ()) -> list[str]:
+        """The inputs that `may_overwrite` names. `synonyms` are the kernel's labels."""
+        known = {name: [name] for name in (*self.tensors, "cotangents")}
+        for labels in (self.labels, synonyms):
+            found: dict[str, list[str]] = {}
+            for label, name in zip(labels, self.names, strict=False):
+                for each in (label, label.partition(".")[0]) if name else ():  # also a whole list
+                    found.setdefault(each, []).append(name)
+            known = found | known
+        if mistakes := [each for each in wanted if each not in known]:
+            raise InputError(f"may_overwrite: {unknown('tensor argument', mistakes[0], known)}")
+        return list(dict.fromkeys(name for each in wanted for name in known[each]))
 
     def filled(self, given: Mapping[str, Any]) -> tuple[Any, Any]:
         """The args and kwargs, with these tensors in place of the example's."""
@@ -117,7 +143,7 @@ class Flat:
     function: Callable[..., Any]
     arguments: Arguments
     state: dict[str, Any] = field(init=False)  # parameters and buffers
-    loose: list[str] = field(init=False)  # tensors that it holds and that require a gradient
+    loose: dict[str, Any] = field(init=False)  # the tensors that it holds outside any module
 
     def __post_init__(self) -> None:
         held = [*held_by(self.function), *(("module", x) for x in self.arguments.leaves)]
@@ -131,14 +157,17 @@ class Flat:
             while name in self.state or name in self.arguments.tensors:
                 name = f"self.{name}"
             self._paths[name], self.state[name] = path, x
-        tensors = ((name, x) for name, x in held_by(self.function) if isinstance(x, torch.Tensor))
-        self.loose = [name for name, x in tensors if x.requires_grad]
+        self.loose = {name: x for name, x in held_by(self.function) if isinstance(x, torch.Tensor)}
 
-    def taking(self, names: Mapping[str, str]) -> Callable[..., Any]:
-        """A function of tensors by position. `names` has them in order, each with its own name."""
+    def taking(self, weights: Sequence[Pair | None]) -> Callable[..., Any]:
+        """A function of the arguments' tensors and then the reference's weights, by position."""
 
         def call(*tensors: Any) -> Any:
-            given = dict(zip(names.values(), tensors, strict=True))
+            given = dict(zip(self.arguments.tensors, tensors, strict=False))
+            shared = [(p, x) for p, x in zip(weights, tensors[len(given) :], strict=True) if p]
+            for pair, x in shared:
+                shape = self.state[pair.theirs].shape
+                given[pair.theirs] = x.t().contiguous() if pair.transposed else _shaped(x, shape)
             state = {
                 path: given[name] if name in given else self.state[name].detach().clone()
                 for name, path in self._paths.items()
@@ -149,9 +178,16 @@ class Flat:
             for path, x in before.items():
                 if state[path] is not x:  # `self.buffer = new` is a change in place too
                     x.detach().copy_(state[path].detach())
+            for pair, x in shared:
+                if pair.transposed and not torch.equal(copy := given[pair.theirs].t(), x):
+                    x.detach().copy_(copy.detach())
             return pytree.tree_map(_as_tensor, returned)
 
         return call
+
+
+def _shaped(x: Any, shape: Any) -> Any:
+    return x if x.shape == shape else x.reshape(shape)
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -163,23 +199,3 @@ def _as_tensor(leaf: Any) -> Any:
     if hasattr(leaf, "__dataclass_fields__"):
         return pytree.tree_map(_as_tensor, vars(leaf))
     raise TypeError(f"it returns a {type(leaf).__name__}, which is no tensor, tuple or dict")
-
-
-def counterparts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]:
-    """For the reference's parameters and buffers, the kernel's.
-
-    They go by name where `load_state_dict` would succeed, and else by their values.
-    """
-
-    def alike(x: Any, y: Any) -> bool:
-        return bool(x.shape == y.shape and x.dtype == y.dtype and x.device == y.device)
-
-    if ours.keys() == theirs.keys() and all(alike(x, theirs[name]) for name, x in ours.items()):
-        return {name: name for name in ours}
-    found: dict[str, str] = {}
-    for name, x in ours.items():
-        free = [key for key in theirs if key not in found.values()]
-        equal = [key for key in free if alike(x, theirs[key]) and torch.equal(x, theirs[key])]
-        if equal:
-            found[name] = max(equal, key=lambda key: (theirs[key] is x, key == name))
-    return found

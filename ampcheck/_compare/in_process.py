@@ -4,22 +4,22 @@ import dataclasses
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ampcheck._audit.executors import InlineExecutor
-from ampcheck._audit.plan import Check
 from ampcheck._audit.run import Checked, gather, run
-from ampcheck._audit.selection import Selection
+from ampcheck._audit.selection import Selection, dtype_under_test, format_named
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
-from ampcheck._compare.cases import CASES, EXAMPLE, Example, no_such_case
-from ampcheck._compare.flatten import Arguments, Flat, counterparts, held_by
+from ampcheck._compare.cases import CASES, EXAMPLE, Example
+from ampcheck._compare.flatten import Arguments, Flat, held_by
+from ampcheck._compare.pairing import Pair, pair_up, unrelated, weights_of
+from ampcheck._compare.plan import plan
 from ampcheck._compare.variations import VARIATIONS
-from ampcheck._errors import InputError, unknown
+from ampcheck._errors import InputError
+from ampcheck._formats import format_of
 from ampcheck._results import Reason, Run, Verdict
-from ampcheck._spec.cases import Spec
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
 from ampcheck._triton import untested_triton
@@ -45,76 +45,80 @@ def compare_in_process(
     vary: bool | str,
     seed: int,
     require: Sequence[str],
-    dtype: Any = None,
+    dtype: Any,
+    may_overwrite: Sequence[str],
 ) -> Run:
     _require_callables(kernel, reference)
-    if isinstance(vary, str) and vary not in CASES:
-        raise InputError(unknown("case", vary, CASES))
-    arguments = Arguments.of(reference, args if isinstance(args, tuple | list) else [args], kwargs)
+    call = args if isinstance(args, tuple | list) else [args], kwargs
+    arguments = Arguments.of(reference, *call)
     ours, theirs = Flat(reference, arguments), Flat(kernel, arguments)
-    paired = counterparts(ours.state, theirs.state)
-    state = {
-        name: x for name, x in ours.state.items() if name in paired and x.dtype is not torch.float64
-    }
-    tensors = arguments.tensors | state
-    trained = [name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
-    code = LiveCode(ours.taking({name: name for name in tensors}), reference)
-    # An optimizer changes what is trained in place. Buffers and frozen weights may be cached.
-    example = Example(code.given, arguments.tensors, state, trained, seed, state.keys() - trained)
-    place = _place_of(tensors)
-    kind = place.partition(":")[0]
-    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-
-    own = LiveCode(theirs.taking({name: paired.get(name, name) for name in tensors}), kernel)
-    op = example.op(re.sub(r"\W", "", code.function) or "op", place)
-    names = [vary] if isinstance(vary, str) else CASES if vary else [EXAMPLE]
-    if not (cases := example.cases(op, names)):
-        raise InputError(no_such_case(vary))
+    pairs, strangers = _pairs(ours, theirs)
+    writable = arguments.overwritable(may_overwrite, Arguments.of(kernel, *call).labels)
+    name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
+    example = Example(name, ours, pairs, seed, torch.is_grad_enabled(), writable)
+    kind = example.place.partition(":")[0]
+    formats = list(filter(None, map(format_of, example.arrays.values())))
+    if torch.is_autocast_enabled(kind):
+        formats = [format_named(torch.get_autocast_dtype(kind))]
+    fmt = dtype_under_test(formats, dtype)
 
     def command(case: str) -> str:
         given = ", kwargs" * bool(kwargs) + f", require={list(require)}" * bool(require)
+        given += f", may_overwrite={list(may_overwrite)}" * bool(may_overwrite)
         given += f', dtype="{fmt.name}"' * (dtype is not None)
         call = f'ampcheck.compare(kernel, reference, args{given}, vary="{case}", seed={seed})'
         return f"{call}  # {VARIATIONS[case].about}" if case in VARIATIONS else call
 
-    fmt = example.tested_format(autocast, dtype)
-    spec = Spec(Path(code.module), op.name, [fmt.name], [place], cases, code, own, None, command)
+    names = [vary] if isinstance(vary, str) else [] if vary else [EXAMPLE]
+    selection = Selection(cases=names, seed=seed, require=require)
+    unpaired = {
+        gradient_name(name): why
+        for held, why in ((ours.state, _UNPAIRED), (ours.loose, _LOOSE))
+        for name, x in held.items()
+        if x.requires_grad and example.gradients and (why is _LOOSE or name not in pairs)
+    }
+    own = LiveCode(theirs.taking([*pairs.values()]), kernel)
+    planned = plan(example, own, selection, fmt, command, unpaired, strangers)
 
     def audit(backend: str) -> Run:
-        selection = Selection(backends=[backend], seed=seed, require=require)
-        checks = [Check(selection, spec, case, fmt, own, None) for case in cases]
-        return gather(selection, _named_by_launches(list(run(checks, InlineExecutor()))))
+        checks = [check.with_settings(backends=[backend]) for check in planned.checks]
+        return gather(checks[0].selection, _named_by_launches(list(run(checks, InlineExecutor()))))
 
     # Inference tensors do not count their writes, and that count shows what a reference changes.
-    with_gradients = torch.is_grad_enabled()
     with (
         own_workers(),
         torch.inference_mode(False),
-        torch.set_grad_enabled(with_gradients),
+        torch.set_grad_enabled(example.gradients),
         # Each layout is compiled with and without gradients.
         recompile_limit(lambda limit: limit + 4 * len(CASES)),
     ):
         found = audit(first := _backend_for(kind))
         # The kernel may import Triton only when it is called.
         reasons = {x for r in found.results for x in r.verdict.reasons}
-        if (
-            reasons & {Reason.NEEDS_TRITON, Reason.TRITON_INTERPRET, Reason.EXCEPTION}
-            and _backend_for(kind) != first
-        ):
+        hints = {Reason.NEEDS_TRITON, Reason.TRITON_INTERPRET, Reason.EXCEPTION}
+        if reasons & hints and _backend_for(kind) != first:
             found = audit(TRITON_BACKEND)
     if all(result.verdict.is_left_out for result in found.results):
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
-    unchecked = {
-        name: _UNPAIRED for name, x in ours.state.items() if name not in state and x.requires_grad
-    }
-    unchecked |= dict.fromkeys(ours.loose, _LOOSE)
-    gaps = [
-        dataclasses.replace(first, tensor=gradient_name(name), verdict=why)
-        for first in found.results[:1]
-        for name, why in unchecked.items()
-        if with_gradients
+    return planned.completed(found)
+
+
+def _pairs(ours: Flat, theirs: Flat) -> tuple[dict[str, Pair], list[str]]:
+    """The pairs by the reference's names, and its weights that are unrelated to the kernel's.
+
+    They go by name where `load_state_dict` would succeed, and else by their values.
+    """
+    outlines = [
+        {(n, x.shape, x.dtype, x.device) for n, x in s.state.items()} for s in (ours, theirs)
     ]
-    return dataclasses.replace(found, results=found.results + gaps)
+    pairs, strangers = [Pair(name, name) for name in ours.state], []
+    if pairs and outlines[0] != outlines[1]:
+        own, others = weights_of(ours.state), weights_of(theirs.state)
+        pairs = pair_up(own, others, guess=False)
+        strangers = unrelated(own, others + weights_of(theirs.loose), pairs)
+    by_name = {pair.ours: pair for pair in pairs}
+    narrow = (name for name, x in ours.state.items() if x.dtype is not torch.float64)
+    return {name: by_name[name] for name in narrow if name in by_name}, strangers
 
 
 def _backend_for(kind: str) -> str:
@@ -147,15 +151,3 @@ def _require_callables(kernel: Any, reference: Any) -> None:
     parts += [inner for x in parts if isinstance(x, torch.nn.Module) for inner in x.modules()]
     if any(isinstance(x, torch.jit.ScriptFunction | torch.jit.ScriptModule) for x in parts):
         raise InputError("the reference cannot run in float64: TorchScript hides its casts")
-
-
-def _place_of(tensors: Mapping[str, Any]) -> str:
-    if not tensors:
-        raise InputError("there is no fp16, bf16, fp32 or integer tensor to run the kernel on")
-    # PyTorch lets a 0-d tensor on the CPU meet any other, as an optimizer's step count does.
-    places = {str(x.device) for x in tensors.values() if x.ndim or not x.is_cpu} or {"cpu"}
-    if len(places) > 1:
-        raise InputError(
-            f"the tensors are on {' and '.join(sorted(places))}. Put them on one device."
-        )
-    return places.pop()

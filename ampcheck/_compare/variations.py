@@ -90,17 +90,14 @@ class NewLayout:
     only: int | None = None  # the position of the one argument that gets the layout
 
 
-MOST_LARGE, MOST_STRIDED = 4, 8  # arguments that get a case of their own
 VARIATIONS: dict[str, NewValues | NewLayout] = {
     "normal": NewValues("normal values of both signs, and weights off 0 and 1"),
     "positive": NewValues("uniform positive values", _positive, _positive),
     "offset": NewValues("a mean of 16 deviations", _offset),
     "large": NewValues("values 32 times as large", factor=32),
     **{
-        f"large_{at + 1}": NewValues(
-            f"values 32 times as large in input {at + 1}", factor=32, position=at
-        )
-        for at in range(1, MOST_LARGE)
+        f"large_{n}": NewValues(f"values 32 times as large in input {n}", factor=32, position=n - 1)
+        for n in (2, 3, 4)
     },
     "huge": NewValues("values 512 times as large", factor=512),
     "small": NewValues("values 512 times as small", factor=1 / 512),
@@ -118,7 +115,7 @@ VARIATIONS: dict[str, NewValues | NewLayout] = {
     "cotangent_expanded": NewLayout("cotangents with stride 0", None, "expanded"),
     **{
         f"strided_{at + 1}": NewLayout(f"only tensor {at + 1} strided", "strided", "contiguous", at)
-        for at in range(MOST_STRIDED)
+        for at in range(8)
     },
 }
 

@@ -14,6 +14,7 @@ from ampcheck import AuditError, AuditWarning, compare
 
 pytestmark = pytest.mark.filterwarnings("error::ampcheck.AuditWarning")
 BF16 = torch.bfloat16
+QUIET = ("pass", "skipped")
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def outcomes(*args, **options):
 
 
 def failing_cases(*args):
-    return {row["case"] for row in rows_of(*args, vary=True) if row["status"] != "pass"}
+    return {row["case"] for row in rows_of(*args, vary=True) if row["status"] not in QUIET}
 
 
 def in_fp32(function):
@@ -521,3 +522,81 @@ def test_a_recurrent_layer_may_round_its_state():
 def test_the_example_heads_a_fault_that_it_shows():
     with pytest.raises(AuditError, match=r"^fail \w+/example/"):
         compare(lambda x: x.exp() * 1.1, torch.exp, randn(32, 32))
+
+
+class InOut(nn.Module):
+    """A linear layer that stores its weight as [in, out], or packed with its bias."""
+
+    def __init__(self, weight, bias, factor=1):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight.detach().clone()), bias
+        self.factor = factor
+
+    def forward(self, x):
+        weight, bias = self.weight[:3], self.weight[3] if self.bias is None else self.bias
+        return (x @ weight + bias) * self.factor
+
+
+def test_a_transposed_weight_is_paired():
+    model, x = nn.Linear(3, 2), torch.randn(16, 3)
+    passing = dict.fromkeys(("out", "grad:weight", "grad:bias"), "pass")
+    assert outcomes(InOut(model.weight.T, model.bias), model, x) == passing
+    assert outcomes(InOut(model.weight.T, model.bias, 1.1), model, x)["out"] == "over_budget"
+
+
+def test_packed_or_derived_weights_are_judged_by_the_results():
+    model, x = nn.Linear(3, 2), torch.randn(16, 3)
+    packed = torch.cat([model.weight.T, model.bias[None]])
+    unchecked = dict.fromkeys(("grad:weight", "grad:bias"), "no_counterpart")
+    assert outcomes(InOut(packed, None), model, x) == {"out": "pass"} | unchecked
+    assert outcomes(InOut(2 * packed, None, 0.5), model, x) == {"out": "pass"} | unchecked
+    assert outcomes(InOut(packed, None, 1.1), model, x) == {"out": "over_budget"} | unchecked
+    assert outcomes(lambda x: x[:, :2].clone(), model, x)["out"] == "over_budget"
+
+
+def test_unrelated_weights_are_refused():
+    model, x, bare = nn.Linear(3, 2), torch.randn(16, 3), torch.randn(3, 2)
+    for kernel in (InOut(bare, model.bias), lambda x: x @ bare):
+        with pytest.raises(ValueError, match=r"the reference's weight\b.* Copy"):
+            compare(kernel, model, x, vary=False)
+    # In bf16, a large tensor has nearly every value that another one has.
+    model, bare = nn.Linear(256, 256, dtype=BF16), nn.Linear(256, 256, dtype=BF16).weight.T
+    with pytest.raises(ValueError, match="so do the weights"):
+        compare(lambda x: x @ bare, model, randn(2, 256), vary=False)
+
+
+def test_a_transposed_buffer_may_change_in_place():
+    class Decay(nn.Module):
+        def __init__(self, state):
+            super().__init__()
+            self.register_buffer("state", state)
+
+        def forward(self, x):
+            return x * self.state.mul_(0.5).amax()
+
+    state = torch.randn(3, 2)
+    found = outcomes(Decay(state.T.contiguous()), Decay(state), torch.randn(8))
+    assert found == {"out": "pass", "out:state": "pass"}
+
+
+def test_may_overwrite():
+    def kernel(x, others, factor=1):
+        y = x + others[0] * factor
+        x.zero_(), others[0].zero_()
+        return y
+
+    def reference(a, rest):
+        return a + rest[0]
+
+    args = randn(64), [randn(64)]
+    for names in (("a", "rest.0"), ("a", "rest"), ("x", "others")):
+        assert outcomes(kernel, reference, args, may_overwrite=names) == {"out": "pass"}
+    assert outcomes(kernel, reference, args, may_overwrite="rest") == {"out": "input_modified"}
+    with pytest.raises(AuditError, match=r"changed a\b.*may_overwrite"):
+        compare(kernel, reference, args, vary=False)
+    with pytest.raises(AuditError, match=r"may_overwrite=\['a', 'rest'\], vary"):
+        compare(
+            lambda *xs: kernel(*xs, 2), reference, args, vary=False, may_overwrite=["a", "rest"]
+        )
+    with pytest.raises(ValueError, match=r"may_overwrite: unknown .* Did you mean 'cotangents'"):
+        compare(kernel, reference, args, may_overwrite="cotangent")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from helpers import EXAMPLES, ROOT
 
-from ampcheck._compare.kernelbench.pairing import Pair, Weight, pair_up
 from ampcheck._compare.kernelbench.source import Source, parse_settings
 
 torch_only = pytest.mark.needs("torch")
@@ -236,7 +235,10 @@ def test_derived_values_follow_a_setting(tmp_path):
     assert (repr(found["scale"]), found["local"]()) == ("2.0", 9)
 
 
+@torch_only
 def test_weights_go_by_values_then_by_name_then_by_order():
+    from ampcheck._compare.pairing import Pair, Weight, pair_up
+
     def pairs(ours, theirs):
         sides = ([Weight(k, np.array(x), True) for k, x in s.items()] for s in (ours, theirs))
         return set(pair_up(*sides))
@@ -248,3 +250,22 @@ def test_weights_go_by_values_then_by_name_then_by_order():
     assert pairs({"a": [1, 2]}, {"z": [7, 8], "a": [5, 6]}) == {Pair("a", "a", differed=True)}
     assert pairs({"a": [1, 2]}, {"z": [5, 6]}) == {Pair("a", "z", differed=True)}
     assert not pairs({"q": [1, 2], "k": [3, 4]}, {"qk": [1, 2, 3, 4]})
+
+
+@torch_only
+@pytest.mark.slow
+def test_a_solution_with_unrelated_weights_is_refused(cli):
+    reference = problem("return self.linear(x)", "self.linear = nn.Linear(dim, 8, bias=False)")
+    solution = model("ModelNew", "return x @ self.w", "self.w = nn.Parameter(torch.randn(dim, 8))")
+    ran = compare(cli, reference, solution, "--dtype", "bf16", "--case", "example")
+    assert ran.code == 2
+    assert "the reference's linear.weight. Copy" in ran.said
+
+
+@torch_only
+@pytest.mark.slow
+def test_a_solution_that_may_overwrite_its_input(cli):
+    options = "--dtype", "bf16", "--strict", "--may-overwrite", "x"
+    ran = compare(cli, problem(), model("ModelNew", "return x.relu_().clone()"), *options)
+    assert ran.code == 0
+    assert ran.outcomes["example/input:index"] == ("skipped", "not_varied")

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ampcheck import AuditError, compare
 from ampcheck._compare.cases import CASES, Example
+from ampcheck._compare.flatten import Arguments, Flat
 
 BF16 = torch.bfloat16
 
@@ -166,8 +167,8 @@ CONTRACTS = {
 
 def inputs_tried(**tensors):
     """The tensors of each case with other values."""
-    example = Example(lambda *xs: xs, tensors, {}, (), 0)
-    cases = example.cases(example.op("op", "cpu"), CASES)
+    example = Example("op", Flat(dict, Arguments.of(dict, (), tensors)), {}, 0, gradients=False)
+    cases = filter(None, map(example.case, CASES))
     return [
         {name: torch.tensor(x.make().astype("float32")) for name, x in case.inputs.items()}
         for case in cases
@@ -197,3 +198,43 @@ def test_rescaling_keeps_signs_and_zeros():
         tried = inputs_tried(x=x)
         assert tried
         assert all(torch.equal(each["x"].sign(), x.float().sign()) for each in tried)
+
+
+def left_out(*args, **options):
+    rows = compare(*args, strict=True, **options)
+    return {(r["case"], r["tensor"]): r["detail"] for r in rows if r["reason"] == "not_varied"}
+
+
+@pytest.mark.filterwarnings("error::ampcheck.AuditWarning")
+def test_each_argument_that_was_not_varied_has_a_row():
+    def function(x, index, keep, gate, again, wide, weight):
+        return x[index]
+
+    x, others = randn(4, 8), (torch.tensor([1]), torch.eye(2), torch.rand(32))
+    args = x, *others, x, torch.tensor(2.0).double(), torch.ones(8)
+    found = left_out(function, function, args)
+    why = {"index": "integers", "keep": "mask", "gate": "gate", "again": "as x", "wide": "float64"}
+    assert set(found) == {("example", f"input:{name}") for name in why}
+    assert all(words in found["example", f"input:{name}"] for name, words in why.items())
+    assert not left_out(function, function, args, vary=False)
+
+
+def test_each_case_that_would_cost_too_much_has_a_row():
+    def omitted(*tensors):
+        flat = Flat(print, Arguments.of(print, tensors, {}))
+        return set(Example("op", flat, {}, 0, gradients=True).omitted_cases())
+
+    assert not omitted(*(randn(16) for _ in range(4)))
+    many = {"strided_9", *(f"large_{n}" for n in range(5, 10))}
+    assert omitted(*(randn(64) for _ in range(9))) == many
+    large = randn(1024, 1025).requires_grad_(), randn(1025)
+    assert omitted(*large) == {"strided_1", "strided_2", "cotangent_strided"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::ampcheck.AuditWarning")
+def test_such_a_row_is_no_warning():
+    def first(*xs):
+        return xs[0].clone()
+
+    assert set(left_out(first, first, [randn(64) for _ in range(5)])) == {("large_5", "out")}

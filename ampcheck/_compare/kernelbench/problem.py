@@ -9,9 +9,8 @@ from typing import Any, Self
 import torch
 
 from ampcheck._compare.flatten import Arguments, Flat
-from ampcheck._compare.kernelbench.seeds import seed_all
 from ampcheck._compare.kernelbench.sizes import SizeLimit
-from ampcheck._compare.kernelbench.source import Source
+from ampcheck._compare.kernelbench.source import Source, seed_all
 from ampcheck._errors import InputError
 from ampcheck._formats import Format
 from ampcheck._torch.tensors import pytree
@@ -52,7 +51,10 @@ class Problem:
 
     def flat(self, fmt: Format) -> Flat:
         model, inputs = _cast(self.model, self.inputs, getattr(torch, fmt.numpy_name))
-        return Flat(model, Arguments.of(model, inputs, {}))
+        arguments = Arguments.of(model, inputs, {})
+        for x in arguments.tensors.values():
+            x.requires_grad_(x.is_floating_point() and x.itemsize > 1)
+        return Flat(model, arguments)
 
     def counters(self) -> set[str]:
         """A batch norm's count of its calls, where nothing reads it. Fused kernels keep none."""

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from ampcheck._compare.flatten import Arguments, Flat
-from ampcheck._compare.kernelbench.pairing import Pair, Weight, weights_of
-from ampcheck._compare.kernelbench.seeds import seed_all
-from ampcheck._compare.kernelbench.source import Source
+from ampcheck._compare.kernelbench.source import Source, seed_all
+from ampcheck._compare.pairing import Pair, Weight, weights_of
 from ampcheck._errors import facts_of, line_in
 from ampcheck._results import Reason, Verdict
 from ampcheck._worker.messages import Call
@@ -97,23 +96,13 @@ class _Kernel:
 
     def __call__(self, *tensors: Any) -> Any:
         pairs = self._solution.recipe.weights
-        split = len(tensors) - len(pairs)
-        given = [(pair, x) for pair, x in zip(pairs, tensors[split:], strict=True) if pair]
-        flat = self._model_for([x for _, x in given], tensors[0].device)
-        weights = {
-            pair.theirs: x.t().contiguous() if pair.transposed else x.reshape_as(own)
-            for pair, x in given
-            for own in [flat.state[pair.theirs]]
-        }
-        call = flat.taking({name: name for name in (*flat.arguments.tensors, *weights)})
-        with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
-            return call(*tensors[:split], *weights.values())
-
-    def _model_for(self, weights: list[Any], device: Any) -> Flat:
-        key = [torch.empty(0, device=device), *(x.detach() for x in weights)]
+        weights = tensors[len(tensors) - len(pairs) :]
+        key = [torch.empty(0, device=tensors[0].device)]
+        key += [x.detach() for pair, x in zip(pairs, weights, strict=True) if pair]
         if not self._built or not all(map(_same, self._built[1], key)):
-            self._built = self._solution.build(device), [x.clone() for x in key]
-        return self._built[0]
+            self._built = self._solution.build(key[0].device), [x.clone() for x in key]
+        with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
+            return self._built[0].taking(pairs)(*tensors)
 
 
 def _same(one: Any, other: Any) -> bool:

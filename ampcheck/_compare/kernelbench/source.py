@@ -4,11 +4,14 @@ import ast
 import contextlib
 import hashlib
 import importlib.util
+import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ampcheck._errors import InputError, described, line_in, shortened, shown_path, unknown
 
@@ -16,6 +19,15 @@ Number = bool | int | float
 Settings = tuple[tuple[str, Number | tuple[Number, ...]], ...]
 
 _HOOK = "_ampcheck_set"
+
+
+def seed_all(seed: int) -> None:
+    """Both models are built from the same random numbers, as KernelBench builds them."""
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002  (it is the user's code that may use it)
+    torch.manual_seed(seed % 2**64)
 
 
 def parse_settings(texts: Iterable[str]) -> Settings:
