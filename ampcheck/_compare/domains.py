@@ -111,7 +111,7 @@ def _with_noise(random: Random, x: Array, scale: float) -> Array:
 
 def _halved(random: Random, x: Array, scale: float) -> Array:
     """Each element up to twice, which keeps signs, zeros, upper limits and powers of two."""
-    return x / 2 ** random.permutation((np.arange(x.size) + 1) % 3).reshape(x.shape)
+    return np.asarray(x / 2 ** random.permutation((np.arange(x.size) + 1) % 3).reshape(x.shape))
 
 
 def _padded(random: Random, x: Array, scale: float) -> Array:

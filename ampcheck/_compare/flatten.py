@@ -65,8 +65,8 @@ class Arguments:
         for labels in (self.labels, synonyms):
             found: dict[str, list[str]] = {}
             for label, name in zip(labels, self.names, strict=False):
-                for each in (label, label.partition(".")[0]) if name else ():  # also a whole list
-                    found.setdefault(each, []).append(name)
+                for each in (label, label.partition(".")[0]):  # also a whole list
+                    found.setdefault(each, []).extend([name] if name else [])
             known = found | known
         if mistakes := [each for each in wanted if each not in known]:
             raise InputError(f"may_overwrite: {unknown('tensor argument', mistakes[0], known)}")

@@ -25,7 +25,8 @@ def findings(kernel, args, vary=False, reference=product):
         rows = ampcheck.compare(kernel, reference, args, vary=vary, strict=True)
     except ampcheck.AuditError as error:
         rows = error.results
-    return {f"{r['case']}/{r['tensor']}": r["reason"] for r in rows if r["status"] != "pass"}
+    found = (r for r in rows if r["status"] not in ("pass", "skipped"))
+    return {f"{r['case']}/{r['tensor']}": r["reason"] for r in found}
 
 
 def raw(x, count, start=0):
