@@ -59,19 +59,6 @@ class Arguments:
             if isinstance(x, torch.Tensor) and name != label
         }
 
-    def overwritable(self, wanted: Sequence[str], synonyms: Sequence[str] = ()) -> list[str]:
-        """The inputs that `may_overwrite` names. `synonyms` are the kernel's labels."""
-        known = {name: [name] for name in (*self.tensors, "cotangents")}
-        for labels in (self.labels, synonyms):
-            found: dict[str, list[str]] = {}
-            for label, name in zip(labels, self.names, strict=False):
-                for each in (label, label.partition(".")[0]):  # also a whole list
-                    found.setdefault(each, []).extend([name] if name else [])
-            known = found | known
-        if mistakes := [each for each in wanted if each not in known]:
-            raise InputError(f"may_overwrite: {unknown('tensor argument', mistakes[0], known)}")
-        return list(dict.fromkeys(name for each in wanted for name in known[each]))
-
     def filled(self, given: Mapping[str, Any]) -> tuple[Any, Any]:
         """The args and kwargs, with these tensors in place of the example's."""
         own = {name: given[name] for name in self.tensors}
@@ -158,6 +145,19 @@ class Flat:
                 name = f"self.{name}"
             self._paths[name], self.state[name] = path, x
         self.loose = {name: x for name, x in held_by(self.function) if isinstance(x, torch.Tensor)}
+
+    def overwritable(self, wanted: Sequence[str], synonyms: Sequence[str] = ()) -> list[str]:
+        """The inputs that `may_overwrite` names. `synonyms` are the kernel's labels."""
+        known = {name: [name] for name in (*self.arguments.tensors, *self.state, "cotangents")}
+        for labels in (self.arguments.labels, synonyms):
+            found: dict[str, list[str]] = {}
+            for label, name in zip(labels, self.arguments.names, strict=False):
+                for each in (label, label.partition(".")[0]):  # also a whole list
+                    found.setdefault(each, []).extend([name] if name else [])
+            known = found | known
+        if mistakes := [each for each in wanted if each not in known]:
+            raise InputError(f"may_overwrite: {unknown('tensor argument', mistakes[0], known)}")
+        return list(dict.fromkeys(name for each in wanted for name in known[each]))
 
     def taking(self, weights: Sequence[Pair | None]) -> Callable[..., Any]:
         """A function of the arguments' tensors and then the reference's weights, by position."""

@@ -53,7 +53,7 @@ def compare_in_process(
     arguments = Arguments.of(reference, *call)
     ours, theirs = Flat(reference, arguments), Flat(kernel, arguments)
     pairs, strangers = _pairs(ours, theirs)
-    writable = arguments.overwritable(may_overwrite, Arguments.of(kernel, *call).labels)
+    writable = ours.overwritable(may_overwrite, Arguments.of(kernel, *call).labels)
     name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
     example = Example(name, ours, pairs, seed, torch.is_grad_enabled(), writable)
     kind = example.place.partition(":")[0]

@@ -10,10 +10,14 @@ from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.variations import VARIATIONS, NewLayout
 from ampcheck._errors import InputError, unknown
 from ampcheck._formats import Format
-from ampcheck._results import Reason, Run, Status, Verdict
+from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
 from ampcheck._spec.cases import Spec
 from ampcheck._tensors import OUT, is_gradient
 from ampcheck._usercode import Code
+
+_MAY_OVERWRITE = Finding.of(
+    Reason.ADVICE, 'If that is meant, give `may_overwrite` its name, or "cotangents".'
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,12 @@ class Plan:
             for row in measured[:1]
             for (case, tensor), verdict in self.gaps.items()
         ]
-        return replace(run, results=run.results + gaps)
+        return replace(run, results=[*map(_advised, run.results), *gaps])
+
+
+def _advised(row: Result) -> Result:
+    is_overwritten = Reason.INPUT_MODIFIED in row.verdict.reasons
+    return replace(row, verdict=row.verdict.plus(_MAY_OVERWRITE)) if is_overwritten else row
 
 
 def require_cases(patterns: Sequence[str]) -> None:

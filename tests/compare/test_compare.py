@@ -579,6 +579,17 @@ def test_a_transposed_buffer_may_change_in_place():
     assert found == {"out": "pass", "out:state": "pass"}
 
 
+@pytest.mark.slow
+def test_a_backward_may_work_in_place():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 3)
+        backward = staticmethod(lambda ctx, incoming: incoming.contiguous().mul_(3))
+
+    given = Triple.apply, lambda x: x * 3, randn(8, 16, grad=True)
+    assert outcomes(*given)["grad:x"] == "input_modified"
+    compare(*given, strict=True, may_overwrite="cotangents")
+
+
 def test_may_overwrite():
     def kernel(x, others, factor=1):
         y = x + others[0] * factor

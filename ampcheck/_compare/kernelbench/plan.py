@@ -66,7 +66,7 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
                 "Have get_inputs() return such tensors: they keep their dtype."
             )
         name, flat = re.sub(r"\W", "_", request.problem.path.stem), problem.flat(fmt)
-        writable = flat.arguments.overwritable(request.may_overwrite)
+        writable = flat.overwritable(request.may_overwrite)
         example = Example(name, flat, weights, seed, request.gradients, writable, True)
         recipe = replace(solution.recipe, dtype=fmt.numpy_name, weights=(*weights.values(),))
 
