@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from ampcheck._api.types import AuditError, AuditWarning, Row
-from ampcheck._gate.baseline import Baseline
 from ampcheck._gate.outcome import outcome_of
+from ampcheck._gate.record import Baseline
 from ampcheck._gate.review import review
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Run

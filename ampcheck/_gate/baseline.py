@@ -1,4 +1,4 @@
-"""The baseline: known findings, and which kernels were measured."""
+"""A baseline as YAML: read and written."""
 
 import dataclasses
 import json
@@ -6,80 +6,28 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError
-from ampcheck._machine import LIBRARY_DEFAULT
-from ampcheck._results import Result, Status, Verdict, wording
+from ampcheck._gate.migration import migrated
+from ampcheck._gate.record import FORMAT, Baseline, Entry
+from ampcheck._results import Result
 from ampcheck._spec import limits
 from ampcheck._spec.document import Document
-from ampcheck._spec.scalars import Real, Whole, number
+from ampcheck._spec.scalars import number
 from ampcheck._spec.schema import Model
 from ampcheck._spec.wording import as_input_error
 
-FORMAT = 3
 _ROOM = 16  # it has a line for each check, of many specs
 _HEADER = """\
 # Known findings. `ampcheck report --update-baseline` rewrites this file and keeps each `note`.
 # `error`: the share of the tight budget used. `outside`, `unbounded`: elements beyond it, or NaN.
 """
 _CUT_OFF = "the baseline is cut off. Restore it, or delete it and run --update-baseline."
-_OrEmpty = BeforeValidator(lambda value: value or {})
-
-
-class Entry(Model):
-    status: Status
-    reason: str | None = None
-    cause: str | None = None
-    behind: tuple[str, ...] = ()  # the reasons that this one hides
-    noise: Real | None = None
-    error: Real | None = None
-    outside: Whole | None = None
-    unbounded: Whole | None = None
-    varies: bool = False
-    max_abs: Real | None = None  # only where it varies
-    spec: str | None = None  # unless it is bundled
-    note: str | None = None
-
-
-class Measured(Model):
-    """What one check measured, and with what."""
-
-    tensors: list[str]
-    digest: str | None = None  # of the case
-    spec: str | None = None  # unless it is bundled
-    kernel: str | None = None
-    kernel_grad: str | None = None
-    named: tuple[Literal["backend", "place", "dtype"], ...] = ()  # on the command line only
-    required: tuple[str, ...] = ()
-    one_cotangent: bool = False
-
-
-# `op/backend/place/dtype` -> its directions
-Kernels = Annotated[dict[str, list[Literal["forward", "grad"]]], _OrEmpty]
-
-
-class Baseline(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    format: Whole
-    seed: Whole
-    threads: Annotated[Whole, Field(ge=0)] | Literal["auto"] = LIBRARY_DEFAULT
-    catalogue: str | None = None  # the digest of the bundled specs
-    note: str | None = None
-    findings: Annotated[dict[str, Entry], _OrEmpty] = {}
-    measured: Kernels = {}
-    unsupported: Kernels = {}
-    # Those that were measured element by element only, as all of format 1 were.
-    unpooled: Kernels = {}
-    # Those that were last run on the bundled specs of an earlier `catalogue`.
-    outdated: Annotated[list[str], BeforeValidator(lambda value: value or [])] = []
-    checks: Annotated[dict[str, Measured], _OrEmpty] = {}  # by `op/case/backend/place/dtype`
-    end: bool = True  # the last line, so that a cut shows
 
 
 def _two_digits(value: float | None) -> float | None:
@@ -87,16 +35,12 @@ def _two_digits(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.2g}")
 
 
-def cause_of(verdict: Verdict) -> str | None:
-    return wording.cause_of(verdict.ranked[0]) if verdict.findings else None
-
-
 def entry_for(result: Result, note: str | None) -> Entry:
     verdict = result.verdict
     return Entry.model_construct(
         status=verdict.status,
         reason=verdict.reason,
-        cause=cause_of(verdict),
+        cause=verdict.cause,
         behind=verdict.behind,
         noise=_two_digits(verdict.noise),
         error=_two_digits(verdict.finite_budget_used),
@@ -118,7 +62,7 @@ def read_baseline(path: Path) -> Baseline:
         raise document.error(
             ["format"], f"format {version} is newer than {FORMAT}. Upgrade ampcheck."
         )
-    if version not in (1, 2, FORMAT) or "findings" not in document.data:
+    if version not in range(1, FORMAT + 1) or "findings" not in document.data:
         raise document.error([], "this is not an ampcheck baseline")
     try:
         baseline = Baseline.model_validate(document.data)
@@ -131,11 +75,9 @@ def read_baseline(path: Path) -> Baseline:
         if key.count("/") < 4:
             raise document.error(["checks", key], "a check is op/case/backend/place/dtype")
     # What formats 1 and 2 lose by a cut after this key only makes the gate stricter.
-    if ("end" if version == FORMAT else "unsupported") not in document.data:
+    if ("end" if baseline.format > 2 else "unsupported") not in document.data:
         raise document.error([[*document.data][-1]], _CUT_OFF)
-    unpooled = baseline.measured if version == 1 else baseline.unpooled
-    baseline = baseline.model_copy(update={"format": FORMAT, "unpooled": unpooled})
-    return _with_comments_as_notes(baseline, document)
+    return _with_comments_as_notes(migrated(baseline), document)
 
 
 def as_recorded(selection: Selection, baseline: Baseline | None) -> Selection:

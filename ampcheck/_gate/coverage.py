@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from ampcheck._audit.plan import Check, matches
-from ampcheck._gate.baseline import Baseline, Measured
+from ampcheck._gate.record import Baseline, Measured
 from ampcheck._results import BUNDLED_MARK, Reason, Result, Run, Status, Verdict
 from ampcheck._results.coverage import Scope
 from ampcheck._results.review import kernel_of
@@ -188,7 +188,7 @@ def _holds(path: str, spec: str | None) -> bool:
 
 
 def _without_gradients(run: Run, baseline: Baseline) -> Iterator[tuple[str, str]]:
-    """Formats 1 and 2 list no checks, but do say which kernels had their gradients measured."""
+    """Kernels with no checks on record, whose gradients were measured, and now are not."""
     if not (run.complete and run.has_every_case):
         return
     has_more = {kernel_of(f"{key}/")[0] for key in baseline.checks}

@@ -7,7 +7,7 @@ from ampcheck._results.properties import unmeasured
 from ampcheck._results.review import Exit, Outcome, Review
 
 NO_CASES = Outcome(Exit.NOT_MEASURED, "Nothing was measured: each case names other `dtypes`.")
-_VAGUE = "This baseline does not say which cases and kernels ran. --update-baseline adds that."
+_NO_CHECKS = "This baseline does not say which cases and kernels ran. --update-baseline adds that."
 
 
 def outcome_of(
@@ -46,7 +46,7 @@ def outcome_of(
         return Outcome(Exit.NOT_MEASURED, f"Nothing was measured. {next(causes, '')}".strip())
     if not is_a_shard and (unknown := unproven(results)):
         return Outcome(Exit.NOT_MEASURED, unknown)
-    return Outcome(Exit.OK, _VAGUE if review.is_vague else None)
+    return Outcome(Exit.OK, _NO_CHECKS if review.lacks_checks else None)
 
 
 def unproven(results: Sequence[Result]) -> str | None:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ampcheck._errors import InputError
-from ampcheck._gate.baseline import Baseline, Entry
 from ampcheck._gate.coverage import absent, check_of, is_added, lost
-from ampcheck._gate.worsening import is_unchanged, may_be_unchanged, worsening
+from ampcheck._gate.record import Baseline, Entry
+from ampcheck._gate.worsening import is_unchanged, worsening
 from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.review import Review, kernel_of
 
@@ -20,24 +20,21 @@ def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> 
         require_seed(run.seeds, baseline)
     less, varying = lost(run, baseline), varying_kernels(baseline)
     gone = [key for key in stale(run, baseline) if check_of(key) not in less]
-    is_vague = bool(baseline.measured) and not baseline.checks
-    found = Review(run, True, stale=gone, lost=less, is_vague=is_vague)
+    lacks_checks = bool(baseline.measured) and not baseline.checks
+    found = Review(run, True, stale=gone, lost=less, lacks_checks=lacks_checks)
     for result in present(run):
         entry, varies = baseline.findings.get(result.id), kernel_of(result.id) in varying
         verdict, (kernel, direction) = result.verdict, kernel_of(result.id)
-        is_recorded = check_of(result.id) in baseline.checks
         is_unpooled = direction in baseline.unpooled.get(kernel, []) and not (entry and entry.noise)
-        # An entry from format 1 has no noise to compare.
-        compared = replace(verdict, noise=None) if is_unpooled else verdict
         change = _gap_change(result, entry, baseline, strict)
-        is_unseen = not change and is_unpooled and is_unchanged(verdict, entry)
-        is_unseen |= not change and not is_recorded and may_be_unchanged(verdict, entry)
         if verdict.is_finding and not change:
-            change = worsening(compared, entry, varies, is_recorded)
+            change = worsening(
+                replace(verdict, noise=None) if is_unpooled else verdict, entry, varies
+            )
         said = f"{verdict.status}. {verdict.detail}"
         if change and is_added(result, run, baseline):
             found.added[result.id] = said
-        elif change and is_unseen:
+        elif change and is_unpooled and not is_gap(result) and is_unchanged(verdict, entry):
             found.sharper[result.id] = said
         elif change:
             found.red[result.id] = change
@@ -107,7 +104,7 @@ def stale(run: Run, baseline: Baseline) -> list[str]:
     """Entries that the run was asked for, and that their spec no longer has."""
     ids, gone = {result.id for result in run.results}, set(absent(run, baseline))
     gone |= {check_of(result.id) for result in present(run)}
-    # For the entries of formats 1 and 2, whose checks are not on record.
+    # For entries whose checks are not on record.
     whole = present(run) if run.complete and run.has_every_case else []
     ran = {(kernel_of(result.id)[0], result.spec_file) for result in whole}
     return [

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ampcheck._errors import InputError
-from ampcheck._gate.baseline import FORMAT, Baseline, Entry, Kernels, Measured, entry_for
+from ampcheck._gate.baseline import entry_for
 from ampcheck._gate.coverage import absent, by_check, record_of
+from ampcheck._gate.record import FORMAT, Baseline, Entry, Kernels, Measured
 from ampcheck._gate.review import (
     is_gap,
     only_seed,

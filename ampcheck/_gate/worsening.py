@@ -1,6 +1,6 @@
 """Whether a finding is worse than its entry in the baseline. An entry excuses only itself."""
 
-from ampcheck._gate.baseline import Entry, cause_of
+from ampcheck._gate.record import Entry
 from ampcheck._judge.squares import GROSS_ERROR
 from ampcheck._results import Status, Verdict
 from ampcheck._results.reasons import Reason
@@ -24,12 +24,10 @@ _NUMERIC = _BY_DEGREE | {
     Reason.SCALAR_ROUNDED,
     Reason.OUT_OF_RANGE,
 }
-_WITH_COUNTS = _NUMERIC | {Reason.NOT_EXACT, Reason.NAN_LOST, Reason.INF_LOST, Reason.OVERFLOW_LOST}
-_WARNINGS = {reason for reason in Reason if reason.status is Status.WARN}
 
 
-def worsening(verdict: Verdict, entry: Entry | None, varies: bool, is_whole: bool) -> str | None:
-    """`varies`: the kernel is known to. `is_whole`: the entry has its `cause` and `behind`."""
+def worsening(verdict: Verdict, entry: Entry | None, varies: bool) -> str | None:
+    """How it is worse, if it is. `varies`: the kernel is known to."""
     is_by_degree = verdict.reason in _BY_DEGREE and (not entry or entry.reason in _NUMERIC)
     if varies and is_by_degree and not verdict.unbounded:
         if verdict.varies or (entry and entry.varies):
@@ -42,22 +40,25 @@ def worsening(verdict: Verdict, entry: Entry | None, varies: bool, is_whole: boo
         return "new finding"
     if verdict.status.severity > entry.status.severity:
         return f"was {entry.status}, now {verdict.status}"
-    if verdict.reason != entry.reason and not {verdict.reason, entry.reason} <= _NUMERIC:
+    if verdict.reason and not _is_known(verdict.reason, verdict, entry):
         return f"was {entry.reason}, now {verdict.reason}"
-    if (is_whole or entry.cause) and cause_of(verdict) != entry.cause:
+    is_alike = verdict.reason == entry.reason or verdict.status is Status.ERROR
+    if is_alike and verdict.cause != entry.cause and "cause" not in entry.unknown:
         return f"was another {entry.reason}" + f" ({entry.cause})" * bool(entry.cause)
-    if new := [reason for reason in verdict.behind if not _is_known(reason, entry, is_whole)]:
+    if new := [reason for reason in verdict.behind if not _is_known(reason, verdict, entry)]:
         return f"behind the known {entry.reason}, now also {new[0]}"
     if entry.varies and set(verdict.behind) & _BY_DEGREE and not verdict.unbounded:
         return _beyond_variation(verdict, entry)
-    return _growth(verdict, entry)
+    return None if "figures" in entry.unknown else _growth(verdict, entry)
 
 
-def _is_known(reason: str, entry: Entry, is_whole: bool) -> bool:
-    if not is_whole and not entry.behind:
-        return reason in _WITH_COUNTS  # the figures will tell
-    graver = [each for each in entry.behind if each not in _WARNINGS or reason in _WARNINGS]
-    return reason in entry.behind or (reason in _NUMERIC and not _NUMERIC.isdisjoint(graver))
+def _is_known(reason: Reason, verdict: Verdict, entry: Entry) -> bool:
+    """Whether the entry has this reason, or one as grave that differs only in its figures."""
+    known = {entry.reason, *entry.behind, *entry.unknown}
+    akin = set(_NUMERIC) if reason in _NUMERIC else set()
+    if reason.is_about_values:  # one error may show in several ways
+        akin |= {each for each in verdict.reasons if each.is_about_values}
+    return any(each in known and each.rank[0] >= reason.rank[0] for each in {reason, *akin})
 
 
 def _growth(verdict: Verdict, entry: Entry) -> str | None:
@@ -98,8 +99,8 @@ def _error_growth(verdict: Verdict, entry: Entry | None) -> str:
 
 
 def is_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
-    """By the figures against the tight budget, which mean what they meant in format 1."""
-    if verdict.reason not in _WITH_COUNTS or verdict.outside is None:
+    """By the figures against the tight budget alone, for a kernel with no noise on record."""
+    if not (verdict.reason and verdict.reason.is_about_values) or verdict.outside is None:
         return False
     if entry is None:
         return not verdict.outside
@@ -108,14 +109,4 @@ def is_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
         and verdict.outside <= _UNCHANGED * (entry.outside or 0)
         and (verdict.unbounded or 0) <= (entry.unbounded or 0)
         and (verdict.finite_budget_used or 0) <= _UNCHANGED * (entry.error or 0)
-    )
-
-
-def may_be_unchanged(verdict: Verdict, entry: Entry | None) -> bool:
-    """Formats 1 and 2 have no figures behind a wrong dtype. Only a failure there is surely news."""
-    is_unjudged = entry is not None and entry.reason == Reason.WRONG_DTYPE and not entry.cause
-    return (
-        is_unjudged
-        and verdict.reason == Reason.WRONG_DTYPE
-        and _WARNINGS.issuperset(verdict.behind)
     )

@@ -9,7 +9,7 @@ from typing import Any
 from ampcheck._results.coverage import Scope, Setup
 from ampcheck._results.findings import Element, Finding
 from ampcheck._results.reasons import Reason, Status, status_of
-from ampcheck._results.wording import detail_of
+from ampcheck._results.wording import cause_of, detail_of
 from ampcheck._tensors import is_gradient
 
 __all__ = ["Element", "Finding", "Reason", "Status"]  # besides what is defined here
@@ -82,6 +82,11 @@ class Verdict:
     @property
     def detail(self) -> str | None:
         return detail_of(self.ranked)
+
+    @property
+    def cause(self) -> str | None:
+        """What a baseline knows the fault in `reason` by."""
+        return cause_of(self.ranked[0]) if self.findings else None
 
     @property
     def behind(self) -> tuple[Reason, ...]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from ampcheck._errors import InputError
 from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
 from ampcheck._results.findings import Element, Span
-from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, worded
+from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, without_advice, worded
 
 FORMAT = 1
 _TRAILER = ("coverage", "length", "kernel", "source", "command")
@@ -68,7 +68,7 @@ class _StoredRow(BaseModel):
         """The findings of a row from before rows listed them. It has one text for them all."""
         reason, said = Reason.of(self.reason or "", self.status), self.detail or ""
         if self.status is Status.ERROR:
-            words = re.sub(r"^.*?:\d+: (?=\w+:)", "", said)
+            words = without_advice(re.sub(r"^.*?:\d+: (?=\w+:)", "", said))
         else:
             words = re.split(r"(?<=\.) ", said)[0]
         cause = as_cause(reason, words) if said and reason in WITH_CAUSE else None

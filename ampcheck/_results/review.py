@@ -37,7 +37,7 @@ class Review:
     # `op/case/backend/place/dtype` -> how it measures less than the baseline did. That is red,
     lost: dict[str, str] = field(default_factory=dict)
     given_up: dict[str, str] = field(default_factory=dict)  # unless an update has just accepted it
-    is_vague: bool = False  # the baseline is of a format that lists no checks
+    lacks_checks: bool = False  # the baseline names the kernels that ran, but not their cases
 
     def excuses(self, result_id: str) -> bool:
         return any(result_id in each for each in (self.known, self.sharper, self.added))

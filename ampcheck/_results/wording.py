@@ -16,7 +16,7 @@ from typing import Any
 
 from ampcheck._errors import printable, shortened
 from ampcheck._results.findings import Element, Finding, Span
-from ampcheck._results.reasons import Reason
+from ampcheck._results.reasons import Reason, Status
 
 # By how another call differs: what to say if it is the worse one, and if it is the better one.
 _OTHER_CALLS = {
@@ -43,6 +43,11 @@ WITH_CAUSE |= {Reason.WRONG_DTYPE, Reason.WRONG_SHAPE, Reason.WRONG_DEVICE}
 WITH_CAUSE |= {Reason.INPUT_MODIFIED, Reason.READ_OUTSIDE, Reason.WROTE_OUTSIDE}
 # Addresses, paths, line numbers, process ids, sizes in memory and times differ from run to run.
 _VOLATILE = re.compile(r"0x[0-9a-fA-F]+|(?<![\w/])/[^\s'\":]+|(?<=\w:)\d+|\d+\.\d+|\d{3,}")
+_ADVICE = re.compile(
+    r" \((It is called as|Without --backend|On the CPU|Triton \S+ is|A module runs|To decline such"
+    r"|This case sets)| This is so in | Its first call returns"
+)
+LONGEST_CAUSE = 170  # where such a file cuts a cause off at 200, the advice can still be told
 
 
 def detail_of(findings: Sequence[Finding]) -> str | None:
@@ -77,8 +82,13 @@ def cause_of(finding: Finding) -> str | None:
 
 
 def as_cause(reason: Reason, words: str) -> str:
-    is_error = reason.status is Reason.EXCEPTION.status
-    return shortened(printable(_VOLATILE.sub("_", words) if is_error else words), 200)
+    is_error = reason.status is Status.ERROR
+    return shortened(printable(_VOLATILE.sub("_", words) if is_error else words), LONGEST_CAUSE)
+
+
+def without_advice(cause: str) -> str:
+    """A cause from a file that kept the advice on an error as part of its message."""
+    return _ADVICE.split(cause)[0]
 
 
 def described(element: Element) -> str:

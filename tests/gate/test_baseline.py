@@ -168,7 +168,7 @@ def test_atomics_do_not_flake_but_can_still_regress(cli):
     ("text", "words"),
     [
         (None, "--update-baseline writes it"),
-        ("format: 4\nfindings:", "b.yaml:1: format 4 is newer"),
+        ("format: 5\nfindings:", "b.yaml:1: format 5 is newer"),
         ("op: mean", "not an ampcheck baseline"),
         ("format: 1\nseed: 3\nfindings:\nmeasured:\nunsupported:", "for --seed 3"),
         (

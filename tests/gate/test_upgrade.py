@@ -88,13 +88,32 @@ def test_old_results_open_whole_and_make_a_baseline_of_their_own_kind(cli, repor
 
 def test_the_format_2_sample_opens_whole():
     sample = ROOT / "tests/samples/baseline2/baseline.yaml"
-    upgraded = sample.read_text().replace("format: 2", "format: 3") + "checks:\nend: true\n"
+    upgraded = sample.read_text().replace("format: 2", "format: 4") + "checks:\nend: true\n"
     assert to_yaml(read_baseline(sample)) == upgraded
 
 
 def test_the_format_3_sample_opens_whole_and_its_digests_still_hold(cli):
     shutil.copytree(ROOT / "tests/samples/baseline3", cli.folder, dirs_exist_ok=True)
-    assert to_yaml(read_baseline(Path("baseline.yaml"))) == Path("baseline.yaml").read_text()
+    upgraded = Path("baseline.yaml").read_text().replace("format: 3", "format: 4")
+    assert to_yaml(read_baseline(Path("baseline.yaml"))) == upgraded
     for source in (["--from", "saved.json"], ["spec.yaml", "--backend", "numpy"]):
         ran = cli("report", *source, "--baseline", "baseline.yaml")
         assert (ran.code, "0 worse, 2 known" in ran.said) == (0, True)
+
+
+def test_what_format_3_could_not_say_of_an_unchanged_kernel_is_green(cli):
+    """The release that wrote the sample kept advice in a cause, and let one fault hide another."""
+    shutil.copytree(ROOT / "tests/samples/hidden3", cli.folder, dirs_exist_ok=True)
+    for source in (["--from", "saved.json"], ["spec.yaml"]):
+        ran = cli("report", *source, "--baseline", "baseline.yaml")
+        assert (ran.code, "0 worse, 5 known" in ran.said) == (0, True)
+    behind = [row.get("behind") for row in ran.rows.values()]
+    assert behind[3:] == [["output_overwritten"], ["input_modified"]]
+    cli.write("kernel.py", Path("kernel.py").read_text().replace("add(x, x", "add(x, 2 * x"))
+    ran = cli("report", "spec.yaml", "--baseline", "baseline.yaml")
+    assert (ran.code, "2 worse, 3 known" in ran.said) == (1, True)
+
+
+def test_the_format_4_sample_opens_whole():
+    sample = ROOT / "tests/samples/baseline4/baseline.yaml"
+    assert to_yaml(read_baseline(sample)) == sample.read_text()
