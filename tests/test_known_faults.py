@@ -3,6 +3,7 @@
 They are facts about the versions that .ci/run installs. With another version a row is skipped.
 """
 
+import functools
 import json
 import re
 import shlex
@@ -13,7 +14,10 @@ from math import erf, exp, fmod, hypot, inf, log, nan, sqrt
 import mpmath
 import numpy as np
 import pytest
-from helpers import ROOT, audit
+from helpers import ROOT, audit, results_of
+
+from ampcheck._audit.plan import plan
+from ampcheck._audit.selection import Selection
 
 FAIL, WARN, NOT_PASS, PASS = {"fail"}, {"warn"}, {"warn", "fail"}, {"pass"}
 UNSUPPORTED = {"unsupported"}
@@ -84,10 +88,28 @@ NARROW_ROWS = [
 ]
 
 
+def on_the_page(backend):
+    """The library's section of the page, and its rows: expression, value, right value, command."""
+    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
+    (section,) = (each for each in page.split("\n## ") if f"--backend {backend} " in each)
+    return section, re.findall(r"\| `(.+?)` \| (\S+) \| (\S+) \| `(ampcheck .+?)` \|", section)
+
+
+@functools.cache
+def audited(backend):
+    """Verdicts by id, from one run of the checks that the rows or the page name."""
+    keys = {(*row[1].split("/"), row[2]) for row in ROWS + NARROW_ROWS if row[0] == backend}
+    commands = (shlex.split(command)[2::2] for *_, command in on_the_page(backend)[1])
+    keys |= {(op, case, dtype) for op, _, case, dtype in commands}
+    ops, _, dtypes = (sorted(set(column)) for column in zip(*keys, strict=True))
+    checks = plan(Selection(ops, dtypes, backends=[backend], places=["cpu"]))
+    return {each.id: each.verdict for each in results_of([c for c in checks if c.key in keys])}
+
+
 @pytest.mark.slow
 def test_known_rows(backend):
     rows = [row[1:] for row in ROWS + NARROW_ROWS if row[0] == backend]
-    found = audit(backends=[backend], places=["cpu"], only={row[0] for row in rows})
+    found = audited(backend)
     for name, dtype, tensor, statuses, worst in rows:
         key = f"{name}/{backend}/cpu/{dtype}/{tensor}"
         assert {found[key].status, found[key].reason} & statuses, key
@@ -191,9 +213,7 @@ def printed(cell):
 @pytest.mark.slow
 def test_the_findings_page(backend):
     """Each expression gives the faulty value shown, without ampcheck. Each command finds it."""
-    page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
-    (section,) = (each for each in page.split("\n## ") if f"--backend {backend} " in each)
-    rows = re.findall(r"\| `(.+?)` \| (\S+) \| (\S+) \| `(ampcheck .+?)` \|", section)
+    section, rows = on_the_page(backend)
     assert len(rows) == section.count("| `ampcheck run") > 0
     expressions = ", ".join(expression for expression, *_ in rows)
     program = section.split("```")[1].removeprefix("python") + (
@@ -209,11 +229,7 @@ def test_the_findings_page(backend):
         assert exact == printed(right), expression
         assert got != pytest.approx(exact, rel=0.02, abs=0, nan_ok=True), expression
 
-    commands = [shlex.split(command)[2::2] for *_, command in rows]
-    found = {}
-    for dtype in {each[3] for each in commands}:
-        only = {f"{op}/{case}" for op, _, case, own in commands if own == dtype}
-        found |= audit(backends=[backend], places=["cpu"], dtypes=[dtype], only=only)
-    for op, _, case, dtype in commands:
+    found = audited(backend)
+    for op, _, case, dtype in (shlex.split(command)[2::2] for *_, command in rows):
         prefix = f"{op}/{case}/{backend}/cpu/{dtype}/"
         assert "fail" in {v.status for key, v in found.items() if key.startswith(prefix)}, prefix
