@@ -132,7 +132,7 @@ def test_assert_accurate():
         assert_accurate(X.astype(np.float32), "abs", X)
     with pytest.raises(AuditError, match="Nothing was measured"):
         assert_accurate(X[:0], "abs", X[:0])
-    with pytest.warns(AuditWarning, match="blind"):
+    with pytest.raises(AuditError, match="Every row is blind"):
         assert_accurate(0 * X, "relu", -abs(X))
     with pytest.warns(AuditWarning, match="stepwise"):
         assert_accurate(X * X * X, lambda x: x * x * x, X)

@@ -125,7 +125,7 @@ def _ask(check: Check, worker: Worker, call: Call) -> Answer | Verdict:
 
 
 def _series(worker: Worker, call: Call) -> Answer | Verdict:
-    """The decoys are not the case, and limits are for one call. So a lost series gets shorter."""
+    """Limits are for one call on the case's own inputs, so a series that is lost gets shorter."""
     reply = worker.run(execute, call)
     if not isinstance(reply, Verdict) or reply.reason not in _LOST or call.steps == (Step.OWN,):
         return reply

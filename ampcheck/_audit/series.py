@@ -11,7 +11,7 @@ from ampcheck._oracle.reference import Reference
 from ampcheck._results import BATCH_INVARIANT, DETERMINISTIC
 from ampcheck._worker.messages import Step
 
-OWN, DECOY, INTERLEAVED = Step.OWN, Step.DECOY, Step.INTERLEAVED
+OWN, PERTURBED, INTERLEAVED = Step.OWN, Step.PERTURBED, Step.INTERLEAVED
 
 # A library's own op is called again only on cases of up to this many elements.
 _SMALL = 2**17
@@ -33,14 +33,20 @@ class Series:
     freezes: bool = False  # whether backward also runs with some of the inputs frozen
 
 
-# The decoys come first, so that a result that is left over from them is the one that is judged.
+# Perturbed inputs come first, so that a result left over from them is the one that is judged.
 # They come again last, which shows whether the first call of all was right: twice, so that a fault
 # in every nth call cannot hide in them.
 _USERS = Series(
-    (DECOY, OWN, OWN, DECOY, DECOY), (DECOY, OWN, INTERLEAVED, DECOY, DECOY), 4, 1, freezes=True
+    (PERTURBED, OWN, OWN, PERTURBED, PERTURBED),
+    (PERTURBED, OWN, INTERLEAVED, PERTURBED, PERTURBED),
+    4,
+    1,
+    freezes=True,
 )
-_USERS_IF_MEDIUM = Series((DECOY, OWN, DECOY), (DECOY, INTERLEAVED, DECOY), 1, freezes=True)
-_USERS_IF_LARGE = Series((DECOY, OWN, DECOY), (INTERLEAVED,))
+_USERS_IF_MEDIUM = Series(
+    (PERTURBED, OWN, PERTURBED), (PERTURBED, INTERLEAVED, PERTURBED), 1, freezes=True
+)
+_USERS_IF_LARGE = Series((PERTURBED, OWN, PERTURBED), (INTERLEAVED,))
 _LIBRARIES = Series((OWN, OWN), (OWN, OWN), 1)
 
 

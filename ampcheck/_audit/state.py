@@ -127,8 +127,8 @@ def _of_state(
     elif any(each.is_about_values and each.status is Status.FAIL for each in verdict.reasons):
         if name in history.stale and _is_telling(reply.tensors[name]):
             yield Finding(Reason.STALE_RESULT)
-    elif history.on_decoys and verdict.measured:
-        yield from _on_decoys(judge, case, name, reply, verdict)
+    elif history.on_perturbed and verdict.measured:
+        yield from _on_perturbed(judge, case, name, reply, verdict)
 
 
 def _is_telling(x: Array) -> bool:
@@ -138,27 +138,27 @@ def _is_telling(x: Array) -> bool:
     return len(values) > 1 or bool(x.size == 1 and values.any())
 
 
-def _on_decoys(
+def _on_perturbed(
     judge: Judge, case: Case, name: str, reply: Answer, verdict: Verdict
 ) -> Iterator[Finding]:
-    """Two calls on the decoys differed. Only if that is by far are they worth a reference."""
+    """Judges two calls on the perturbed inputs, if they differ enough to be worth a reference."""
     reference, history = judge.reference, reply.history
-    first, last = history.on_decoys[0], history.on_decoys[-1]
+    first, last = history.on_perturbed[0], history.on_perturbed[-1]
     usual = max(verdict.rel_l2 or 0, reference.format_of(name).unit_roundoff)
     if _distance(first, last, name) <= _GROSS * usual:
         return
     given = reference.cotangents if is_gradient(name) else {}
-    cotangents = {key: history.decoys.get(cotangent_name(key), x) for key, x in given.items()}
-    of_decoys = reference.but(
+    cotangents = {key: history.perturbed.get(cotangent_name(key), x) for key, x in given.items()}
+    of_perturbed = reference.but(
         op=dataclasses.replace(reference.op, differentiable=is_gradient(name)),
-        inputs={key: history.decoys.get(key, x) for key, x in reference.inputs.items()},
+        inputs={key: history.perturbed.get(key, x) for key, x in reference.inputs.items()},
         draw_cotangent=lambda output, *_: cotangents.get(output),
     )
     answers = [dataclasses.replace(reply, tensors=each, findings=()) for each in (first, last)]
     together = [key for key in reply.tensors if is_gradient(key) == is_gradient(name)]
-    with contextlib.suppress(InputError):  # the reference may refuse the decoys
+    with contextlib.suppress(InputError):  # the reference may refuse the perturbed inputs
         both = [dict.fromkeys(together, each) for each in answers]
-        judged = verdicts_on(dataclasses.replace(judge, reference=of_decoys), case, both)
+        judged = verdicts_on(dataclasses.replace(judge, reference=of_perturbed), case, both)
         early, late = (each[name] for each in judged)
         if (early.status is Status.FAIL) != (late.status is Status.FAIL):
             which, wrong = ("first", early) if early.status is Status.FAIL else ("last", late)

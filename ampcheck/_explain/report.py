@@ -14,7 +14,6 @@ from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._files import write_whole
 from ampcheck._formats import Array, format_of, widen
-from ampcheck._reports.faults import described
 from ampcheck._reports.text import (
     make_console,
     new_table,
@@ -25,6 +24,7 @@ from ampcheck._reports.text import (
 )
 from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._results.review import Exit
+from ampcheck._results.wording import described
 
 _SHOWN_VALUES = 16
 

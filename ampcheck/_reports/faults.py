@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ampcheck._reports.text import counted, grouped
-from ampcheck._results import Element, Result, Status, worst_of
+from ampcheck._results import Finding, Result, Status, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
+from ampcheck._results.wording import described, worded
 
 LOST = "Not measured as in the baseline, which is red"
-_BY_DEGREE = {
-    Reason.STEPWISE,
-    Reason.NOISIER,
-    Reason.BIASED,
-}  # warnings that are small amounts of a failure
+# The warnings that are small amounts of a failure.
+_BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.BIASED}
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,22 @@ class Fault:
         lines += [described(verdict.worst)] if verdict.worst else []
         tensors = dict.fromkeys(each.tensor for each in self.results)
         others = [name for name in tensors if name != self.worst.tensor]
-        return lines + [f"Also in {', '.join(others)}."] * bool(others)
+        return lines + [f"Also in {', '.join(others)}."] * bool(others) + self._further
+
+    @property
+    def _further(self) -> list[str]:
+        """The problems that only its other results have. Wrong values count as one problem."""
+        first: dict[object, tuple[Result, Finding]] = {}
+        for result in (self.worst, *self.results):
+            for each in (each for each in result.verdict.ranked if each.reason.is_problem):
+                of_values = each.reason.is_about_values
+                if not (of_values and each.reason.status is not self.worst.verdict.status):
+                    first.setdefault(of_values or each.reason, (result, each))
+        return [
+            f"Also {each.reason}, in {result.case}/{result.tensor}: {worded(each)}"
+            for result, each in first.values()
+            if result is not self.worst
+        ]
 
 
 def faults_of(review: Review) -> list[Fault]:
@@ -107,11 +120,6 @@ def commands_for(result: Result) -> list[str]:
     run = result.command
     explain = run.replace("ampcheck run", "ampcheck explain", 1)
     return list(dict.fromkeys([run, explain])) if run else []
-
-
-def described(element: Element) -> str:
-    where = f"at {list(element.index)}: " if element.index else ""
-    return f"{where}got {element.got:.8g}, expected {element.expected:.8g}"
 
 
 def _by_kernel(ids: Iterable[str]) -> dict[str, str]:

@@ -87,25 +87,19 @@ def gaps_of(results: Sequence[Result]) -> list[Note]:
 
 def _gap(group: list[Result]) -> Note:
     first = next((result for result in group if result.verdict.is_forward_only), group[0])
-    scope = f"{first.backend} on {first.place}"
+    verdict, what, why = _note(group, f"{first.backend} on {first.place}")
+    causes = grouped(group, lambda r: r.verdict.detail or "")
     if first.verdict.is_forward_only:
-        verdict, what, _ = _note(group, scope)
-        return verdict, what, f"{_listed(r.op for r in group)}: {first.verdict.detail}"
-    if first.verdict.reason is Reason.NOT_VARIED:
-        verdict, what, _ = _note(group, scope)
-        return verdict, what, " ".join(dict.fromkeys(r.verdict.detail or "" for r in group))
-    if first.verdict.reason is Reason.TOO_LARGE or first.verdict.is_left_out:
-        verdict, what, why = _note(group, scope)
-        return verdict, what, f"{_skipped_cases(group)} {why}"
-    if not is_about_the_op(first):
-        return _note(group, scope)
-    verdict, what, _ = _note(group, scope)
-    causes = grouped(group, lambda r: r.verdict.detail)
-    if len(causes) > 4:
-        ops = _listed(result.op for result in group)
-        return verdict, what, f"{ops}. For {first.op}: {first.verdict.detail}"
-    each = (f"{_listed(r.op for r in rows)}: {detail}" for detail, rows in causes.items())
-    return verdict, what, "\n".join(each)
+        why = f"{_listed(r.op for r in group)}: {first.verdict.detail}"
+    elif verdict.reason is Reason.NOT_VARIED:
+        why = " ".join(causes)
+    elif verdict.reason is Reason.TOO_LARGE or verdict.is_left_out:
+        why = f"{_skipped_cases(group)} {why}"
+    elif is_about_the_op(first) and len(causes) > 4:
+        why = f"{_listed(r.op for r in group)}. For {first.op}: {first.verdict.detail}"
+    elif is_about_the_op(first):
+        why = "\n".join(f"{_listed(r.op for r in rows)}: {x}" for x, rows in causes.items())
+    return verdict, what, why
 
 
 def _skipped_cases(group: list[Result]) -> str:

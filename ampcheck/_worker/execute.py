@@ -32,7 +32,6 @@ from ampcheck._tensors import (
 from ampcheck._triton.launches import Launches, TooLarge
 from ampcheck._usercode import load_with_seed
 from ampcheck._worker.allocations import filled_allocations, has_huge_strides
-from ampcheck._worker.decoys import decoys_for
 from ampcheck._worker.guards import CannotReserve
 from ampcheck._worker.history import Watch
 from ampcheck._worker.launching import (
@@ -42,6 +41,7 @@ from ampcheck._worker.launching import (
     wrong_backend,
 )
 from ampcheck._worker.messages import Answer, Call, Step, Tensors
+from ampcheck._worker.perturbations import perturbations_of
 from ampcheck._worker.uploads import Uploads
 from ampcheck.backend import Backend, Fallback, Unsupported
 
@@ -79,7 +79,7 @@ def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict
     return answer.plus(*(Finding.of(Reason.of(code, Status.PASS), said[code]) for code in said))
 
 
-class _DecoysRefused(Exception):
+class _PerturbationRefused(Exception):
     """The kernel raised on them before it had seen the case's own values."""
 
 
@@ -91,7 +91,7 @@ def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
     _require_formats(backend, call)
     kernels = _kernels(backend, call)  # a user's module may set flags as it loads
     with _precision_flags(backend, call):
-        answer = _with_decoys(backend, call, kernels, launches)
+        answer = _with_perturbations(backend, call, kernels, launches)
         left_on = shortcuts_of(backend).items()
     notes = {name: (each.what, each.remedy) for name, each in left_on}
     return dataclasses.replace(answer, flags=notes)
@@ -120,14 +120,16 @@ def _precision_flags(backend: Backend, call: Call) -> Iterator[None]:
         yield
 
 
-def _with_decoys(backend: Backend, call: Call, kernels: Kernels, launches: Launches) -> Answer:
-    if {Step.DECOY, Step.DECOY_ELSEWHERE, Step.INTERLEAVED}.isdisjoint(call.steps):
+def _with_perturbations(
+    backend: Backend, call: Call, kernels: Kernels, launches: Launches
+) -> Answer:
+    if {Step.PERTURBED, Step.PERTURBED_ELSEWHERE, Step.INTERLEAVED}.isdisjoint(call.steps):
         return _series(backend, call, kernels, {}, launches)
     free = {name: x for name, x in _values(call).items() if name not in call.constants}
-    for decoys in decoys_for(free):
-        with contextlib.suppress(_DecoysRefused):
-            return _series(backend, call, kernels, decoys, launches)
-    raise AssertionError("the last choice has no decoys to refuse")
+    for perturbed in perturbations_of(free):
+        with contextlib.suppress(_PerturbationRefused):
+            return _series(backend, call, kernels, perturbed, launches)
+    raise AssertionError("the last choice has no perturbed inputs to refuse")
 
 
 def _values(call: Call) -> Tensors:
@@ -135,27 +137,29 @@ def _values(call: Call) -> Tensors:
 
 
 def _series(
-    backend: Backend, call: Call, kernels: Kernels, decoys: Tensors, launches: Launches
+    backend: Backend, call: Call, kernels: Kernels, perturbed: Tensors, launches: Launches
 ) -> Answer:
-    uploads, watch = Uploads(backend, call.zeroed), Watch(backend, decoys)
+    uploads, watch = Uploads(backend, call.zeroed), Watch(backend, perturbed)
     faults: dict[Reason, Finding] = {}
     for number, step in enumerate(call.steps):
-        is_decoy = step in (Step.DECOY, Step.DECOY_ELSEWHERE)
-        step = Step.OWN if is_decoy and not decoys else step
+        is_perturbed = step in (Step.PERTURBED, Step.PERTURBED_ELSEWHERE)
+        step = Step.OWN if is_perturbed and not perturbed else step
         # After a fault, the tensors may no longer be what they were.
-        used = Uploads(backend, call.zeroed) if faults or step is Step.DECOY_ELSEWHERE else uploads
-        given = _uploaded(used, call, decoys if is_decoy else {})
+        used = (
+            Uploads(backend, call.zeroed) if faults or step is Step.PERTURBED_ELSEWHERE else uploads
+        )
+        given = _uploaded(used, call, perturbed if is_perturbed else {})
         watch.forget_views()
         try:
             with launching(backend, launches):
-                found = _called(backend, call, kernels, step, given, decoys)
+                found = _called(backend, call, kernels, step, given, perturbed)
         except (Unsupported, _CutOff, TooLarge):
             raise
         except Exception as error:
             if is_device_fault(error):
                 raise
-            if is_decoy and decoys and number == 0:
-                raise _DecoysRefused from None
+            if is_perturbed and perturbed and number == 0:
+                raise _PerturbationRefused from None
             if step is Step.FOR_GRADIENTS and number:
                 continue  # the backward call will say why
             raise
@@ -172,9 +176,9 @@ def _series(
     return watch.answer()
 
 
-def _uploaded(uploads: Uploads, call: Call, decoys: Tensors) -> dict[str, Any]:
+def _uploaded(uploads: Uploads, call: Call, perturbed: Tensors) -> dict[str, Any]:
     return {
-        name: uploads.put(name, decoys.get(name, x), call.layouts.get(name))
+        name: uploads.put(name, perturbed.get(name, x), call.layouts.get(name))
         for name, x in _values(call).items()
     }
 
@@ -197,7 +201,7 @@ def _called(
     kernels: Kernels,
     step: Step,
     given: dict[str, Any],
-    decoys: Tensors,
+    perturbed: Tensors,
 ) -> Answer:
     """One step. The answer holds the library's own tensors."""
     (forward, backward), operands = kernels, [given[name] for name in call.inputs]
@@ -216,7 +220,7 @@ def _called(
             found = _by_backward(backend, call, backward, operands, cotangents)
         else:
             if step is Step.INTERLEAVED:
-                kernel = _interleaved(backend, call, kernel, decoys)
+                kernel = _interleaved(backend, call, kernel, perturbed)
             found = _by_autodiff(backend, call, kernel, operands, cotangents)
     tensors = dict(found.tensors)
     if call.with_outputs or not cotangents:
@@ -226,16 +230,16 @@ def _called(
     return dataclasses.replace(found, tensors=tensors)
 
 
-def _interleaved(backend: Backend, call: Call, kernel: Kernel, decoys: Tensors) -> Kernel:
+def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensors) -> Kernel:
     """The kernel, followed by a forward pass on other tensors, as the next layer's would be."""
-    others = _uploaded(Uploads(backend), dataclasses.replace(call, cotangents={}), decoys)
+    others = _uploaded(Uploads(backend), dataclasses.replace(call, cotangents={}), perturbed)
 
     def twice(*tensors: Any) -> Any:
         returned = kernel(*tensors)
         try:
             backend.run_for_gradients(kernel, list(others.values()), _wrt(call))
         except Exception as error:
-            if is_device_fault(error):  # anything else is a refusal of the decoys
+            if is_device_fault(error):  # anything else is a refusal of the perturbed inputs
                 raise
         return returned
 

@@ -14,10 +14,10 @@ _HELD_CALLS = 3  # whose results stay alive, for a kernel that takes turns among
 class Watch:
     """Keeps the first answer on the call's own values, and of the others only what differs."""
 
-    def __init__(self, backend: Backend, decoys: Mapping[str, Array]) -> None:
-        self._backend, self._decoys = backend, decoys
+    def __init__(self, backend: Backend, perturbed: Mapping[str, Array]) -> None:
+        self._backend, self._perturbed = backend, perturbed
         self.own: Answer | None = None
-        self._on_decoys: list[Tensors] = []
+        self._on_perturbed: list[Tensors] = []
         self._others: dict[Step, Tensors] = {}
         self._repeats: dict[str, bool] = {}
         self._overwritten: set[str] = set()
@@ -31,12 +31,12 @@ class Watch:
         """`returned` has the library's tensors, of which `answer` has copies."""
         self._overwritten |= self._drop_changed()
         found = answer.tensors
-        if self._decoys:  # the same values again would overwrite nothing
+        if self._perturbed:  # the same values again would overwrite nothing
             held = {name: (tensor, found[name]) for name, tensor in returned.items()}
             self._held = [*self._held, held][-_HELD_CALLS:]
-        if step in (Step.DECOY, Step.DECOY_ELSEWHERE):
-            if not self._on_decoys or self._differs(self._on_decoys[0], found):
-                self._on_decoys.append(found)
+        if step in (Step.PERTURBED, Step.PERTURBED_ELSEWHERE):
+            if not self._on_perturbed or self._differs(self._on_perturbed[0], found):
+                self._on_perturbed.append(found)
         elif self.own is None:
             self.own = answer
         elif step is Step.FOR_GRADIENTS:  # another path, which may round in another way
@@ -47,11 +47,13 @@ class Watch:
 
     def answer(self) -> Answer:
         assert self.own
-        own, first = self.own.tensors, self._on_decoys[:1]
+        own, first = self.own.tensors, self._on_perturbed[:1]
         stale = [name for each in first for name in own if same_bits(own[name], each.get(name))]
         history = History(self._repeats, self._others, {*stale}, self._overwritten)
-        if self._on_decoys[1:]:
-            history = dataclasses.replace(history, decoys=self._decoys, on_decoys=self._on_decoys)
+        if self._on_perturbed[1:]:
+            history = dataclasses.replace(
+                history, perturbed=self._perturbed, on_perturbed=self._on_perturbed
+            )
         return dataclasses.replace(self.own, history=history)
 
     def _differs(self, first: Tensors, again: Tensors) -> bool:

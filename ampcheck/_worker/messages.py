@@ -19,9 +19,9 @@ class Step(enum.Enum):
     """One call of a series. Its tensors are those of the step before, with new values."""
 
     OWN = enum.auto()  # the case's values
-    DECOY = enum.auto()  # other values, which are not judged
-    DECOY_ELSEWHERE = enum.auto()  # the same in other tensors
-    INTERLEAVED = enum.auto()  # OWN, with a forward pass on the decoys before its backward
+    PERTURBED = enum.auto()  # other values, which are not judged
+    PERTURBED_ELSEWHERE = enum.auto()  # the same in other tensors
+    INTERLEAVED = enum.auto()  # OWN, with a PERTURBED forward pass before its backward
     FOR_GRADIENTS = enum.auto()  # OWN, forward only, but on inputs that require gradients
     FROZEN = enum.auto()  # OWN, with other inputs frozen. These are calls outside the series
 
@@ -52,7 +52,7 @@ class Call:
     gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
     with_outputs: bool = False  # an autodiff also returns what its forward pass gave
     steps: tuple[Step, ...] = (Step.OWN,)  # the answer is that of the first on the case's values
-    constants: tuple[str, ...] = ()  # the inputs that get no decoys
+    constants: tuple[str, ...] = ()  # the inputs that are never perturbed
     inference: bool = False  # autodiff is switched off for a forward call
     may_compile: bool = True  # False for a call that is not worth a compiler's time
     without: tuple[str, ...] = ()  # the library's precision flags that are turned off for it
@@ -78,11 +78,11 @@ class History:
 
     repeats: Mapping[str, bool] = field(default_factory=dict)  # by tensor: the same bits each time?
     others: Mapping[Step, Tensors] = field(default_factory=dict)  # answers with other bits
-    stale: Collection[str] = ()  # the tensors whose bits are the same as for the decoys
+    stale: Collection[str] = ()  # the tensors whose bits are the same as for the perturbed inputs
     overwritten: Collection[str] = ()  # those that a later call changed
-    # If the calls on the decoys gave different bits: the decoys, and those calls' tensors.
-    decoys: Mapping[str, Array] = field(default_factory=dict)
-    on_decoys: Sequence[Tensors] = ()
+    # If the calls on the perturbed inputs gave different bits: those inputs, and what each gave.
+    perturbed: Mapping[str, Array] = field(default_factory=dict)
+    on_perturbed: Sequence[Tensors] = ()
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def test_a_lost_worker_costs_one_check(cli, fault, reason, words):
     statuses = [ran.outcomes[f"{case}/out"] for case in ("before", "bad", "after", "last")]
     assert statuses == [("pass", None), ("error", reason), ("pass", None), ("pass", None)]
     assert (ran.code, words in ran.said) == (1, True)
-    # The bad case loses two: with the decoys, and without. The last two cases share the third.
+    # The bad case loses two: with perturbed inputs, and without. The last two share the third.
     assert len(set(pids())) == 3
     assert not any(map(alive, pids()))
 

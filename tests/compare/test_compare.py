@@ -90,8 +90,7 @@ def test_a_reference_that_is_ruined_in_its_own_types_is_named():
     x = randn(4, 4096)
     assert outcomes(rotated, rotated, x) == {"out": "inexact_reference"}
     assert outcomes(lambda x: 0.5 * rotated(x), rotated, x) != {"out": "pass"}
-    with pytest.warns(AuditWarning, match="blind"):
-        assert outcomes(lambda x: rotated(x, torch.float32), rotated, x) == {"out": "pass"}
+    assert outcomes(lambda x: rotated(x, torch.float32), rotated, x) == {"out": "pass"}
 
 
 def test_a_dtypes_constants_stay_its_own_in_the_exact_run():

@@ -174,3 +174,27 @@ def test_a_run_of_only_blind_rows_is_not_green(cli):
     zeros = np.zeros(8, np.float16)
     with pytest.raises(ampcheck.AuditError, match="Every row is blind"):
         ampcheck.assert_accurate(zeros, "sin", zeros)
+
+
+def test_the_message_has_the_faults_of_every_row(torch, x):
+    def kernel(x):
+        out = x * (2 if x.is_contiguous() else 3)
+        return out.float() if x.is_contiguous() else out
+
+    said = str(failure(kernel, lambda x: x * 2, [x]))
+    assert "wrong_dtype: The dtype is float32" in said
+    assert "Also over_budget, in " in said
+
+
+def test_what_may_be_overwritten_is_still_judged(torch, x):
+    def compared(kernel, names):
+        args = [x.clone().requires_grad_()]
+        return ampcheck.compare(kernel, lambda x: x * 3, args, may_overwrite=names, vary=False)
+
+    for kernel, names in ((tripling(torch, 3), ["cotangents"]), (lambda x: x.mul_(3), ["x"])):
+        rows = compared(kernel, names)
+        assert [(row["findings"], row["deterministic"]) for row in rows] == [([], True)] * 2
+    for factor, names, reason in ((6, ["cotangents"], "over_budget"), (3, ["x"], "input_modified")):
+        with pytest.raises(ampcheck.AuditError) as caught:
+            compared(tripling(torch, factor), names)
+        assert reasons(caught.value.results[1]) == [reason]

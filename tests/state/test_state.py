@@ -13,7 +13,7 @@ from ampcheck._explain.report import explain_result
 from ampcheck._formats import BF16, BF16_BITS, FP16, widen
 from ampcheck._results import Status, worst_of
 from ampcheck._worker.client import Worker
-from ampcheck._worker.decoys import decoys_for
+from ampcheck._worker.perturbations import perturbations_of
 
 torch_only = pytest.mark.needs("torch")
 pytestmark = pytest.mark.filterwarnings("error::ampcheck.AuditWarning")
@@ -233,37 +233,37 @@ def test_the_forward_rule_of_a_custom_vjp_is_judged(spec):
         ampcheck.check(kernel(1), spec, backend="jax-jit", cases="example")
 
 
-def decoy_of(x):
-    found = next(decoys_for({"x": x})).get("x", x)
+def perturbed(x):
+    found = next(perturbations_of({"x": x})).get("x", x)
     return widen(found) if found.dtype.kind not in "iub" else found
 
 
 @pytest.mark.parametrize("fmt", [FP16, BF16])
-def test_decoys_keep_what_an_input_means(fmt):
+def test_perturbed_inputs_keep_what_an_input_means(fmt):
     random = np.random.default_rng(0)
     indices, offsets = random.permutation(40), np.array([0, 3, 4, 9])
-    assert sorted(decoy_of(indices)) == list(range(40)) != list(decoy_of(indices))
-    assert list(decoy_of(offsets)) == list(offsets)
+    assert sorted(perturbed(indices)) == list(range(40)) != list(perturbed(indices))
+    assert list(perturbed(offsets)) == list(offsets)
     causal = np.tril(np.ones((8, 8), bool))
-    assert (decoy_of(causal) == causal).all()
+    assert (perturbed(causal) == causal).all()
     for hidden in (1, -np.inf):
         mask = fmt.round(np.where(random.random((6, 8)) < 0.5, hidden, 0))
-        assert sorted(decoy_of(mask).tolist()) == sorted(widen(mask).tolist())
+        assert sorted(perturbed(mask).tolist()) == sorted(widen(mask).tolist())
     probabilities = fmt.round(random.dirichlet(np.ones(8), 6))
-    assert np.allclose(decoy_of(probabilities).sum(1), 1, 0.01)
-    assert not np.triu(decoy_of(fmt.round(np.tril(random.normal(size=(8, 8))))), 1).any()
+    assert np.allclose(perturbed(probabilities).sum(1), 1, 0.01)
+    assert not np.triu(perturbed(fmt.round(np.tril(random.normal(size=(8, 8))))), 1).any()
     tiny = fmt.smallest_normal
     scales = fmt.round([3, tiny / 4, 1, tiny, np.inf])
-    assert list(decoy_of(scales)) == [np.inf, 1.75, tiny / 4, 0.625, tiny]
-    assert decoy_of(fmt.round(3)) == 1.75
+    assert list(perturbed(scales)) == [np.inf, 1.75, tiny / 4, 0.625, tiny]
+    assert perturbed(fmt.round(3)) == 1.75
 
 
-def test_decoys_need_only_the_bits_of_bf16():
-    (found,) = next(decoys_for({"x": BF16.round([1, -4, 3]).view(BF16_BITS)})).values()
+def test_perturbed_inputs_need_only_the_bits_of_bf16():
+    (found,) = next(perturbations_of({"x": BF16.round([1, -4, 3]).view(BF16_BITS)})).values()
     assert list(widen(found.view(BF16.dtype))) == [1.75, 0.625, -2.5]
 
 
-def test_a_kernel_that_refuses_some_decoys_gets_the_others(cli, spec):
+def test_a_kernel_that_refuses_some_perturbed_inputs_gets_the_others(cli, spec):
     cli.write("spec.yaml", SPEC.replace("[64]}", "[64], uniform: [1, 2]}"))
     cache = {}
 
@@ -361,7 +361,7 @@ def test_a_required_property_that_was_not_measured_is_not_green(cli):
 
 
 @pytest.mark.slow
-def test_a_crash_on_the_decoys_is_not_the_cases(cli, spec, kernels):
+def test_a_crash_on_the_perturbed_inputs_is_not_the_cases(cli, spec, kernels):
     cli.write(spec, SPEC.replace("[64]}", "[64], uniform: [1, 2]}"))
     ran = cli("run", *kernels("dies_below_one"), "--case", "example")
     assert (ran.code, ran.outcomes["example/out"]) == (0, ("pass", "called_once"))

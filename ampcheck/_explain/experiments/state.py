@@ -101,12 +101,12 @@ _SERIES = [
     ),
     (
         "cache_by_shape",
-        (Step.DECOY_ELSEWHERE, Step.OWN),
+        (Step.PERTURBED_ELSEWHERE, Step.OWN),
         "It goes wrong after a call on other tensors of the same shapes.",
     ),
     (
         "cache_by_address",
-        (Step.DECOY, Step.OWN),
+        (Step.PERTURBED, Step.OWN),
         "It goes wrong after a call on other values in the same tensors, and stays right after "
         "one on other tensors.",
     ),

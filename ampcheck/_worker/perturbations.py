@@ -13,10 +13,10 @@ from ampcheck._formats import BF16, Array, bits_of, format_of, same_bits, widen
 _SAMPLE = 2**14  # elements, from which a tensor's structure is told
 
 
-def decoys_for(tensors: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+def perturbations_of(tensors: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
     """Ever fewer, for a kernel that refuses some: all that can change, the signed floats, none."""
     with np.errstate(all="ignore"):
-        made = {name: _decoy(x) for name, x in tensors.items() if x.size}
+        made = {name: _perturbed(x) for name, x in tensors.items() if x.size}
         every = {name: x for name, x in made.items() if not same_bits(x, tensors[name])}
         signed = {name: x for name, x in every.items() if _is_signed(x)}
     if every:
@@ -26,7 +26,7 @@ def decoys_for(tensors: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
     yield {}
 
 
-def _decoy(x: Array) -> Array:
+def _perturbed(x: Array) -> Array:
     axis = next((axis for axis, size in enumerate(x.shape) if size > 1), None)
     moved = x if axis is None or _has_order(x, axis) else np.roll(x, 1, axis)
     return _shrunk(moved) if format_of(x) and not _has_scale(x) else moved
