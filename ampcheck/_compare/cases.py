@@ -120,16 +120,20 @@ class Example:
     @functools.cached_property
     def _domains(self) -> dict[str, Domain]:
         learned = {*self._trained, *(n for n in self.weights if self.tensors[n].requires_grad)}
-        return domains_of(self.arrays, self._arguments, learned, self._takes_zero)
+        return domains_of(self.arrays, self._arguments, learned, self._takes)
 
-    def _takes_zero(self, name: str) -> bool:
+    def _takes(self, name: str, number: float) -> bool:
         copies = {key: x.detach().clone() for key, x in self.tensors.items()}
-        copies[name][(-1,) * copies[name].ndim] = 0
         try:
+            copies[name][(-1,) * copies[name].ndim] = number
             with torch.no_grad():
                 results = pytree.tree_leaves(self.code.given(*copies.values()))
         except Exception:
             return False
+        # An optimizer has its results in its arguments. A mask's own -inf is none.
+        results += [
+            x for key, x in copies.items() if key != name and np.isfinite(self.arrays[key]).all()
+        ]
         return all(x.float().isfinite().all() for x in results if x is not None)
 
     def _layouts(self, variation: NewLayout) -> dict[str, str]:

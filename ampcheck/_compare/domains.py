@@ -4,6 +4,7 @@ The data may take any values. Beside it, a tensor's signs, zeros or whole number
 purpose, so it changes only if its values could hide a fault, as a weight of ones does.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -46,67 +47,71 @@ class Domain:
     perturb: Draw | None = None  # other values of its kind, where its own could hide a fault
 
 
+@np.errstate(all="ignore")
 def domains_of(
     tensors: Mapping[str, Array],
     arguments: Collection[str],
     weights: Collection[str],
-    takes_zero: Callable[[str], bool],
+    takes: Callable[[str, float], bool],
 ) -> dict[str, Domain]:
-    """Each tensor's domain, with vectors after the other tensors.
+    """Each argument's domain, and that of a module's tensor that is all one number.
 
-    Those that are no `arguments` are a module's. `weights` are those that training changes.
-    `takes_zero` says whether the reference has a result
-    with a zero in that tensor, as it has for a mask and not for a divisor.
+    `weights` are those that training changes. `takes` says whether the reference stays finite with
+    that number in that tensor: a mask takes 0 and a divisor does not; a log decay takes -inf.
     """
-    given = sorted(tensors.items(), key=lambda item: _is_vector(item[1]))
-    floats = {name: widen(x, np.float32) for name, x in given if format_of(x) and x.size}
+    floats = {name: widen(x, np.float32) for name, x in tensors.items() if format_of(x) and x.size}
     floats = {name: x for name, x in floats.items() if name in arguments or _is_constant(x)}
     kinds = {name: _kind_of(name, x, name in weights) for name, x in floats.items()}
     own = [name for name in floats if name in arguments]
+    free = [name for name in own if kinds[name] not in _FIXED]
+    first = min(free, key=lambda name: _is_vector(floats[name]), default="")
     drawn = [name for name in own if kinds[name] is Kind.RANDOM]
-    first = next((name for name in own if kinds[name] not in _FIXED), None)
-    if first and not drawn and kinds[first] is Kind.UNIFORM:
+    if not drawn and kinds.get(first) is Kind.UNIFORM:
         drawn = [name for name in own if kinds[name] is Kind.UNIFORM]
     largest = max((tensors[name].size for name in arguments), default=0)
+    has_fractions = any(kinds[name] not in (Kind.WHOLE, Kind.CONSTANT) for name in free)
 
-    def perturbation(name: str, x: Array, stands_in: bool) -> Draw | None:
-        if name in weights or (x.size > 1 and not x.any()):
-            return _with_noise
+    def is_stand_in(name: str, x: Array) -> bool:
+        """Whether its ones, `arange` or few numbers only take the place of data."""
+        if name not in free or kinds[name] not in _PLACEHOLDERS:
+            return False
+        if kinds[name] is Kind.WHOLE and has_fractions and name not in weights:
+            return False
+        return name == first and not _is_vector(x) if drawn else x.size == largest
+
+    def perturbation(name: str, x: Array) -> Draw | None:
+        if not x.any() and (x.size > 1 or name in weights):
+            sign = -1 if name in own and takes(name, -np.inf) else 1  # a variance must not fall
+            return lambda random, x, scale: sign * _noise(random, x)
+        if name in weights:
+            return lambda random, x, scale: x * (1 + _noise(random, x, signs=(-1, 1)))
         if x.size == 1:  # 1 and 2 suit a step count and a power-of-two scale alike
             return (lambda random, x, scale: x + 1) if x.item() in (0, 1) else None
-        if (x != 1).any():
-            return _halved
-        may_be_mask = _is_named_mask(name) or (
-            not (stands_in or _is_vector(x)) and takes_zero(name)
-        )
-        return _padded if may_be_mask else _halved
+        is_factor = (x != 1).any() or _is_vector(x) or is_stand_in(name, x) or "scale" in name
+        return _halved if is_factor or not takes(name, 0) else _padded
 
     def domain(name: str, x: Array, kind: Kind) -> Domain:
-        is_first = name == first
-        # Ones or `arange` stand in for the data, where nothing else in the example does.
-        stands_in = name in own and kind in _PLACEHOLDERS and x.size == largest
-        stands_in &= is_first or not drawn
-        if name in drawn or (stands_in and (is_first or x.min() < 0 < x.max())):
+        if name in drawn or (is_stand_in(name, x) and (name == first or x.min() < 0 < x.max())):
             return Domain(kind, is_data=True, largest_factor=np.inf)
-        if kind is Kind.CONSTANT or stands_in:
-            return Domain(kind, perturb=perturbation(name, x, stands_in))
+        if kind is Kind.CONSTANT or is_stand_in(name, x):
+            return Domain(kind, perturb=perturbation(name, x))
+        if kind is Kind.MASK and x.size > 1 and (x == 1).all():
+            return Domain(kind, perturb=_padded)
         # Two equal arguments hide a kernel that reads one for the other.
-        earlier = own[: own.index(name)] if name in own and kind is not Kind.WHOLE else []
+        earlier = own[: own.index(name)] if name in own and not _is_constant(x) else []
         repeats = x.all() and any(np.array_equal(x, floats[other]) for other in earlier)
         factor = 0.0
-        if kind in _SCALABLE and (is_first or all(x.size > floats[n].size for n in drawn)):
+        if kind in _SCALABLE and (name == first or all(x.size > floats[n].size for n in drawn)):
             factor = np.inf if x.max() > 1 else 1  # a gate and a log decay have their limits
         return Domain(kind, largest_factor=factor, perturb=_reversed if repeats else None)
 
-    with np.errstate(all="ignore"):
-        found = {name: domain(name, x, kinds[name]) for name, x in floats.items()}
+    found = {name: domain(name, x, kinds[name]) for name, x in floats.items()}
     return found | {name: Domain(Kind.INTEGERS) for name in arguments if name not in found}
 
 
-def _with_noise(random: Random, x: Array, scale: float) -> Array:
-    """Never too little to show. Zeros become positive, since they may be a variance."""
-    noise = random.uniform(1 / 16, 1 / 4, x.shape)
-    return x * (1 + noise * random.choice([-1, 1], x.shape)) if x.any() else noise
+def _noise(random: Random, x: Array, signs: tuple[int, ...] = (1,)) -> Array:
+    """Never too little to show, even in a tensor of one element."""
+    return np.asarray(random.uniform(1 / 16, 1 / 4, x.shape) * random.choice(signs, x.shape))
 
 
 def _halved(random: Random, x: Array, scale: float) -> Array:
@@ -125,11 +130,13 @@ def _reversed(random: Random, x: Array, scale: float) -> Array:
     return np.flip(x).copy()
 
 
-@np.errstate(all="ignore")
 def _kind_of(name: str, x: Array, is_weight: bool) -> Kind:
     is_normalised = any(_is_normalised(x, axis) for axis, size in enumerate(x.shape) if size > 1)
     if _is_constant(x) and (is_weight or not is_normalised):
-        return Kind.MASK if _is_named_mask(name) and x.flat[0] != 1 else Kind.CONSTANT
+        # Only its name tells a weight from a mask that masks nothing, or a table of position 0.
+        if re.search(r"(?<![a-z])(cos|sin)(?![a-z])", name):
+            return Kind.TABLE
+        return Kind.MASK if "mask" in name.lower() else Kind.CONSTANT
     rows = np.atleast_2d(x)
     rows = rows.reshape(-1, rows.shape[-1])[:: max(x.size // 2**18, 1)].astype(np.float64)
     values, half, centred = np.unique(rows), rows.shape[-1] // 2, rows - rows.mean()
@@ -155,11 +162,6 @@ def _kind_of(name: str, x: Array, is_weight: bool) -> Kind:
     if 0.1 < np.mean(x < 0) < 0.9:
         return Kind.RANDOM
     return Kind.UNIFORM if _is_from_rand(x) else Kind.ONE_SIGN
-
-
-def _is_named_mask(name: str) -> bool:
-    """Only its name tells a mask that masks nothing from a weight or a bias."""
-    return "mask" in name.lower()
 
 
 def _is_vector(x: Array) -> bool:

@@ -101,6 +101,7 @@ VARIATIONS: dict[str, NewValues | NewLayout] = {
     },
     "huge": NewValues("values 512 times as large", factor=512),
     "small": NewValues("values 512 times as small", factor=1 / 512),
+    "small_2": NewValues("values 512 times as small in input 2", factor=1 / 512, position=1),
     "outliers": NewValues("a few channels 32 times as large", _outliers),
     "zeros": NewValues("a row of zeros", _zeros),
     "nan": NewValues("a NaN as the first element", _planted(np.nan), gradients=False),

@@ -75,7 +75,7 @@ def test_a_wrong_eps_shows_on_any_data(name):
 
 def test_the_data_need_not_come_first():
     kernel, reference = (in_fp32(lambda w, x, e=eps: w * rms_norm(x, e)) for eps in (1e-5, 1e-6))
-    assert fails(kernel, reference, (randn(64), DATA["relu"]()), "small")
+    assert fails(kernel, reference, (randn(64), DATA["relu"]()), "small_2")
 
 
 EQUAL = DATA | {"scalar": lambda: ones(), "probabilities": lambda: randn(8, 32).softmax(-1)}
@@ -156,6 +156,7 @@ CONTRACTS = {
         lambda: torch.arange(16.0),
         lambda x: is_whole(x) and 0 <= x.min() < x.max() < 16,
     ),
+    "indices": (lambda: torch.randint(9, (16, 32)).float(), lambda x: is_whole(x) and x.min() >= 0),
     "scales": (lambda: 2.0 ** torch.randint(-9, 0, (16, 2)), is_power_of_two),
     "scales of one": (lambda: torch.ones(16, 1), is_power_of_two),
     "triangular": (lambda: torch.randn(16, 16).tril(), lambda x: not x.triu(1).any()),
@@ -179,7 +180,7 @@ def inputs_tried(**tensors):
 @pytest.mark.parametrize("name", CONTRACTS)
 def test_a_contract_is_kept(name):
     make, holds = CONTRACTS[name]
-    for x in (randn(16, 16), ones(16, 32), randn(16, 16).relu()):
+    for x in (randn(16, 16), ones(16, 64), randn(16, 16).relu()):
         tried = inputs_tried(x=x, y=make()) + inputs_tried(y=make(), x=randn(16, 16))
         assert tried
         assert all(holds(each["y"]) for each in tried)
@@ -190,6 +191,28 @@ def test_a_mask_that_masks_nothing_stays_a_mask():
     assert all(is_binary(each["keep"]) for each in inputs_tried(x=x, keep=ones(4, 16, 1)))
     assert all(is_binary(each["mask"]) for each in inputs_tried(x=x, mask=ones(1, 16)))
     assert all(is_additive(each["mask"]) for each in inputs_tried(x=x, mask=0 * ones(16, 16)))
+
+
+def test_names_tell_a_constant_table_or_scale_from_a_weight():
+    x = randn(4, 16)
+    for each in inputs_tried(x=x, cos=ones(1, 16), sin=0 * ones(1, 16), scale=ones(4, 2)):
+        assert is_one(each["cos"])
+        assert not each["sin"].any()
+        assert is_power_of_two(each["scale"])
+
+
+def test_zeros_move_to_the_side_that_suits_them():
+    def step(p, variance, log_decay):
+        p.mul_(log_decay.exp()).div_(variance.sqrt() + 1)
+
+    calls = []
+
+    def kernel(*args):
+        calls.append([x.clone() for x in args])
+        step(*args)
+
+    compare(kernel, step, (randn(8, 8), 0 * ones(8, 8), 0 * ones(8, 8)), vary="normal")
+    assert all(variance.min() > 0 > log_decay.max() for _, variance, log_decay in calls)
 
 
 def test_rescaling_keeps_signs_and_zeros():
