@@ -59,9 +59,9 @@ def both(kernel, reference, args, **which):
     return run(kernel, args, **which).double(), exact
 
 
-@proves("liger_cross_entropy", "transposed grad:* *")
-def transposed_logits_are_their_own_gradient(control):
-    """ops/cross_entropy.py passes `HAS_GRADIENTS=_input.requires_grad` of a contiguous copy."""
+@proves("liger_cross_entropy", "transposed grad:* *", "strided grad:* *", "strided_1 grad:* *")
+def strided_logits_are_their_own_gradient(control):
+    """ops/cross_entropy.py copies strided logits, then asks the copy if it `requires_grad`."""
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 
     logits, target = torch.full((2, 2), 3.0), torch.tensor([0, 0])

@@ -12,23 +12,24 @@ import torch.nn.functional as F
 from published.examples import normal
 
 TOKENS = 1, 70, 2  # batch, time, heads
+ONE_HEAD = 1, 70, 1  # for the ops that cost most to interpret
 WIDTH = 16
 
 
-def _vectors(dtype):
-    return normal(*TOKENS, WIDTH, dtype=dtype)
+def _vectors(dtype, tokens=TOKENS):
+    return normal(*tokens, WIDTH, dtype=dtype)
 
 
-def _unit_vectors(dtype):
-    return F.normalize(torch.randn(*TOKENS, WIDTH), dim=-1).to(dtype).requires_grad_()
+def _unit_vectors(dtype, tokens=TOKENS):
+    return F.normalize(torch.randn(*tokens, WIDTH), dim=-1).to(dtype).requires_grad_()
 
 
 def _log_decay(*shape, dtype):
     return F.logsigmoid(torch.randn(shape)).to(dtype).requires_grad_()
 
 
-def _beta(dtype):
-    return torch.randn(TOKENS).sigmoid().to(dtype).requires_grad_()
+def _beta(dtype, tokens=TOKENS):
+    return torch.randn(tokens).sigmoid().to(dtype).requires_grad_()
 
 
 def _swapped(*tensors):
@@ -120,11 +121,11 @@ def fla_chunk_kda(dtype):
     from fla.ops.kda import chunk_kda
     from fla.ops.kda.naive import naive_recurrent_kda
 
-    qkv = _unit_vectors(dtype), _unit_vectors(dtype), _vectors(dtype)
+    qkv = *(_unit_vectors(dtype, ONE_HEAD) for _ in "qk"), _vectors(dtype, ONE_HEAD)
     return (
         lambda q, k, v, g, beta: chunk_kda(q, k, v, g, beta, output_final_state=True),
         lambda q, k, v, g, beta: naive_recurrent_kda(q, k, v, g, beta, output_final_state=True),
-        (*qkv, _log_decay(*TOKENS, WIDTH, dtype=torch.float32), _beta(dtype)),
+        (*qkv, _log_decay(*ONE_HEAD, WIDTH, dtype=torch.float32), _beta(dtype, ONE_HEAD)),
     )
 
 
@@ -139,9 +140,9 @@ def fla_chunk_rwkv6(dtype):
         out, state = naive_recurrent_rwkv6(*_swapped(r, k, v, w), u, output_final_state=True)
         return out.transpose(1, 2), state
 
-    rkv = [_vectors(dtype) for _ in "rkv"]
-    bonus = normal(TOKENS[-1], WIDTH, dtype=dtype)
-    return kernel, reference, (*rkv, _log_decay(*TOKENS, WIDTH, dtype=dtype), bonus)
+    rkv = [_vectors(dtype, ONE_HEAD) for _ in "rkv"]
+    bonus = normal(ONE_HEAD[-1], WIDTH, dtype=dtype)
+    return kernel, reference, (*rkv, _log_decay(*ONE_HEAD, WIDTH, dtype=dtype), bonus)
 
 
 def fla_chunk_comba(dtype):

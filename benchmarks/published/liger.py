@@ -94,21 +94,21 @@ def liger_rope(dtype):
 
         return turned(q), turned(k)
 
-    def kernel(q, k, cos, sin):  # it works in place
-        return LigerRopeFunction.apply(q.clone(), k.clone(), cos, sin)
-
     angles = (torch.arange(9.0)[:, None] * 1e4 ** -torch.linspace(0, 1, 16)).repeat(1, 1, 2)
     heads = normal(2, 6, 9, 32, dtype=dtype), normal(2, 3, 9, 32, dtype=dtype)
-    return kernel, reference, (*heads, angles.cos().to(dtype), angles.sin().to(dtype))
+    args = *heads, angles.cos().to(dtype), angles.sin().to(dtype)
+    # The cotangents are not named, since overwriting them does harm: see faults.py.
+    return LigerRopeFunction.apply, reference, args, {"may_overwrite": ("q", "k")}
 
 
 def liger_swiglu(dtype):
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
     return (
-        lambda a, b: LigerSiLUMulFunction.apply(a.clone(), b.clone()),  # backward writes to them
+        LigerSiLUMulFunction.apply,
         lambda a, b: F.silu(a) * b,
         [normal(18, 200, dtype=dtype) for _ in range(2)],
+        {"may_overwrite": ("a", "b")},  # with their gradients
     )
 
 
@@ -116,9 +116,10 @@ def liger_geglu(dtype):
     from liger_kernel.ops.geglu import LigerGELUMulFunction
 
     return (
-        lambda a, b: LigerGELUMulFunction.apply(a.clone(), b.clone()),  # backward writes to them
+        LigerGELUMulFunction.apply,
         lambda a, b: F.gelu(a, approximate="tanh") * b,
         [normal(18, 200, dtype=dtype) for _ in range(2)],
+        {"may_overwrite": ("a", "b")},  # with their gradients
     )
 
 
@@ -137,10 +138,10 @@ def liger_cross_entropy(dtype):
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 
     return (
-        # It writes the gradient over the logits.
-        lambda x, target: LigerCrossEntropyFunction.apply(x.clone(), target, None)[0],
+        lambda x, target: LigerCrossEntropyFunction.apply(x, target, None)[0],
         F.cross_entropy,
         (normal(18, 500, dtype=dtype), _targets(18, 500)),
+        {"may_overwrite": "input"},  # with its gradient
     )
 
 
