@@ -49,7 +49,7 @@ def _on_raising(error: BaseException, otherwise: Reason) -> Verdict:
     if is_out_of_memory(error):
         return Verdict.of(Reason.OUT_OF_MEMORY, who="reference", **facts_of(error))
     if is_device_fault(error):
-        hint = "The reference raised this. The fault may be that of an earlier call of the kernel."
+        hint = "(The reference raised this. An earlier call of the kernel may be at fault.)"
         return Verdict.of(Reason.DEVICE_FAULT, hint=hint, **facts_of(error))
     return Verdict.of(otherwise, **facts_of(error))
 

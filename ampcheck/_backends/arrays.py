@@ -14,6 +14,7 @@ from ampcheck._backends.cuda import cupys_shortcuts, describe_cupy, open_cupy
 from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._errors import described
 from ampcheck._formats import EVERY_DTYPE, Array, Shape
+from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
 _NO_KERNEL = re.compile(
@@ -118,4 +119,4 @@ def _if_it_compiles(function: Callable[..., Any], *inputs: Any, **attrs: Any) ->
         if "bfloat16" not in str(error):
             raise
         detail = f"CuPy cannot compile its kernel for bf16. Run this op in fp32. {described(error)}"
-        raise Unsupported("no_kernel", detail) from None
+        raise Unsupported(Reason.NO_KERNEL, detail) from None

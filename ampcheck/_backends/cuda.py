@@ -7,6 +7,7 @@ import numpy as np
 
 from ampcheck._backends.shortcuts import TF32, Shortcut, switched
 from ampcheck._errors import described
+from ampcheck._results import Reason
 from ampcheck.backend import Unavailable
 
 # cudaError_t
@@ -46,7 +47,7 @@ def require_device(index: int, count: int) -> None:
         detail = (
             f"There is no CUDA device {index}. {found}; see nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
-        raise Unavailable("no_device", detail)
+        raise Unavailable(Reason.NO_DEVICE, detail)
 
 
 def describe_cupy(cupy: Any, index: int) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _imported() -> Any:
     except ImportError as error:
         if error.name == "cupy":
             detail = f"CuPy is not installed. To audit on an NVIDIA GPU: {_EXTRA}."
-            raise Unavailable("cupy_missing", detail) from None
+            raise Unavailable(Reason.CUPY_MISSING, detail) from None
         raise _toolkit_missing(error.__cause__ or error) from None
     return cupy
 
@@ -85,28 +86,28 @@ def _imported() -> Any:
 def _runtime_diagnosis(error: Any, runtime: Any) -> Unavailable:
     if error.status == _NO_DEVICE:
         detail = "The driver sees no CUDA device; see nvidia-smi and CUDA_VISIBLE_DEVICES."
-        return Unavailable("no_device", detail)
+        return Unavailable(Reason.NO_DEVICE, detail)
     if error.status not in (_STUB_LIBRARY, *_NEEDS_NEWER_DRIVER):
         return _unusable(error)
     # CUDA calls a missing driver "insufficient" too, but then reports its version as 0.
     if error.status == _STUB_LIBRARY or not (driver := runtime.driverGetVersion()):
         detail = "No NVIDIA driver was found. Install one, or start the container with --gpus all."
-        return Unavailable("no_driver", detail)
+        return Unavailable(Reason.NO_DRIVER, detail)
     detail = (
         f"The NVIDIA driver supports CUDA {_version(driver)}, and this CuPy needs "
         f"{_version(runtime.runtimeGetVersion())}. Update the driver, or install the CuPy for it."
     )
-    return Unavailable("driver_too_old", detail)
+    return Unavailable(Reason.DRIVER_TOO_OLD, detail)
 
 
 def _toolkit_missing(error: BaseException) -> Unavailable:
     detail = f"CuPy cannot find the CUDA toolkit's libraries. To get them: {_EXTRA}."
-    return Unavailable("toolkit_missing", f"{detail} {described(error)}")
+    return Unavailable(Reason.TOOLKIT_MISSING, f"{detail} {described(error)}")
 
 
 def _unusable(error: Exception) -> Unavailable:
     detail = f"CUDA cannot run a trivial kernel; see nvidia-smi. {described(error)}"
-    return Unavailable("cuda_unusable", detail)
+    return Unavailable(Reason.CUDA_UNUSABLE, detail)
 
 
 def _version(number: int) -> str:

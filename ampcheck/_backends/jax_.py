@@ -14,6 +14,7 @@ from ampcheck._backends.bindings.jax_ import bindings
 from ampcheck._backends.cuda import require_device
 from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts
 from ampcheck._formats import EVERY_DTYPE, Array
+from ampcheck._results import Reason
 from ampcheck.backend import Unavailable
 
 _NO_KERNEL = re.compile(
@@ -41,7 +42,9 @@ class Jax(WithShortcuts):
             devices = jax.devices(self.kind)
         except RuntimeError as error:
             detail = f'JAX finds no CUDA. It needs a driver and pip install "jax[cuda13]". {error}'
-            reason = "cpu_only_build" if "Unknown backend" in str(error) else "cuda_unusable"
+            reason = (
+                Reason.CPU_ONLY_BUILD if "Unknown backend" in str(error) else Reason.CUDA_UNUSABLE
+            )
             raise Unavailable(reason, detail) from None
         require_device(self.index, len(devices))
         self.device = devices[self.index]

@@ -21,6 +21,7 @@ from ampcheck._backends.onnx_graph import Graph
 from ampcheck._backends.shortcuts import WithShortcuts, switched
 from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array
 from ampcheck._machine import threads_in_environment
+from ampcheck._results import Reason
 from ampcheck.backend import Fallback, Unavailable
 
 _CUDA = "CUDAExecutionProvider"
@@ -53,12 +54,12 @@ class OnnxRuntime(WithShortcuts):
         onnxruntime.preload_dlls()  # or it misses a CUDA and a cuDNN that pip installed
         if _CUDA not in onnxruntime.get_available_providers():
             detail = "This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu instead."
-            raise Unavailable("cpu_only_build", detail)
+            raise Unavailable(Reason.CPU_ONLY_BUILD, detail)
         try:
             self.run_graph(lambda g, x: g.Neg(x), self.upload(np.ones(1, np.float32)))
         except Exception as error:
             detail = f"ONNX Runtime cannot open {self.place}; see nvidia-smi. {error}"
-            raise Unavailable("cuda_unusable", detail) from None
+            raise Unavailable(Reason.CUDA_UNUSABLE, detail) from None
 
     def describe(self) -> dict[str, Any]:
         return {"onnxruntime": onnxruntime.__version__, "onnx": onnx.__version__}
@@ -128,7 +129,7 @@ class OnnxRuntime(WithShortcuts):
             raise RuntimeError("ONNX Runtime dropped the CUDA provider and would run on the CPU")
         if graph.format is not FP32 and _widenings(as_run) > _widenings(graph.nodes):
             detail = f"No {graph.format.name} kernel ran: ONNX Runtime cast to fp32 and back."
-            warnings.warn(Fallback("fp32_fallback", detail), stacklevel=1)
+            warnings.warn(Fallback(Reason.FP32_FALLBACK, detail), stacklevel=1)
         return session
 
 

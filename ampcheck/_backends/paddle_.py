@@ -15,6 +15,7 @@ from ampcheck._backends.bindings.paddle_ import bindings
 from ampcheck._backends.cuda import require_device
 from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts, switched
 from ampcheck._formats import EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
+from ampcheck._results import Reason
 from ampcheck.backend import Unavailable, Unsupported
 
 _NO_KERNEL = re.compile(
@@ -34,7 +35,7 @@ class Paddle(WithShortcuts):
         if self.kind == "cuda":
             if not paddle.is_compiled_with_cuda():
                 detail = "This Paddle was built without CUDA. Install paddlepaddle-gpu instead."
-                raise Unavailable("cpu_only_build", detail)
+                raise Unavailable(Reason.CPU_ONLY_BUILD, detail)
             require_device(self.index, paddle.device.cuda.device_count())
 
     def describe(self) -> dict[str, Any]:
@@ -103,7 +104,7 @@ class Paddle(WithShortcuts):
         outputs, leaves = self.run_for_gradients(function, inputs, wrt), [inputs[at] for at in wrt]
         if not any(reached := [not each.stop_gradient for each in outputs]):
             detail = "The result is cut off from autograd. Give the backward with --kernel-grad."
-            raise Unsupported("no_backward", detail)
+            raise Unsupported(Reason.NO_BACKWARD, detail)
         # An output of the wrong dtype has failed already; its gradient is still worth judging.
         pairs = zip(cotangents, outputs, strict=True)
         cotangents = [g if g.dtype == x.dtype else g.astype(x.dtype) for g, x in pairs]

@@ -16,6 +16,7 @@ from ampcheck._backends.cuda import require_device
 from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._formats import BF16, EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._layouts import ALIGNMENT, extent
+from ampcheck._results import Reason
 from ampcheck._torch.compiler import recompile_limit, stance
 from ampcheck._torch.memory import filled_tensors
 from ampcheck._torch.tensors import (
@@ -51,13 +52,13 @@ class Torch(WithShortcuts):
     def _cuda_device(self) -> Any:
         if torch.version.cuda is None and torch.version.hip is None:
             detail = f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
-            raise Unavailable("cpu_only_build", detail)
+            raise Unavailable(Reason.CPU_ONLY_BUILD, detail)
         try:
             torch.cuda.init()
         except RuntimeError as error:
             said = str(error)
-            reason = "driver_too_old" if "too old" in said else "no_device"
-            reason = "no_driver" if "no NVIDIA driver" in said else reason
+            reason = Reason.DRIVER_TOO_OLD if "too old" in said else Reason.NO_DEVICE
+            reason = Reason.NO_DRIVER if "no NVIDIA driver" in said else reason
             raise Unavailable(reason, f"PyTorch cannot open CUDA; see nvidia-smi. {said}") from None
         require_device(self.index, torch.cuda.device_count())
         return torch.device("cuda", self.index)
@@ -148,7 +149,7 @@ class Torch(WithShortcuts):
         outputs, leaves = self.run_for_gradients(function, inputs, wrt), [inputs[at] for at in wrt]
         if not any(reached := [each.requires_grad for each in outputs]):
             detail = "The result is cut off from autograd. Use autograd.Function or --kernel-grad."
-            raise Unsupported("no_backward", detail)
+            raise Unsupported(Reason.NO_BACKWARD, detail)
         outputs, cotangents = (list(compress(each, reached)) for each in (outputs, cotangents))
         found = torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
         return [each.to_dense() if each is not None else None for each in found], reached

@@ -9,6 +9,7 @@ import numpy as np
 from ampcheck._errors import described, unknown
 from ampcheck._formats import Array
 from ampcheck._places import PLACES, backend_plugins, plugin_places
+from ampcheck._results import Reason
 from ampcheck.backend import Backend, Unavailable
 
 DEFAULT_BACKEND = "builtin"
@@ -93,14 +94,14 @@ def backend_class(name: str) -> type[Backend]:
     except ModuleNotFoundError as error:
         how = f'Install the extra: pip install ".[{extra}]" in ampcheck\'s folder.' if extra else ""
         raise Unavailable(
-            "not_installed", f"{error.name} is not installed. {how}".strip()
+            Reason.NOT_INSTALLED, f"{error.name} is not installed. {how}".strip()
         ) from None
     except Exception as error:
         detail = f"{name} or its bindings cannot be imported; reinstall it. {described(error)}"
-        raise Unavailable("import_failed", detail) from None
+        raise Unavailable(Reason.IMPORT_FAILED, detail) from None
     if not (isinstance(found, type) and issubclass(found, Backend)):
         detail = f"The entry point {name} must name a subclass of ampcheck.backend.Backend."
-        raise Unavailable("import_failed", detail)
+        raise Unavailable(Reason.IMPORT_FAILED, detail)
     return found
 
 

@@ -26,10 +26,10 @@ STYLES = {
     Status.SKIPPED: "dim",
 }
 # A pass with one of these reasons says less than a plain one, and never looks like one.
-_PASS_LABELS = {
+_PASS_LABELS: dict[Reason | None, str] = {
     Reason.BLIND: "blind",
     Reason.NOTHING_JUDGED: "unjudged",
-    "fp32_fallback": "via fp32",
+    Reason.FP32_FALLBACK: "via fp32",
 }
 
 
@@ -78,7 +78,7 @@ def is_qualified(verdict: Verdict) -> bool:
 
 def label(verdict: Verdict) -> str:
     if is_qualified(verdict):
-        return _PASS_LABELS.get(verdict.reason or "", "pass*")
+        return _PASS_LABELS.get(verdict.reason, "pass*")
     return verdict.status.value
 
 

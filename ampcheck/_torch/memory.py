@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ampcheck._layouts import MOST_FILLED
+from ampcheck._results import Reason
 from ampcheck.backend import Fallback
 
 # For each byte, a key that PyTorch sets aside for other projects and has no kernels for.
@@ -31,7 +32,7 @@ def filled_tensors(byte: int, most: float) -> Iterator[None]:
             stack.enter_context(torch._C._IncludeDispatchKeyGuard(_registered(byte)[0]))
         except (AttributeError, RuntimeError):  # another PyTorch, or the key is taken
             detail = "In this PyTorch, uninitialised tensors could not be filled with NaN."
-            warnings.warn(Fallback("memory_not_filled", detail), stacklevel=1)
+            warnings.warn(Fallback(Reason.MEMORY_NOT_FILLED, detail), stacklevel=1)
         yield
 
 

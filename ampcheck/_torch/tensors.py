@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree
 
 from ampcheck._formats import FORMATS, SPELLINGS, USUAL, Array, Format, Shape, format_of
+from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
 pytree = _pytree
@@ -113,4 +114,4 @@ def _packed_axis(strides: Shape) -> int:
 def _require_pairs(condition: object) -> None:
     if not condition:
         detail = "PyTorch packs fp4 in pairs, which this shape or layout does not have."
-        raise Unsupported("no_dtype", detail)
+        raise Unsupported(Reason.NO_DTYPE, detail)

@@ -89,7 +89,7 @@ class Interpreter:
                         raise TooLarge
         except Uninterpretable as what:
             detail = f"Only --place cuda can run {what}. It is at {self._where()}."
-            raise Unsupported("not_interpretable", detail) from None
+            raise Unsupported(Reason.NOT_INTERPRETABLE, detail) from None
         finally:
             self._values.clear()
 

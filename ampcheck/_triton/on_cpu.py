@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from triton.runtime.jit import TensorWrapper
 
+from ampcheck._results import Reason
 from ampcheck._triton.interpreter import Meter, Pointer
 from ampcheck._triton.launches import Launches, TooLarge
 from ampcheck._triton.lowering import Lowering
@@ -43,7 +44,7 @@ class OnCpu:
             detail = (
                 f"{kernel.__name__}.warmup() asks for a compiled kernel. It needs --place cuda."
             )
-            raise Unsupported("not_interpretable", detail)
+            raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         interpreter, bound, types = self._lowering.lower(kernel, args, kwargs)
@@ -69,5 +70,5 @@ def _pointer(name: str, x: Any) -> Pointer:
     tensor = x.base if isinstance(x, TensorWrapper) else x
     if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
         detail = f"The kernel's {name} is not a PyTorch tensor on the CPU. It needs --place cuda."
-        raise Unsupported("not_interpretable", detail)
+        raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
     return Pointer(tensor.data_ptr(), Span(name, *reach_of(tensor)))

@@ -430,7 +430,7 @@ def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
     code = (call.kernel_grad if call.cotangents else None) or call.kernel
     facts: dict[str, Any] = {**facts_of(error), "source": code and line_in(code.module, error)}
     if is_device_fault(error):
-        hint = "After a fault on the device, later calls in the same process may fail too."
+        hint = "(After a fault on the device, later calls in the same process may fail too.)"
         return Verdict.of(Reason.DEVICE_FAULT, hint=hint, **facts)
     if advice := wrong_backend(backend, error):
         return Verdict.of(Reason.NEEDS_TRITON, advice=advice, **facts)

@@ -29,7 +29,7 @@ class _Known:
 
 _SOUND = _Known("sound", "a sound kernel", (*_BOTH_DTYPES, "transposed", "large"), {OUT: None})
 _DROPS_LAST = _Known(
-    "drops_last", "a dropped element", (*_BOTH_DTYPES, "large"), {OUT: "over_budget"}
+    "drops_last", "a dropped element", (*_BOTH_DTYPES, "large"), {OUT: Reason.OVER_BUDGET}
 )
 _FORWARD = (_SOUND, _DROPS_LAST)
 _BACKWARD = (

@@ -6,6 +6,7 @@ from typing import Any
 
 from ampcheck._backends import Function
 from ampcheck._formats import FORMATS
+from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
 # As operators, these take a Python scalar on either side.
@@ -26,7 +27,7 @@ OPERATORS: dict[str, Function] = {
 def require(condition: object, limit: str) -> None:
     """Leaves a case out where the library's op means something else than NumPy's."""
     if not condition:
-        raise Unsupported("no_binding", f"ampcheck has no binding for this case: {limit}.")
+        raise Unsupported(Reason.NO_BINDING, f"ampcheck has no binding for this case: {limit}.")
 
 
 def of_tensors(function: Function) -> Function:

@@ -16,6 +16,7 @@ from ampcheck._backends.bindings import (
     require,
     rope,
 )
+from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
 _SAME_NAME = """
@@ -38,7 +39,7 @@ def _reduction(function: Function) -> Function:
 
 def _nan_to_num(x: Any, **attrs: float) -> Any:
     if x.dtype != paddle.float32:  # it says so with a bare assert
-        raise Unsupported("no_kernel", "paddle.nan_to_num takes fp32 and fp64 only.")
+        raise Unsupported(Reason.NO_KERNEL, "paddle.nan_to_num takes fp32 and fp64 only.")
     return paddle.nan_to_num(x, **attrs)
 
 

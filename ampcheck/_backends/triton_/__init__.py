@@ -12,6 +12,7 @@ from ampcheck._backends import Function
 from ampcheck._backends.pytorch import Torch
 from ampcheck._backends.shortcuts import Shortcut
 from ampcheck._formats import Shape
+from ampcheck._results import Reason
 from ampcheck._triton import untested_triton
 from ampcheck._triton.launches import Launcher, Launches
 from ampcheck._triton.tensors import confine
@@ -26,7 +27,7 @@ class Triton(Torch, Launcher):
     def __init__(self, place: str) -> None:
         super().__init__(place)
         if self.kind == "cpu" and (why := untested_triton(triton.__version__)):
-            raise Unavailable("untested_version", why)
+            raise Unavailable(Reason.UNTESTED_VERSION, why)
         self._tuned: dict[Any, set[Any]] = {}
 
     def describe(self) -> dict[str, Any]:
