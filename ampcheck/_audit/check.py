@@ -65,7 +65,7 @@ def _verdicts(check: Check) -> Verdicts:
     reference = _reference_while_starting(check)
     refusals, found = _refusals(check), {}
     if able := [target for target, refusal in refusals.items() if not refusal]:
-        if check.case.tentative:
+        if check.case.is_variation:
             return _on_variation(check, able)
         reference = reference or reference_for(check)
         found = _judge_targets(check, reference, able)

@@ -79,7 +79,7 @@ def _in_pytorch(check: Check, plain: Reference) -> Reference:
     try:
         reference.tight  # noqa: B018  (the runs are made here, where a failure can be worded)
     except (Exception, SystemExit) as error:
-        if not case.tentative and set(layouts.values()) - {"contiguous"}:
+        if not case.is_variation and set(layouts.values()) - {"contiguous"}:
             # A spec's layouts are for the kernel. Its reference may use `view`, which refuses some.
             dense = {n: dataclasses.replace(x, layout="contiguous") for n, x in case.inputs.items()}
             plainer = dataclasses.replace(case, inputs=dense)

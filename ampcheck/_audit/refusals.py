@@ -17,7 +17,7 @@ def on_no_result(check: Check, reply: Verdict) -> Verdict:
     if reply.reason is not Reason.EXCEPTION:
         return reply
     facts, op = reply.ranked[0].facts, check.case.op
-    if check.case.tentative:  # its author never gave it these inputs
+    if check.case.is_variation:  # its author never gave it these inputs
         return Verdict.of(Reason.REFUSED_INPUT, **facts)
     # In their own spec, users ask for each case.
     if not ((check.kernel or check.kernel_grad) and is_bundled(check.spec.path.resolve())):

@@ -135,12 +135,12 @@ def _collect(selection: "Selection", checks: Sequence["Check"]) -> tuple["Run", 
     from ampcheck._cli.collect import collect
     from ampcheck._results import Status
 
-    first, trouble = collect(selection, [check for check in checks if not check.case.tentative])
+    first, trouble = collect(selection, [check for check in checks if not check.case.is_variation])
     rows = [row for row in first.results if row.direction == "forward"]
     stuck = {row.dtype for row in rows} - {
         row.dtype for row in rows if row.verdict.status in (Status.PASS, Status.WARN, Status.FAIL)
     }
-    rest = [check for check in checks if check.case.tentative and check.format.name not in stuck]
+    rest = [check for check in checks if check.case.is_variation and check.format.name not in stuck]
     if trouble or not rest:
         return dataclasses.replace(first, all_cases=first.all_cases and not stuck), trouble
     later, trouble = collect(selection, rest)

@@ -160,7 +160,7 @@ class Example:
             *(name, name, 0, self._op, inputs, {}, _cotangent("contiguous"), (), None, {}, None),
             gradients=self._trained,
             constants=tuple(cached),
-            tentative=name != EXAMPLE,
+            is_variation=name != EXAMPLE,
             may_overwrite=tuple(self.may_overwrite),
         )
 

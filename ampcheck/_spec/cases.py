@@ -40,7 +40,7 @@ class Case:
     origin: Origin | None = None
     # By output, in place of `cotangent`. None: the output has no gradient.
     cotangents: dict[str, Cotangent | None] = field(default_factory=dict)
-    tentative: bool = False  # the user did not ask for it, so either function may refuse it
+    is_variation: bool = False  # nobody asked for it, so either function may refuse it
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
     constants: tuple[str, ...] = ()  # inputs that a kernel may take to be the same in every call
