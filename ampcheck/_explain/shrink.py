@@ -14,10 +14,8 @@ from ampcheck._tensors import is_cotangent
 # Counted and not timed, so that the same finding always shrinks to the same input.
 _MOST_TRIALS = 600
 _MOST_ELEMENTS = 2**28  # in all trials together
-_SLOW_REASONS: dict[Reason | None, int] = {
-    Reason.TIMEOUT: 0,
-    Reason.CRASH: 40,
-}  # each such trial costs a wait, or a new worker
+# Each such trial costs a wait, or a new worker.
+_SLOW_REASONS: dict[Reason | None, int] = {Reason.TIMEOUT: 0, Reason.CRASH: 40}
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Shrinker:
         return self.best
 
     def thresholds(self) -> Iterator[Threshold]:
-        """Only for repeating values: with random ones, a shorter input passes by luck."""
+        """Where the fault begins, for repeating values. Random ones may pass by luck."""
         if self._varies:
             return
         if all(len(period_of(x)) <= 4 for x in self.best.arrays.values()):
@@ -163,7 +161,7 @@ class Shrinker:
 
 
 def _kind(verdict: Verdict) -> tuple[Status, str | None, bool]:
-    """A result that is lost to 0 is another fault than one that is a little off."""
+    """What a smaller input must keep. A result that is lost to 0 is a fault of its own."""
     return verdict.status, verdict.reason, bool(verdict.worst and verdict.worst.got == 0)
 
 

@@ -105,6 +105,17 @@ def test_a_script_keeps_strides_that_have_no_name(cli, backend):
     assert (ran.code, "layout or position" in ran.said) == (0, True), ran.out
 
 
+@pytest.mark.needs("onnxruntime")
+@pytest.mark.slow
+def test_a_script_reads_what_a_backward_returns_on_onnx_runtime(cli):
+    cli.write("k.py", "def grad(g, x):\n    return g")
+    flags = ["--backend", "onnxruntime", "--kernel-grad", "k.py:grad", "--script", "r.py"]
+    ran = cli(
+        "explain", "negative", "--case", "normal", "--dtype", "fp16", "--place", "cpu", *flags
+    )
+    assert (ran.code, "and it shows the fault" in ran.said) == (0, True), ran.out
+
+
 @pytest.mark.slow
 def test_a_threshold_in_the_value(cli):
     body = "e = np.exp(x); return e / (1 + e)"

@@ -11,7 +11,8 @@ from ampcheck._audit.plan import Check
 from ampcheck._backends.registry import DEFAULT_BACKEND
 from ampcheck._errors import InputError, printable, shortened
 from ampcheck._explain.script.calls import Reproducer
-from ampcheck._explain.script.dialects import DIALECTS
+from ampcheck._explain.script.templates import TEMPLATES
+from ampcheck._explain.script.tensors import WHOLE_WORDS, Tensors
 from ampcheck._explain.script.verdicts import comparison
 from ampcheck._explain.trial import Trial
 from ampcheck._files import SCRIPT_MARK, require_writable
@@ -22,11 +23,11 @@ from ampcheck._worker.watchdog import run_watched
 
 
 def require_scriptable(backend: str, place: str, has_kernel: bool) -> str:
-    """The name of the backend's dialect."""
+    """The name of the backend's templates."""
     if backend == DEFAULT_BACKEND and has_kernel:
         return "numpy" if place == "cpu" else "cupy"
-    if backend not in DIALECTS:
-        known = ", ".join(DIALECTS)
+    if backend not in TEMPLATES:
+        known = ", ".join(TEMPLATES)
         raise InputError(
             f"--script cannot spell a call to {backend}. It knows --kernel and {known}."
         )
@@ -36,18 +37,13 @@ def require_scriptable(backend: str, place: str, has_kernel: bool) -> str:
 def script_for(trial: Trial, result_id: str, path: Path, varies: bool = False) -> str:
     call, verdict = trial.call, trial.verdict
     name = require_scriptable(trial.backend, call.place, bool(call.kernel or call.kernel_grad))
-    reproducer = Reproducer(trial, DIALECTS[name], path.resolve().parent)
-    setup, run = reproducer.result()
-    compared = comparison(trial, reproducer, run, varies)
-    body = f"{reproducer.tensors()}\n\n{setup}\n{compared}".lstrip()
+    reproducer = Reproducer(tensors := Tensors(trial, TEMPLATES[name]))
+    setup, compared = reproducer.setup(path.resolve().parent), comparison(reproducer, varies)
+    body = f"{tensors.statements}\n\n{setup}\n{compared}".lstrip()
     about = f"{result_id}: {verdict.reason}. Exits 1 while the fault lives."
-    comments = textwrap.wrap(printable(about), 98, break_long_words=False, break_on_hyphens=False)
+    comments = textwrap.wrap(printable(about), 98, **WHOLE_WORDS)
     # The first two lines are where Python would take a name's "coding:" for an encoding.
-    heading = [
-        "#!/usr/bin/env python3",
-        SCRIPT_MARK,
-        *(f"# {c}" for c in comments),
-    ]
+    heading = ["#!/usr/bin/env python3", SCRIPT_MARK, *(f"# {each}" for each in comments)]
     return "\n".join([*heading, *reproducer.imports(body), "", body, ""])
 
 

@@ -1,36 +1,21 @@
-"""The part of a reproducer that makes the tensors and calls the op."""
+"""The part of a reproducer that loads the kernel and calls it."""
 
-import math
 import os
 import re
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ampcheck._errors import InputError
-from ampcheck._explain.script import memory
-from ampcheck._explain.script.dialects import ONNX_SESSION, Dialect
+from ampcheck._explain.experiments.memory import depends_on
 from ampcheck._explain.script.spelling import Code, Script, source
-from ampcheck._explain.shrink import period_of
-from ampcheck._explain.trial import Trial
-from ampcheck._formats import SPELLINGS, USUAL, Array, Shape, format_of, widen
-from ampcheck._layouts import extent
-from ampcheck._tensors import (
-    OUT,
-    cotangent_name,
-    gradient_name,
-    is_cotangent,
-    is_gradient,
-    mutated_name,
-)
+from ampcheck._explain.script.tensors import Tensors, variable
+from ampcheck._formats import format_of
+from ampcheck._tensors import OUT, cotangent_name, gradient_name, is_gradient, mutated_name
 from ampcheck._usercode import CodeRef
 from ampcheck._worker.execute import backward_takes_all, told_keywords
-from ampcheck._worker.messages import Answer
+from ampcheck._worker.messages import ALLOCATIONS, Answer
 
-_STANDARD = {
+_IMPORTS = {
     r"\bctypes\.": "import ctypes",
     r"\bimportlib\.": "import importlib",
     r"\bmmap\.": "import mmap",
@@ -38,165 +23,114 @@ _STANDARD = {
     r"\b(inf|nan)\b": "from math import inf, nan",
     r"\bPath\(": "from pathlib import Path",
 }
-_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+_OUTPUTS_OF = """
+def outputs_of(returned):
+    returned = list(returned.values()) if isinstance(returned, dict) else returned
+    if isinstance(returned, (tuple, list)):
+        return [each for part in returned if part is not None for each in outputs_of(part)]
+    return [returned]
+
+"""
 
 
-@dataclass(frozen=True)
 class Reproducer:
-    trial: Trial
-    dialect: Dialect
-    folder: Path  # where the script will lie
-
-    @property
-    def variables(self) -> str:
-        return ", ".join(map(self._variable, self._arrays))
-
-    @property
-    def read_only(self) -> str:
-        return ", ".join(
-            self._variable(n) for n in self._arrays if n not in self.trial.call.mutates
-        )
-
-    @property
-    def written_outside(self) -> str:
-        variables = {key: self._variable(key) for key in self._arrays}
-        return memory.count_written_outside(self.trial, variables, self.dialect.library)
-
-    @property
-    def _arrays(self) -> dict[str, Array]:
-        return self.trial.inputs | {cotangent_name(n): x for n, x in self._cotangents.items()}
-
-    @property
-    def _cotangents(self) -> dict[str, Array]:
-        """Those that reached the kernel's backward."""
-        answer = self.trial.answer
-        unused = (*answer.unchecked, *answer.detached) if isinstance(answer, Answer) else ()
-        return {name: x for name, x in self.trial.call.cotangents.items() if name not in unused}
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, self.trial, self.templates = tensors, tensors.trial, tensors.templates
+        self._call = call = self.trial.call
+        self._backward = call.kernel_grad if is_gradient(self.trial.tensor) else None
+        # The user's function, where the library's own op is not what runs.
+        self._code = self._backward or call.kernel or (call.reference if call.in_pytorch else None)
+        self._variables = ", ".join(map(variable, tensors.arrays))
 
     def imports(self, body: str) -> list[str]:
-        standard = [line for pattern, line in _STANDARD.items() if re.search(pattern, body)]
+        standard = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
         extra = ["import ml_dtypes"] * ("ml_dtypes." in body)
-        return [*standard, "", *extra, *self.dialect.imports]
+        return [*standard, "", *extra, *self.templates.imports]
 
-    def tensors(self) -> str:
-        lines = []
-        if self.dialect.library == "cupy":
-            lines.append(f"cupy.cuda.Device({self._index}).use()")
-        if self.dialect.library == "paddle":
-            lines.append(f"paddle.set_device({self._device})")
-        for key, x in self._arrays.items():
-            name = self._variable(key)
-            fields = {"dtype": self._dtype(x.dtype), "device": self._device}
-            if len(values := _listed(x)) > 24:
-                lines += textwrap.wrap(
-                    f"{name} = {values}", 100, subsequent_indent="    ", **_WORDS
-                )
-                values = name
-            made = self.dialect.tensor.format(values=values, shape=list(x.shape), **fields)
-            lines.append(f"{name} = {made}")
-            laid_out = memory.placed(self.trial, key, name, self.dialect.library)
-            layout = self.trial.layouts.get(key, "contiguous")
-            if laid_out := laid_out or self._laid_out(name, x, layout):
-                lines.append(laid_out)
+    def setup(self, folder: Path) -> str:
+        """Statements to run once, for a script that lies in `folder`."""
+        call, templates, library = self._call, self.templates, self.templates.library
+        lines = self._loading(self._code, folder) if isinstance(self._code, CodeRef) else []
+        lines.append(f'print("running {library}", {library}.__version__, flush=True)')
+        if templates.launches:
+            fields = {"place": call.place, "tuning": call.tuning, "tensors": self._variables}
+            lines.append(templates.launches.format(**fields))
+        is_users = self._backward or call.kernel
+        if call.place != "cpu" and not (is_users or self.trial.format.rounds_operands):
+            lines += templates.on_cuda
         return "\n".join(lines)
 
-    def result(self) -> tuple[str, str]:
-        """Statements to run once, and those that call the op and set `result`."""
-        call, tensor = self.trial.call, self.trial.tensor
-        own_backward = call.kernel_grad if is_gradient(tensor) else None
-        code = own_backward or call.kernel or (call.reference if call.in_pytorch else None)
-        lines = [f'print("running {self.dialect.library}", {self.dialect.version}, flush=True)']
-        if self.dialect.library == "onnxruntime":
-            lines.insert(0, f"{ONNX_SESSION}\n\n")
-        if launches := self.dialect.launches:
-            fields = {"place": call.place, "tuning": call.tuning, "tensors": self.variables}
-            lines.append(launches.format(**fields))
-        if call.place != "cpu" and not (
-            own_backward or call.kernel or self.trial.format.rounds_operands
-        ):
-            lines += self.dialect.on_cuda
-        if isinstance(code, CodeRef):
-            filling = memory.nan_when_empty(self.trial, self.dialect.library)
-            lines = [*filling, *self._loading(code), *lines]
-        elif self.dialect.bindings is None:
-            from ampcheck._explain.script.onnx_call import onnx_statements
-
-            position = self.trial.outputs.index(tensor)
-            *session, run = onnx_statements(call, self._device)
-            return "\n".join([*lines, *session]), f"{run}\nresult = outputs[{position}]"
-        statements, expression = self._call(bool(code), bool(own_backward))
-        mutated = {mutated_name(name): self._variable(name) for name in call.mutates}
+    def call(self) -> str:
+        """Statements that call the op and set `result`."""
+        tensor, (steps, expression) = self.trial.tensor, self._spelled()
+        mutated = {mutated_name(name): variable(name) for name in self._call.mutates}
         if tensor in mutated:
-            steps = [*statements, expression, f"result = {mutated[tensor]}"]
-        elif not is_gradient(tensor):
-            steps = [*statements, f"result = {self._outputs(expression, [tensor])}"]
+            steps, result = [*steps, expression], mutated[tensor]
+        elif is_gradient(tensor):
+            floats = [name for name, x in self._call.inputs.items() if format_of(x)]
+            floats = floats if self._backward else list(self._call.gradients or floats)
+            steps = [*steps, self._gradients(expression, floats)]
+            result = f"gradients[{list(map(gradient_name, floats)).index(tensor)}]"
         else:
-            floats = [name for name, x in call.inputs.items() if format_of(x)]
-            floats = floats if own_backward else list(call.gradients or floats)
-            position = [gradient_name(name) for name in floats].index(tensor)
-            if own_backward:
-                found = f"gradients = {expression}\n" + (
-                    "gradients = gradients if isinstance(gradients, (tuple, list)) else [gradients]"
-                )
-            else:
-                names = ", ".join(map(self._variable, floats))
-                outputs = self._outputs(expression, list(self._cotangents))
-                incoming = ", ".join(self._variable(cotangent_name(n)) for n in self._cotangents)
-                incoming = f"[{incoming}]" if len(self._cotangents) > 1 else incoming
-                found = str(self.dialect.gradients).format(
-                    floats=names, call=outputs, cotangent=incoming
-                )
-            steps = [*statements, found, f"result = gradients[{position}]"]
-        return "\n".join(lines), "\n".join(self._compiled(steps))
+            result = self._outputs(expression, [tensor])
+        text = "\n".join([*steps, f"result = {self.templates.readable.format(result)}"])
+        if not self.templates.compiled:
+            return text
+        body, names = textwrap.indent(f"{text}\nreturn result", "    "), self._variables
+        return f"\n\n@jax.jit\ndef compiled({names}):\n{body}\n\n\nresult = compiled({names})"
 
-    def _compiled(self, steps: list[str]) -> list[str]:
-        if not self.dialect.compiled:
-            return steps
-        names = self.variables
-        body = textwrap.indent("\n".join([*steps, "return result"]), "    ")
-        return [f"\n\n@jax.jit\ndef compiled({names}):\n{body}\n\n\nresult = compiled({names})"]
+    def _gradients(self, expression: str, floats: list[str]) -> str:
+        if self._backward:
+            return (
+                f"gradients = {expression}\n"
+                "gradients = gradients if isinstance(gradients, (tuple, list)) else [gradients]"
+            )
+        outputs = self.tensors.cotangents
+        incoming = ", ".join(variable(cotangent_name(name)) for name in outputs)
+        return str(self.templates.gradients).format(
+            floats=", ".join(map(variable, floats)),
+            call=self._outputs(expression, outputs),
+            cotangent=f"[{incoming}]" if outputs[1:] else incoming,
+        )
 
-    def _call(self, is_users: bool, is_backward: bool) -> tuple[list[str], str]:
-        call, library, tensors = self.trial.call, self.dialect.library, self.tensors()
-        script = Script("\n".join([*self.imports(tensors), tensors]))
-        given = {name: Code(self._variable(name), script) for name in call.inputs} | call.scalars
+    def _spelled(self) -> tuple[list[str], str]:
+        """The call as an expression, after the statements that it needs."""
+        call, made = self._call, self.tensors.statements
+        if not (self._code or self.templates.bindings):
+            from ampcheck._explain.script.onnx_call import onnx_call
+
+            return onnx_call(call, self.tensors.device)
+        script = Script("\n".join([*self.imports(made), made]))
+        given = {name: Code(variable(name), script) for name in call.inputs} | call.scalars
         inputs: list[Any] = [given[name] for name in call.input_names]
         attrs = dict(call.attrs)
-        if call.told_dtype:
-            dtype = Code(self._dtype(call.format_of(OUT).dtype), script)
-            told = self.trial.check.worker(self.trial.backend).run(told_keywords, call)
-            for name in told if isinstance(told, list) else ():
-                attrs[name] = Code(self._device, script) if name == "device" else dtype
-        if is_users:
-            first = [Code(self._incoming, script)] if is_backward else []
+        if call.told_dtype and isinstance(told := self._ask_worker(told_keywords), list):
+            dtype, device = self.tensors.dtype(call.format_of(OUT).dtype), self.tensors.device
+            attrs |= {name: Code(device if name == "device" else dtype, script) for name in told}
+        if self._code:
+            first = [Code(self._incoming(), script)] if self._backward else []
             spelled = Code("kernel", script)(*first, *inputs, **attrs)
         else:
-            ops = script.bindings(str(self.dialect.bindings), library)
+            ops = script.bindings(str(self.templates.bindings), self.templates.library)
             spelled = ops[call.op](*inputs, **attrs)
-        if library == "onnxruntime":
-            return [f"{name} = ort_value({name})" for name in map(self._variable, call.inputs)], (
-                f"to_numpy({self._outputs(source(spelled), [self.trial.tensor], force=True)})"
-            )
         return script.statements, source(spelled)
 
-    @property
+    def _ask_worker(self, question: Any) -> Any:
+        return self.trial.check.worker(self.trial.backend).run(question, self._call)
+
     def _incoming(self) -> str:
         """The first argument of the user's own backward."""
-        call = self.trial.call
-        names = {name: self._variable(cotangent_name(name)) for name in self._cotangents}
-        if self.trial.check.worker(self.trial.backend).run(backward_takes_all, call) is True:
-            return f"({''.join(f'{names.get(output)}, ' for output in call.outputs).strip()})"
+        names = {name: variable(cotangent_name(name)) for name in self.tensors.cotangents}
+        if self._ask_worker(backward_takes_all) is True:
+            return f"({''.join(f'{names.get(each)}, ' for each in self._call.outputs).strip()})"
         return next(iter(names.values()))
 
-    def _outputs(self, expression: str, wanted: list[str], force: bool = False) -> str:
-        """Picks one output or a list of them, where the op returns several."""
-        if self.dialect.library == "onnxruntime" and not force:
-            return expression
-        call, forward = self.trial.call, self.trial.but(tensor=OUT)
-        names = list(call.outputs)
+    def _outputs(self, expression: str, wanted: list[str]) -> str:
+        """An expression for one output or a list of them, where the op returns several."""
+        call, names = self._call, list(self._call.outputs)
         if call.kernel or call.in_pytorch:
             # A kernel's mapping may have its keys in another order than the reference's.
-            raw = forward.ask_kernel(outputs=(), first_label=None)
+            raw = self.trial.but(tensor=OUT).ask_kernel(outputs=(), first_label=None)
             own = list(raw.tensors) if isinstance(raw, Answer) else names
             if call.first_label and f"{OUT}:{call.first_label}" in own:
                 first = min(set(names) - set(own), default=OUT)
@@ -208,81 +142,14 @@ class Reproducer:
         at = [names.index(name) for name in wanted]
         return f"list(map({expression}.__getitem__, {at}))" if at[1:] else f"{expression}{at}"
 
-    def _loading(self, code: CodeRef) -> list[str]:
+    def _loading(self, code: CodeRef, folder: Path) -> list[str]:
         module = Path(code.module).stem if code.module.endswith(".py") else code.module
-        folder = os.path.relpath(code.folder, self.folder)
-        lines = [
-            f"sys.path.insert(0, str(Path(__file__).resolve().parent / {folder!r}))",
+        home, filling = os.path.relpath(code.folder, folder), self.templates.nan_when_empty
+        return [
+            *[filling] * bool(filling and depends_on(self.trial, [ALLOCATIONS])),
+            *[_OUTPUTS_OF] * (not self._backward),
+            f"sys.path.insert(0, str(Path(__file__).resolve().parent / {home!r}))",
             *["torch.manual_seed(0)"]
-            * (self.trial.call.in_pytorch and self.dialect.library == "torch"),
+            * (self._call.in_pytorch and self.templates.library == "torch"),
             f"kernel = importlib.import_module({module!r}).{code.function}",
         ]
-        return lines if code is self.trial.call.kernel_grad else [_OUTPUTS_OF, *lines]
-
-    def _laid_out(self, name: str, x: Array, layout: str | Shape) -> str | None:
-        if layout == "contiguous" or not x.size or not self.dialect.reordered:
-            return None
-        if not isinstance(layout, str):
-            size = extent(x.shape, layout)
-            fields = {"shape": list(x.shape), "strides": list(layout), "size": size}
-            return self.dialect.with_strides.format(x=name, library=self.dialect.library, **fields)
-        axes = list(range(x.ndim))
-        order = axes[::-1] if layout == "transposed" else [0, *axes[2:], 1]
-        templates = {"strided": self.dialect.strided, "offset": self.dialect.offset}
-        template = templates.get(layout, self.dialect.reordered)
-        if format_of(x) not in USUAL:
-            template = template.replace(" * nan", "")
-        back = np.argsort(order).tolist()
-        return f"{name} = " + template.format(
-            x=name, order=order, back=back, library=self.dialect.library
-        )
-
-    @staticmethod
-    def _variable(name: str) -> str:
-        if is_cotangent(name):
-            return re.sub(r"\W", "_", name.removeprefix("the ").replace(f" of {OUT}", ""))
-        return f"{name}_" if name in _TAKEN else name
-
-    def _dtype(self, dtype: np.dtype[Any]) -> str:
-        if not hasattr(np, dtype.name) and self.dialect.dtype.startswith("numpy"):
-            return f"ml_dtypes.{dtype.name}"
-        if self.dialect.library == "torch" and (fmt := SPELLINGS.get(dtype.name)) and fmt.bits < 8:
-            raise InputError("--script cannot spell PyTorch's packed fp4 tensors")
-        # JAX has no 64-bit integers unless it is told to.
-        narrowed = self.dialect.library == "jax" and dtype.name == "int64"
-        return self.dialect.dtype.format(name="int32" if narrowed else dtype.name)
-
-    @property
-    def _index(self) -> int:
-        return int(self.trial.place.partition(":")[2] or 0)
-
-    @property
-    def _device(self) -> str:
-        return self.dialect.devices[self.trial.place != "cpu"].format(index=self._index)
-
-
-# The script's own names, which an input of a user's op may have too.
-_TAKEN = {"kernel", "cotangent", "result", "gradients", "output", "leaves", "each", "out", "before"}
-_TAKEN |= {"storage", "steps", "view", "got", "expected", "outputs", "compiled", "pullback", "sys"}
-_TAKEN |= {"reserved", "mmap"}
-
-_OUTPUTS_OF = """
-def outputs_of(returned):
-    returned = list(returned.values()) if isinstance(returned, dict) else returned
-    if isinstance(returned, (tuple, list)):
-        return [each for part in returned if part is not None for each in outputs_of(part)]
-    return [returned]
-
-"""
-
-
-def _listed(x: Array) -> str:
-    """A Python list of x's values. What repeats is written once."""
-    period = period_of(x)
-    values = source((widen(period) if format_of(x) else period).tolist())
-    if len(period) == x.size:
-        return values
-    repeated = f"{values} * {math.ceil(x.size / len(period))}"
-    if x.size % len(period):
-        return f"({repeated})[:{x.size}]"
-    return repeated if len(repeated) < 80 else f"({repeated})"  # so that it can be wrapped

@@ -4,11 +4,13 @@ import onnx
 
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
+from ampcheck._explain.script.tensors import variable
 from ampcheck._tensors import OUT
 from ampcheck._worker.messages import Call
 
 
-def onnx_statements(call: Call, provider: str) -> list[str]:
+def onnx_call(call: Call, provider: str) -> tuple[list[str], str]:
+    """The statements that open a session, and an expression that runs it."""
     graph = Graph(call.format_of(OUT).stored)
     values = {name: graph.input(graph.type_of(x.dtype), x.shape) for name, x in call.inputs.items()}
     given, attrs = {**values, **call.scalars}, dict(call.attrs)
@@ -16,11 +18,12 @@ def onnx_statements(call: Call, provider: str) -> list[str]:
         attrs |= {"dtype": call.format_of(OUT).dtype, "device": None}
     built = GRAPHS[call.op](graph, *(given[name] for name in call.input_names), **attrs)
     model = onnx.load_from_string(graph.model(built if isinstance(built, tuple) else (built,)))
-    feed = ", ".join(f"{value.name!r}: ort_value({name})" for name, value in values.items())
-    return [
+    feed = ", ".join(f"{value.name!r}: {variable(name)}" for name, value in values.items())
+    statements = [
         f'model = onnx.parser.parse_model("""{onnx.printer.to_text(model)}""")',
         "options = onnxruntime.SessionOptions()",
         "options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL",
         f"session = onnxruntime.InferenceSession(model.SerializeToString(), options, [{provider}])",
-        f"outputs = [to_numpy(each) for each in session.run_with_ort_values(None, {{{feed}}})]",
     ]
+    only = "[0]" * (len(call.outputs) == 1)
+    return statements, f"session.run_with_ort_values(None, {{{feed}}}){only}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from ampcheck._explain.lab import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.script.calls import Reproducer
+from ampcheck._explain.script.tensors import variable
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import widen
 from ampcheck._oracle.budgets import loose_bound
@@ -14,21 +15,25 @@ from ampcheck._results import Reason, Status
 from ampcheck._spec.schema import Limit
 
 
-def comparison(trial: Trial, reproducer: Reproducer, call: str, varies: bool) -> str:
+def comparison(reproducer: Reproducer, varies: bool) -> str:
     """The call, and its comparison."""
+    trial, templates, call = reproducer.trial, reproducer.templates, reproducer.call()
     verdict, before, right = trial.verdict, "", "got == expected"
     if not verdict.measured:
         return f'{call}\nprint("The call returned.")'
     if verdict.reason == Reason.INPUT_MODIFIED:
-        state = f"str([each.tolist() for each in [{reproducer.read_only}]])"
+        names = ", ".join(
+            variable(n) for n in reproducer.tensors.arrays if not trial.call.may_change(n)
+        )
+        state = f"str([{templates.readable.format('each')}.tolist() for each in [{names}]])"
         before, got, expected = f"before = {state}\n", state, "before"
     elif verdict.reason == Reason.READ_OUTSIDE:
         got, expected = "launches.fault and launches.fault.detail", "None"
     elif verdict.reason == Reason.WROTE_OUTSIDE:
-        seen = "launches.fault and launches.fault.detail or " * bool(reproducer.dialect.launches)
-        got, expected = seen + reproducer.written_outside, "0"
+        seen = "launches.fault and launches.fault.detail or " * bool(templates.launches)
+        got, expected = seen + reproducer.tensors.written_outside, "0"
     elif verdict.reason == Reason.WRONG_DEVICE:
-        where = "result.place" if reproducer.dialect.library == "paddle" else "result.device"
+        where = "result.place" if templates.library == "paddle" else "result.device"
         got, expected = f'"cpu" if "cpu" in str({where}).lower() else "cuda"', repr(trial.place[:4])
     elif verdict.reason == Reason.WRONG_DTYPE:
         wanted = (
