@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ampcheck
+from ampcheck._audit.state import _worst_tuning
 from ampcheck._errors import is_device_fault
 from ampcheck._results import Finding, Reason, Result, Status, Verdict
 from ampcheck._results.file import as_row, dumps, results_from
@@ -198,3 +199,9 @@ def test_what_may_be_overwritten_is_still_judged(torch, x):
         with pytest.raises(ampcheck.AuditError) as caught:
             compared(tripling(torch, factor), names)
         assert reasons(caught.value.results[1]) == [reason]
+
+
+def test_one_autotune_configurations_fault_hides_no_others():
+    stray = Verdict.of(Reason.READ_OUTSIDE, "It reads outside x.")
+    each = {"a": Verdict.of(Reason.OVER_BUDGET), "b": stray, "c": Verdict.of(Reason.STEPWISE)}
+    assert _worst_tuning(each).reasons == ["read_outside", "over_budget"]
