@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def compare_in_process(
     call = args if isinstance(args, tuple | list) else [args], kwargs
     arguments = Arguments.of(reference, *call)
     ours, theirs = Flat(reference, arguments), Flat(kernel, arguments)
-    pairs, strangers = _pairs(ours, theirs)
+    pairs, mismatched = _pairs(ours, theirs)
     writable = ours.overwritable(may_overwrite, Arguments.of(kernel, *call).labels)
     name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
     example = Example(name, ours, pairs, seed, torch.is_grad_enabled(), writable)
@@ -71,14 +71,9 @@ def compare_in_process(
 
     names = [vary] if isinstance(vary, str) else [] if vary else [EXAMPLE]
     selection = Selection(cases=names, seed=seed, require=require)
-    unpaired = {
-        gradient_name(name): why
-        for held, why in ((ours.state, _UNPAIRED), (ours.loose, _LOOSE))
-        for name, x in held.items()
-        if x.requires_grad and example.gradients and (why is _LOOSE or name not in pairs)
-    }
+    unpaired = dict(_unpaired(example, is_varied=not names))
     own = LiveCode(theirs.taking([*pairs.values()]), kernel)
-    planned = plan(example, own, selection, fmt, command, unpaired, strangers)
+    planned = plan(example, own, selection, fmt, command, unpaired, mismatched)
 
     def audit(backend: str) -> Run:
         checks = [check.with_settings(backends=[backend]) for check in planned.checks]
@@ -111,14 +106,25 @@ def _pairs(ours: Flat, theirs: Flat) -> tuple[dict[str, Pair], list[str]]:
     outlines = [
         {(n, x.shape, x.dtype, x.device) for n, x in s.state.items()} for s in (ours, theirs)
     ]
-    pairs, strangers = [Pair(name, name) for name in ours.state], []
+    pairs, mismatched = [Pair(name, name) for name in ours.state], []
     if pairs and outlines[0] != outlines[1]:
         own, others = weights_of(ours.state), weights_of(theirs.state)
         pairs = pair_up(own, others, guess=False)
-        strangers = unrelated(own, others + weights_of(theirs.loose), pairs)
+        mismatched = unrelated(own, others + weights_of(theirs.loose), pairs)
     by_name = {pair.ours: pair for pair in pairs}
     narrow = (name for name, x in ours.state.items() if x.dtype is not torch.float64)
-    return {name: by_name[name] for name in narrow if name in by_name}, strangers
+    return {name: by_name[name] for name in narrow if name in by_name}, mismatched
+
+
+def _unpaired(example: Example, is_varied: bool) -> Iterator[tuple[str, Verdict]]:
+    """A row for what is lost on each tensor of the reference that the kernel is not given."""
+    state = {n: x for n, x in example.reference.state.items() if n not in example.weights}
+    for name, x in (example.reference.loose | state).items():
+        if x.requires_grad and example.gradients:
+            yield gradient_name(name), _UNPAIRED if name in state else _LOOSE
+        elif is_varied and isinstance(x, torch.nn.Parameter):
+            why = "the kernel cannot be given other values for it"
+            yield f"weight:{name}", Verdict.of(Reason.NOT_VARIED, argument=name, why=why)
 
 
 def _backend_for(kind: str) -> str:

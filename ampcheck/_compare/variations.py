@@ -127,6 +127,7 @@ def varied(x: Array, draw: Draw, random: Random) -> Array:
     assert fmt
     # A power of two, so that another example of the same kind gives the very same values.
     scale = 2.0 ** np.rint(np.log2(np.sqrt(np.mean(np.square(values))) or 1))
-    is_whole = (values == np.rint(values)).all()  # the size of `arange` says nothing of the data's
+    some = values.flat[:: values.size // 4096 | 1]
+    is_whole = (some == np.rint(some)).all()  # the size of `arange` is not that of real data
     values = draw(random, np.atleast_1d(values), 1 if is_whole else scale)
     return fmt.as_input(values).reshape(x.shape)

@@ -216,8 +216,8 @@ def test_zeros_move_to_the_side_that_suits_them():
 
 
 def test_rescaling_keeps_signs_and_zeros():
-    for name in ("relu", "positive", "negative", "sparse", "triangular"):
-        x = DATA[name]()
+    kinds = [DATA[name]() for name in ("relu", "positive", "negative", "sparse", "triangular")]
+    for x in (*kinds, randn(8, 8) + torch.full((8, 8), -torch.inf, dtype=BF16).triu(1)):
         tried = inputs_tried(x=x)
         assert tried
         assert all(torch.equal(each["x"].sign(), x.float().sign()) for each in tried)
@@ -240,6 +240,12 @@ def test_each_argument_that_was_not_varied_has_a_row():
     assert set(found) == {("example", f"input:{name}") for name in why}
     assert all(words in found["example", f"input:{name}"] for name, words in why.items())
     assert not left_out(function, function, args, vary=False)
+
+
+def test_so_has_a_weight_that_the_kernel_lacks():
+    norm = nn.RMSNorm(8, eps=1e-6, dtype=BF16).requires_grad_(False)
+    found = left_out(in_fp32(lambda x: rms_norm(x, 1e-6)), norm, randn(4, 8))
+    assert set(found) == {("example", "weight:weight")}
 
 
 def test_each_case_that_would_cost_too_much_has_a_row():

@@ -57,7 +57,7 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
     shared = [x.name for x in ours if x.name in paired or (x.is_parameter and is_bare)]
     weights = {name: paired.get(name) for name in shared}
     unpaired = {f"weight:{x.name}": _UNPAIRED for x in ours if x.name not in paired}
-    strangers = unrelated(ours, theirs, pairs)
+    mismatched = unrelated(ours, theirs, pairs)
 
     def planned(dtype: str) -> Plan:
         if (fmt := FORMATS[dtype]).is_quantized:
@@ -67,7 +67,9 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
             )
         name, flat = re.sub(r"\W", "_", request.problem.path.stem), problem.flat(fmt)
         writable = flat.overwritable(request.may_overwrite)
-        example = Example(name, flat, weights, seed, request.gradients, writable, True)
+        example = Example(
+            name, flat, weights, seed, request.gradients, writable, may_cache_weights=True
+        )
         recipe = replace(solution.recipe, dtype=fmt.numpy_name, weights=(*weights.values(),))
 
         def command(case: str) -> str:
@@ -75,7 +77,7 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
             return shlex.join(["ampcheck", "compare", *words, *request.options])
 
         kernel = replace(solution, recipe=recipe)
-        return plan(example, kernel, selection, fmt, command, unpaired, strangers)
+        return plan(example, kernel, selection, fmt, command, unpaired, mismatched)
 
     plans = list(map(planned, selection.dtypes or _DTYPES))
     checks = [check for each in plans for check in each.checks]
