@@ -24,6 +24,11 @@ VERSIONS = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """One that started late would leave the other cores idle at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs"):
         for module in marker.args:

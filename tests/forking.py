@@ -2,7 +2,7 @@
 
 The tests start hundreds of workers, and the imports take longer than most of their work. A fork is
 still a new process that has run nothing. The first worker of each kind is spawned as usual, and so
-are those of a job, or of a command that a test runs as a subprocess.
+are the workers of a job, and of a command that a test runs as a subprocess.
 """
 
 import contextlib
@@ -22,22 +22,28 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from ampcheck._worker import client, process
+from ampcheck._worker import process
 
 _LIBRARY = "AMPCHECK_TEST_PRELOAD"  # marks the processes to fork, and names what they need
+_PER_TEST = {"PYTEST_CURRENT_TEST", "COLUMNS"}  # variables that no import reads
 
 
 @contextlib.contextmanager
 def forked_workers():
-    def marked(environment, bf16_as_bits):
+    def marked(environment, bf16_as_bits=False):
         # PyTorch's workers must do without ml_dtypes. Their first backward imports SymPy.
         library = "torch.fx.experimental.symbolic_shapes" if bf16_as_bits else "ml_dtypes"
         return process.Process(environment | {_LIBRARY: library}, bf16_as_bits=bf16_as_bits)
 
-    with _Templates() as templates, mock.patch.object(client, "Process", marked):
-        stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": templates.popen})
-        with mock.patch.object(process, "subprocess", stand_in):
-            yield
+    templates = _Templates()
+    stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": templates.popen})
+    with (
+        templates,
+        mock.patch("ampcheck._worker.client.Process", marked),
+        mock.patch("ampcheck._audit.executors.Process", marked),
+        mock.patch.object(process, "subprocess", stand_in),
+    ):
+        yield
 
 
 class _Templates(contextlib.ExitStack):
@@ -50,7 +56,8 @@ class _Templates(contextlib.ExitStack):
     def popen(self, command, *, cwd, env, **options):
         # Folders that come after the installed packages cannot hide one.
         folders = env["PYTHONPATH"].partition(sysconfig.get_path("purelib"))[0]
-        kind = frozenset((env | {"PYTHONPATH": folders, "PYTEST_CURRENT_TEST": ""}).items())
+        settings = env | {"PYTHONPATH": folders} | dict.fromkeys(_PER_TEST)
+        kind = frozenset(settings.items())
         with self._lock:
             if _LIBRARY not in env or kind not in self._by_kind:
                 self._by_kind.setdefault(kind)
@@ -124,8 +131,9 @@ def _serve():
 
 def _become_worker(folder, env):
     os.chdir(folder)
-    os.environ["PYTEST_CURRENT_TEST"] = env.get("PYTEST_CURRENT_TEST", "")
-    os.environ["PYTHONPATH"] = env["PYTHONPATH"]
+    for name in _PER_TEST:
+        os.environ.pop(name, None)
+    os.environ.update(env)
     sys.path[:] = env["PYTHONPATH"].split(os.pathsep)
     importlib.invalidate_caches()
     if torch := sys.modules.get("torch"):

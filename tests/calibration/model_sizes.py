@@ -95,7 +95,7 @@ def is_gross(got, exact, eager):
     return bool(not error.norm() < 3 * usual or gain.abs() >= 3 * torch.finfo(got.dtype).eps / 2)
 
 
-def trials(problem, size, dtype, seed, kernels):
+def trials(problem, size, dtype, seed, kernels, with_rules=True):
     random = np.random.default_rng(seed)
 
     def tensor(x):
@@ -122,7 +122,7 @@ def trials(problem, size, dtype, seed, kernels):
             dtype,
             name in problem.sound,
             rows,
-            set().union(*(objections(*each) for each in compared)),
+            set().union(*(objections(*each) for each in compared if with_rules)),
             any(is_gross(*each) for each in compared),
         )
 
@@ -132,11 +132,11 @@ def names_of(problem):
     return list(inspect.signature(formula).parameters)
 
 
-def at_model_sizes(problem, seed=0):
+def at_model_sizes(problem, seed=0, with_rules=True):
     kernels = {**problem.sound, **problem.faulty}
     for size in problem.model_sizes:
         for dtype in problem.dtypes:
-            yield from trials(problem, size, dtype, seed, kernels)
+            yield from trials(problem, size, dtype, seed, kernels, with_rules)
 
 
 def sound_over_seeds(problem, seeds, sizes):

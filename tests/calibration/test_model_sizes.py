@@ -44,17 +44,19 @@ def test_known_kinds_of_kernel(name, dtype, right):
 
     (problem,) = (each for each in PROBLEMS if each.name == name)
     kernels = {key: {**problem.sound, **problem.faulty}[key] for key in right}
-    for trial in trials(problem, problem.model_sizes[0], dtype, 0, kernels):
+    for trial in trials(problem, problem.model_sizes[0], dtype, 0, kernels, with_rules=False):
         worst = max(trial.rows.values(), key=lambda row: row.badness)
         assert {worst.status, worst.reason} & right[trial.kernel], (trial.kernel, worst)
 
 
 @pytest.mark.skipif(not os.environ.get("AMPCHECK_TEST_EVERYTHING"), reason="takes minutes")
+@pytest.mark.longest
 def test_the_published_figures_hold():
     from held_out_problems import PROBLEMS
     from model_sizes import at_model_sizes, table
 
-    head, _, *rows = table([trial for problem in PROBLEMS for trial in at_model_sizes(problem)])
+    found = [trial for problem in PROBLEMS for trial in at_model_sizes(problem, with_rules=False)]
+    head, _, *rows = table(found)
     page = (ROOT / "docs/calibration.md").read_text(encoding="utf-8").partition(head)[2]
     for measured, published in zip(rows[:2], page.splitlines()[2:4], strict=True):
         ours, theirs = ([int(x) for x in row.split("|")[2:5]] for row in (measured, published))

@@ -27,6 +27,7 @@ ALL_SPECS = [str(ROOT / "specs"), str(ROOT / "tests/oracle/optional")]
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_builtin_fails_nowhere_and_no_op_is_blind():
     """One test, so that only one of pytest's processes runs the whole catalogue."""
     verdicts = catalogue("builtin")
