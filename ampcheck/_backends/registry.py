@@ -1,7 +1,7 @@
 """Which backends there are. Naming one does not import its library."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,28 +37,21 @@ class Traits:
     launches_triton: bool = False
 
 
+_TORCH = Traits(
+    "pytorch.Torch", "torch", eager_autodiff=True, mixes_dtypes=True, takes_bf16_bits=True
+)
 _BUNDLED = {
     "builtin": Traits("builtin.Builtin", mixes_dtypes=True),
     "numpy": Traits("arrays.NumPy"),
     "cupy": Traits("arrays.CuPy"),
-    "torch": Traits(
-        "pytorch.Torch", "torch", eager_autodiff=True, mixes_dtypes=True, takes_bf16_bits=True
-    ),
-    "triton": Traits(
-        "triton_.Triton",
-        "triton",
-        eager_autodiff=True,
-        mixes_dtypes=True,
-        takes_bf16_bits=True,
-        launches_triton=True,
-    ),
+    "torch": _TORCH,
+    "triton": replace(_TORCH, transport="triton_.Triton", extra="triton", launches_triton=True),
     "torchao": Traits("torchao_.TorchAO", "torchao", eager_autodiff=True, takes_bf16_bits=True),
     "jax": Traits("jax_.Jax", "jax", immutable=True, compiles=True),
     "jax-jit": Traits("jax_.JaxJit", "jax", immutable=True, compiles=True),
     "paddle": Traits("paddle_.Paddle", "paddle"),
     "onnxruntime": Traits("ort.OnnxRuntime", "onnxruntime", compiles=True),
 }
-_SPELLINGS = {"pytorch": "torch", "ort": "onnxruntime", "paddlepaddle": "paddle"}
 
 
 def traits_of(name: str) -> Traits:
@@ -70,9 +63,8 @@ def backend_names() -> list[str]:
 
 
 def backend_name(text: str) -> str:
-    name = _SPELLINGS.get(text.lower(), text.lower())
-    if name in _BUNDLED:
-        return name
+    if text.lower() in _BUNDLED:
+        return text.lower()
     if text not in backend_plugins():
         raise ValueError(unknown("backend", text, backend_names()))
     return text

@@ -12,8 +12,7 @@ from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.explain import explain
 from ampcheck._cli.ranges import ranges
-from ampcheck._cli.report import report
-from ampcheck._cli.run import run
+from ampcheck._cli.run import report, run
 from ampcheck._cli.specs import list_, new, schema, validate
 from ampcheck._cli.sweep import sweep
 from ampcheck._errors import InputError, printable

@@ -1,38 +1,114 @@
-"""`ampcheck run`."""
+"""`ampcheck run` and `ampcheck report`, which adds pages and a baseline to it."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ampcheck._cli.options import audit_options
+from ampcheck._cli.options import FILE, audit_options
 from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
+from ampcheck._errors import InputError
+from ampcheck._files import require_apart
+from ampcheck._results.review import Outcome
+
+_PAGES = ("junit", "markdown", "html")  # each is imported only if it is asked for
+_DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
 
 @click.command()
 @audit_options
-def run(strict: bool, json_path: Path | None, shard: tuple[int, int] | None, **chosen: Any) -> None:
+def run(**given: Any) -> None:
     """Audit ops and print each case's errors.
 
     With no argument, every spec runs. Exit 0: something was measured and nothing failed. 1: a fail
     or an error. 2: bad usage or a bad spec. 3: nothing was measured, or a place or backend that you
     named is not available.
     """
-    click.get_current_context().with_resource(superseding([json_path]))
-    start_workers_early(chosen)
+    _audit(brief=False, **given)
+
+
+@click.command()
+@audit_options
+@click.option(
+    "--from",
+    "saved",
+    type=FILE,
+    multiple=True,
+    help="Merge saved results and run nothing; repeatable.",
+)
+@click.option("--baseline", type=FILE, help="Known findings, which are green.")
+@click.option(
+    "--update-baseline",
+    is_flag=True,
+    help=f"Record the findings in --baseline, or in {_DEFAULT_BASELINE}.",
+)
+@click.option("--junit", type=FILE, help="Write JUnit XML.")
+@click.option("--markdown", type=FILE, help="Write Markdown for a job summary.")
+@click.option("--html", type=FILE, help="Write one self-contained HTML page.")
+def report(**given: Any) -> None:
+    """Audit everything, summarise it, and gate CI.
+
+    The selection and the exit codes are those of `run`. With --baseline, it exits 1 only for what
+    is new or worse.
+    """
+    _audit(brief=True, **given)
+
+
+def _audit(
+    brief: bool,
+    strict: bool,
+    json_path: Path | None,
+    shard: tuple[int, int] | None,
+    saved: tuple[Path, ...] = (),
+    baseline: Path | None = None,
+    update_baseline: bool = False,
+    **chosen: Any,
+) -> None:
+    new_path = (baseline or _DEFAULT_BASELINE) if update_baseline else None
+    pages = {kind: path for kind in _PAGES if (path := chosen.pop(kind, None))}
+    outputs = [json_path, *pages.values()]
+    require_apart([*outputs, new_path], [*saved, None if new_path else baseline])
+    click.get_current_context().with_resource(superseding(outputs))
+    start_workers_early(chosen | {"saved": saved, "baseline": new_path or baseline})
     from ampcheck._audit.plan import files_read, plan
+    from ampcheck._audit.saved import saved_results
     from ampcheck._audit.selection import Selection
     from ampcheck._cli.collect import collect
-    from ampcheck._cli.output import finish, require_outputs, save_results
+    from ampcheck._cli.output import finish, require_outputs, save, save_results
+    from ampcheck._gate.baseline import as_recorded, read_baseline, to_yaml
     from ampcheck._gate.outcome import NO_CASES, outcome_of
-    from ampcheck._gate.review import review
+    from ampcheck._gate.review import require_seed, review
+    from ampcheck._gate.update import accept
 
-    selection = Selection(**chosen)
-    checks = plan(selection)
-    require_outputs([json_path], files_read(selection, checks))
-    results, trouble = collect(selection, checks, shard, json_path)
+    if saved and shard:
+        raise InputError("--from runs nothing, so it takes no --shard")
+    if new_path:  # an update may start from nothing
+        baseline = new_path if new_path.exists() and new_path.stat().st_size else None
+    known = read_baseline(baseline) if baseline else None
+    selection = as_recorded(Selection(**chosen), known)
+    if known and not saved:
+        require_seed({selection.seed}, known)
+
+    checks = [] if saved else plan(selection)
+    require_outputs([*outputs, new_path], () if saved else files_read(selection, checks))
+    if saved:
+        results, trouble = saved_results(saved, selection), None
+    else:
+        results, trouble = collect(selection, checks, shard, json_path)
     trouble = save_results(json_path, results) or trouble
-    found = review(results, None, strict)
-    outcome = outcome_of(found, selection.backends, selection.places, bool(shard))
-    finish(found, trouble or (outcome if checks else NO_CASES), json_path, brief=False)
+    found = review(results, known, strict)
+    asked = selection.backends, selection.places, bool(shard)
+    if new_path and not trouble:
+        new, accepted = accept(found, known)
+        # A run that lacks something that was asked for must not become the baseline.
+        if (lack := outcome_of(accepted, *asked)).code:
+            trouble = Outcome(lack.code, f"{lack.message} {new_path} was not updated.", True)
+        trouble = trouble or save(new_path, to_yaml(new))
+        found = found if trouble else accepted
+    outcome = trouble or (outcome_of(found, *asked) if checks or saved else NO_CASES)
+    for kind, path in pages.items():
+        render = getattr(importlib.import_module(f"ampcheck._reports.{kind}"), f"to_{kind}")
+        trouble = save(path, render(found, outcome)) or trouble
+    finish(found, trouble or outcome, json_path, brief, wrote=new_path)

@@ -39,20 +39,12 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) and not value.startswith("(") else value
 
 
-def dtype_name(text: str) -> str:
+def dtype_name(text: str, others: tuple[str, ...] = ()) -> str:
+    """Our name for a float format, or one of `others`."""
     spelling = text.strip().lower().rpartition(".")[2]  # torch.float16, np.float16
-    if spelling not in SPELLINGS:
-        raise ValueError(unknown("dtype", text, FORMATS))
-    return SPELLINGS[spelling].name
-
-
-def _input_dtype(text: str) -> str:
-    spelling = text.lower().rpartition(".")[2]
-    if spelling in _NON_FLOAT_DTYPES:
-        return spelling
-    if spelling not in SPELLINGS:
-        raise ValueError(unknown("dtype", text, [*FORMATS, *_NON_FLOAT_DTYPES]))
-    return SPELLINGS[spelling].name
+    if spelling not in (*SPELLINGS, *others):
+        raise ValueError(unknown("dtype", text, [*FORMATS, *others]))
+    return spelling if spelling in others else SPELLINGS[spelling].name
 
 
 def _name(text: str) -> str:
@@ -103,6 +95,6 @@ Dtype = Annotated[
 ]
 InputDtype = Annotated[
     str,
-    AfterValidator(_input_dtype),
+    AfterValidator(lambda text: dtype_name(text, _NON_FLOAT_DTYPES)),
     WithJsonSchema({"type": "string", "examples": [*FORMATS, *_NON_FLOAT_DTYPES]}),
 ]

@@ -11,7 +11,6 @@ from pydantic import (
     Field,
     PlainValidator,
     create_model,
-    field_validator,
     model_validator,
 )
 
@@ -409,17 +408,12 @@ class SpecFile(Model):
         if isinstance(version, int) and version > FORMAT:
             message = f"this spec has format {version}, newer than {FORMAT}. Upgrade ampcheck."
             raise KeyProblem("format", message)
+        if isinstance(version, int | float) and version != FORMAT:
+            raise KeyProblem("format", f"there is no format {version}; write format: {FORMAT}")
         if "reference" in data and "torch_reference" in data:
             raise KeyProblem("torch_reference", "give reference or torch_reference, not both")
         # Keys with these prefixes are ignored, so that users have a place for YAML anchors.
         return {key: value for key, value in data.items() if not key.startswith(("x-", ".", "_"))}
-
-    @field_validator("format")
-    @classmethod
-    def _known_format(cls, version: int) -> int:
-        if version != FORMAT:
-            raise ValueError(f"there is no format {version}; write format: {FORMAT}")
-        return version
 
 
 def json_schema() -> dict[str, Any]:

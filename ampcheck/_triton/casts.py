@@ -5,6 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ampcheck._formats import SPELLINGS
+
 DType = np.dtype[Any]
 
 
@@ -25,7 +27,9 @@ def to_integer(x: Any, dtype: DType) -> Any:
 def to_float(x: Any, dtype: DType) -> Any:
     """Rounds once, to nearest even. A cast to fp8 saturates, as `cvt.satfinite` does."""
     if dtype.itemsize < 4:
-        x = x.astype(np.float32, copy=False) if _fits_fp32(x) else _rounded_to_odd(x)
+        fits_fp32 = x.itemsize < 4 or x.dtype == np.float32
+        x = x if fits_fp32 else SPELLINGS[dtype.name].nearest(x.astype(np.float64))
+        x = x.astype(np.float32, copy=False)
     if dtype.itemsize == 1:
         largest = np.float32(ml_dtypes.finfo(dtype).max)
         x = np.clip(x, -largest, largest)
@@ -46,14 +50,3 @@ def float_to_integer(x: Any, dtype: DType) -> Any:
     least, most = limits.dtype.type(limits.min), limits.dtype.type(limits.max)
     found = np.where(wide <= limits.min, least, np.where(wide >= limits.max, most, inside))
     return found.astype(f"i{dtype.itemsize}")
-
-
-def _fits_fp32(x: Any) -> bool:
-    return bool(x.itemsize < 4 or x.dtype == np.float32)
-
-
-def _rounded_to_odd(x: Any) -> Any:
-    """The value in fp32, such that rounding it again to a narrower format does no harm."""
-    wide = x.astype(np.float64)
-    cut = to_float_toward_zero(wide, np.dtype(np.float32))
-    return (unsigned(cut) | (cut != wide)).view(np.float32)

@@ -73,13 +73,24 @@ def casting(xp: Any, convert: Function = lambda x, dtype: x.astype(dtype)) -> Fu
     return bound
 
 
-def plus(x: Any, bias: Any) -> Any:
-    return x if bias is None else x + bias
+def attention_by_position(xp: Any, attend: Function) -> Function:
+    """`attention` from attend(q, k, v, mask, causal, scale), which has heads after positions."""
 
+    def bound(q: Any, k: Any, v: Any, mask: Any = None, *, scale: Any, **attrs: Any) -> Any:
+        require(not attrs.get("empty_rows"), "this library may not give zeros where no key is seen")
+        group = int(q.shape[-3]) // int(k.shape[-3]) if attrs.get("grouped") else 1
+        queries, keys, causal = q.shape[-2], k.shape[-2], attrs.get("causal", False)
+        if causal == "bottom_right":
+            mask, causal = xp.tril(xp.ones([queries, keys], "bool"), keys - queries), False
+        if mask is not None:
+            mask = xp.broadcast_to(mask, [*q.shape[:-1], keys]).reshape([-1, group, queries, keys])
+        # Each head of k, with its group of heads of q, is one of a batch.
+        rows = q.reshape([-1, group, queries, q.shape[-1]]).transpose([0, 2, 1, 3])
+        shared = (each.reshape([-1, keys, 1, each.shape[-1]]) for each in (k, v))
+        out = attend(rows, *shared, mask, causal, scale)
+        return out.transpose([0, 2, 1, 3]).reshape([*q.shape[:-1], v.shape[-1]])
 
-def head_groups(q: Any, k: Any, grouped: bool) -> int:
-    """How many heads of q share one of k."""
-    return int(q.shape[-3]) // int(k.shape[-3]) if grouped else 1
+    return bound
 
 
 def classifying(function: Function) -> Function:

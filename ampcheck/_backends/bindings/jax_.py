@@ -8,7 +8,7 @@ from jax import lax, nn
 from jax.scipy import special
 
 from ampcheck._backends import Function
-from ampcheck._backends.bindings import head_groups, numpy_like, plus, require, rope
+from ampcheck._backends.bindings import attention_by_position, numpy_like, require, rope
 from ampcheck._ops.windows import per_axis
 
 _NN = "relu leaky_relu elu selu silu mish sigmoid log_sigmoid softmax log_softmax logsumexp"
@@ -47,34 +47,14 @@ def _max_pool(x: Any, **attrs: Any) -> Any:
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     unit = nn.standardize(x, epsilon=eps)
-    return plus(unit if weight is None else unit * weight, bias)
+    scaled = unit if weight is None else unit * weight
+    return scaled if bias is None else scaled + bias
 
 
-def _attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
-    *,
-    scale: float | None,
-    causal: Any = False,
-    grouped: bool = False,
-    empty_rows: Any = None,
-) -> Any:
+def _attend(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
     require(v.shape == k.shape, "JAX needs keys and values of one width")
-    require(not empty_rows, "JAX does not promise zeros for a query that sees no key")
-    group, queries, keys = head_groups(q, k, grouped), q.shape[-2], k.shape[-2]
-    if causal == "bottom_right":
-        mask, causal = jnp.tri(queries, keys, keys - queries, dtype="bool"), False
-    masks = {}
-    if mask is not None:
-        whole = jnp.broadcast_to(mask, (*q.shape[:-1], keys)).reshape(-1, group, queries, keys)
-        masks = {"mask" if mask.dtype == "bool" else "bias": whole}
-    # JAX has the heads after the positions. Each head of k, with its group, is one of a batch.
-    rows = q.reshape(-1, group, queries, q.shape[-1]).swapaxes(1, 2)
-    shared = (each.reshape(-1, keys, 1, each.shape[-1]) for each in (k, v))
-    out = nn.dot_product_attention(rows, *shared, scale=scale, is_causal=causal, **masks)
-    return out.swapaxes(1, 2).reshape(q.shape)
+    masks = {} if mask is None else {"mask" if mask.dtype == "bool" else "bias": mask}
+    return nn.dot_product_attention(q, k, v, scale=scale, is_causal=causal, **masks)
 
 
 def _softplus(x: Any, beta: float) -> Any:
@@ -118,8 +98,8 @@ def bindings() -> dict[str, Function]:
         "avg_pool3d": _avg_pool,
         "max_pool2d": _max_pool,
         "max_pool3d": _max_pool,
-        "attention": _attention,
-        "masked_attention": _attention,
+        "attention": attention_by_position(jnp, _attend),
+        "masked_attention": attention_by_position(jnp, _attend),
         "rope": rope(jnp.concatenate),
         "scaled_matmul": _scaled_matmul,
         "topk": lambda x, k, axis: lax.top_k(x, k, axis=axis),

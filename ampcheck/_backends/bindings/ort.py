@@ -14,7 +14,11 @@ from ampcheck._ops.scaling import block_length
 from ampcheck._ops.windows import per_axis
 
 
-def _reduce(g: Graph, kind: str, x: Value, axis: Any = None, keepdims: bool = False) -> Value:
+def _node(kind: str, g: Graph, *inputs: Value | float, **attrs: Any) -> Value:
+    return g.node(kind, *inputs, **attrs)
+
+
+def _reduce(kind: str, g: Graph, x: Value, axis: Any = None, keepdims: bool = False) -> Value:
     axes = [] if axis is None else [g.integers(axis)]
     return g.node(kind, x, *axes, keepdims=int(keepdims))
 
@@ -26,12 +30,12 @@ def _count(x: Value, axis: Any) -> int:
 
 def _mean(g: Graph, x: Value, axis: Any, keepdims: bool) -> Value:
     require(_count(x, axis), "ONNX leaves the mean of no elements undefined")
-    return _reduce(g, "ReduceMean", x, axis, keepdims)
+    return _reduce("ReduceMean", g, x, axis, keepdims)
 
 
 def _var(g: Graph, x: Value, axis: Any, correction: float, keepdims: bool) -> Value:
     deviations = g.Sub(x, _mean(g, x, axis, True))
-    biased = _reduce(g, "ReduceMean", g.Mul(deviations, deviations), axis, keepdims)
+    biased = _reduce("ReduceMean", g, g.Mul(deviations, deviations), axis, keepdims)
     count = _count(x, axis)
     scale = count / (count - correction) if count > correction else math.inf
     return g.Mul(biased, g.scalar(scale)) if correction else biased
@@ -42,17 +46,17 @@ def _not_finite(g: Graph, x: Value) -> Value:
 
 
 def _any(g: Graph, mask: Value) -> Value:
-    return g.Greater(_reduce(g, "ReduceSum", g.Cast(mask, to=g.INT32)), g.scalar(0, "int32"))
+    return g.Greater(_reduce("ReduceSum", g, g.Cast(mask, to=g.INT32)), g.scalar(0, "int32"))
 
 
-def _arg(g: Graph, kind: str, x: Value, axis: int | None, keepdims: bool) -> Value:
+def _arg(kind: str, g: Graph, x: Value, axis: int | None, keepdims: bool) -> Value:
     require(axis is not None, "ONNX takes one axis")
     return g.node(kind, x, axis=axis, keepdims=int(keepdims))
 
 
 def _norm(g: Graph, x: Value, axis: Any, keepdims: bool, ord: float = 2) -> Value:
     require(ord in (1, 2), "ONNX has the norms of order 1 and 2")
-    return _reduce(g, f"ReduceL{ord:.0f}", x, axis, keepdims)
+    return _reduce(f"ReduceL{ord:.0f}", g, x, axis, keepdims)
 
 
 def _softplus(g: Graph, x: Value, beta: float) -> Value:
@@ -178,7 +182,7 @@ def _quantize(
     width = block if isinstance(block, int) else length
     require(length % width == 0, "the last block is short")
     blocks = g.Reshape(g.Cast(x, to=g.FLOAT), g.integers([-1, width]))
-    amax, zero = _reduce(g, "ReduceMax", g.Abs(blocks), 1), g.scalar(0, "float32")
+    amax, zero = _reduce("ReduceMax", g, g.Abs(blocks), 1), g.scalar(0, "float32")
     scales = g.Div(amax, g.scalar(FORMATS[to].largest, "float32"))
     scales = g.Where(g.Equal(amax, zero), g.scalar(1, "float32"), scales)
     zeros = g.constant(np.zeros(rows * length // width, dtype))
@@ -225,20 +229,12 @@ def _weight_only_matmul(
     if zeros and bits == 4:
         require(groups % 2 == 0, "it packs zero points in pairs")
         pairs = g.Reshape(g.Cast(points[0], to=g.INT32), g.integers([columns, -1, 2]))
-        packed = _reduce(g, "ReduceSum", g.Mul(pairs, g.constant(np.array([1, 16], "int32"))), -1)
+        packed = _reduce("ReduceSum", g, g.Mul(pairs, g.constant(np.array([1, 16], "int32"))), -1)
         points = [g.Cast(packed, to=g.UINT8)]
     g.opsets["com.microsoft"] = 1
     codes = g.Reshape(g.Transpose(weight), g.integers([columns, groups, -1]))
     sizes = {"K": inner, "N": columns, "bits": bits, "block_size": inner // groups}
     return g.MatMulNBits(x, codes, g.Transpose(scales), *points, domain="com.microsoft", **sizes)
-
-
-def _node(kind: str, g: Graph, *inputs: Value | float, **attrs: Any) -> Value:
-    return g.node(kind, *inputs, **attrs)
-
-
-def _reduction(kind: str, g: Graph, x: Value, **attrs: Any) -> Value:
-    return _reduce(g, kind, x, **attrs)
 
 
 _CAPITALISED = """
@@ -271,7 +267,7 @@ _REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsum
 
 GRAPHS: dict[str, Function] = {
     **{name: functools.partial(_node, kind) for name, kind in _NODES.items()},
-    **{name: functools.partial(_reduction, f"Reduce{kind}") for name, kind in _REDUCTIONS.items()},
+    **{name: functools.partial(_reduce, f"Reduce{kind}") for name, kind in _REDUCTIONS.items()},
     "clip": _clip,
     "hardtanh": _clip,
     "leaky_relu": lambda g, x, negative_slope: g.LeakyRelu(x, alpha=negative_slope),
@@ -286,8 +282,8 @@ GRAPHS: dict[str, Function] = {
     "mean": _mean,
     "var": _var,
     "std": lambda g, x, **attrs: g.Sqrt(_var(g, x, **attrs)),
-    "argmax": lambda g, x, **attrs: _arg(g, "ArgMax", x, **attrs),
-    "argmin": lambda g, x, **attrs: _arg(g, "ArgMin", x, **attrs),
+    "argmax": functools.partial(_arg, "ArgMax"),
+    "argmin": functools.partial(_arg, "ArgMin"),
     "vector_norm": _norm,
     "cumsum": lambda g, x, axis: g.CumSum(x, g.scalar(axis, "int64")),
     "layer_norm": functools.partial(_normed, "LayerNormalization", -1),

@@ -9,9 +9,9 @@ from paddle.nn import functional
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import (
     OPERATORS,
+    attention_by_position,
     casting,
     classifying,
-    head_groups,
     of_tensors,
     require,
     rope,
@@ -58,30 +58,8 @@ def _batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     return functional.batch_norm(x, *running, *_in_fp32(weight, bias), training=True, epsilon=eps)
 
 
-def _attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
-    *,
-    scale: float | None,
-    causal: Any = False,
-    grouped: bool = False,
-    empty_rows: Any = None,
-) -> Any:
-    require(not empty_rows, "Paddle does not promise zeros for a query that sees no key")
-    group, queries, keys = head_groups(q, k, grouped), q.shape[-2], k.shape[-2]
-    if causal == "bottom_right":
-        mask, causal = paddle.ones([queries, keys], "bool").tril(keys - queries), False
-    if mask is not None:
-        mask = mask.expand([*q.shape[:-1], keys]).reshape([-1, group, queries, keys])
-    # Paddle has the heads after the positions. Each head of k, with its group, is one of a batch.
-    rows = q.reshape([-1, group, queries, q.shape[-1]]).transpose([0, 2, 1, 3])
-    shared = (each.reshape([-1, keys, 1, each.shape[-1]]) for each in (k, v))
-    out = functional.scaled_dot_product_attention(
-        rows, *shared, mask, is_causal=causal, scale=scale
-    )
-    return out.transpose([0, 2, 1, 3]).reshape([*q.shape[:-1], v.shape[-1]])
+def _attend(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
 def _cross_entropy(x: Any, target: Any, reduction: str, **ignoring: int) -> Any:
@@ -141,8 +119,8 @@ def bindings() -> dict[str, Function]:
         "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
         "avg_pool2d": lambda x, **attrs: functional.avg_pool2d(x, exclusive=False, **attrs),
         "avg_pool3d": lambda x, **attrs: functional.avg_pool3d(x, exclusive=False, **attrs),
-        "attention": _attention,
-        "masked_attention": _attention,
+        "attention": attention_by_position(paddle, _attend),
+        "masked_attention": attention_by_position(paddle, _attend),
         "rope": rope(paddle.concat),
         "embedding": lambda weight, index: functional.embedding(index, weight),
         "take_along_axis": lambda x, index, axis: paddle.take_along_axis(x, index, axis),
