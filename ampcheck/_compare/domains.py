@@ -63,6 +63,8 @@ def domains_of(
     floats = {name: x for name, x in floats.items() if name in arguments or _is_constant(x)}
     kinds = {name: _kind_of(name, x, name in weights) for name, x in floats.items()}
     own = [name for name in floats if name in arguments]
+    if len(own) > 1 and all(kinds[name] is Kind.MASK and "mask" not in name for name in own):
+        kinds |= dict.fromkeys(own, Kind.WHOLE)  # there is nothing for them to mask
     free = [name for name in own if kinds[name] not in _FIXED]
     first = min(free, key=lambda name: _is_vector(floats[name]), default="")
     drawn = [name for name in own if kinds[name] is Kind.RANDOM]

@@ -78,7 +78,11 @@ def test_the_data_need_not_come_first():
     assert fails(kernel, reference, (randn(64), DATA["relu"]()), "small_2")
 
 
-EQUAL = DATA | {"scalar": lambda: ones(), "probabilities": lambda: randn(8, 32).softmax(-1)}
+EQUAL = DATA | {
+    "binary": lambda: torch.randint(2, (8, 8)).to(BF16),
+    "scalar": lambda: ones(),
+    "probabilities": lambda: randn(8, 32).softmax(-1),
+}
 
 
 @pytest.mark.parametrize("name", EQUAL)
