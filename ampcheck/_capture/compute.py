@@ -36,7 +36,7 @@ def name_of(function: Any) -> tuple[str, bool]:
 
 
 def may_compute(name: str, args: Any, inputs: list[Any]) -> bool:
-    """False if the name and arguments already show that the call does no float compute."""
+    """Whether the call may compute on floats, as far as its name and arguments show."""
     if name in _DROPOUTS and not all(args[1:3]):  # p is 0, or it is not training
         return False
     floats = (x for x in inputs if x.is_floating_point() or x.is_complex())
@@ -44,7 +44,7 @@ def may_compute(name: str, args: Any, inputs: list[Any]) -> bool:
 
 
 def computed(name: str, in_place: bool, inputs: list[Any], returned: Any) -> bool:
-    """False for a query, a view, and an op that hands its input back."""
+    """Whether the call computed: not so a query, a view, or an op that hands its input back."""
     if name in ("cat", "concat", "concatenate") and sum(x.numel() > 0 for x in inputs) < 2:
         return False  # a copy, as onto an empty cache
     # A user's operator may well write to an argument and return nothing.

@@ -55,7 +55,7 @@ def _require_plain(x: Any) -> None:
 
 
 def require_storable(tensors: Iterable[Any], verb: str, max_elements: int) -> None:
-    """For the tensors that a call with no formula takes or returns."""
+    """Refuses tensors that a case with no formula could not take or return."""
     for x in tensors:
         _require_plain(x)
         if x.dtype not in DTYPES:

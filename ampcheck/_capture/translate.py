@@ -206,7 +206,7 @@ def _pad(given: Arguments) -> None:
 
 
 def _dropout(given: Arguments) -> None:
-    """On the CPU it is a product with scaled noise, which a copy of the generator draws again."""
+    """Writes the CPU's dropout as a product with noise, drawn from a copy of the generator."""
     x, kept, _ = given["input"], 1 - given.pop("p"), given.pop("train")
     _require(x.is_cpu and kept)
     generator = torch.Generator().set_state(torch.get_rng_state())

@@ -29,7 +29,7 @@ class Axis:
         return int(trial.arrays[name].shape[axis])
 
     def cut(self, trial: Trial, start: int, stop: int) -> Trial | None:
-        """None if the op takes no such case."""
+        """The trial with a slice of this axis. None if the op takes no such case."""
         shorter = self._taken(trial, np.arange(start, stop))
         if _fits(shorter):
             return shorter
@@ -74,7 +74,7 @@ def counts_of(trial: Trial) -> list[Count]:
 
 
 def axes_of(trial: Trial) -> list[Axis]:
-    """Longest first. Axes belong together if the op takes them doubled, and takes no fewer so."""
+    """The case's lengths, longest first: each the fewest axes that the op takes doubled."""
     shapes = {name: x.shape for name, x in trial.inputs.items()}
     free = [(name, at) for name, shape in shapes.items() for at, n in enumerate(shape) if n > 1]
     before, found = _result_shapes(trial, shapes), []
@@ -122,7 +122,7 @@ def _fits(trial: Trial) -> bool:
 
 
 def _keeps_blocks(trial: Trial, shapes: Mapping[str, Shape]) -> bool:
-    """A kernel has its blocks' length built in, though the op would take any."""
+    """Whether the blocks keep their length, which a kernel has built in and the op has not."""
     blocks, original = trial.original.op.blocks, trial.original.inputs
     assert blocks
     pairs = zip(

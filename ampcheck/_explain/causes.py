@@ -70,7 +70,7 @@ class Cause:
 
 
 def causes_of(lab: Lab) -> list[Cause]:
-    """The likeliest first. Empty if no experiment shows anything."""
+    """The causes that have evidence, the likeliest first."""
 
     def tried(*experiments: tuple[str, Experiment]) -> list[Cause]:
         found = (Cause(code, evidence) for code, run in experiments if (evidence := run(lab)))

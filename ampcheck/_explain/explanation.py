@@ -80,7 +80,7 @@ def reproduce(result: Result, check: Check) -> Iterator[Trial | Cause | None]:
 
 
 def _as_tuned(usual: Trial, result: Result) -> Trial:
-    """Under the autotune configurations that the finding names, if it names any."""
+    """The trial under the autotune configurations that the finding names, if it names any."""
     tunings = usual.answer.tunings if isinstance(usual.answer, Answer) else ()
     found = [each.facts.get("configuration") for each in result.verdict.findings]
     named = (n for n, words in enumerate(tunings) if n and words in found)

@@ -58,7 +58,7 @@ class Lab:
 
     @lazy
     def varies(self) -> bool:
-        """The runs must differ by much of the error, or the variation is not what makes it."""
+        """Whether runs on the same bits differ by enough of the error to be its cause."""
         if self.finding.got is None or not self.worst_elements or not self.wrong.any():
             return False
         values = np.array([run[self.wrong] for run in self.reruns])
@@ -75,7 +75,7 @@ class Lab:
 
     @property
     def can_widen(self) -> bool:
-        """Not where narrowing is the op, or where a kernel's very operands are quantised."""
+        """Whether a run in fp32 makes sense: not where the operands or results are quantised."""
         formats = [self.finding.format, *self.finding.original.precision.outputs.values()]
         return self.finding.format.stored is not FP32 and not any(f.is_quantized for f in formats)
 
@@ -132,7 +132,7 @@ class Lab:
 
 
 def rounded_once(finding: Trial, wide: Trial, varies: bool) -> Verdict | None:
-    """For a kernel that varies, the worst of many runs."""
+    """The verdict on `wide`, rounded once. For a kernel that varies, the worst of many runs."""
     runs = [wide, *(wide.but() for _ in range(RUNS_IF_VARYING - 1 if varies else 0))]
     verdicts = filter(None, (_rounded_once(finding, run) for run in runs))
     return max(verdicts, key=lambda verdict: verdict.badness, default=None)
@@ -160,7 +160,7 @@ def with_ordinary_values(trial: Trial, positive: bool = False, seed: int = 0) ->
 
 
 def draws(trial: Trial, positive: bool = False) -> list[Trial]:
-    """With ordinary values. Several draws, if one has too few results to say anything."""
+    """Trials on ordinary values: several, if one has too few results to say anything."""
     count = 1 if math.prod(trial.shape) >= 64 else 8
     return [with_ordinary_values(trial, positive, seed) for seed in range(count)]
 
@@ -214,7 +214,7 @@ def excess(trial: Trial) -> float:
 
 
 def relative_error(trial: Trial, element: Element) -> float:
-    """Infinite where there is no result, or no finite one."""
+    """One element's relative error, which is infinite where there is no finite result."""
     if trial.got is None:
         return np.inf
     got, expected = trial.got[element.index], trial.expected[element.index]

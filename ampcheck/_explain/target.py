@@ -54,6 +54,6 @@ def chosen(results: Sequence[Result], tensor: str | None) -> list[Result]:
 
 
 def worst_finding(results: Sequence[Result]) -> Result | None:
-    """A kernel that the library lacks counts too, if there is nothing worse."""
+    """The worst result. A kernel that the library lacks counts, if there is nothing worse."""
     found = [r for r in results if r.verdict.is_finding or r.verdict.reason in _MISSING_KERNELS]
     return worst_of(found) if found else None

@@ -63,7 +63,7 @@ class Trial:
         return dataclasses.replace(self, **changes)
 
     def with_values(self, change: Callable[[str, Array], Any]) -> "Trial":
-        """`change` gets each float array's name and its values in float64."""
+        """The trial with each float array replaced by `change(name, values in float64)`."""
         changed = {
             name: fmt.as_input(change(name, widen(x)))
             for name, x in self.arrays.items()
@@ -72,7 +72,7 @@ class Trial:
         return self.but(arrays={**self.arrays, **changed})
 
     def in_format(self, fmt: Format) -> "Trial":
-        """What is in fp32 already stays there."""
+        """The trial in another format. What is in fp32 already stays there."""
         arrays = {
             name: x if format_of(x) in (None, FP32) else fmt.round(x)
             for name, x in self.arrays.items()
@@ -115,7 +115,7 @@ class Trial:
 
     @lazy
     def has_reference(self) -> bool:
-        """PyTorch code may insist on a dtype or a length, and so rule an experiment out."""
+        """Whether the reference runs on these inputs. It may insist on a dtype or a length."""
         try:
             return not self.original.empirical or bool(self._reference.tight)
         except Exception:
@@ -176,7 +176,7 @@ class Trial:
 
     @lazy
     def got(self) -> Array | None:
-        """In float64. None unless the kernel returned a tensor that can be compared."""
+        """The kernel's tensor in float64. None unless it returned one that can be compared."""
         tensor = self.answer.tensors.get(self.tensor) if isinstance(self.answer, Answer) else None
         if tensor is None or tensor.shape != self.expected.shape:
             return None
@@ -198,7 +198,7 @@ class Trial:
 
     @property
     def shape(self) -> Shape:
-        """Of the tensor in question."""
+        """The shape of the tensor in question."""
         if is_gradient(self.tensor):
             return self.arrays[input_name(self.tensor)].shape
         reference = self._reference

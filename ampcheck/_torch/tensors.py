@@ -45,7 +45,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 
 def from_array(array: Array, make: Callable[[Array], Any]) -> Any:
-    """`make` turns an array of a dtype that PyTorch knows from NumPy into a tensor."""
+    """The array as a tensor, through `make`, which need only know NumPy's own dtypes."""
     if not (fmt := format_of(array)) or hasattr(np, fmt.numpy_name):
         return make(array)
     bits = array.view(f"i{array.itemsize}")
@@ -56,7 +56,7 @@ def from_array(array: Array, make: Callable[[Array], Any]) -> Any:
 
 
 def to_array(tensor: Any, bf16: Any = None) -> Array:
-    """`bf16` is the dtype to give that format, if not ml_dtypes' own."""
+    """The tensor as an array, bit for bit. `bf16` is that format's dtype, if not ml_dtypes'."""
     tensor = tensor.detach().cpu()
     if not (fmt := format_of_dtype(tensor.dtype)) or hasattr(np, fmt.numpy_name):
         return np.asarray(tensor.numpy())

@@ -57,7 +57,7 @@ def passing_for_cuda() -> Iterator[None]:
 
 @functools.cache
 def _lines_that_demand_cuda(file: str) -> frozenset[int]:
-    """`assert x.is_cuda` and `if not x.is_cuda: raise`, in a file that names Triton."""
+    """The lines with `assert x.is_cuda` or `if not x.is_cuda: raise`, if the file names Triton."""
     source, lines = "".join(linecache.getlines(file)), set[int]()
     if "triton" not in source.lower() or file.startswith(_PYTORCH):
         return frozenset()

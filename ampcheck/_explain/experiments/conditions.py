@@ -33,7 +33,7 @@ def depends_on_position(lab: Lab) -> str | None:
 
 
 def _elementwise(lab: Lab) -> str | None:
-    """One set of operands must give one result, wherever and with whatever it stands."""
+    """Evidence that the same operands give the right result at another position, or alone."""
     finding, worst = lab.finding, lab.worst_elements[0]
     shape = finding.expected.shape
     if any(x.shape != shape for x in finding.arrays.values()):

@@ -88,7 +88,7 @@ def reads_rounded_output(lab: Lab) -> str | None:
 
 
 def _follows_output(finding: Trial) -> str | None:
-    """Whatever its formula, such a backward gives inputs with one output one gradient."""
+    """Evidence that inputs with one stored output get one gradient, whatever the formula."""
     ((name, x),) = finding.inputs.items()
     if x.itemsize != 2:
         return None
@@ -111,7 +111,7 @@ def _follows_output(finding: Trial) -> str | None:
 
 
 def cancels_in_fp32(lab: Lab) -> str | None:
-    """A wrong formula has a smooth error. What is left of a cancellation is rounding noise."""
+    """Evidence that the error in fp32 is rounding noise. A wrong formula's would be smooth."""
     wide = lab.wide
     if not lab.shared_by_fp32 or wide.got is None or not np.isfinite(lab.worst_elements[0].got):
         return None
@@ -132,7 +132,7 @@ def cancels_in_fp32(lab: Lab) -> str | None:
 
 
 def needs_an_offset(lab: Lab) -> str | None:
-    """A variance that cancels to nothing is too wrong to look like noise."""
+    """Evidence that the error goes with the input's mean, as when a variance cancels to 0."""
     name, x = next(iter(lab.wide.inputs.items()), ("", np.zeros(0)))
     if not lab.shared_by_fp32 or not format_of(x) or not 0 < 16 * x.std() < abs(offset := x.mean()):
         return None
@@ -187,7 +187,7 @@ def rounds_twice(lab: Lab) -> str | None:
 
 
 def _rounds_only(lab: Lab) -> bool:
-    """A bug in a path for 16 bits is gone in fp32 as well, but shows on ordinary values."""
+    """Whether fp32 cures it, and ordinary values show no bug in a path for 16 bits."""
     return (
         lab.cured_by_fp32
         and np.isfinite(lab.worst_elements[0].expected)

@@ -67,7 +67,7 @@ def vanishes_in_fp32(lab: Lab) -> str | None:
 
 
 def _cured_by_scaling(finding: Trial, worst: Element) -> str | None:
-    """Powers of two change the range of every intermediate, and the digits of few."""
+    """Evidence that a power of two cures it, which changes ranges and hardly any digits."""
     if not np.isfinite(worst.expected):
         return None
     for power in (sign * size for size in (1, 2, 4, 8, 16, 32, 64, 100) for sign in (-1, 1)):

@@ -22,7 +22,7 @@ TITLES = {
 
 
 def never_promotes(lab: Lab) -> str | None:
-    """Such a kernel errs as the simulated card does on signed and on positive values alike."""
+    """Evidence that it errs like unpromoted fp8 sums, on signed and on positive values alike."""
     finding = lab.finding
     if finding.reference.empirical or Provenance.QUANTIZED not in finding.bound.provenance:
         return None

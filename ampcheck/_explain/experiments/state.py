@@ -61,7 +61,7 @@ def by_reason(verdict: Verdict) -> Found | None:
 
 
 def by_series(result: Result, first: Trial) -> Found | None:
-    """For a finding that one call does not show each time. `first` is that of a new process."""
+    """The cause of a finding that not every call shows. `first` is a new process's first call."""
     answer, is_users = first.answer, is_users_code(first.check, first.backend)
     is_odd = result.verdict.reason == Reason.UNREPEATABLE and first.verdict.is_finding
     if is_odd and not any(first.but().verdict.is_finding for _ in range(_REPEATS)):

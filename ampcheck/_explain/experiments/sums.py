@@ -28,7 +28,7 @@ def accumulates(lab: Lab) -> str | None:
 
 
 def _growing_errors(lab: Lab) -> Iterator[str]:
-    """Sums of positive terms stall in 16 bits, and nothing else gets worse with their length."""
+    """Evidence that the error grows with an axis, as only sums that stall in 16 bits do."""
     whole = lab.cut_to(_NO_OVERFLOW) if lab.finding.format is FP16 else lab.finding
     long = draws(whole, positive=True)
     error, ratio = _typical(error_norm, long), _typical(excess, long)
@@ -52,7 +52,7 @@ def _typical(measure: Callable[[Trial], float], trials: Sequence[Trial]) -> floa
 
 
 def _order_effects(lab: Lab) -> Iterator[str]:
-    """Rounding each term is blind to their order. Rounding partial sums is not."""
+    """Evidence that the terms' order matters, as it does only if partial sums are rounded."""
     # A dropped or doubled term depends on the order too, but is a gross error in a short sum.
     if not lab.cured_by_fp32 or lab.varies or _typical(excess, draws(lab.cut_to(3))) > 8:
         return

@@ -43,7 +43,7 @@ def with_nan(empty):
 
 
 def _arrays(library: str) -> Templates:
-    """For NumPy and CuPy."""
+    """The templates of NumPy or CuPy."""
     return Templates(
         library,
         tuple(dict.fromkeys([f"import {library}", "import numpy"])),
