@@ -1,6 +1,5 @@
 """`ampcheck run` and `ampcheck report`, which adds pages and a baseline to it."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from ampcheck._errors import InputError
 from ampcheck._files import require_apart
 from ampcheck._results.review import Outcome
 
-_PAGES = ("junit", "markdown", "html")  # each is imported only if it is asked for
 _DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
 
@@ -67,7 +65,7 @@ def _audit(
     **chosen: Any,
 ) -> None:
     new_path = (baseline or _DEFAULT_BASELINE) if update_baseline else None
-    pages = {kind: path for kind in _PAGES if (path := chosen.pop(kind, None))}
+    pages = {kind: chosen.pop(kind, None) for kind in ("junit", "markdown", "html")}
     outputs = [json_path, *pages.values()]
     require_apart([*outputs, new_path], [*saved, None if new_path else baseline])
     click.get_current_context().with_resource(superseding(outputs))
@@ -81,7 +79,11 @@ def _audit(
     from ampcheck._gate.outcome import NO_CASES, outcome_of
     from ampcheck._gate.review import require_seed, review
     from ampcheck._gate.update import accept
+    from ampcheck._reports.html import to_html
+    from ampcheck._reports.junit import to_junit
+    from ampcheck._reports.markdown import to_markdown
 
+    renderers = {"junit": to_junit, "markdown": to_markdown, "html": to_html}
     if saved and shard:
         raise InputError("--from runs nothing, so it takes no --shard")
     if new_path:  # an update may start from nothing
@@ -109,6 +111,5 @@ def _audit(
         found = found if trouble else accepted
     outcome = trouble or (outcome_of(found, *asked) if checks or saved else NO_CASES)
     for kind, path in pages.items():
-        render = getattr(importlib.import_module(f"ampcheck._reports.{kind}"), f"to_{kind}")
-        trouble = save(path, render(found, outcome)) or trouble
+        trouble = (path and save(path, renderers[kind](found, outcome))) or trouble
     finish(found, trouble or outcome, json_path, brief, wrote=new_path)

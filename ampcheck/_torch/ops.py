@@ -65,6 +65,7 @@ def has_autocast_rule(name: str, device: str) -> bool:
     return any(_has_kernel(each, f"Autocast{device.upper()}") for each in names)
 
 
+@functools.cache
 def is_composite(op: Any, device: str) -> bool:
     """Whether the op is built from others on this kind of device, as `linear` is."""
     return _has_kernel(op.name(), _COMPOSITE) and not _has_kernel(op.name(), device.upper())

@@ -215,3 +215,17 @@ def test_what_cannot_be_explained(cli, args, code, words):
     ran = cli("explain", *args)
     assert (ran.code, words in ran.said) == (code, True), ran.said
     assert not (cli.folder / "r.py").exists()
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(("bits", "product"), [(8, "int8pack_mm"), (4, "int4pack_mm_for_cpu")])
+def test_a_script_calls_pytorchs_private_ops_by_their_own_names(bits, product):
+    from ampcheck._explain.script.spelling import Code, Script
+
+    script = Script(
+        "import torch\nx, scales = torch.ones(2, 32).bfloat16(), torch.ones(1, 16).bfloat16()\n"
+        f"weight = torch.ones({4 * bits}, 16, dtype=torch.{'int8' if bits == 8 else 'uint8'})"
+    )
+    given = (Code(name, script) for name in ("x", "weight", "scales"))
+    call = script.bindings("pytorch", "torch")["weight_only_matmul"](*given, None, None, bits)
+    assert repr(call).startswith(f"torch._weight_{product}(x.contiguous(), ")
