@@ -18,7 +18,6 @@ from ampcheck._errors import InputError, facts_of, is_device_fault, is_out_of_me
 from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._oracle.device import Device
-from ampcheck._oracle.empirical import unsound_tensors
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import BATCH_INVARIANT, Finding, Reason, Status, Verdict
 from ampcheck._tensors import OUT, is_gradient
@@ -82,7 +81,7 @@ def _on_variation(check: Check, targets: list[Target]) -> Verdicts:
         return dict.fromkeys(targets, dict.fromkeys(tensors_of(check), why))
 
     def unsound() -> tuple[str, ...]:
-        return tuple(sorted(unsound_tensors(reference))) if check.case.made_up else ()
+        return tuple(sorted(reference.unsound_tensors())) if check.case.made_up else ()
 
     if not all(map(is_gradient, names := unsound())):
         why = Verdict.of(Reason.REFERENCE_UNSOUND, tensors=names)

@@ -11,8 +11,8 @@ import numpy as np
 from ampcheck._audit.plan import Check
 from ampcheck._errors import InputError, described, line_in, source_in, unknown
 from ampcheck._formats import Array, Format, Shape
-from ampcheck._judge.distances import same
 from ampcheck._oracle.blocks import sample_of
+from ampcheck._oracle.distances import same
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable

@@ -143,7 +143,7 @@ def _result_shapes(trial: Trial, shapes: Mapping[str, Shape]) -> dict[str, Shape
             return {OUT: result_shape(op, shapes, trial.attrs, spans_of(inputs))}
         # A user's op has no shape rule, so its formula has to be tried.
         arrays = {name: np.resize(x, shapes[name]) for name, x in inputs.items()}
-        if trial.original.empirical:
+        if trial.original.op.in_pytorch:
             return trial.but(arrays=arrays, tensor=OUT).output_shapes
         return {
             name: x.shape for name, x in plain_outputs(op, arrays, trial.original.attrs).items()

@@ -14,8 +14,8 @@ from ampcheck._explain.lab import Lab, rounded_once
 from ampcheck._explain.shrink import Shrinker, Threshold
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, Array, widen
-from ampcheck._judge.distances import DerivedBudget
 from ampcheck._judge.judge import judge_tensor
+from ampcheck._oracle.distances import DerivedBudget
 from ampcheck._results import Element, Reason, Result, Verdict
 from ampcheck._worker import own_workers
 from ampcheck._worker.messages import Answer

@@ -9,9 +9,7 @@ import numpy as np
 from ampcheck._explain.axes import Axis, axes_of
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import BF16, FP16, FP32, Array, format_of
-from ampcheck._judge.distances import DerivedBudget, distance, same
-from ampcheck._judge.scope import judged_elements
-from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.distances import DerivedBudget, distance, same
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.twins import TwinKind, eager_twins, result_of
@@ -43,9 +41,7 @@ class Lab:
         if (beyond := outside(finding)).any() or finding.verdict.reason == Reason.OVER_TOLERANCE:
             return beyond
         rounded = finding.result_format.nearest(finding.expected)
-        return np.asarray(
-            judged_elements(finding.reference, finding.tensor) & (finding.got != rounded)
-        )
+        return np.asarray(finding.evidence.judged & (finding.got != rounded))
 
     @lazy
     def wide(self) -> Trial:
@@ -180,7 +176,7 @@ def outside(trial: Trial) -> Array:
     estimate = trial.bound
     budget = DerivedBudget(estimate.value.ravel(), estimate.error.ravel(), trial.result_format)
     beyond = (budget.used(trial.got.ravel()) > 1).reshape(trial.got.shape)
-    return np.asarray(beyond & judged_elements(trial.reference, trial.tensor))
+    return np.asarray(beyond & trial.evidence.judged)
 
 
 def error_norm(trial: Trial, got: Array | None = None) -> float:
@@ -188,10 +184,7 @@ def error_norm(trial: Trial, got: Array | None = None) -> float:
     got = trial.got if got is None else got
     if got is None:
         return np.nan
-    counted = (judged_elements if trial.reference.empirical else defined)(
-        trial.reference, trial.tensor
-    )
-    counted = counted & (np.abs(trial.expected) <= trial.result_format.largest)
+    counted = trial.evidence.defined() & (np.abs(trial.expected) <= trial.result_format.largest)
     gaps = np.nan_to_num((got - trial.expected)[counted], nan=np.inf, posinf=np.inf, neginf=np.inf)
     size = max(float(np.linalg.norm(trial.expected[counted])), trial.result_format.smallest_normal)
     return float(np.linalg.norm(gaps) / size)

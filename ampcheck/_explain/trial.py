@@ -18,8 +18,9 @@ from ampcheck._judge.scope import as_judged, in_due_format, wrong_dtype
 from ampcheck._machine import cores
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.budgets import sound_bound
-from ampcheck._oracle.empirical import twin_errors
+from ampcheck._oracle.evidence import Evidence, TwinRuns
 from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.oracles import evidence_for
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.ties import with_ties_like
 from ampcheck._oracle.values import Estimate
@@ -29,8 +30,7 @@ from ampcheck._tensors import cotangent_name, input_name, is_cotangent, is_gradi
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Answer, Call
 
-# Where there is no error bound, an element's budget is this many times a twin's deviation.
-_DEVIATIONS, _TWIN_RUNS = 8, 4
+_TWIN_RUNS = TwinRuns(sound=4)
 _NO_REFERENCE = Verdict.of(Reason.REFUSED_INPUT, "The reference takes no such inputs.")
 
 
@@ -117,19 +117,23 @@ class Trial:
     def has_reference(self) -> bool:
         """Whether the reference runs on these inputs. It may insist on a dtype or a length."""
         try:
-            return not self.original.empirical or bool(self._reference.tight)
+            return not self.original.op.in_pytorch or bool(self._reference.tight)
         except Exception:
             return False
 
     @lazy
     def bound(self) -> Estimate:
         """The true values, and how far a sound kernel may be from each."""
-        reference, tight = self.reference, self.reference.tight[self.tensor]
-        if not reference.empirical or tight.value.dtype.kind != "f":
-            return sound_bound(reference, self.tensor)
-        counted = np.asarray(np.isfinite(tight.error) & np.isfinite(tight.value))
-        twins = twin_errors(reference, self.tensor, counted, _TWIN_RUNS)
-        return tight.but(error=tight.error + _DEVIATIONS * twins.deviation)
+        evidence = self.evidence
+        if evidence.is_bound or not evidence.is_float:
+            return sound_bound(self.reference, self.tensor)
+        with np.errstate(all="ignore"):
+            error = evidence.spread(next(evidence.budgets(_TWIN_RUNS)).error)
+        return evidence.estimate.but(error=np.where(evidence.judged, error, np.inf))
+
+    @lazy
+    def evidence(self) -> Evidence:
+        return evidence_for(self.reference, self.tensor)
 
     @lazy
     def call(self) -> Call:
@@ -183,7 +187,7 @@ class Trial:
         tensor = in_due_format(tensor, self.reference, self.tensor)
         if wrong_dtype(tensor, self.expected, self.result_format):
             return None
-        return as_judged(widen(tensor), self.reference, self.tensor)
+        return as_judged(widen(tensor), self.evidence)
 
     @property
     def expected(self) -> Array:

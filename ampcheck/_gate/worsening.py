@@ -1,9 +1,9 @@
 """Whether a finding is worse than its entry in the baseline. An entry excuses only itself."""
 
 from ampcheck._gate.record import Entry
-from ampcheck._judge.squares import GROSS_ERROR
 from ampcheck._results import Status, Verdict
 from ampcheck._results.reasons import Reason
+from ampcheck._thresholds import GROSS_ERROR
 
 # How far an error may grow before it is news.
 GROWTH = 2
@@ -17,6 +17,7 @@ _UNCHANGED = 1.25
 # Reasons that differ only in the size of the error, and all that come with an error to compare.
 _BY_DEGREE = {Reason.OVER_BUDGET, Reason.OVER_TOLERANCE, Reason.TF32, Reason.BIASED}
 _BY_DEGREE |= {Reason.STEPWISE, Reason.NOISIER, Reason.SEQUENTIAL, Reason.CANCELLATION}
+_BY_DEGREE |= {Reason.ROUNDED_OPERANDS}
 _NUMERIC = _BY_DEGREE | {
     Reason.NOT_FINITE,
     Reason.FLUSHED,

@@ -1,7 +1,10 @@
 """What the judge measures in a block of a tensor. The blocks' figures add up to the tensor's."""
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ampcheck._formats import Shape
 from ampcheck._judge.pool import Pool
@@ -20,7 +23,7 @@ class WorstElement:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Misses:
     """The elements that need the gravest reason. If none needs one, just the worst element."""
 
     reason: Reason | None = None
@@ -29,11 +32,11 @@ class Finding:
     first: Shape = ()  # the corners of the box around them
     last: Shape = ()
 
-    def __add__(self, other: "Finding") -> "Finding":
+    def __add__(self, other: "Misses") -> "Misses":
         if severity_of(self.reason) != severity_of(other.reason):
             return max(self, other, key=lambda each: severity_of(each.reason))
         worst = sorted(self.worst + other.worst, key=lambda c: (-c.badness, c.element.index))
-        return Finding(
+        return Misses(
             worst[0].reason if worst else None,
             tuple(worst[:SHOWN_ELEMENTS]),
             self.count + other.count,
@@ -54,9 +57,10 @@ class Figures:
     max_ulp: float | None = None
     budget_used: float | None = None
     finite_budget_used: float | None = None
-    finding: Finding = Finding()
+    misses: Misses = Misses()
     rounds: bool = False  # whether some element may have an error before its last rounding
-    exempts: bool = False  # whether a convention keeps some element out of the pool
+    exempts: bool = False  # whether some element is another right answer, or is not pooled
+    rests_on_twins: bool = False  # whether the elements' budgets come from the twins' runs
     zeros_pass: bool = True  # element by element
     # The least relative errors, upward and downward, that put some element over its budget.
     too_high: float = math.inf
@@ -64,8 +68,12 @@ class Figures:
     truncation: float = 0.0  # the share that tensor cores would lose
     profile: tuple[tuple[float, float], ...] = ()
     squares: Squares | None = None  # None for bool and integers
-    pool: Pool | None = None  # None where the elements' budgets are the sharper check
-    warn_pool: Pool | None = None  # if the limits for `warn` scale the errors otherwise
+    # One for each tier of twins, from the sound ones. None where the budgets are the sharper check.
+    pools: tuple[Pool, ...] = ()
+
+    @property
+    def pool(self) -> Pool | None:
+        return self.pools[0] if self.pools else None
 
     def __add__(self, other: "Figures") -> "Figures":
         def combined(name: str) -> object:
@@ -77,6 +85,11 @@ class Figures:
         return Figures(**{name: combined(name) for name in vars(self)})  # type: ignore[arg-type]
 
 
-_LARGEST = "max_abs max_rel max_ulp budget_used finite_budget_used rounds exempts truncation"
+_LARGEST = "max_abs max_rel max_ulp budget_used finite_budget_used truncation"
+_ANY = "rounds exempts rests_on_twins"
 _SMALLEST = "zeros_pass too_high too_low"
-_COMBINE = dict.fromkeys(_LARGEST.split(), max) | dict.fromkeys(_SMALLEST.split(), min)
+_COMBINE: dict[str, Callable[[Any, Any], object]] = {
+    **dict.fromkeys(f"{_LARGEST} {_ANY}".split(), max),
+    **dict.fromkeys(_SMALLEST.split(), min),
+    "pools": lambda one, other: tuple(map(operator.add, one, other)) or one or other,
+}

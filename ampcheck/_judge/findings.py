@@ -6,18 +6,24 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array, Format, Shape
 from ampcheck._judge.figures import SHOWN_ELEMENTS, Figures
-from ampcheck._judge.limits import SOUND
 from ampcheck._judge.pool import Pool
-from ampcheck._judge.squares import MIN_ELEMENTS, Squares
+from ampcheck._judge.squares import Squares
 from ampcheck._results.findings import Finding, region_of
 from ampcheck._results.reasons import Reason, status_of
 
 Spans = Mapping[int, Sequence[range]]  # by axis, for those along which the fault is confined
 
 _MOST_SPANS = 3
-_BY_DEGREE = (Reason.OVER_BUDGET, Reason.STEPWISE, Reason.NOISIER, Reason.BIASED)
+_BY_DEGREE = (
+    Reason.OVER_BUDGET,
+    Reason.STEPWISE,
+    Reason.NOISIER,
+    Reason.ROUNDED_OPERANDS,
+    Reason.BIASED,
+)
 
 
 def finding_of(
@@ -28,19 +34,19 @@ def finding_of(
     leading_axes: Sequence[str],
     most_noise: float | None,
 ) -> Finding:
-    finding, squares = figures.finding, figures.squares
-    by_elements = status_of(finding.reason) is reason.status
-    by_degree = reason in _BY_DEGREE and squares and squares.count >= MIN_ELEMENTS
+    misses, squares = figures.misses, figures.squares
+    by_elements = status_of(misses.reason) is reason.status
+    by_degree = reason in _BY_DEGREE and squares and squares.count >= thresholds.MIN_ELEMENTS
     spans = _standing_out(figures.pool) if by_degree and figures.pool else {}
-    if not spans and by_elements and finding.count > SHOWN_ELEMENTS:
-        spans = _around(finding.first, finding.last, shape)
+    if not spans and by_elements and misses.count > SHOWN_ELEMENTS:
+        spans = _around(misses.first, misses.last, shape)
     facts: dict[str, object] = {"format": fmt.name}
     if squares and most_noise is not None:
         facts |= {"noise": squares.noise, "most_noise": most_noise}
     elif squares and by_degree and squares.error < math.inf:
         facts |= _throughout(squares)
     if by_elements and figures.judged > 1:
-        facts |= {"count": finding.count, "judged": figures.judged}
+        facts |= {"count": misses.count, "judged": figures.judged}
     return Finding(reason, facts, region_of(spans, len(shape), leading_axes))
 
 
@@ -48,7 +54,7 @@ def _throughout(squares: Squares) -> dict[str, float]:
     if squares.is_uniform and abs(1 + squares.gain) > 0.005:
         return {"gain": squares.gain}
     usual = dataclasses.replace(squares, error=squares.twin).noise
-    is_telling = SOUND.noise[0] * usual < squares.noise < 1e4
+    is_telling = thresholds.PASS_NOISE[0] * usual < squares.noise < 1e4
     return {"noise": squares.noise, "twin_noise": usual} if is_telling else {}
 
 

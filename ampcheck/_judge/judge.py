@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ampcheck._formats import Array, Shape
-from ampcheck._judge.decide import TensorInfo, decide
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.measure import Request, measure, pool_again
-from ampcheck._judge.pooling import TwinRuns
+from ampcheck._judge.rules import TensorInfo, decide
 from ampcheck._judge.scope import in_bytes, in_due_format, wrong_dtype, wrong_shape
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
-from ampcheck._oracle.empirical import EmpiricalReference
+from ampcheck._oracle.evidence import Evidence, TwinRuns
+from ampcheck._oracle.oracles import evidence_for
 from ampcheck._oracle.reference import LARGE, Reference, directly
 from ampcheck._oracle.regions import part_of
 from ampcheck._oracle.tables import Table
@@ -29,7 +29,7 @@ from ampcheck._tensors import OUT, input_name, is_gradient
 
 Tensors = Mapping[str, Array]  # what one backend returned on one place
 Key = tuple[int, str]  # the answer's number, and the tensor
-Measure = Callable[[Array, Reference, Request], Figures]
+Measure = Callable[[Array, Evidence, Request], Figures]
 Measured = dict[Key, Figures | Verdict]  # a verdict for the wrong dtype
 
 _RUNS, _RUNS_IF_LARGE = 8, 4  # of a twin, each with other random roundings
@@ -44,6 +44,8 @@ class Judge:
     device: Device | None = None
     large: float = LARGE
     block_size: int = BLOCK
+    # Twins run in full only for a kernel that needs them. That is to change no verdict.
+    takes_shortcuts: bool = True
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
         keep_freed_memory()
@@ -90,37 +92,38 @@ class Judge:
         found = {key: misfit for key, misfit in misfits.items() if misfit}
         known: dict[Key, Figures] = {}
         pending: dict[TwinRuns, dict[Key, Measure]] = defaultdict(dict)
-        pending[TwinRuns()] = {key: measure for key in shapes if key not in found}
+        first = TwinRuns() if self.takes_shortcuts else TwinRuns(self._runs)
+        pending[first] = {key: measure for key in shapes if key not in found}
         while pending:
             twin_runs = next(iter(pending))
             for key, new in self._measured(answers, pending.pop(twin_runs), twin_runs).items():
                 if isinstance(new, Verdict):
                     found[key] = new
                     continue
-                figures = dataclasses.replace(
-                    known.get(key, new), squares=new.squares, pool=new.pool
-                )
+                figures = new
+                if key in known:
+                    figures = dataclasses.replace(known[key], squares=new.squares, pools=new.pools)
                 found[key] = decide(figures, self._info(key[1], shapes[key]))
                 if more := self._more_runs(twin_runs, figures, found[key]):
-                    if not self.reference.empirical:  # whose budgets come from the runs too
+                    if not (figures.rests_on_twins or figures.exempts):
                         known[key] = figures
-                    is_pool_only = key in known and not figures.exempts
-                    pending[more][key] = pool_again if is_pool_only else measure
+                    pending[more][key] = pool_again if key in known else measure
         return found
+
+    @property
+    def _runs(self) -> int:
+        return _RUNS_IF_LARGE if self.reference.is_large else _RUNS
 
     def _more_runs(self, spent: TwinRuns, figures: Figures, verdict: Verdict) -> TwinRuns | None:
         """Before twins make a verdict worse, more runs must show how much they vary by chance."""
-        by_elements = status_of(figures.finding.reason)
-        runs = _RUNS_IF_LARGE if self.reference.is_large else _RUNS
-        if self.reference.empirical and figures.squares is None and verdict.is_finding:
-            return None if spent.sound else TwinRuns(runs, runs)
+        if figures.rests_on_twins and figures.pool and verdict.is_finding and not spent:
+            return TwinRuns(self._runs)
+        by_elements = status_of(figures.misses.reason)
         if figures.pool is None or verdict.status is by_elements:
             return None
-        if self.reference.empirical:  # the same runs set both limits
-            return None if spent.sound else TwinRuns(runs, runs)
         needed = TwinRuns(
-            sound=runs if by_elements is Status.PASS or figures.truncation else spent.sound,
-            eager=runs if verdict.status is Status.FAIL else spent.eager,
+            sound=self._runs if by_elements is Status.PASS or figures.truncation else spent.sound,
+            eager=self._runs if verdict.status is Status.FAIL else spent.eager,
         )
         return None if needed == spent else needed
 
@@ -140,14 +143,14 @@ class Judge:
             reference.op.leading_axes,
             tolerance.noise if isinstance(tolerance, Limit) else None,
             is_gradient(tensor),
-            reference.empirical,
         )
 
     def _measured(
         self, answers: Sequence[Tensors], wanted: Mapping[Key, Measure], twin_runs: TwinRuns
     ) -> Measured:
         reference, names = self.reference, [name for _, name in wanted]
-        if reference.op.tie_groups and any(map(is_gradient, names)):  # tied gradients go together
+        is_shared = reference.op.tie_groups or not self._in_blocks
+        if is_shared and any(map(is_gradient, names)):  # tied gradients go together
             names += filter(is_gradient, (name for tensors in answers for name in tensors))
         names = list(dict.fromkeys(names))
         of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
@@ -155,9 +158,6 @@ class Judge:
         if names and self._in_blocks:
             quickest = Table(reference) if Table.suits(reference) else self.device or directly
             blocks = blocks_of(reference, names, self.block_size, quickest)
-        elif isinstance(reference, EmpiricalReference) and reference.size > self.block_size:
-            reference.run_all(twin_runs.sound)
-            blocks = (Block([name], {name: ()}, lambda: reference) for name in names)
         else:
             return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
         totals: Measured = {}
@@ -190,12 +190,11 @@ class Judge:
                 if how := wanted.get((number, name)):
                     shape = tensors[name].shape
                     corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
-                    request = Request(
-                        name, shape, corner, self.tolerance(name), twin_runs, profiled
-                    )
-                    expected = reference.tight[name].value
-                    misfit = wrong_dtype(part, expected, reference.format_of(name))
-                    found[number, name] = misfit or how(part, reference, request)
+                    tolerance = self.tolerance(name)
+                    request = Request(shape, corner, tolerance, twin_runs, profiled, parts)
+                    evidence = evidence_for(reference, name, needs_bound=tolerance == "auto")
+                    misfit = wrong_dtype(part, evidence.estimate.value, evidence.format)
+                    found[number, name] = misfit or how(part, evidence, request)
         return found
 
 

@@ -1,13 +1,13 @@
-"""How far pooled errors may go beyond a twin's. docs/verdicts.md explains the numbers."""
+"""How far pooled errors may go beyond a twin's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array, Format
 from ampcheck._judge.pool import Moments, Pool
-from ampcheck._judge.squares import MIN_ELEMENTS
 from ampcheck._oracle.bounds import FP32_ROUNDING
 
 ByGroup = tuple[float, float]  # for the whole tensor's scaled errors, and for any other group
@@ -25,8 +25,21 @@ class Margins:
     gain_deviations: ByGroup
 
 
-SOUND = Margins((1.1, 1.2), (1.1, 1.1), 6, peak=2, gain=(1 / 8, 1 / 4), gain_deviations=(6, 8))
-EAGER = Margins((1.8, 2.5), (1.3, 1.6), 4.5, peak=3, gain=(2, 2.5), gain_deviations=(6, 6))
+def for_pass(pool: Pool, fmt: Format) -> "Limits":
+    """`fmt` sets the size of a rounding."""
+    t = thresholds
+    with_luck = t.PASS_NOISE[0], t.PASS_NOISE[0]
+    margins = Margins(
+        t.PASS_NOISE, with_luck, t.PASS_LUCK, t.PASS_PEAK, t.PASS_GAIN, t.PASS_GAIN_LUCK
+    )
+    return _limits(pool, pool.sound, margins, fmt)
+
+
+def for_warn(pool: Pool, fmt: Format) -> "Limits":
+    t = thresholds
+    noise = t.WARN_NOISE, t.WARN_NOISE_WITH_LUCK, t.WARN_LUCK
+    margins = Margins(*noise, t.WARN_PEAK, t.WARN_GAIN, t.WARN_GAIN_LUCK)
+    return _limits(pool, pool.sound + pool.eager, margins, fmt)
 
 
 @dataclass(frozen=True)
@@ -50,8 +63,8 @@ class Limits:
         return bool(pool.kernel.peak[0] <= self.peak and not beyond.any())
 
 
-def limits_of(pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Format) -> Limits:
-    """The widest that any kind of twin allows. `fmt` sets the size of a rounding."""
+def _limits(pool: Pool, twins: Sequence[Moments], margins: Margins, fmt: Format) -> Limits:
+    """The widest that any kind of twin allows."""
     # A twin that ran once is taken to vary as much as those that ran several times.
     repeated = [each for each in twins if len(each.peak) > 1] or twins[:1]
     spread = np.max([_spread(pool, each) for each in repeated], axis=0)
@@ -112,7 +125,9 @@ def _by_group(pool: Pool, values: ByGroup) -> Array:
 
 
 def _tested(pool: Pool) -> Array:
-    return np.asarray(pool.count >= np.where(np.arange(pool.groups.count) < 2, 1, MIN_ELEMENTS))
+    return np.asarray(
+        pool.count >= np.where(np.arange(pool.groups.count) < 2, 1, thresholds.MIN_ELEMENTS)
+    )
 
 
 def _deviation(runs: Array) -> Array:

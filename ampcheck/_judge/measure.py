@@ -1,121 +1,181 @@
-"""From a block of a kernel's tensor to its figures."""
+"""The one measurement: from a block of a tensor, and the evidence on it, to its figures."""
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ampcheck._formats import Array, Shape
-from ampcheck._judge.block import JudgedBlock
-from ampcheck._judge.distances import DerivedBudget, StatedBudget, distance, special_lost
-from ampcheck._judge.empirical import measure_by_twins, measure_integers_by_twins
-from ampcheck._judge.exact import measure_exactly
-from ampcheck._judge.excuses import excused
+from ampcheck import _thresholds as thresholds
+from ampcheck._formats import Array, Format, Shape
+from ampcheck._judge.block import Block
+from ampcheck._judge.exemptions import against_nearest, excused
 from ampcheck._judge.figures import Figures
-from ampcheck._judge.pooling import Errors, TwinRuns, pooled
-from ampcheck._judge.scope import judged_elements
-from ampcheck._judge.squares import MIN_ELEMENTS
-from ampcheck._oracle.budgets import may_exceed_tight
-from ampcheck._oracle.reference import Reference
+from ampcheck._judge.pool import Pool
+from ampcheck._judge.pooling import Errors, pooled
+from ampcheck._judge.scope import as_judged
+from ampcheck._judge.tolerance import StatedBudget
+from ampcheck._oracle.distances import DerivedBudget, distance, same
+from ampcheck._oracle.evidence import Evidence, TwinRuns
 from ampcheck._results.reasons import Reason
 from ampcheck._spec.schema import Tolerance
 
 _SAMPLE = 1024  # elements, for how small an error the budgets would show
 
+Budget = DerivedBudget | StatedBudget
+
 
 @dataclass(frozen=True)
 class Request:
-    tensor: str
     shape: Shape  # of the whole tensor
     corner: Shape  # where the block starts in it
     tolerance: Tolerance = "auto"
     # None for elements that were picked by their error, and so are no fair sample for a pool.
     twin_runs: TwinRuns | None = None
     profiled: bool = False
+    others: Mapping[str, Array] = field(default_factory=dict)  # the kernel's tensors in this block
 
 
-def measure(got: Array, reference: Reference, request: Request) -> Figures:
-    judged = judged_elements(reference, request.tensor, request.tolerance)
-    found, count = Figures(), int(np.count_nonzero(judged))
+def measure(got: Array, evidence: Evidence, request: Request) -> Figures:
+    found, count = Figures(), int(np.count_nonzero(evidence.judged))
     if count:
-        block = JudgedBlock(reference, request.tensor, request.corner, judged, got)
         with np.errstate(all="ignore"):
-            is_float = block.estimate.value.dtype.kind == "f"
-            if reference.empirical and not (is_float and request.tolerance != "auto"):
-                runs = max(request.twin_runs.sound if request.twin_runs else 1, 1)
-                found = (measure_by_twins if is_float else measure_integers_by_twins)(block, runs)
-            else:
-                found = _measure_floats(block, request) if is_float else measure_exactly(block)
+            found = (_floats if evidence.is_float else _integers)(got, evidence, request)
     return dataclasses.replace(found, judged=count, unjudged=got.size - count)
 
 
-def pool_again(got: Array, reference: Reference, request: Request) -> Figures:
-    """Measures just the pooled errors again. No element may be exempt from them."""
-    assert request.twin_runs
-    judged = judged_elements(reference, request.tensor)
-    if not judged.any():
+def pool_again(got: Array, evidence: Evidence, request: Request) -> Figures:
+    """Just the pooled errors, for a block whose elements are settled."""
+    assert request.twin_runs is not None
+    if not evidence.judged.any():
         return Figures()
-    block = JudgedBlock(reference, request.tensor, request.corner, judged, got)
     with np.errstate(all="ignore"):
-        errors = Errors(block, block.got - block.tight.expected)
-        squares, pool = pooled(block, errors, None, request.shape, request.twin_runs)
-    return Figures(squares=squares, pool=pool)
+        errors = Errors(evidence, evidence.pick(as_judged(got, evidence)))
+        squares, pools = pooled(errors, None, request.shape, request.corner, request.twin_runs)
+    return Figures(squares=squares, pools=pools)
 
 
-def _measure_floats(block: JudgedBlock, request: Request) -> Figures:
-    tight, got = block.tight, block.got
-    errors = got - tight.expected
-    gap = distance(got, tight.expected, block.format, errors)
-    first: DerivedBudget | StatedBudget = tight
-    if request.tolerance != "auto":
-        doubt = tight.error if block.reference.approximate else np.zeros(got.shape)
-        first = StatedBudget(tight.expected, request.tolerance, block.format, doubt)
-    budget, (used, most) = first, _used(first, got, gap)
-    figures = _for_baseline(used, most)
-    if first is tight and most > 1 and block.sound is not tight:
-        budget, (used, most) = block.sound, _used(block.sound, got, gap)
-    reason, marked, excuses = None, used > 1, None
-    if most > 1:
-        gap[np.isinf(used)] = np.inf
-        if isinstance(budget, StatedBudget):
-            reason = Reason.OVER_TOLERANCE
+def _integers(values: Array, evidence: Evidence, request: Request) -> Figures:
+    seen, expected, wrong = evidence.misses(values)
+    got, reason, marked = evidence.pick(values), None, wrong
+    if wrong.any():
+        moved = against_nearest(evidence, got, evidence.alternatives(got, wrong, request.others))
+        wrong = marked = wrong & ((moved == got) | (moved != evidence.tight.expected))
+    gap = np.where(same(seen, expected), 0, np.nan_to_num(np.abs(seen - expected), nan=np.inf))
+    if wrong.any():
+        found = excused(evidence, got, wrong)
+        if found.last and not found.without.any():
+            reason = found.last.reason
         else:
-            excuses = excused(block, marked)
-            marked = excuses.marked
-            reason = excuses.reason or _fault(block, int(np.argmax(np.where(marked, used, -1))))
-    signed = Errors(block, errors)
-    squares, pool = signed.squares, None
-    if isinstance(budget, DerivedBudget) and request.twin_runs:
-        squares, pool = pooled(block, signed, excuses, request.shape, request.twin_runs)
-    zero_passes, ulps = first.admitting_zero(), gap / tight.ulp
-    too_high, too_low = _least_errors(block, budget)
+            marked = found.without
+            reason = Reason.WRONG_INDEX if evidence.reference.op.values_at else Reason.NOT_EXACT
+    return Figures(
+        outside=int(wrong.sum()),
+        max_abs=float(gap.max()),
+        budget_used=np.inf if reason else 0.0,
+        misses=Block(evidence, request.corner).misses(reason, marked, gap, seen, expected),
+    )
+
+
+@dataclass(frozen=True)
+class _Tested:
+    """A block's elements against their budgets."""
+
+    got: Array
+    gap: Array
+    first: Budget  # the tightest, against which a baseline counts
+    of_first: Figures
+    budget: Budget  # the widest that was needed
+    used: Array
+    most: float
+
+
+def _tested(evidence: Evidence, got: Array, budgets: Iterable[Budget]) -> _Tested:
+    gap, found = distance(got, evidence.tight.expected, evidence.format), None
+    for budget in budgets:
+        used = budget.used(got, gap)
+        if (most := float(used.max())) > 1 and (overflowed := np.isinf(got) & (used > 1)).any():
+            used[overflowed] = most = np.inf
+        if found and evidence.undecided is not None:  # a wider budget is not for those
+            used = np.where(evidence.undecided, found.used, used)
+            most = float(used.max())
+        first = (found.first, found.of_first) if found else (budget, _for_baseline(used, most))
+        found = _Tested(got, gap, *first, budget, used, most)
+        if most <= 1:
+            break
+    assert found
+    return found
+
+
+def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
+    tight, runs, fmt = evidence.tight, request.twin_runs or TwinRuns(), evidence.format
+    is_stated = request.tolerance != "auto"
+
+    def test(got: Array) -> _Tested:
+        if not is_stated:
+            return _tested(evidence, got, evidence.budgets(runs))
+        doubt = tight.error if evidence.reference.approximate else np.zeros(got.shape)
+        return _tested(evidence, got, [StatedBudget(tight.expected, request.tolerance, fmt, doubt)])
+
+    got = evidence.pick(as_judged(values, evidence))
+    tested = test(got)
+    # Budgets that are no bounds may hide another right answer, which would show in the pools.
+    if tested.most > 1 or (runs and not evidence.is_bound):
+        alternatives = evidence.alternatives(got, tested.used > 1, request.others)
+        if (moved := against_nearest(evidence, got, alternatives)) is not got:
+            tested = test(moved)
+    used, gap = tested.used, tested.gap
+    reason, marked, exempt = None, used > 1, None
+    if tested.most > 1:
+        gap[np.isinf(used)] = np.inf
+        if is_stated:
+            reason = Reason.OVER_TOLERANCE
+        elif (certain := _certain(evidence, tested) & marked).any() or runs.eager:
+            exempt = excused(evidence, tested.got, marked)
+            if (marked := exempt.without & certain).any():
+                reason = _fault(evidence, got, int(np.argmax(np.where(marked, used, -1))))
+                exempt = dataclasses.replace(exempt, last=None)
+            elif exempt.last:
+                reason, marked = exempt.last.reason, exempt.last.covers
+    errors = Errors(evidence, tested.got)
+    squares, pools = errors.squares, tuple[Pool, ...]()
+    if not is_stated and request.twin_runs is not None:
+        squares, pools = pooled(errors, exempt, request.shape, request.corner, runs)
+    block, zero_passes, ulps = (
+        Block(evidence, request.corner),
+        tested.first.admitting_zero(),
+        gap / tight.ulp,
+    )
+    too_high, too_low = _least_errors(evidence, tested.budget, runs)
+    is_exempt = tested.got is not got or bool(exempt and exempt.unpooled.any())
     return dataclasses.replace(
-        figures,
+        tested.of_first,
         blind=int(np.count_nonzero(tight.nearest[zero_passes])),
         max_abs=float(gap.max()),
         max_rel=_max_relative(gap, tight),
         max_ulp=float(ulps.max()),
-        budget_used=most,
-        finding=block.finding(reason, marked, used, got, tight.expected),
-        rounds=bool(tight.error.max()),
-        exempts=bool(excuses and excuses.exempt.any()),
+        budget_used=tested.most,
+        misses=block.misses(reason, marked, used, got, tight.expected),
+        rounds=not evidence.is_bound or evidence.is_rounded,
+        exempts=is_exempt,
+        rests_on_twins=not (evidence.is_bound or is_stated),
         zeros_pass=len(zero_passes) == got.size,
         too_high=too_high,
         too_low=too_low,
-        truncation=block.estimate.truncation,
+        truncation=evidence.estimate.truncation,
         profile=block.profile(ulps) if request.profiled else (),
         squares=squares,
-        pool=pool,
+        pools=pools,
     )
 
 
-def _used(budget: DerivedBudget | StatedBudget, got: Array, gap: Array) -> tuple[Array, float]:
-    """The share of its budget that each element uses, and the largest."""
-    used = budget.used(got, gap)
-    if (most := float(used.max())) > 1 and (overflowed := np.isinf(got) & (used > 1)).any():
-        used[overflowed] = most = np.inf
-    return used, most
+def _certain(evidence: Evidence, tested: _Tested) -> Array:
+    """Where being over budget is a fault by itself. Elsewhere the pools decide."""
+    if evidence.is_bound:
+        return np.ones((), bool)
+    certain = ~np.isfinite(tested.got + evidence.tight.nearest)
+    return np.asarray(certain if evidence.undecided is None else certain | evidence.undecided)
 
 
 def _for_baseline(used: Array, most: float) -> Figures:
@@ -126,14 +186,16 @@ def _for_baseline(used: Array, most: float) -> Figures:
     )
 
 
-def _least_errors(block: JudgedBlock, budget: DerivedBudget | StatedBudget) -> list[float]:
-    if budget is block.tight and may_exceed_tight(block.estimate):
+def _least_errors(evidence: Evidence, budget: Budget, runs: TwinRuns) -> list[float]:
+    """The least relative errors, upward and downward, that the elements alone would show."""
+    if budget is evidence.tight and evidence.has_wider_budget:
         # The tight budget would overstate how sharp the check is. For all but a tiny tensor,
         # the pooled errors give the figure more cheaply than the wider budget would.
-        if block.got.size >= MIN_ELEMENTS:
+        if budget.expected.size >= thresholds.MIN_ELEMENTS:
             return [math.inf] * 2
-        budget = block.sound
-    return budget.of(_sample(block.tight)).least_errors()
+        *_, budget = evidence.budgets(runs)
+    slack = 1 if evidence.is_bound or isinstance(budget, StatedBudget) else thresholds.PASS_PEAK
+    return [slack * each for each in budget.of(_sample(evidence.tight)).least_errors()]
 
 
 def _sample(tight: DerivedBudget) -> Array:
@@ -156,8 +218,17 @@ def _max_relative(gap: Array, tight: DerivedBudget) -> float:
     return float((gap / scale)[magnitude != 0].max(initial=0))
 
 
-def _fault(block: JudgedBlock, worst: int) -> Reason:
-    expected = block.tight.nearest[worst]
-    if not np.isfinite([expected, block.got[worst]]).all():
-        return special_lost(expected, block.format)
-    return Reason.OVER_BUDGET if block.tight.error.any() else Reason.NOT_EXACT
+def _fault(evidence: Evidence, got: Array, worst: int) -> Reason:
+    expected = evidence.tight.nearest[worst]
+    if not np.isfinite([expected, got[worst]]).all():
+        return _special_lost(expected, evidence.format)
+    is_exact = evidence.is_bound and not evidence.is_rounded
+    return Reason.NOT_EXACT if is_exact else Reason.OVER_BUDGET
+
+
+def _special_lost(expected: float, fmt: Format) -> Reason:
+    if np.isfinite(expected):
+        return Reason.NOT_FINITE
+    if np.isnan(expected):
+        return Reason.NAN_LOST
+    return Reason.INF_LOST if fmt.has_inf else Reason.OVERFLOW_LOST

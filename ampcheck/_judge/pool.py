@@ -7,6 +7,7 @@ import numpy as np
 
 from ampcheck._formats import Array, Shape
 from ampcheck._judge.groups import Groups
+from ampcheck._results.reasons import Reason
 
 _MOST_SCALED_ERROR = 1e9  # whose square still adds up in fp32
 
@@ -34,6 +35,7 @@ class Pool:
     eager: list[Moments]
     ideal: Moments  # of the true value, rounded once
     inner: Moments  # of the sound twins, before their last rounding
+    reason: Reason  # of the `warn` that the eager twins earn
 
     def __add__(self, other: "Pool") -> "Pool":
         def added(mine: Sequence[Moments], theirs: Sequence[Moments]) -> list[Moments]:
@@ -48,6 +50,7 @@ class Pool:
             added(self.eager, other.eager),
             self.ideal + other.ideal,
             self.inner + other.inner,
+            self.reason,
         )
 
 

@@ -1,9 +1,9 @@
-"""What gets judged: a tensor of the right shape and dtype, and its elements that have a value."""
+"""What gets judged: a tensor of the right shape and dtype."""
 
 import numpy as np
 
 from ampcheck._formats import Array, Format, format_of, widen
-from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.evidence import Evidence
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Reason, Verdict
 
@@ -41,25 +41,13 @@ def wrong_dtype(got: Array, expected: Array, fmt: Format) -> Verdict | None:
     return None
 
 
-def judged_elements(reference: Reference, tensor: str, tolerance: object = "auto") -> Array:
-    estimate = reference.tight[tensor]
-    if reference.empirical:
-        return np.asarray(np.isfinite(estimate.error))
-    judged = defined(reference, tensor)
-    if estimate.value.dtype.kind == "f" and (fmt := reference.format_of(tensor)).is_quantized:
-        judged = np.asarray(judged & fmt.has_rounding_for(estimate.value, estimate.error))
-    if tolerance == "auto" and estimate.value.dtype.kind == "f":
-        return np.asarray(judged & np.isfinite(estimate.error))  # an infinite budget passes all
-    return judged
-
-
-def as_judged(got: Array, reference: Reference, tensor: str) -> Array:
+def as_judged(got: Array, evidence: Evidence) -> Array:
     """`got`, with inf where a narrow format had to store a true overflow as something else.
 
     That is NaN if it has no inf, and the largest value if the kernel is free to saturate.
     """
-    true = reference.tight[tensor]
-    if true.value.dtype.kind != "f" or not (fmt := reference.format_of(tensor)).is_quantized:
+    reference, true, fmt = evidence.reference, evidence.estimate, evidence.format
+    if not (evidence.is_float and fmt.is_quantized):
         return got
     got, size = widen(got), np.abs(true.value)
     overflows = np.isnan(got) & (size + true.error >= fmt.overflow_edge) & (not fmt.has_inf)

@@ -3,10 +3,7 @@
 import math
 from dataclasses import dataclass
 
-# A relative error of this size is never a mere `warn`, and a row that lets it through is blind.
-GROSS_ERROR = 0.05
-# A slice with fewer elements is not judged, and such a tensor's error is not described.
-MIN_ELEMENTS = 16
+from ampcheck import _thresholds as thresholds
 
 
 @dataclass(frozen=True)
@@ -46,12 +43,12 @@ class Squares:
     @property
     def cancels(self) -> bool:
         """Whether so little is left of the terms that a sound kernel has a harmful error too."""
-        return GROSS_ERROR**2 * self.exact <= self.twin or self.is_zero
+        return thresholds.GROSS_ERROR**2 * self.exact <= self.twin or self.is_zero
 
     @property
     def is_uniform(self) -> bool:
         """Whether one factor explains most of the error that a sound kernel does not have."""
-        if self.count < MIN_ELEMENTS or self.cancels:
+        if self.count < thresholds.MIN_ELEMENTS or self.cancels:
             return False
         return self.overlap**2 / self.exact > 0.8 * (self.error - self.twin) > 0
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._formats import FP32, Array, Format, widen
 from ampcheck._oracle.arithmetic import Part, Rounds
 from ampcheck._oracle.primitive import Primitive
@@ -14,10 +15,8 @@ from ampcheck._oracle.tensor_cores import FP8_CORE, PROMOTION, takes_fp8
 from ampcheck._oracle.values import Estimate, Provenance, Value, joint_provenance
 from ampcheck._precision import Precision
 
-# Kernels reorder and fuse the formula's fp32 steps, so each rounding is counted four times.
-SPARE_BITS = 2
 _AMPLY_IN_FP32 = 2.0**60
-FP32_ROUNDING = 2**SPARE_BITS * FP32.unit_roundoff
+FP32_ROUNDING = 2**thresholds.SPARE_BITS * FP32.unit_roundoff
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Bounds:
         inexact = (held.nearest(values) != values) & np.isfinite(values)
         if not inexact.any():
             return Value(self.xp.asarray(values))
-        error = np.where(inexact, rounding(np.abs(values), held, 2**SPARE_BITS), 0)
+        error = np.where(inexact, rounding(np.abs(values), held, 2**thresholds.SPARE_BITS), 0)
         return Value(self.xp.asarray(values), self.xp.asarray(error))
 
     def values(self, data: Value) -> Array:
@@ -98,6 +97,11 @@ class Bounds:
             parts.append(step.spread(step, result, values, errors))
         if step.jumps and any(map(np.any, parts)):
             parts, provenance = [] if self.smooth else parts, provenance | Provenance.JUMP
+        products = _products(step, operands, result)
+        if Provenance.NARROW | Provenance.WIDE in provenance and _sums_products(
+            step, operands, products
+        ):
+            provenance |= Provenance.OPERAND
         truncation = max(x.truncation for x in operands)
         least = 0.0
         if step.roundings and result.dtype.kind == "f":
@@ -107,12 +111,12 @@ class Bounds:
             parts.append(own)
             truncation += lost
         if not parts:
-            return Value(result, None, provenance, truncation, least)
+            return Value(result, None, provenance, truncation, least, products)
         # inf and NaN are exact: exp(-inf) is 0 in every kernel.
         error, finite = sum(parts[1:], parts[0]), np.isfinite(result)
         whole = np.shape(error) == result.shape and finite.all()
         error = self.xp.asarray(error) if whole else np.where(finite, error, 0.0)
-        return Value(result, error, provenance, truncation, least)
+        return Value(result, error, provenance, truncation, least, products)
 
     @property
     def _is_narrow(self) -> bool:
@@ -130,7 +134,7 @@ class Bounds:
     ) -> tuple[Any, float]:
         """The step's roundings, and the share of its result that tensor cores would lose."""
         scale = np.maximum(magnitude, step.fp32_scale) if step.fp32_scale else magnitude
-        error = rounding(scale, self.precision.accumulator, 2**SPARE_BITS, least)
+        error = rounding(scale, self.precision.accumulator, 2**thresholds.SPARE_BITS, least)
         error = error if step.fp32_roundings == 1 else step.fp32_roundings * error
         part = self.part if self.part and self.part.continues(step, magnitude) else None
         if stores and not part:
@@ -143,7 +147,7 @@ class Bounds:
         # Roundings in a long sum mostly cancel, so they grow as √n, not as n.
         growth = np.minimum(np.maximum(terms - 1, 0), 1 if self.likely else 4 * np.sqrt(terms))
         mass = self._mass(step, operands)
-        error = error + growth * 2**SPARE_BITS * unit * mass
+        error = error + growth * 2**thresholds.SPARE_BITS * unit * mass
         if self.sequential and part:  # one part cannot measure the drift, so assume the worst
             error = error + terms * unit / 2 * magnitude
         elif self.sequential and step.drift:
@@ -200,6 +204,20 @@ class Bounds:
 
     def _on_host(self, array: Array) -> Array:
         return array if self.xp is np else np.asarray(self.xp.asnumpy(array))
+
+
+def _products(step: Primitive, operands: Sequence[Value], result: Array) -> int:
+    """An outer product is a matrix product of one term, and counts as a loop that is under way."""
+    if step.marks is Provenance.TERM:
+        is_outer = result.size > max(x.value.size for x in operands)
+        return thresholds.LOOPED_TERMS if is_outer else 1
+    return sum(x.products for x in operands) if step.adds else 0
+
+
+def _sums_products(step: Primitive, operands: Sequence[Value], products: int) -> bool:
+    if Provenance.SUM in step.marks:
+        return bool(joint_provenance(operands) & Provenance.TERM or step.marks & Provenance.PRODUCT)
+    return step.adds and products >= thresholds.LOOPED_TERMS
 
 
 def _rounded(x: Value, fmt: Format) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ampcheck._formats import Array, format_of, widen
+from ampcheck._formats import Array, widen
 from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.bounds import Bounds, rounding
@@ -43,9 +43,13 @@ def _loose(reference: Reference, tensor: str) -> Bounds:
 
 
 def stepwise(reference: Reference, tensor: str) -> Rounds:
-    """For an fp32 tensor, 16-bit roundings are allowed only before type promotion."""
+    """For an fp32 tensor, 16-bit roundings are allowed only before type promotion.
+
+    A sum of products is the exception: tensor cores take 16-bit operands, whatever they return.
+    """
     is_wide = reference.precision.is_wide(reference.format_of(tensor))
-    return Rounds.UNTIL_PROMOTED if is_wide else Rounds.EACH_STEP
+    is_promoted = is_wide and Provenance.OPERAND not in reference.tight[tensor].provenance
+    return Rounds.UNTIL_PROMOTED if is_promoted else Rounds.EACH_STEP
 
 
 def _widest(
@@ -65,25 +69,11 @@ def variants_of(reference: Reference, tensor: str, sound: bool = False) -> list[
 
 
 def defined(reference: Reference, tensor: str) -> Array:
-    """Where the tensor has one true value to compare with."""
-    value, op = reference.tight[tensor].value, reference.op
-    decided = ~reference.undecided.get(tensor, np.zeros((), bool))
-    if is_gradient(tensor):
-        finite = (
-            decided & np.isfinite(value) & np.isfinite(widen(reference.inputs[input_name(tensor)]))
-        )
-        return np.asarray(finite & ~_tied(reference, tensor))
-    # A NaN or inf that remains when the inputs have none may be an artefact of the formula.
-    found = np.full(value.shape, decided)
-    for trusted, is_odd in ((op.defines_nan, np.isnan), (op.defines_inf, np.isinf)):
-        if not trusted and is_odd(value).any():
-            inputs = {
-                name: np.where(is_odd(widen(x)), np.ones((), x.dtype), x) if format_of(x) else x
-                for name, x in reference.inputs.items()
-            }
-            without = reference.but(inputs=inputs, op=dataclasses.replace(op, differentiable=False))
-            found &= ~(is_odd(value) & is_odd(without.tight[tensor].value))
-    return found
+    """Where the tensor has a true value. A gradient has none at NaN and inf."""
+    value = reference.tight[tensor].value
+    if not is_gradient(tensor):
+        return np.ones(value.shape, bool)
+    return np.asarray(np.isfinite(value) & np.isfinite(widen(reference.inputs[input_name(tensor)])))
 
 
 def near_a_jump(reference: Reference, tensor: str, stepwise_too: bool = False) -> Array | None:
@@ -100,8 +90,8 @@ def near_a_jump(reference: Reference, tensor: str, stepwise_too: bool = False) -
     return np.asarray(~(either <= 2 * smooth))
 
 
-def _tied(reference: Reference, tensor: str) -> Array:
-    """Where a gradient depends on how a tie is split. Such an element cannot be judged alone."""
+def tied(reference: Reference, tensor: str) -> Array:
+    """Where a gradient depends on how a tie is split."""
     estimate = reference.tight[tensor]
     if Provenance.TIE not in estimate.provenance:
         return np.zeros((), bool)

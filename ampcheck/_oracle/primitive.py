@@ -91,6 +91,7 @@ class Primitive:
     may_be_cubed: bool = False
     jumps: bool = False  # it is not continuous, or it stands for the slope at a kink
     elementwise: bool = False
+    adds: bool = False  # it is an addition or a subtraction
     # Leaves some operand elements unused, which then must contribute exactly zero to a gradient.
     selects: bool = False
     # Replaces `compute` in the `Bounds` arithmetic: (*operands) -> (value, error).

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.bounds import Bounds
 from ampcheck._oracle.evaluate import Evaluation, plain_outputs
 from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.near_ties import TieBreaks
 from ampcheck._oracle.probing import probe_cuts
-from ampcheck._oracle.tipping import Tipping
+from ampcheck._oracle.tie_breaking import TieBreaking
 from ampcheck._oracle.values import Estimate, Provenance
 from ampcheck._precision import Precision
 from ampcheck._tensors import OUT, is_gradient, mutated_name
@@ -26,9 +27,6 @@ from ampcheck._tensors import OUT, is_gradient, mutated_name
 THE_FORMULA = Variant()
 # A case is cut into blocks if its inputs, result and largest intermediate have more elements.
 LARGE = 2**21
-# Nearly tied scores are rotated by up to this many places each way. Then random halves of the rows
-# are, since in a count or a sum the changes of all rows together may cancel.
-_TURNS, _HALVES = 8, 4
 
 Tensors = dict[str, Estimate]  # every output and gradient
 # How a reference computes its tensors: `directly`, or by table, on a GPU, in parts or untraced.
@@ -58,9 +56,7 @@ class Reference:
     approximate: bool = False
     # Whether a user's formula picks elements by their size, as an argmax or an argsort does.
     chooses: bool = False
-
-    # Whether the formula is only run, never traced. Then twins stand in for all error bounds.
-    empirical: ClassVar[bool] = False
+    extreme: bool = False  # ampcheck chose the inputs, to provoke gross faults
 
     _runs: dict[tuple[Arithmetic, Variant], Tensors] = field(default_factory=dict, init=False)
     _running: threading.RLock = field(default_factory=threading.RLock, init=False)
@@ -72,9 +68,9 @@ class Reference:
                 self._runs[arithmetic, variant] = self.method(self, arithmetic, variant)
             return self._runs[arithmetic, variant]
 
-    @property
-    def arithmetics_run(self) -> list[Arithmetic]:
-        return [arithmetic for arithmetic, _ in self._runs]
+    def unsound_tensors(self) -> set[str]:
+        """Those on which a reference that has types of its own overflows or is far off in them."""
+        return set()
 
     def but(self, **changes: Any) -> "Reference":
         return dataclasses.replace(self, **changes)
@@ -234,24 +230,23 @@ class Reference:
         return (cuts_of if self.op.shape else probe_cuts)(self.op, self.inputs, self.attrs)
 
     @lazy
-    def undecided(self) -> dict[str, Array]:
-        """By tensor, the elements that change if a near tie goes another way."""
-        return self.changed_by_near_ties(nudges=False)
+    def tie_breaks(self) -> TieBreaks | None:
+        """None if there is no near tie."""
+        return self.breaking_ties(nudges=False)
 
-    def changed_by_near_ties(self, nudges: bool) -> dict[str, Array]:
-        watch = Tipping(self.precision)
-        plain = self.method(self, watch, THE_FORMULA) if self.chooses else {}
-        if (tied := max(watch.tied, default=1)) == 1:
-            return {}
-        turns = range(tied) if tied <= 2 * _TURNS else range(-_TURNS, _TURNS + 1)
-        ways = [(turn, 0) for turn in turns] + [(1, seed + 1) for seed in range(_HALVES)]
-        found = {name: np.zeros(x.value.shape, bool) for name, x in plain.items()}
-        for way in ways:
-            for name, x in self.method(
-                self, Tipping(self.precision, *way, nudges), THE_FORMULA
-            ).items():
-                found[name] |= _differ(plain[name].value, x.value, self.format_of(name))
-        return found
+    def breaking_ties(self, nudges: bool) -> TieBreaks | None:
+        def run(arithmetic: TieBreaking) -> dict[str, Array]:
+            return {name: x.value for name, x in self.method(self, arithmetic, THE_FORMULA).items()}
+
+        plain = run(watch := TieBreaking(self.precision, nudges=nudges))
+        if (most_tied := max(watch.tied, default=1)) == 1:
+            return None
+        return TieBreaks(
+            plain,
+            lambda order: run(TieBreaking(self.precision, order, nudges)),
+            most_tied,
+            self.format_of,
+        )
 
     @lazy
     def wide_inputs(self) -> dict[str, Array]:
@@ -294,16 +289,6 @@ class Reference:
     @property
     def _shapes(self) -> dict[str, Shape]:
         return {name: x.shape for name, x in self.inputs.items()}
-
-
-def _differ(one: Array, other: Array, fmt: Format) -> Array:
-    """By enough to matter beside a rounding."""
-    if one.shape != other.shape or one.dtype.kind != "f":
-        return np.asarray(one.shape != other.shape or one != other)
-    with np.errstate(all="ignore"):
-        size = np.abs(one[np.isfinite(one)]).sum() / max(one.size, 1)
-        is_near = np.abs(one - other) <= fmt.ulp(one) / 8 + 1e-9 * size
-    return np.asarray(~(is_near | (one == other) | (np.isnan(one) & np.isnan(other))))
 
 
 def _flushed(array: Array) -> Array:

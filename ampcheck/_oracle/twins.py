@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
 from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Rounds
-from ampcheck._oracle.bounds import SPARE_BITS
 from ampcheck._oracle.budgets import stepwise, variants_of
 from ampcheck._oracle.reference import THE_FORMULA, Reference
 from ampcheck._oracle.tensor_cores import TO_TF32
@@ -29,7 +29,7 @@ def _twin(reference: Reference, **traits: Any) -> Twin:
 
 def sound_twins(reference: Reference, tensor: str) -> list[TwinKind]:
     """fp32 inside, with the worst order of sums and with the roundings that are declared."""
-    twin = _twin(reference, sums=Sums.SEQUENTIAL, spare_bits=SPARE_BITS)
+    twin = _twin(reference, sums=Sums.SEQUENTIAL, spare_bits=thresholds.SPARE_BITS)
     kinds = [(twin, each) for each in (THE_FORMULA, *variants_of(reference, tensor, sound=True))]
     precision = reference.precision
     if twin.skips_maxima and is_gradient(tensor) and not precision.is_wide(precision.accumulator):

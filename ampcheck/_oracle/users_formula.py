@@ -10,13 +10,13 @@ from ampcheck._formats import Array, Format, Shape
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.regions import part_of
-from ampcheck._oracle.tipping import Tipping
+from ampcheck._oracle.tie_breaking import TieBreaking
 
 
 def as_it_runs(whole: Reference, sample: Reference, wrt: Collection[str] | None) -> Reference:
     """`sample` is the case, or a block of it. `wrt` has the inputs whose gradients are audited."""
     # A maximum alone is most often a stabilising shift, and not worth the further runs.
-    watch = Tipping(sample.precision, tips_maxima=False)
+    watch = TieBreaking(sample.precision, with_maxima=False)
     run = sample.evaluation(watch)
     found = whole.but(chooses=True) if watch.tied else whole
     floats = [name for name, x in run.returned.items() if x.dtype.kind == "f"]
@@ -44,9 +44,14 @@ def without_cotangents_at_ties(whole: Reference) -> Reference:
 def _undecided_outputs(whole: Reference) -> dict[str, Array]:
     forward = whole.but(op=dataclasses.replace(whole.op, differentiable=False))
     if not (forward.is_large and forward.cuts):
-        return forward.changed_by_near_ties(nudges=True)
+        return _changed(forward)
     found = {name: np.zeros(x.shape, bool) for name, x in forward.outputs.items()}
     for block in blocks_of(forward, list(found)):
-        for name, mask in block.make().changed_by_near_ties(nudges=True).items():
+        for name, mask in _changed(block.make()).items():
             part_of(found[name], block.regions[name])[...] = mask
     return found
+
+
+def _changed(forward: Reference) -> dict[str, Array]:
+    ties = forward.breaking_ties(nudges=True)
+    return ties.changed if ties else {}

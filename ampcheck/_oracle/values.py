@@ -23,6 +23,8 @@ class Provenance(enum.Flag):
     ROUNDED = enum.auto()  # a rounding that the formula declares
     SUM = enum.auto()  # an accumulation
     PRODUCT = enum.auto()  # a matrix product
+    TERM = enum.auto()  # an elementwise product
+    OPERAND = enum.auto()  # a sum of products, of values that a wider tensor promoted from 16 bits
     MAXIMUM = enum.auto()  # the gradient of a maximum that is not just a stabilising shift
     JUMP = enum.auto()  # a kink, a choice that rounding could tip, or a value to be flushed
     TIE = enum.auto()  # a gradient that equal elements share
@@ -37,6 +39,7 @@ class Value:
     truncation: float = 0.0  # the share of it that tensor cores would lose
     # A lower bound on the magnitudes. It lets most arrays skip the check for underflow.
     least: float = 0.0
+    products: int = 0  # how many products it is the plain sum of, as a loop's accumulator is
 
     @property
     def shape(self) -> Shape:

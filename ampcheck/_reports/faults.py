@@ -11,7 +11,7 @@ from ampcheck._results.wording import described, worded
 
 LOST = "Not measured as in the baseline, which is red"
 # The warnings that are small amounts of a failure.
-_BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.BIASED}
+_BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
 
 
 @dataclass(frozen=True)

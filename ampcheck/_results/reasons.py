@@ -163,6 +163,11 @@ class Reason(StrEnum):
     SEQUENTIAL = "sequential_sum", WARN, "As inexact as one fp32 accumulator."
     STEPWISE = "stepwise_rounding", WARN, "As inexact as rounding after each step."
     NOISIER = "noisier", WARN, "Up to twice as inexact as the reference in its own types."
+    ROUNDED_OPERANDS = (
+        "rounded_operands",
+        WARN,
+        "As inexact as products of 16-bit operands, which the reference keeps in fp32.",
+    )
     INEXACT_REFERENCE = (
         "inexact_reference",
         WARN,

@@ -9,12 +9,13 @@ import numpy as np
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError
 from ampcheck._formats import FORMATS, Array, widen
-from ampcheck._judge.decide import TensorInfo, decide
-from ampcheck._judge.distances import distance
 from ampcheck._judge.measure import Request, measure
-from ampcheck._judge.scope import as_judged, judged_elements
+from ampcheck._judge.rules import TensorInfo, decide
+from ampcheck._judge.scope import as_judged
 from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS
+from ampcheck._oracle.distances import distance
+from ampcheck._oracle.oracles import evidence_for
 from ampcheck._oracle.reference import Reference
 from ampcheck._precision import Precision
 from ampcheck._results import Verdict
@@ -85,9 +86,10 @@ class Slab:
     def _judged(self, numbers: Array, got: Array) -> Found:
         """The full judge, for the pairs that are not correctly rounded."""
         reference = self._reference(numbers)
-        figures = measure(got, reference, Request(OUT, got.shape, (0,)))
-        judged, fmt = judged_elements(reference, OUT), reference.format_of(OUT)
-        seen, expected = widen(as_judged(got, reference, OUT)), widen(reference.tight[OUT].value)
+        evidence = evidence_for(reference, OUT)
+        figures = measure(got, evidence, Request(got.shape, (0,)))
+        judged, fmt = evidence.judged, evidence.format
+        seen, expected = widen(as_judged(got, evidence)), widen(reference.tight[OUT].value)
         with np.errstate(all="ignore"):
             ulps = distance(seen, expected, fmt) / fmt.ulp(expected)
             ulps[np.isinf(seen) & (np.abs(expected) <= fmt.largest)] = np.inf
@@ -109,7 +111,7 @@ class Slab:
             dataclasses.replace(figures, squares=None),
             TensorInfo(got.shape, fmt, reference.precision.working),
         )
-        if reason := figures.finding.reason:
+        if reason := figures.misses.reason:
             alone = Verdict.of(reason, format=fmt.name)
             verdict = dataclasses.replace(verdict, findings=alone.findings)
         return Found(

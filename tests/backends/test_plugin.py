@@ -67,7 +67,7 @@ def run_mean(cli, backend):
 def test_a_poisoned_device_costs_one_check(cli):
     outcomes = run_mean(cli, "flaky").outcomes
     assert (outcomes["ones/out"], outcomes["offset/out"]) == (
-        ("error", "exception"),
+        ("error", "device_fault"),
         ("pass", None),
     )
 

@@ -240,14 +240,12 @@ def test_no_other_memory_may_change(cli):
         assert words in ran.said
 
 
-def test_near_ties_are_unjudged_and_a_routing_bug_fails(cli, size):
+def test_near_ties_are_judged_and_a_routing_bug_fails(cli, size):
     path = spec(cli, "route", f"name: a, inputs: {{{ROUTE}}}")
     bf16 = ("--place", "cpu", "--dtype", "bf16")
     ran = cli("run", path, *bf16, *kernels("router", "router_grad"))
     assert set(ran.outcomes.values()) == {PASS}
-    unjudged = {row["tensor"]: row["unjudged"] for row in ran.rows.values()}
-    assert 0 < unjudged["out"] < 512 * 2 / 10
-    assert unjudged["grad:w"] == 0
+    assert {row["unjudged"] for row in ran.rows.values()} == {0}
     bug = cli("run", path, *bf16, *kernels("skewed", "skewed_grad"))
     assert set(statuses(bug).values()) == {"fail"}
 

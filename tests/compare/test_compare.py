@@ -2,7 +2,6 @@ import copy
 import dataclasses
 import random
 import re
-import warnings
 
 import pytest
 import torch
@@ -265,11 +264,11 @@ def test_a_custom_backward_in_the_reference_runs_in_float64():
         @staticmethod
         def backward(ctx, incoming):
             found = 2 * incoming.float() * ctx.saved_tensors[0].float()
-            seen.add(found.dtype)
+            seen.add(found.type())
             return found
 
     assert set(outcomes(torch.square, Square.apply, randn(64, grad=True)).values()) == {"pass"}
-    assert seen == {torch.float32, torch.float64}
+    assert seen == {"torch.FloatTensor", "torch.DoubleTensor"}
 
 
 def test_quantisation_survives_the_exact_run():
@@ -283,35 +282,27 @@ def test_quantisation_survives_the_exact_run():
     assert outcomes(torch.clone, through_fp8, x) == {"out": "over_budget"}
 
 
-def test_near_ties_are_unjudged_and_counted():
+def test_near_ties_may_go_either_way():
     def choose(x, w):
         return (x @ w).argmax(-1)
 
     args = randn(1024, 16), randn(16, 64)
     assert (choose(*args) != choose(*(x.float() for x in args))).any()
-    (row,) = compare(lambda x, w: choose(x.float(), w.float()), choose, args, vary=False)
-    assert 0 < row["unjudged"] < 256
+    for kernel in (choose, lambda x, w: choose(x.float(), w.float())):
+        (row,) = compare(kernel, choose, args, vary=False)
+        assert (row["status"], row["judged"]) == ("pass", 1024)
     assert outcomes(lambda x, w: choose(x, w[:, :-1]), choose, args) == {"out": "not_exact"}
 
 
 def test_a_pass_that_leaves_much_unjudged_says_so():
-    def route(k):
-        def mixture(x, w, experts):
-            scores, chosen = (x @ w).topk(k)
-            return (scores.softmax(-1)[..., None] * experts[chosen]).sum(1)
+    def softmax(x):
+        return (x.float().exp() / x.float().exp().sum(-1, keepdim=True)).to(BF16)
 
-        return mixture
-
-    def rows_of(k, experts):
-        args = randn(256, 128), randn(128, experts) / 11, randn(experts, 32)
-        with torch.no_grad():
-            return compare(route(k), route(k), args, vary=False)
-
-    with pytest.warns(AuditWarning, match="of its elements were not judged") as caught:
-        (row,) = rows_of(8, 64)
-    assert f"{row['unjudged'] / (256 * 32):.0%}" in str(caught.pop(AuditWarning).message)
-    with warnings.catch_warnings(action="error", category=AuditWarning):
-        assert rows_of(2, 8)[0]["unjudged"] > 0
+    x = randn(8, 2)
+    x[:6, 0] += 1000  # even float64 overflows
+    with pytest.warns(AuditWarning, match="38% of its elements were not judged"):
+        (row,) = compare(softmax, softmax, x, vary=False)
+    assert row["unjudged"] == 6
 
 
 def test_rounded_declares_what_tensor_cores_force():
@@ -330,9 +321,12 @@ def hidden(x: torch.Tensor) -> torch.Tensor:
     return x.float().exp().to(x.dtype)
 
 
-def only_narrow(x):
-    assert x.dtype is BF16
-    return x.exp()
+def test_a_reference_may_insist_on_its_dtype():
+    def only_narrow(x):
+        assert x.dtype is BF16
+        return x.exp()
+
+    assert outcomes(torch.exp, only_narrow, randn(8, 8)) == {"out": "pass"}
 
 
 @pytest.mark.parametrize(
@@ -342,7 +336,6 @@ def only_narrow(x):
         (lambda x: x + torch.rand_like(x), "draws random numbers"),
         (lambda x: x * random.random(), "draws random numbers"),
         (hidden, "cannot run in float64: ampcheck_test.hidden"),
-        (only_narrow, "cannot run in float64: AssertionError"),
         (lambda x: (x.view(torch.int16) & 0x7FFF).view(BF16), "reinterprets"),
         (lambda x: torch.tensor(x.float().numpy()).to(x.dtype), r"numpy\(\) leaves PyTorch"),
         (lambda x: x.double(), "Cast it to the dtype that the kernel returns"),

@@ -112,6 +112,7 @@ def test_against_pytorch_in_float64(op):
                 # A thousandth of what fp32 may lose.
                 close = np.abs(value - ours) <= 1e-3 * estimate.error + 1e-12 * np.abs(ours)
             close |= (value == ours) | (np.isnan(value) & np.isnan(ours))
+            close |= np.isnan(ours) & (value == 0) & (not ref.op.defines_nan)  # a fully masked row
             assert close[judged].all(), (check.case.name, name)
             compared += judged.sum()
     assert compared
@@ -231,9 +232,10 @@ def test_ties_between_two_inputs_and_in_a_sort():
 
 
 @pytest.mark.parametrize("formula", [lambda x: x.max(), lambda x: np.sort(x)[-1]])
-def test_ties_in_a_users_op_are_unjudged(formula):
-    found = verdict([1, 0, 1], reference(formula, [3.0, 1, 3], cotangent=1), "grad:x")
-    assert (found.judged, found.unjudged) == (1, 2)
+def test_ties_in_a_users_op_share_one_gradient(formula):
+    ref = reference(formula, [3.0, 1, 3], cotangent=1)
+    shares = [1, 0, 0], [0, 0, 1], [0.5, 0, 0.5], [1, 0, 1]
+    assert [verdict(x, ref, "grad:x").status for x in shares] == ["pass", "pass", "pass", "fail"]
 
 
 def test_indices_are_judged_by_the_values_they_select():

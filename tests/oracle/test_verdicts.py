@@ -157,10 +157,11 @@ def test_an_exact_form_gives_values_and_leaves_the_budget():
     assert outcome([0, -1.43e-6, np.nan], ref) == ("fail", "not_finite")
 
 
-def test_a_nan_born_in_a_users_formula_is_unjudged_but_a_lost_one_fails():
+def test_a_nan_born_in_a_users_formula_may_be_its_limit_but_a_lost_one_fails():
     ref = reference(Op("gelu", textbook_gelu, defines_nan=False), [-np.inf, np.nan, 1])
     found = verdict([0, np.nan, 0.8413447], ref)
-    assert (found.status, found.judged, found.unjudged) == ("pass", 2, 1)
+    assert (found.status, found.judged, found.unjudged) == ("pass", 3, 0)
+    assert outcome([7, np.nan, 0.8413447], ref) == ("fail", "nan_lost")
     assert outcome([0, 0, 0.8413447], ref) == ("fail", "nan_lost")
 
 

@@ -51,7 +51,9 @@ def _rounds_away(trial: Trial) -> bool:
         return False
     size = (
         np.abs(trial.expected)
-        + (trial.bound if trial.reference.empirical else trial.reference.tight[trial.tensor]).error
+        + (
+            trial.bound if trial.reference.op.in_pytorch else trial.reference.tight[trial.tensor]
+        ).error
     )
     return bool(((np.abs(trial.got) > size) & (size <= trial.result_format.largest)).any())
 
@@ -59,7 +61,7 @@ def _rounds_away(trial: Trial) -> bool:
 def reads_rounded_output(lab: Lab) -> str | None:
     """Replays each customary backward in fp32, on the output as the kernel stored it."""
     finding = lab.finding
-    is_traced = not (finding.reference.approximate or finding.reference.empirical)
+    is_traced = not (finding.reference.approximate or finding.reference.op.in_pytorch)
     if not (is_gradient(finding.tensor) and is_traced) or lab.shared_by_fp32:
         return None
     if OUT not in (cotangents := finding.reference.cotangents):

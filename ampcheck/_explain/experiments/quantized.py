@@ -24,7 +24,7 @@ TITLES = {
 def never_promotes(lab: Lab) -> str | None:
     """Evidence that it errs like unpromoted fp8 sums, on signed and on positive values alike."""
     finding = lab.finding
-    if finding.reference.empirical or Provenance.QUANTIZED not in finding.bound.provenance:
+    if finding.reference.op.in_pytorch or Provenance.QUANTIZED not in finding.bound.provenance:
         return None
     trials = [finding, *(with_ordinary_values(finding, positive) for positive in (False, True))]
     errors = list(map(error_norm, trials))

@@ -85,13 +85,15 @@ def _allowed(trial: Trial, index: tuple[int, ...]) -> float | None:
         return float(relative + (tolerance.atol or 0))
     reference = trial.reference
     if tolerance == "exact" or not (
-        reference.empirical or reference.tight[trial.tensor].error[index]
+        reference.op.in_pytorch or reference.tight[trial.tensor].error[index]
     ):
         return None
     gap, tight = abs(trial.got[index] - expected), float(tight_budget(trial)[index])
     if gap <= tight:  # only the pool objects, so go half way to what one rounding would leave
         tight = float(gap + fmt.ulp(expected) / 2) / 2
-    elif trial.verdict.status is Status.FAIL and not (reference.approximate or reference.empirical):
+    elif trial.verdict.status is Status.FAIL and not (
+        reference.approximate or reference.op.in_pytorch
+    ):
         loose = float(loose_bound(trial.reference, trial.tensor).error[index])
         if tight < loose < min(np.nan_to_num(gap, nan=np.inf), abs(expected) / 2):
             tight = loose

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import finfo  # not the one that a run records
 
 from ampcheck._errors import InputError
+
+ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
 def flash_attention(
@@ -43,7 +44,7 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, settings: Any) -> Any:
         scale, dtype, _ = ctx.settings = settings
         with torch.autocast(q.device.type, enabled=False):
-            scores = ((q * scale) @ k.mT) + bias
+            scores = (q @ k.mT).mul_(scale) + bias
             # As in PyTorch, a query that sees no key gives zeros.
             weights = scores.sub_(
                 scores.amax(-1, keepdim=True).nan_to_num(torch.nan, neginf=0)
@@ -78,4 +79,4 @@ def row_sum_error(incoming: Any, weights: Any, axis: int, dtype: Any, random: An
     size = (incoming * seen).square().sum(axis, keepdim=True) / count
     size = (size * weights.square().sum(axis, keepdim=True)).sqrt()
     draws = torch.randn(size.shape, generator=random, dtype=size.dtype).to(size.device)
-    return weights * (size * draws * finfo(dtype).eps)
+    return weights * (size * draws * torch.finfo(dtype).eps)

@@ -1,7 +1,6 @@
-"""Choices that rounding could tip the other way: a top-k, a rounding to integers, a kink's side.
+"""Choices that rounding could turn the other way: a top-k, a rounding to integers, a kink's side.
 
-A twin records the operand of each. Exact runs then reverse the near ties, which shows what depends
-on them.
+A twin records the operand of each. Its error says which are near, and exact runs then turn those.
 """
 
 import enum
@@ -10,13 +9,21 @@ from typing import Any
 
 import torch
 
+from ampcheck import _thresholds as thresholds
+from ampcheck._oracle.near_ties import Order, ranks
+
 
 class Kind(enum.Enum):
-    RANK = "topk sort argsort argmax argmin max min amax amin"
+    RANK = "topk sort argsort argmax argmin max min amax amin kthvalue median"
+    POOL = """
+        max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
+        max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+    """
     ROUND = "round floor ceil trunc to int long char byte"
     KINK = """
-        relu relu_ leaky_relu hardtanh relu6 clamp clip clamp_min clamp_max abs maximum minimum
-        max_pool1d max_pool2d max_pool3d gt lt ge le __gt__ __lt__ __ge__ __le__
+        relu relu_ leaky_relu leaky_relu_ prelu elu selu hardtanh hardswish hardsigmoid relu6
+        threshold softshrink clamp clamp_ clip clip_ clamp_min clamp_min_ clamp_max clamp_max_
+        abs abs_ __abs__ l1_loss maximum minimum fmax fmin gt lt ge le __gt__ __lt__ __ge__ __le__
     """
 
 
@@ -28,13 +35,18 @@ _NAMES = {
     if callable(function := getattr(owner, name, None))
 }
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_TWIN_ERRORS = 4  # operands are nearly tied within this many times a twin's error
-_FP32_SCORES, _FP32_VALUES = 2.0**-16, 2.0**-20  # what another order of fp32 steps may change
 
 Operands = list[tuple[Kind, Any]]
 
 
-class Recorder:
+class Choices:
+    """Leaves every choice as it is."""
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+class Recorder(Choices):
     def __init__(self) -> None:
         self.operands: Operands = []
 
@@ -42,18 +54,20 @@ class Recorder:
     def chose_among_nans(self) -> bool:
         return any(kind is not Kind.KINK and x.isnan().any() for kind, x in self.operands)
 
+    def has(self, *kinds: Kind) -> bool:
+        return any(kind in kinds for kind, _ in self.operands)
+
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         if kind := _kind_of(function, args, kwargs):
             self.operands.append((kind, args[0].detach().clone()))
         return function(*args, **kwargs)
 
 
-class Tipper:
-    """Tips the choices of these kinds to one `side`, ±1. With 0 it only looks for near ties."""
+class _Turning(Choices):
+    """Makes the choices of some `kinds` on another operand than the true one."""
 
-    def __init__(self, twins: Operands, kinds: Sequence[Kind] = (), side: int = 0) -> None:
-        self.near_ties = False
-        self._twins, self._kinds, self._side = iter(twins), kinds, side
+    def __init__(self, twins: Operands, kinds: Sequence[Kind]) -> None:
+        self._twins, self._kinds = iter(twins), kinds
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         kind = _kind_of(function, args, kwargs)
@@ -61,22 +75,106 @@ class Tipper:
         if kind is None or kind not in self._kinds:
             return function(*args, **kwargs)
         (x, *rest), name = args, _NAMES[function][1]
-        # After a flip, shapes that depend on the data differ. Then bf16's rounding stands in.
+        # After a turn, shapes that depend on the data differ. Then bf16's rounding stands in.
         error = x * 2.0**-8 if twins is None or twins.shape != x.shape else twins.double() - x
-        error = error.detach().abs().nan_to_num(0, 0, 0)
-        if kind is Kind.RANK:
-            shift = _rank_shift(x.detach(), error, _axis(name, args, kwargs))
-        elif kind is Kind.ROUND:
-            shift = x.detach() * _FP32_VALUES * bool(error.any() and x.frac().any())
-        else:
-            shift = _kink_shift(x.detach(), error)
-        result = function(x.clone(), *rest, **kwargs)
-        if not self._side:
-            tipped = (function(x + side * shift, *rest, **kwargs) for side in (1, -1))
-            self.near_ties = self.near_ties or any(_differ(result, t, x, kind) for t in tipped)
+        choice = _Choice(kind, x, error.detach().abs().nan_to_num(0, 0, 0), name, args, kwargs)
+        choice.make = lambda operand: function(operand, *rest, **kwargs)
+        result = self._chosen(choice, choice.make(x.clone()))
+        return (
+            x.copy_(result)
+            if name.endswith("_") != name.endswith("__") or kwargs.get("inplace")
+            else result
+        )
+
+    def _chosen(self, choice: "_Choice", result: Any) -> Any:
+        raise NotImplementedError
+
+
+class _Choice:
+    make: Callable[[Any], Any]
+
+    def __init__(self, kind: Kind, x: Any, error: Any, name: str, args: Any, kwargs: Any) -> None:
+        self.kind, self.x, self.error = kind, x, error
+        self.axis = _axis(name, args, kwargs) if kind is Kind.RANK else None
+        self.is_stable, self.most_tied = bool(kwargs.get("stable")), 2
+
+    def in_order(self, order: Order) -> Any:
+        """The result with near ties broken in that order."""
+        x = self.x.detach()
+        if self.kind is Kind.ROUND:
+            side = 1 if order.turn % 2 else -1
+            if order.seed:
+                random = torch.Generator().manual_seed(order.seed)
+                side = (2 * torch.randint(2, x.shape, generator=random) - 1).to(x.device)
+            is_computed = bool(self.error.any() and x.frac().any())
+            return self.make(self.x + x * side * thresholds.FP32_FLOOR * is_computed)
+        error = self.error
+        if self.kind is Kind.POOL:
+            # A window's near ties count as kinks. Its equal values lie among all the others.
+            error, order = 0 * error, Order(seed=order.seed or order.turn % 97)
+        scores, errors = x.numpy(force=True), error.numpy(force=True)
+        found, most_tied = ranks(scores, errors, self.axis, order, self.is_stable)
+        self.most_tied = most_tied if self.kind is Kind.RANK else 3
+        return self.make(torch.tensor(found, device=x.device) + _only_gradient(self.x))
+
+
+class TieFinder(_Turning):
+    """Changes nothing, and notes which near ties would change a result."""
+
+    def __init__(self, twins: Operands) -> None:
+        super().__init__(twins, (Kind.RANK, Kind.POOL, Kind.ROUND))
+        self.most_tied, self.changes_values = 1, False
+
+    def _chosen(self, choice: _Choice, result: Any) -> Any:
+        picks_values = choice.kind is not Kind.ROUND and torch.is_tensor(result)
+        picks_values = picks_values and result.is_floating_point()
+        if picks_values and not result.requires_grad:
             return result
-        result = _with_true_values(function(x + self._side * shift, *rest, **kwargs), result, kind)
-        return x.copy_(result) if name.endswith("u_") or kwargs.get("inplace") else result
+        for turn in (0, 1):
+            other = choice.in_order(Order(turn))
+            # The value is the same wherever it is picked from, but its gradient goes there.
+            if choice.most_tied > 1 and (picks_values or _differ(result, other)):
+                self.most_tied = max(self.most_tied, choice.most_tied)
+                self.changes_values |= not picks_values
+                break
+        return result
+
+
+class TieBreaker(_Turning):
+    def __init__(self, twins: Operands, order: Order) -> None:
+        super().__init__(twins, (Kind.RANK, Kind.POOL, Kind.ROUND))
+        self._order = order
+
+    def _chosen(self, choice: _Choice, result: Any) -> Any:
+        return _with_true_values(choice.in_order(self._order), result, choice.kind)
+
+
+class Crossing(enum.Enum):
+    """Which operands cross a kink."""
+
+    AT = enum.auto()  # those that are exactly at it, and have a gradient
+    NEAR = enum.auto()  # those that are near it, with neighbours going in opposite directions
+    ALL_NEAR = enum.auto()  # those that are near it or near a rounding's step, in one direction
+
+
+class KinkCrosser(_Turning):
+    def __init__(self, twins: Operands, crossing: Crossing, side: int) -> None:
+        other = {Crossing.NEAR: [Kind.POOL], Crossing.ALL_NEAR: [Kind.ROUND]}.get(crossing, [])
+        super().__init__(twins, [Kind.KINK, *other])
+        self._crossing, self._side = crossing, side
+
+    def _chosen(self, choice: _Choice, result: Any) -> Any:
+        x, error = choice.x, choice.error
+        size = x.detach().abs().nan_to_num(0, 0, 0)
+        if self._crossing is Crossing.AT:
+            shift = (size * 1e-12 + 1e-100) * x.requires_grad
+        else:
+            shift = thresholds.NEAR_TIE * error.square().mean(-1, keepdim=True).sqrt()
+            shift = shift + thresholds.FP32_FLOOR * size.mean() * error.any()
+        if self._crossing is Crossing.NEAR:  # this also swaps the near ties in a pooling window
+            is_odd = torch.arange(x.numel(), device=x.device).reshape(x.shape) * 40503 // 1024 % 2
+            shift = shift * (2 * is_odd - 1)
+        return _with_true_values(choice.make(x + self._side * shift), result, choice.kind)
 
 
 def _kind_of(function: Any, args: Sequence[Any], kwargs: Any) -> Kind | None:
@@ -98,44 +196,27 @@ def _kind_of(function: Any, args: Sequence[Any], kwargs: Any) -> Kind | None:
 
 
 def _axis(name: str, args: Sequence[Any], kwargs: Any) -> Any:
-    given = args[2:3] if name == "topk" else args[1:2]
-    default = -1 if name in ("topk", "sort", "argsort") else None
+    given = args[2:3] if name in ("topk", "kthvalue") else args[1:2]
+    default = -1 if name in ("topk", "kthvalue", "sort", "argsort") else None
     return given[0] if given else kwargs.get("dim", kwargs.get("axis", default))
 
 
-def _rank_shift(x: Any, error: Any, axis: int | None) -> Any:
-    """Up and down by turns in sorted order, so that one side or the other swaps each near tie."""
-    if axis is None or not x.ndim:
-        return _rank_shift(x.flatten(), error.flatten(), 0).reshape(x.shape)
-    worst, size = error.amax(axis, keepdim=True), x.abs().nan_to_num(0, 0, 0)
-    margin = _TWIN_ERRORS * worst.maximum(worst.median()) + _FP32_SCORES * size + 1e-300
-    is_odd = x.argsort(dim=axis, stable=True).argsort(axis) % 2
-    return margin * (is_odd - 0.5)
-
-
-def _kink_shift(x: Any, error: Any) -> Any:
-    """Neighbours go in opposite directions, which also swaps the near ties in a pooling window."""
-    rows = error.square().mean(-1, keepdim=True).sqrt()
-    margin = _TWIN_ERRORS * rows + _FP32_VALUES * x.abs().nan_to_num(0, 0, 0).mean() * error.any()
-    is_odd = torch.arange(x.numel(), device=x.device).reshape(x.shape) * 40503 // 1024 % 2
-    return margin * (2 * is_odd - 1)
-
-
-def _differ(result: Any, tipped: Any, x: Any, kind: Kind) -> bool:
+def _differ(result: Any, other: Any) -> bool:
     if isinstance(result, tuple):
-        return not torch.equal(result[1], tipped[1])
-    if kind is Kind.RANK and result.is_floating_point():
-        return bool(x.requires_grad)  # the value is the same, but its gradient may go elsewhere
-    return not torch.equal(result.double().nan_to_num(), tipped.double().nan_to_num())
+        return not torch.equal(result[1], other[1])
+    return not torch.equal(result.double().nan_to_num(), other.double().nan_to_num())
 
 
-def _with_true_values(tipped: Any, result: Any, kind: Kind) -> Any:
-    """The shift must change what is chosen, and no value beside that."""
-    if isinstance(tipped, tuple):
-        return type(tipped)([_with_true_values(tipped[0], result[0], kind), tipped[1]])
-    if kind is not Kind.ROUND and tipped.is_floating_point():
-        return tipped + (result - tipped).detach().nan_to_num(0, 0, 0)
-    return tipped
+def _only_gradient(x: Any) -> Any:
+    """Zeros, through which the gradient of `x` flows."""
+    return (x - x.detach()).nan_to_num(0, 0, 0)
 
 
-Choices = Recorder | Tipper
+def _with_true_values(turned: Any, result: Any, kind: Kind) -> Any:
+    """The other operand must change what is chosen, and no value beside that."""
+    if isinstance(turned, tuple):
+        parts = [_with_true_values(turned[0], result[0], kind), turned[1]]
+        return type(turned)(parts)
+    if kind is not Kind.ROUND and turned.is_floating_point():
+        return result.detach() + _only_gradient(turned)
+    return turned

@@ -1,13 +1,16 @@
 """The exact run: PyTorch code in which every 16- and 32-bit float type means float64."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampcheck._errors import InputError
+from ampcheck._oracle.pytorch.attention import ATTENTION, flash_attention
 from ampcheck._oracle.pytorch.choices import Choices
+from ampcheck._oracle.pytorch.dtype_reads import READS, DtypeReads
 from ampcheck._oracle.pytorch.products import scaled_mm
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._torch import ops
@@ -25,13 +28,20 @@ _LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr)
 def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     limits = torch.finfo(x.dtype if x.is_floating_point() else torch.float32)
     posinf = limits.max if posinf is None else posinf
-    return x.nan_to_num(nan, posinf, limits.min if neginf is None else neginf)
+    return torch.ops.aten.nan_to_num(x, nan, posinf, limits.min if neginf is None else neginf)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return torch.ops.aten.rms_norm(input, normalized_shape, weight, eps)
 
 
 # These look up a constant of their input's dtype. Here they do so where a run can see it.
 SPELLED_OUT: dict[Any, Any] = {
     torch.nan_to_num: _nan_to_num,
     torch.Tensor.nan_to_num: _nan_to_num,
+    torch.rms_norm: _rms_norm,
+    torch.nn.functional.rms_norm: _rms_norm,
     ops.scaled_mm: scaled_mm,  # and this has no float64 kernel
 }
 
@@ -42,9 +52,13 @@ def require_open(op: Any) -> None:
 
 
 class Exact(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: Choices, reads: DtypeReads, shows_products: bool) -> None:
+        """With `shows_products`, attention is taken apart into its matrix products."""
         super().__init__()
-        self._choices = choices
+        self._spelled_out = SPELLED_OUT
+        if shows_products:
+            self._spelled_out = SPELLED_OUT | {ATTENTION: partial(flash_attention, torch.float64)}
+        self._choices, self._reads = choices, reads
         # Of tensors that the code holds itself. A write must reach the copy that later reads get.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
@@ -53,6 +67,8 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if type(function) is ops.Overload:
             require_open(function)
+        if function in READS:
+            return self._reads.answer(function(*args, **kwargs or {}))
         if function in _CASTS:
             return self._widened(args[0]).double()
         if function in _LEAVING and args[0].is_floating_point():
@@ -64,7 +80,10 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
         if function in REENTRANT:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        result = self._choices.call(SPELLED_OUT.get(function, function), args, kwargs)
+        if function in self._spelled_out:
+            with self:
+                return self._spelled_out[function](*args, **kwargs)
+        result = self._choices.call(function, args, kwargs)
         if getattr(result, "dtype", None) in _NARROW:
             name = getattr(function, "__name__", function)
             raise InputError(f"it cannot run in float64: {name}() returns {result.dtype}")

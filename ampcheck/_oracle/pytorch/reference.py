@@ -1,20 +1,31 @@
-"""A Reference whose formula is in PyTorch."""
+"""A Reference whose formula is in PyTorch. Each run is made once, when it is first needed."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._errors import InputError
 from ampcheck._formats import Array, Format, Shape, format_of, widen
 from ampcheck._ops import Variant
 from ampcheck._ops.user_formula import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
-from ampcheck._oracle.empirical import EmpiricalReference
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.pytorch.choices import Kind, Recorder, Tipper
+from ampcheck._oracle.near_ties import Order, TieBreaks
+from ampcheck._oracle.pytorch.choices import (
+    Choices,
+    Crossing,
+    Kind,
+    KinkCrosser,
+    Recorder,
+    TieBreaker,
+    TieFinder,
+)
+from ampcheck._oracle.pytorch.operands import Lineage
 from ampcheck._oracle.pytorch.runs import Problem, Values
 from ampcheck._oracle.reference import Method, Reference, Tensors
 from ampcheck._oracle.tensor_cores import TO_TF32, trunc_tf32
@@ -24,27 +35,27 @@ from ampcheck._tensors import is_gradient
 
 # Of a sum of positive terms, tensor cores lose this share for each term.
 _TRUNCATION = 2.0**-25
-_DISCRETE = (Kind.RANK, Kind.ROUND)
+_NUDGES = 2.0**-30, 2.0**-36
+
+Arrays = dict[str, Array]
 
 
 def _by_running(reference: Reference, arithmetic: Arithmetic, _: Variant) -> Tensors:
-    """Every twin is the code as written. There is no bound: `error` is inf where unjudged."""
+    """Every twin is the code as written, and there are no bounds."""
     assert isinstance(reference, TorchReference)
     if not isinstance(arithmetic, Twin):
         return reference.exact
     found = reference.twin(arithmetic.seed).tensors
-    # A tipped choice can change a shape that depends on the data.
-    found = {name: found.get(name, x) for name, x in reference.twin(0).tensors.items()}
-    return {
-        name: Estimate(x if x.shape == own.shape else own, np.broadcast_to(0.0, own.shape))
-        for (name, x), own in zip(found.items(), reference.twin(0).tensors.values(), strict=True)
-    }
+    return {name: Estimate(x, np.broadcast_to(0.0, x.shape)) for name, x in found.items()}
 
 
 @dataclass(frozen=True, eq=False)
-class TorchReference(EmpiricalReference):
+class TorchReference(Reference):
     method: Method = _by_running
     layouts: Mapping[str, str | Shape] = field(default_factory=dict)
+    _twins: dict[int, Values] = field(default_factory=dict, init=False)
+    _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
+    _across: dict[Crossing, list[Arrays]] = field(default_factory=dict, init=False)
 
     @lazy
     def exact(self) -> Tensors:
@@ -56,42 +67,169 @@ class TorchReference(EmpiricalReference):
         truncation = _TRUNCATION * first.longest_product
         found = {}
         for name, twins in self.twin(0).tensors.items():
-            value = self._exact.tensors.get(name)
+            value = self._exact.get(name)
             if value is None or value.shape != twins.shape:
                 raise InputError(f"its {name} has another shape in float64 than in its own types")
-            unjudged = self._tipped.get(name, False) | self._by_accident(name, value, twins)
-            error = np.where(unjudged, np.inf, 0.0) if np.any(unjudged) else np.zeros(())
-            found[name] = Estimate(
-                value, np.broadcast_to(error, value.shape), truncation=truncation
-            )
+            found[name] = Estimate(value, np.broadcast_to(0.0, value.shape), truncation=truncation)
         return found
 
     def twin(self, seed: int) -> Values:
-        if seed == 0:
-            return self._twin
-        return self._later.twin(seed, Tipper([]), self._drawn)
+        """The code as written. A seed other than 0 gives other roundings, √2 times as large."""
+        if seed == 0 and not self._is_redrawn:
+            self._twins[0] = self._first[0]
+        if seed not in self._twins:
+            self._twins[seed] = self._later.twin(seed, Choices(), self._drawn)
+        return self._twins[seed]
+
+    def with_rounded_operands(self, seed: int) -> Arrays:
+        return self._operand_run(seed).tensors
+
+    def lineage(self, tensor: str) -> Lineage:
+        return self._operand_run(0).lineages[tensor]
+
+    def _operand_run(self, seed: int) -> Values:
+        if seed not in self._with_operands:
+            self._with_operands[seed] = self._later.exact(Choices(), self.cotangents, seed)
+        return self._with_operands[seed]
+
+    @property
+    def choices(self) -> Recorder:
+        return self._first[1]
 
     @lazy
     def cotangents(self) -> Mapping[str, Array]:
-        """No gradient flows into what follows from a near tie, so the gradients can be judged."""
+        """No gradient flows into what follows from a near tie, so that a weight's stays sharp."""
+        undecided = self.output_tie_breaks.changed if self.output_tie_breaks else {}
         return {
-            name: np.where(self._tipped_outputs.get(name, False), np.zeros((), x.dtype), x)
+            name: np.where(undecided.get(name, False), np.zeros((), x.dtype), x)
             for name, x in self._first[0].cotangents.items()
         }
 
     @lazy
-    def across_kinks(self) -> list[dict[str, Array]]:
-        operands = self._first[1].operands
-        sides = (1, -1) if any(kind is Kind.KINK for kind, _ in operands) else ()
-        tippers = (Tipper(operands, [Kind.KINK], side) for side in sides)
-        return [self._later.exact(each, self.cotangents).tensors for each in tippers]
+    def output_tie_breaks(self) -> TieBreaks | None:
+        values, ties = self._plain
+        return self._tie_breaks(values.tensors, {}) if ties.changes_values else None
 
     @lazy
-    def in_tf32(self) -> list[dict[str, Array]]:
+    def tie_breaks(self) -> TieBreaks | None:
+        return (
+            self._tie_breaks(self._exact, self.cotangents) if self._plain[1].most_tied > 1 else None
+        )
+
+    def _tie_breaks(self, plain: Arrays, cotangents: Mapping[str, Array]) -> TieBreaks:
+        def run(order: Order) -> Arrays:
+            return self._later.exact(TieBreaker(self.choices.operands, order), cotangents).tensors
+
+        return TieBreaks(plain, run, self._plain[1].most_tied, self.format_of)
+
+    def across(self, crossing: Crossing) -> list[Arrays]:
+        """Exact runs in which operands cross the kinks upward, and downward. Empty without any."""
+        if crossing not in self._across:
+            sides = (1, -1) if self.choices.has(Kind.KINK, Kind.POOL, Kind.ROUND) else ()
+            crossers = (KinkCrosser(self.choices.operands, crossing, side) for side in sides)
+            self._across[crossing] = [
+                self._later.exact(x, self.cotangents).tensors for x in crossers
+            ]
+        return self._across[crossing]
+
+    @lazy
+    def at_kinks(self) -> list[Arrays]:
+        """The runs with the slope of each side. A side at which an output jumps is no kink's."""
+
+        def is_continuous(run: Arrays) -> bool:
+            return all(
+                name in run
+                and run[name].shape == x.shape
+                and np.allclose(run[name], x, 1e-9, 1e-60, True)
+                for name, x in self._exact.items()
+                if not is_gradient(name)
+            )
+
+        return [each if is_continuous(each) else self._exact for each in self.across(Crossing.AT)]
+
+    @lazy
+    def in_tf32(self) -> list[Arrays]:
+        """Where fp32 is under test: the code with each way to narrow a product's operands."""
         if self.precision.is_low or not self._first[0].has_products:
             return []
         problems = (dataclasses.replace(self._later, to_tf32=each) for each in TO_TF32)
-        return [each.twin(0, Tipper([]), self._drawn).tensors for each in problems]
+        return [each.twin(0, Choices(), self._drawn).tensors for each in problems]
+
+    @lazy
+    def terms(self) -> Arrays:
+        """The size of each element's terms: how far it moves as the inputs move, each by a share.
+
+        Where two such shares disagree, the element jumps, and that says nothing of its terms.
+        """
+        one, other = (
+            {
+                name: np.abs(x - self._exact[name]) / nudge
+                for name, x in self._scaled(1, nudge).items()
+            }
+            for nudge in _NUDGES
+        )
+        both = one.keys() & other.keys()
+        return {n: np.where(np.isclose(one[n], other[n], 0.1, 0), one[n], 0) for n in both}
+
+    def uncancelled(self, tensor: str) -> Array:
+        """The size that the tensor would have if its terms did not cancel.
+
+        `terms` is too large where the function is steep. Random signs tell the two apart.
+        """
+        terms = self.terms.get(tensor, np.zeros(self._exact[tensor].shape))
+        return np.asarray(np.fmin(terms, np.abs(self._with_random_signs.get(tensor, np.inf))))
+
+    @lazy
+    def _with_random_signs(self) -> Arrays:
+        return self._scaled(0, 1)
+
+    def _scaled(self, mean: float, spread: float) -> Arrays:
+        """The float tensors, with each input and cotangent times `mean` ± `spread`."""
+        random = np.random.default_rng(0)
+
+        def scaled(arrays: Mapping[str, Array]) -> Arrays:
+            return {
+                name: np.asarray(widen(x) * (mean + spread * random.choice([-1.0, 1.0], x.shape)))
+                if (fmt := format_of(x)) and not fmt.is_quantized
+                else x
+                for name, x in arrays.items()
+            }
+
+        problem = dataclasses.replace(self._later, inputs=scaled(self.inputs), layouts={})
+        with contextlib.suppress(InputError):  # the code may insist on something in its inputs
+            found = problem.exact(Choices(), scaled(self.cotangents)).tensors
+            floats = {name: x.shape for name, x in self._exact.items() if x.dtype.kind == "f"}
+            return {name: x for name, x in found.items() if floats.get(name) == x.shape}
+        return {}
+
+    @lazy
+    def overflows(self) -> bool:
+        """Whether some output is truly NaN or inf, or too large for its dtype."""
+        floats = (item for item in self.outputs.items() if item[1].dtype.kind == "f")
+        return not all(np.isfinite(self.format_of(name).nearest(x)).all() for name, x in floats)
+
+    def unsound_tensors(self) -> set[str]:
+        """Those on which the code as written overflows or is far off, in the runs made so far."""
+        found, finite_inputs = set(), all(np.isfinite(x).all() for x in self.wide_inputs.values())
+        for seed, twin in ({0: self.twin(0)} | self._twins).items():
+            for name, value in twin.tensors.items():
+                exact, fmt = self._exact.get(name), self.format_of(name)
+                if exact is None or exact.dtype.kind != "f" or exact.shape != value.shape:
+                    continue
+                ties = self.tie_breaks if is_gradient(name) else self.output_tie_breaks
+                with np.errstate(all="ignore"):
+                    rounded = fmt.nearest(value)
+                    finite = np.isfinite(exact) & np.isfinite(rounded)
+                    usable = finite & ~(ties.changed if ties else {}).get(name, np.False_)
+                    gross = max(thresholds.GROSS_ERROR, fmt.unit_roundoff) * math.sqrt(
+                        2 if seed else 1
+                    )
+                    error, size = (np.linalg.norm(x[usable]) for x in (rounded - exact, exact))
+                if error > gross * size or (
+                    finite_inputs and not (finite | (rounded == exact)).all()
+                ):
+                    found.add(name)
+        return found
 
     def _drawn(self, name: str, *_: object) -> Array | None:
         return self.cotangents.get(name)
@@ -113,8 +251,11 @@ class TorchReference(EmpiricalReference):
         return None
 
     def outputs_for(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        problem = dataclasses.replace(self._later, inputs=inputs, wrt=())
-        return problem.exact(Tipper([]), {}).tensors
+        sizes = {name: x.size for name, x in self.inputs.items()}
+        problem = dataclasses.replace(
+            self._later, inputs=inputs, wrt=(), layouts={}, capacity=sizes
+        )
+        return problem.exact(Choices(), {}).tensors
 
     def format_of(self, tensor: str) -> Format:
         """What the code returns, unless the spec says otherwise."""
@@ -142,102 +283,34 @@ class TorchReference(EmpiricalReference):
         most_calls = math.inf
         if self.extreme and not all(np.isfinite(x).all() for x in self.wide_inputs.values()):
             # A loop that waits for a value to get small never ends on an inf that we planted.
-            finite = self._with_replaced(self._problem, lambda x: ~np.isfinite(x), 0)
-            most_calls = 10 * finite.twin(0, Tipper([]), draw).calls + 1000
+            zeroed = {
+                name: np.where(np.isfinite(widen(x)), x, fmt.as_input(0))
+                if (fmt := format_of(x))
+                else x
+                for name, x in self.inputs.items()
+            }
+            finite = dataclasses.replace(self._problem, inputs=zeroed)
+            most_calls = 10 * finite.twin(0, Choices(), draw).calls + 1000
         return self._problem.twin(0, choices, draw, most_calls), choices
 
     @lazy
     def _later(self) -> Problem:
         return dataclasses.replace(
-            self._problem, mutates=self.mutated, constants=self._first[0].constants
+            self._problem, mutates=self.mutated, dtype_reads=self._first[0].dtype_reads
         )
 
     @lazy
-    def _plain(self) -> tuple[Values, Tipper]:
-        first, recorded = self._first
-        choices = Tipper(recorded.operands, _DISCRETE)
-        return self._later.exact(choices, first.cotangents), choices
+    def _plain(self) -> tuple[Values, TieFinder]:
+        ties = TieFinder(self.choices.operands)
+        return self._later.exact(ties, self._first[0].cotangents), ties
+
+    @property
+    def _is_redrawn(self) -> bool:
+        return bool(self.cotangents and self.output_tie_breaks and self.output_tie_breaks.changed)
 
     @lazy
-    def _exact(self) -> Values:
-        redrawn = self._tipped_outputs and self.cotangents
-        return self._later.exact(Tipper([]), self.cotangents) if redrawn else self._plain[0]
-
-    @lazy
-    def _twin(self) -> Values:
-        if not (self._tipped_outputs and self.cotangents):
-            return self._first[0]
-        return self._later.twin(0, Tipper([]), self._drawn)
-
-    @lazy
-    def _tipped_outputs(self) -> dict[str, Array]:
-        return self._changed_by_tipping(self._plain[0], {})
-
-    @lazy
-    def _tipped(self) -> dict[str, Array]:
-        if not (self._plain[1].near_ties and self.cotangents):
-            return self._tipped_outputs
-        return self._changed_by_tipping(self._exact, self.cotangents) | self._tipped_outputs
-
-    def _changed_by_tipping(
-        self, plain: Values, cotangents: Mapping[str, Array]
-    ) -> dict[str, Array]:
-        found: dict[str, Array] = {}
-        for side in (1, -1) if self._plain[1].near_ties else ():
-            tipped = self._later.exact(
-                Tipper(self._first[1].operands, _DISCRETE, side), cotangents
-            ).tensors
-            for name in tipped.keys() & plain.tensors.keys():
-                changed = self._differ(name, plain.tensors[name], tipped[name])
-                if changed.any():
-                    found[name] = changed | found.get(name, False)
-        return found
-
-    def _differ(self, name: str, one: Array, other: Array) -> Array:
-        """By enough to matter beside a rounding."""
-        if one.shape != other.shape or one.dtype.kind != "f":
-            return (
-                np.asarray(one != other) if one.shape == other.shape else np.ones(one.shape, bool)
-            )
-        with np.errstate(all="ignore"):
-            size = np.abs(one[np.isfinite(one)]).mean() if np.isfinite(one).any() else 0
-            return np.asarray(np.abs(one - other) > self.format_of(name).ulp(one) / 8 + 1e-9 * size)
-
-    def _by_accident(self, name: str, value: Array, twins: Array) -> Array | bool:
-        """What NaN and inf do differently in sound kernels, and those that the twin alone has."""
-        if value.dtype.kind != "f":
-            return self._first[1].chose_among_nans
-        if np.isfinite(value).all() and np.isfinite(twins).all():
-            return False
-        fmt = self.format_of(name)
-        if is_gradient(name):
-            return np.asarray(~(np.isfinite(value) & np.isfinite(twins)))
-        overflows = np.isfinite(fmt.nearest(value)) & ~np.isfinite(twins)
-        stray_nans = np.isnan(value) & ~self._follow_from_nans.get(name, np.zeros((), bool))
-        # One algorithm carries an input's inf through, and another takes inf - inf on the way.
-        has_inf = any(np.isinf(x).any() for x in self.wide_inputs.values())
-        return np.asarray(overflows | stray_nans | (np.isinf(value) & has_inf))
-
-    @lazy
-    def _follow_from_nans(self) -> dict[str, Array]:
-        """The elements that truly depend on an input that is NaN, and not by way of 0 times it."""
-        if not any(np.isnan(x).any() for x in self.wide_inputs.values()):
-            return {}
-        low, high = (
-            self._with_replaced(self._later, np.isnan, number).exact(Tipper([]), {}).tensors
-            for number in (-300, 300)
-        )
-        return {
-            name: (x != high[name]) & ~np.isnan(x + high[name])
-            for name, x in low.items()
-            if x.shape == high[name].shape
-        }
-
-    def _with_replaced(
-        self, problem: Problem, where: Callable[[Array], Array], by: float
-    ) -> Problem:
-        inputs = {
-            name: np.where(where(widen(x)), fmt.as_input(by), x) if (fmt := format_of(x)) else x
-            for name, x in self.inputs.items()
-        }
-        return dataclasses.replace(problem, inputs=inputs)
+    def _exact(self) -> Arrays:
+        is_redrawn = self._is_redrawn
+        return (
+            self._later.exact(Choices(), self.cotangents) if is_redrawn else self._plain[0]
+        ).tensors

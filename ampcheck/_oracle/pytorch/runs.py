@@ -16,7 +16,9 @@ from ampcheck._layouts import lay_out
 from ampcheck._ops.user_formula import UserFormula
 from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
+from ampcheck._oracle.pytorch.dtype_reads import Answers, DtypeReads
 from ampcheck._oracle.pytorch.exact import Exact
+from ampcheck._oracle.pytorch.operands import Lineage, OperandRounding, lineage_of
 from ampcheck._oracle.pytorch.settings import settings
 from ampcheck._oracle.pytorch.tensors import unrounded
 from ampcheck._oracle.pytorch.twin import Rounding
@@ -34,7 +36,6 @@ from ampcheck._torch.tensors import (
 )
 
 Draw = Callable[[str, Shape, Format], Array | None]
-_FINFO = torch.finfo
 
 
 @dataclass
@@ -47,7 +48,9 @@ class Values:
     longest_product: int = 0
     has_products: bool = False
     calls: int = 0
-    constants: list[Any] = field(default_factory=list)
+    dtype_reads: Answers = field(default_factory=dict)
+    range_errors: set[str] = field(default_factory=set)
+    lineages: dict[str, Lineage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,22 +62,20 @@ class Problem:
     wrt: Sequence[str]
     precision: Precision
     mutates: Sequence[str]  # those that are known to change
-    constants: Sequence[Any] = ()  # each `torch.finfo` that the code asked for in its own types
+    dtype_reads: Answers | None = None  # what the code read in its own types
     to_tf32: Callable[[Array], Array] | None = None  # what a twin does to its products' operands
+    # Elements of memory for an input that was cut. Some ops trust a size without checking it.
+    capacity: Mapping[str, int] = field(default_factory=dict)
 
     def twin(self, seed: int, choices: Choices, draw: Draw, most_calls: float = math.inf) -> Values:
         """Its floats are in fp32, as they were before their last rounding."""
         tested, dtype = self.precision.tested, dtype_of(self.precision.working)
         rounding = Rounding(seed, dtype, self.to_tf32)
         inputs, draws = self._tensors(), _random_states()
-        calls, constants = Calls(choices, rounding, most_calls), []
+        calls = Calls(choices, rounding, most_calls)
 
         def modes(backward: bool) -> list[Any]:
             return [calls] if backward and not calls.rounds_inside else [calls, rounding]
-
-        def finfo(*args: Any) -> Any:
-            constants.append(_FINFO(*args))
-            return constants[-1]
 
         def rounded(x: Any) -> Any:
             if tested in USUAL:
@@ -82,22 +83,34 @@ class Problem:
             nearest = self.precision.declared.nearest(x.detach().double().numpy(force=True))
             return x + (torch.from_numpy(nearest).to(x) - x.detach()).nan_to_num(0, 0, 0)
 
-        with settings(rounded, torch.get_default_dtype(), finfo):
+        with settings(rounded, torch.get_default_dtype()):
             found = self._run(inputs, modes, draw, _from_twin)
         if draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
         found.longest_product, found.calls = rounding.longest_product, calls.count
-        found.constants, found.has_products = constants, rounding.has_products
+        found.dtype_reads, found.has_products = calls.reads.answers, rounding.has_products
+        found.range_errors = rounding.range_errors
         return found
 
-    def exact(self, choices: Choices, cotangents: Mapping[str, Array]) -> Values:
-        # An eps or a largest value is part of the op, and must not become float64's.
-        inputs, constants = self._tensors(torch.float64), iter(self.constants)
+    def exact(
+        self, choices: Choices, cotangents: Mapping[str, Array], operand_seed: int | None = None
+    ) -> Values:
+        """With `operand_seed`, the operands of sums of products are rounded to 16 bits."""
+        inputs, precision = self._tensors(torch.float64), self.precision
+        modes: list[Any] = [Exact(choices, DtypeReads(self.dtype_reads), operand_seed is not None)]
+        if operand_seed is not None:
+            is_low = precision.is_wide(precision.accumulator)
+            modes.append(
+                OperandRounding(dtype_of(precision.working) if is_low else None, operand_seed)
+            )
+            # If all inputs are wider than the dtype under test, a kernel may round any of them.
+            narrow = [name for name, fmt in precision.inputs.items() if not precision.is_wide(fmt)]
+            for name in narrow or precision.inputs:
+                modes[-1].mark_narrow(inputs[name])
         try:
-            with settings(lambda x: x, torch.float64, lambda *x: next(constants, _FINFO(*x))):
-                exact = Exact(choices)
+            with settings(lambda x: x, torch.float64):
                 return self._run(
-                    inputs, lambda _: [exact], lambda name, *_: cotangents.get(name), _from_exact
+                    inputs, lambda _: modes, lambda name, *_: cotangents.get(name), _from_exact
                 )
         except InputError:
             raise
@@ -117,6 +130,9 @@ class Problem:
             if storage:
                 geometry = as_stored(tensor.dtype, x.shape, storage.strides, storage.offset)
                 found[name] = tensor.as_strided(*geometry).detach()
+            elif x.size < self.capacity.get(name, 0):
+                memory = tensor.new_zeros(self.capacity[name])[: tensor.numel()]
+                found[name] = memory.view(tensor.shape).copy_(tensor).detach()
         return found
 
     def _run(
@@ -146,7 +162,7 @@ class Problem:
         ).items():
             if not isinstance(x, torch.Tensor):
                 raise InputError(f"its {name} is a {type(x).__name__}, not a tensor")
-            found.tensors[name] = read(name, x)
+            found.tensors[name], found.lineages[name] = read(name, x), lineage_of(x)
             if fmt := format_of_dtype(x.dtype):
                 found.formats[name] = fmt
             if leaves and name in outputs and x.requires_grad:
@@ -160,6 +176,7 @@ class Problem:
                 gradients = torch.autograd.grad(ends, leaves, incoming, materialize_grads=True)
             for name, gradient in zip(self.wrt, gradients, strict=True):
                 found.tensors[gradient_name(name)] = read(name, gradient.to_dense())
+                found.lineages[gradient_name(name)] = lineage_of(gradient)
         return found
 
     def _holds_input(self, name: str, x: Any) -> bool:

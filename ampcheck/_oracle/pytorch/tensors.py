@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import finfo  # not the one that a run records
 
 from ampcheck._formats import widen
 from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, is_packed, to_array
@@ -22,6 +21,6 @@ def unrounded(x: Any, dtype: Any = torch.float32) -> Any:
         return rounded
     wide = wide.as_strided(x.shape, x.stride(), x.storage_offset())
     # Something that does no arithmetic may have written to it since.
-    size = rounded.abs().clamp(min=finfo(x.dtype).tiny * (x.dtype in QUANTIZED))
-    is_current = (wide - rounded).abs() <= 2 * finfo(x.dtype).eps * size
+    size = rounded.abs().clamp(min=torch.finfo(x.dtype).tiny * (x.dtype in QUANTIZED))
+    is_current = (wide - rounded).abs() <= 2 * torch.finfo(x.dtype).eps * size
     return torch.where(is_current, wide, rounded)

@@ -29,7 +29,7 @@ from ampcheck._torch.tensors import QUANTIZED, tensors_in
 HALVES = (torch.float16, torch.bfloat16)
 
 # They only move data, so they are exact in any type.
-_MOVING = """
+MOVING = """
     cat stack clone _unsafe_view unsafe_split select_backward slice_backward index index_select
     gather embedding tril triu repeat flip roll _local_scalar_dense empty_like zeros_like ones_like
     new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
@@ -85,10 +85,15 @@ def _traits(op: Any) -> _Traits:
         # Batch norms update their running statistics without declaring it.
         if each in declared or each.startswith("running_")
     ]
-    is_exact = op.is_view or torch.Tag.inplace_view in op.tags or name in _MOVING.split()
+    is_exact = op.is_view or torch.Tag.inplace_view in op.tags or name in MOVING.split()
     return _Traits(
         is_exact, name in _PRODUCTS, name in _ARITHMETIC, name.endswith(_SAVING), tuple(written)
     )
+
+
+def grid_of(seed: int) -> float:
+    """A factor for the grid that is rounded to. The golden ratio spreads them over a binade."""
+    return float(2 ** -(seed * 0.6180339887 % 1))
 
 
 class Rounding(DispatchMode):
@@ -100,9 +105,10 @@ class Rounding(DispatchMode):
         super().__init__()
         self.seed, self.count = seed, 0  # of the ops on 16 bits
         self.working, self._random = working, torch.Generator().manual_seed(seed)
+        self.widens = True  # if not, a 16-bit op runs in PyTorch's own kernel
         self._in_attention = False  # a batched product has run, and a softmax may feed one
-        # The golden ratio spreads the factors evenly over a binade.
-        self._grid = 2 ** -(seed * 0.6180339887 % 1) if seed else None
+        self._grid = grid_of(seed) if seed else None
+        self.range_errors: set[str] = set()  # "overflow" and "underflow" in fp16, given a seed
         self.longest_product = 0  # the most terms in a product that tensor cores would take
         self._to_tf32, self.has_products = to_tf32, False
 
@@ -134,6 +140,8 @@ class Rounding(DispatchMode):
             result = self._computed(op, args, args, kwargs)
             return self._in_fp32(result) if self._grid and traits.is_arithmetic else result
         self.count += 1
+        if not self.widens:
+            return op(*args, **kwargs)
         copies = {id(x): x.float() for x in floats if x.dtype in HALVES}
         wide_kwargs = {key: _widened(each, copies) for key, each in kwargs.items()}
         result = self._computed(op, args, _widened(args, copies), wide_kwargs)
@@ -178,6 +186,12 @@ class Rounding(DispatchMode):
 
     def _rounded(self, wide: Any, dtype: Any) -> Any:
         rounded = wide.to(dtype)
+        if self._grid and dtype is torch.float16:
+            lost = {
+                "overflow": rounded.isinf() & wide.isfinite(),
+                "underflow": (rounded == 0) & (wide != 0),
+            }
+            self.range_errors |= {name for name, where in lost.items() if where.any()}
         if self._grid:
             # What the other grid adds. It is 0 for a value that is exact, and for inf and NaN.
             shift = (wide * self._grid).to(dtype).float().div_(self._grid).sub_(wide)

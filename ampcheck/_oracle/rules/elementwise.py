@@ -203,9 +203,15 @@ def _power_exponent_pullback(g: Any, y: Any, x: Any, p: Any) -> Any:
     return np.where((x == 0) & (p > 0), 0.0, g * (y * np.log(x)))
 
 
-define("add", lambda g, y, a, b: g, lambda g, y, a, b: g, spread=additive)
-define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g, spread=additive)
-define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, spread=bilinear)
+define("add", lambda g, y, a, b: g, lambda g, y, a, b: g, spread=additive, adds=True)
+define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g, spread=additive, adds=True)
+define(
+    "multiply",
+    lambda g, y, a, b: g * b,
+    lambda g, y, a, b: g * a,
+    spread=bilinear,
+    marks=Provenance.TERM,
+)
 # A division is often a reciprocal and a product, so it may round twice.
 define("divide", lambda g, y, a, b: g / b, _divisor_pullback, spread=_quotient_spread, roundings=2)
 _modulo = functools.partial(define, spread=_modulo_spread, jumps=True)

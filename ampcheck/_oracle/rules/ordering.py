@@ -10,7 +10,7 @@ from ampcheck._oracle.primitive import Primitive, additive
 from ampcheck._oracle.rules.elementwise import indicator, subgradient, truth
 from ampcheck._oracle.rules.movement import scatter
 from ampcheck._oracle.rules.sums import as_rows
-from ampcheck._oracle.tipping import Tipping
+from ampcheck._oracle.tie_breaking import TieBreaking
 from ampcheck._oracle.traced import (
     HANDLERS,
     Traced,
@@ -46,25 +46,29 @@ def _max_pullback(g: Any, y: Any, rows: Any) -> Any:
 _MAX = Primitive(lambda xp, a: xp.max(a, axis=-1), [_max_pullback], roundings=0, selects=True)
 
 
-def _tipped(picked: Any, rows: Any, pick: Callable[..., Any]) -> Any:
+def _reordered(picked: Any, rows: Any, pick: Callable[..., Any]) -> Any:
     """The same values, whose gradients go to the other side of each near tie."""
-    tipping, data = rows.arithmetic, rows.node.data
-    # Ties among exact values are the same in every kernel, and have a rule of their own.
-    if not isinstance(tipping, Tipping) or data.error is None or not data.error.any():
+    breaking, data = rows.arithmetic, rows.node.data
+    if not isinstance(breaking, TieBreaking):
         return picked
-    at, values = pick(tipping.scores(data, -1)), concrete(picked)
+    # Ties among exact values are the same in every kernel, so they keep their cotangents.
+    is_exact = data.error is None or not data.error.any()
+    if is_exact and (breaking.nudges or not breaking.with_maxima):
+        return picked
+    at, values = pick(breaking.scores(data, -1)), concrete(picked)
+    if breaking.order is None:
+        return picked
     other = np.take_along_axis(rows, at, -1)
-    nudge = (np.abs(values) + 1) / 16 * tipping.nudges
-    moved = (at != pick(data.value)) & np.isfinite(values)
-    return np.where(moved, other + detached(picked - other) + nudge, picked)
+    nudge = (np.abs(values) + 1) / 16 * (breaking.nudges & (at != pick(data.value)))
+    return np.where(np.isfinite(values), other + detached(picked - other) + nudge, picked)
 
 
 @handles("max", "amax")
 def _max(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
     rows, shape = as_rows(x, axis, keepdims)
     top = apply(_MAX, rows)
-    if isinstance(x.arithmetic, Tipping) and x.arithmetic.tips_maxima:
-        top = _tipped(top[..., None], rows, functools.partial(np.argmax, axis=-1, keepdims=True))
+    if isinstance(x.arithmetic, TieBreaking) and x.arithmetic.with_maxima:
+        top = _reordered(top[..., None], rows, functools.partial(np.argmax, axis=-1, keepdims=True))
     return top.reshape(shape)
 
 
@@ -105,7 +109,7 @@ def _sort(x: Any, axis: int | None = -1) -> Any:
     rows = np.moveaxis(x, axis, -1)
     order = functools.partial(np.argsort, stable=True)
     ascending = apply(_SWAPPABLE, np.take_along_axis(rows, order(concrete(rows)), -1))
-    return call("moveaxis", _tipped(ascending, rows, order), -1, axis)
+    return call("moveaxis", _reordered(ascending, rows, order), -1, axis)
 
 
 @handles("median")
@@ -121,11 +125,12 @@ def _on_values(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _choose(function: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(x.arithmetic, Tipping):
+    if not isinstance(x.arithmetic, TieBreaking):
         return _on_values(function, x, *args, **kwargs)
     at, usual = _AXES[function]
     axis = args[at] if len(args) > at else kwargs.get("axis", usual)
-    return _on_values(function, x.arithmetic.scores(x.node.data, axis), *args, **kwargs)
+    stable = bool(kwargs.get("stable")) or kwargs.get("kind") in ("stable", "mergesort")
+    return _on_values(function, x.arithmetic.scores(x.node.data, axis, stable), *args, **kwargs)
 
 
 # Where `axis` is among the arguments after the array, and its default.

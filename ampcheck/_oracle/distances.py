@@ -6,8 +6,6 @@ import numpy as np
 
 from ampcheck._formats import Array, Format
 from ampcheck._oracle.lazy import lazy
-from ampcheck._results.reasons import Reason
-from ampcheck._spec.schema import Tolerance
 
 
 def same(got: Array, expected: Array) -> Array:
@@ -30,15 +28,6 @@ def distance(got: Array, expected: Array, fmt: Format, errors: Array | None = No
     return gap
 
 
-def special_lost(expected: float, fmt: Format) -> Reason:
-    """For a wrong element where either side is NaN or inf. `expected` is rounded."""
-    if np.isfinite(expected):
-        return Reason.NOT_FINITE
-    if np.isnan(expected):
-        return Reason.NAN_LOST
-    return Reason.INF_LOST if fmt.has_inf else Reason.OVERFLOW_LOST
-
-
 def share(gap: Array, budget: Array) -> Array:
     """The share of the budget used: at most 1 where the element is within it."""
     if budget.min(initial=1) > 0 and budget.max(initial=1) < np.inf:
@@ -48,7 +37,7 @@ def share(gap: Array, budget: Array) -> Array:
 
 @dataclass(frozen=True)
 class DerivedBudget:
-    """A budget from the oracle's error bound."""
+    """How far each element may be from its true value: an error, and the last rounding."""
 
     expected: Array
     error: Array
@@ -116,42 +105,3 @@ class DerivedBudget:
     @lazy
     def _in_ulps(self) -> Array:
         return np.asarray(self.magnitude / self.ulp)
-
-
-@dataclass(frozen=True)
-class StatedBudget:
-    """A budget from the spec's explicit tolerance."""
-
-    expected: Array
-    tolerance: Tolerance
-    format: Format
-    doubt: Array  # the reference's own error
-
-    def of(self, elements: Array | slice) -> "StatedBudget":
-        return StatedBudget(
-            self.expected[elements], self.tolerance, self.format, self.doubt[elements]
-        )
-
-    def admitting_zero(self) -> Array:
-        return np.flatnonzero(self.used(np.zeros(self.expected.shape)) <= 1)
-
-    def used(self, got: Array, gap: Array | None = None) -> Array:
-        if self.tolerance == "exact":
-            return np.where(same(got, self.format.nearest(self.expected)), 0.0, np.inf)
-        gap = distance(got, self.expected, self.format) if gap is None else gap
-        return share(np.where(np.isinf(got) & (gap > 0), np.inf, gap), self._budget)
-
-    def least_errors(self) -> list[float]:
-        reach = self._budget + self.format.ulp(self.expected) / 2
-        return [float((reach / np.abs(self.expected)).min(initial=np.inf))] * 2
-
-    @lazy
-    def _budget(self) -> Array:
-        limit = self.tolerance
-        if isinstance(limit, str) or limit.noise is not None:
-            # A limit on the noise leaves one element free to be anything but NaN or inf.
-            free = 0.0 if limit == "exact" else np.finfo(np.float64).max
-            return np.full(self.expected.shape, free)
-        finite = np.where(np.isfinite(self.expected), self.expected, 0)
-        budget = (limit.ulp or 0) * self.format.ulp(finite) + (limit.rtol or 0) * np.abs(finite)
-        return np.asarray(budget + self.doubt + (limit.atol or 0))

@@ -1,0 +1,69 @@
+"""Averages over a tensor's neighbouring or similar elements."""
+
+import math
+
+import numpy as np
+
+from ampcheck import _thresholds as thresholds
+from ampcheck._formats import Array
+
+_SEGMENT = 32  # neighbouring elements
+
+
+def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
+    """A few runs say little of one element. So it is fitted by binade, by row and by column."""
+    few = thresholds.MIN_ELEMENTS
+    if variance.size < few or (counted is not None and not counted.any()):
+        return variance
+    weights = np.ones(()) if counted is None else counted
+    binades = (np.ascontiguousarray(exact).view(np.int64) >> 52) & 0x7FF
+    if counted is not None:
+        binades[~counted] = 0x7FF
+    sums = np.bincount(binades.ravel(), variance.ravel(), 0x800)
+    counts = np.bincount(binades.ravel(), minlength=0x800)
+    # A sparse binade borrows from its nearest neighbours that have elements.
+    filled = np.flatnonzero(counts[:-1])
+    near = [np.convolve(x[filled], np.ones(5))[2:-2] for x in (sums, counts)]
+    own = sums[filled] / counts[filled]
+    by_binade = np.full(0x800, 1e-300)
+    by_binade[filled] += np.where(counts[filled] < 2 * few, np.maximum(own, near[0] / near[1]), own)
+    fitted = by_binade[binades]
+    for axes in (-1, tuple(range(exact.ndim - 1))) if exact.ndim > 1 else ():
+        total = np.sum(variance / fitted, axis=axes, keepdims=True)
+        count = np.broadcast_to(weights, exact.shape).sum(axis=axes, keepdims=True)
+        fitted *= (total + few / 4) / (count + few / 4)  # a short row stays near the rest
+    return np.asarray(fitted)
+
+
+def typical_of(x: Array) -> float:
+    """The median magnitude, without zeros, NaN and inf."""
+    sample = np.abs(x.ravel()[:: x.size // 4096 | 1])
+    sample = sample[(sample > 0) & (sample < np.inf)]
+    return float(np.median(sample)) if sample.size else 0.0
+
+
+def locally(x: Array) -> Array:
+    """For each element, the root mean square of a run of its neighbours."""
+    starts = np.arange(0, max(x.size - _SEGMENT, 0) + 1, _SEGMENT)
+    lengths = np.diff(starts, append=x.size)
+    means = np.add.reduceat(np.square(x).ravel(), starts) / lengths
+    return np.repeat(np.sqrt(means), lengths).reshape(x.shape)
+
+
+def by_row(x: Array) -> Array:
+    """For each element, its row's mean square as a multiple of the whole's."""
+    rows = np.mean(np.square(x), axis=-1 if x.ndim else None, keepdims=True)
+    return np.broadcast_to(rows / (rows.mean() or 1), x.shape)
+
+
+def signs(shape: tuple[int, ...], seed: int = 0) -> Array:
+    return np.resize(np.random.default_rng(seed).choice([-1.0, 1.0], 8191), shape)
+
+
+def energy(*runs: Array) -> float:
+    """The squared L2 norm of flat arrays, on average."""
+    return float(np.mean([np.dot(each, each) for each in runs]))
+
+
+def norm(x: Array) -> float:
+    return math.sqrt(np.dot(x, x))

@@ -1,0 +1,226 @@
+"""The evidence from a reference in PyTorch. It is only run, so twins stand in for error bounds."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck import _thresholds as thresholds
+from ampcheck._formats import Array, widen
+from ampcheck._oracle.distances import DerivedBudget
+from ampcheck._oracle.evidence import (
+    Alternative,
+    Evidence,
+    Excuses,
+    Observed,
+    Runs,
+    TwinRuns,
+    Twins,
+)
+from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.near_ties import TieBreaks
+from ampcheck._oracle.pytorch.averages import by_row, energy, norm, signs, typical_of
+from ampcheck._oracle.pytorch.choices import Crossing
+from ampcheck._oracle.pytorch.reference import TorchReference
+from ampcheck._oracle.pytorch.twin_errors import CANCELS, Sound, TwinErrors
+from ampcheck._results.reasons import Reason
+from ampcheck._tensors import is_gradient
+
+_DEVIATIONS = 8  # make an element's budget. It ranks the elements, and the pools decide
+_OPERAND_RUNS = 4
+
+
+@dataclass(frozen=True)
+class TorchEvidence(Evidence):
+    reference: TorchReference
+
+    @property
+    def is_bound(self) -> bool:
+        return False
+
+    @lazy
+    def is_rounded(self) -> bool:
+        return bool(self._errors.as_written().any() or self.reference.lineage(self.tensor).steps)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.reference.lineage(self.tensor).steps <= thresholds.FEW_STEPS
+
+    @lazy
+    def has_rounded_operands(self) -> bool:
+        if not self.reference.lineage(self.tensor).has_rounded_operands:
+            return False
+        # A reference that rounds as much itself needs no further twin.
+        (errors,) = self._errors.of([self.reference.with_rounded_operands(0)])
+        return energy(errors) > 1.5 * energy(self._errors.as_written())
+
+    @property
+    def tie_breaks(self) -> TieBreaks | None:
+        reference = self.reference
+        return reference.tie_breaks if is_gradient(self.tensor) else reference.output_tie_breaks
+
+    def defined(self) -> Array:
+        reference, value = self.reference, self.estimate.value
+        if not self.is_float:
+            return np.full(value.shape, not reference.choices.chose_among_nans)
+        if not is_gradient(self.tensor):
+            return np.ones(value.shape, bool)
+        is_lost = ~np.isfinite(reference.twin(0).tensors[self.tensor])
+        # A result that is NaN or too large for its dtype has no gradient.
+        return np.asarray(np.isfinite(value) & ~(is_lost & (is_lost.any() and reference.overflows)))
+
+    def budgets(self, runs: TwinRuns) -> Iterator[DerivedBudget]:
+        deviation = self._sound(runs).deviation
+        # With few elements, the deviation itself is uncertain.
+        factor = _DEVIATIONS * (1 + (deviation.size < thresholds.MIN_ELEMENTS))
+        yield DerivedBudget(self.tight.expected, factor * deviation, self.format)
+
+    def alternatives(
+        self, got: Array, outside: Array, others: Mapping[str, Array]
+    ) -> Iterator[Alternative]:
+        yield from super().alternatives(got, outside, others)
+        if not self.is_float:
+            yield self._as_twins_round()
+        elif is_gradient(self.tensor) and (sides := self.reference.at_kinks):
+            yield self._subgradients(sides, others)
+
+    def _as_twins_round(self) -> Alternative:
+        """Integers that rounding moves in the reference too. A kernel may move twice as many."""
+        exact = self.pick(self.estimate.value)
+        twins = [np.abs(self._errors.as_written(seed)) for seed in range(2 * _OPERAND_RUNS)]
+        crossed = np.abs([*twins, *self._errors.of(self.reference.across(Crossing.ALL_NEAR))])
+        usual = max(map(np.count_nonzero, twins))
+        most = thresholds.NOISIER * usual + thresholds.PASS_LUCK * math.sqrt(usual)
+        return Alternative(exact, np.minimum(crossed.max(axis=0), np.max(twins)), most=most)
+
+    def _subgradients(
+        self, sides: list[dict[str, Array]], others: Mapping[str, Array]
+    ) -> Alternative:
+        """At a kink, any slope between those of its two sides is right."""
+        exact, up, down = self.reference.tight, *self._errors.of(sides)
+        # Both sides at once is for a clamp, whose two kinks face in opposite directions.
+        ends = [np.zeros(up.shape), up, down, up + down]
+        low, high = np.min(ends, axis=0), np.max(ends, axis=0)
+        where = high - low > 1e-9 * (self.tight.magnitude + typical_of(self.tight.expected))
+        error = (
+            self.pick(widen(others.get(self.tensor, exact[self.tensor].value)))
+            - self.tight.expected
+        )
+        for name, got in others.items():
+            # Two tensors that tie in a maximum share one gradient, so their parts must add up.
+            if name != self.tensor and is_gradient(name) and got.shape == self.judged.shape:
+                theirs, their_up = (
+                    self.pick(widen(x) - exact[name].value) for x in (got, sides[0][name])
+                )
+                is_shared = np.isclose(their_up, -up, 1e-9, 0) & (up != 0)
+                where &= ~(is_shared & (np.abs(error + theirs) > (high - low) / 4))
+        middle, radius = self.tight.expected + (low + high) / 2, (high - low) / 2
+        rounding = self.reference.precision.working.unit_roundoff * thresholds.ALTERNATIVE_ROUNDINGS
+        room = radius * (1 + 2 * rounding) + self.format.ulp(np.abs(middle) + radius) / 2
+        return Alternative(middle, room, where)
+
+    def own_excuses(self, got: Array) -> Excuses:
+        """What is wrong with the reference in its own types. Leaving fp16's range is never one."""
+        if not self.is_float:
+            return {}
+        reference, tight = self.reference, self.tight
+
+        def overflows_too() -> Array:
+            twins = self.pick(reference.twin(0).tensors[self.tensor])
+            is_lost = ~np.isfinite(twins) & ~np.isfinite(got) & np.isfinite(tight.nearest)
+            return np.asarray(is_lost & (is_lost.any() and not reference.twin(1).range_errors))
+
+        def no_further_off() -> Array:
+            if self._errors.ruined is None or "overflow" in reference.twin(1).range_errors:
+                return np.zeros(got.shape, bool)
+            room = np.abs(self._errors.as_written())
+            room += self.around(tight.magnitude + room).room
+            return np.asarray(self._errors.ruined & (np.abs(got - tight.expected) <= room))
+
+        return {Reason.OUT_OF_RANGE: overflows_too, Reason.INEXACT_REFERENCE: no_further_off}
+
+    def twins(self, runs: TwinRuns, observed: Observed) -> list[Twins]:
+        errors, own = self._errors, self._sound(runs)
+        rounded, exact = list(map(errors.rounded, own.runs)), errors.exact
+        gains = own.gain, -own.gain - self.estimate.truncation
+        sound: list[Runs] = [rounded[:1], [self.ideal]]
+        first = Twins(exact, self._scale(own.deviation), sound, sound, Reason.NOISIER)
+        first = first.but(inner=own.runs, usual=[rounded], gains=gains)
+        if not runs:
+            return [first]
+        crossed, in_tf32 = map(
+            errors.of, (self.reference.across(Crossing.NEAR), self.reference.in_tf32)
+        )
+        first = first.but(
+            # What is left of terms that cancel entirely is no size to be in proportion to.
+            signal=np.where(np.abs(exact) < own.deviation / 1024, 0, exact),
+            # Equal results near a tie may all round the other way.
+            sound=[*sound, *([errors.rounded(gain * exact)] for gain in gains), rounded],
+            eager=(),
+            jumps=np.sum(crossed, axis=0) if crossed else None,
+            in_tf32=lambda: in_tf32,
+        )
+        noisier = self._noisier(first, own, rounded)
+        if not (runs.eager and self.has_rounded_operands):
+            return [first, noisier]
+        return [first, noisier, self._with_rounded_operands(noisier, own)]
+
+    def _noisier(self, sound: Twins, own: Sound, rounded: list[Array]) -> Twins:
+        """One more 16-bit rounding inside shows most where terms cancel.
+
+        So these twins keep the pattern of the inner errors, which grow until the whole has doubled.
+        """
+        errors, factor, usual = self._errors, thresholds.NOISIER, energy(*rounded)
+        # A few different results may lie on the format's grid by chance, which says nothing.
+        sample = np.abs(errors.exact[:: errors.exact.size // 1024 | 1])
+        is_few = len(np.unique(sample)) < thresholds.MIN_ELEMENTS and self.is_rounded
+        least = energy(self.tight.ulp) / 12 * is_few
+        # Where all of the result cancels, the roundings that count are those of its terms.
+        cancels = self.is_rounded and norm(errors.terms) > CANCELS * norm(errors.exact)
+        of_terms = errors.terms * self.format.unit_roundoff * factor * cancels
+        growth = factor**2 * max(usual, least) - min(energy(self.ideal), usual)
+        growth = math.sqrt(growth / (energy(*own.runs) or 1))
+        trace = np.hypot(of_terms, math.sqrt(energy(of_terms) / of_terms.size))
+        if is_gradient(self.tensor) or self.estimate.truncation:
+            trace += self._spread_out(2 * usual)
+        inner = [growth * each + np.copysign(trace, each) for each in own.runs]
+        noisier = list(map(errors.rounded, inner))
+        whole = noisier if is_few or cancels else [factor * each for each in rounded]
+        margin, of_parts = thresholds.WARN_NOISE  # these errors have it in them already
+        return Twins(
+            sound.signal,
+            self._scale(growth * own.deviation + trace),
+            eager=[[factor / margin * rounded[0]], [each / margin for each in noisier]],
+            reason=Reason.NOISIER,
+            jumps=None if sound.jumps is None else factor / margin * sound.jumps,
+            most=[energy(each) / of_parts**2 for each in whole],
+        )
+
+    def _with_rounded_operands(self, noisier: Twins, own: Sound) -> Twins:
+        """Another algorithm has other sums, so half of its error need not lie where these do."""
+        errors, factor = self._errors, thresholds.ROUNDED_OPERANDS / math.sqrt(2)
+        runs = errors.of([self.reference.with_rounded_operands(n) for n in range(_OPERAND_RUNS)])
+        trace = self._spread_out(energy(*runs))
+        inner = [
+            base + factor * (each + trace * signs(each.shape, seed))
+            for seed, (base, each) in enumerate(zip(own.runs, runs, strict=False))
+        ]
+        eager = [[errors.rounded(each) / thresholds.WARN_NOISE[0] for each in inner]]
+        scale = self._scale(errors.deviation(inner) + trace)
+        return noisier.but(scale=scale, eager=eager, reason=Reason.ROUNDED_OPERANDS, most=())
+
+    def _spread_out(self, squared_error: float) -> Array:
+        """In sums of mixed signs, an element's error goes by its row's size and not by its own."""
+        rows = self.pick(by_row(self.spread(self._errors.exact)))
+        return np.asarray(np.sqrt(squared_error / rows.size * (rows + 1) / 2))
+
+    def _scale(self, deviation: Array) -> Array:
+        return np.asarray(self.tight.ulp + math.sqrt(12) * deviation)  # one rounding has ULP/√12
+
+    def _sound(self, runs: TwinRuns) -> Sound:
+        return self._errors.sound(max(runs.sound, runs.eager, 1))
+
+    @lazy
+    def _errors(self) -> TwinErrors:
+        return TwinErrors(self, self.reference)

@@ -1,0 +1,155 @@
+"""The errors of a sound kernel, from those of the reference in its own types."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck import _thresholds as thresholds
+from ampcheck._formats import Array
+from ampcheck._oracle.evidence import Evidence
+from ampcheck._oracle.lazy import lazy
+from ampcheck._oracle.pytorch.averages import locally, norm, signs, smoothed, typical_of
+from ampcheck._oracle.pytorch.choices import Kind
+from ampcheck._oracle.pytorch.reference import TorchReference
+from ampcheck._tensors import is_gradient, output_label
+
+CANCELS = 64  # a result cancels if its terms are this many times its size
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A sound kernel's errors before its last rounding."""
+
+    runs: list[Array]
+    deviation: Array  # what to expect of each element
+    gain: float  # the systematic error that fp32 may leave
+
+
+class TwinErrors:
+    """Arrays are as in the evidence. They are 0 where an element has no one value that fits."""
+
+    def __init__(self, evidence: Evidence, reference: TorchReference) -> None:
+        self._evidence, self._reference, self._tensor = evidence, reference, evidence.tensor
+        counted = np.isfinite(evidence.tight.nearest) | (not evidence.is_float)
+        counted = counted if evidence.undecided is None else counted & ~evidence.undecided
+        self._is_counted = None if counted.all() else counted
+        self.exact = self._counted(evidence.tight.expected)
+        self._by_count: dict[int, Sound] = {}
+
+    def of(self, runs: list[dict[str, Array]]) -> list[Array]:
+        """The errors of these runs. One in which a choice has changed the shape has none."""
+        evidence = self._evidence
+        return [
+            self._counted(evidence.pick(x) - evidence.tight.expected)
+            if (x := each.get(self._tensor)) is not None and x.shape == evidence.judged.shape
+            else np.zeros(self.exact.shape)
+            for each in runs
+        ]
+
+    def as_written(self, seed: int = 0) -> Array:
+        return self.of([self._reference.twin(seed).tensors])[0]
+
+    def rounded(self, errors: Array) -> Array:
+        """The errors after the last rounding."""
+        return self._evidence.usable(
+            self._evidence.format.nearest(self.exact + errors) - self.exact
+        )
+
+    def deviation(self, runs: list[Array]) -> Array:
+        """What to expect of each element."""
+        spread, counted = self._evidence.spread, self._is_counted
+        variance = spread(np.asarray(sum(map(np.square, runs))) / len(runs))
+        mask = spread(np.ones(self.exact.shape, bool) if counted is None else counted)
+        fitted = smoothed(variance, spread(self.exact), None if mask.all() else mask)
+        return np.sqrt(self._evidence.pick(fitted))
+
+    @lazy
+    def terms(self) -> Array:
+        """The size of each element's terms, or 0 where that is not known."""
+        terms = self._reference.terms.get(self._tensor)
+        return 0 * self.exact if terms is None else self._counted(self._evidence.pick(terms))
+
+    def sound(self, count: int) -> Sound:
+        """From the code as written, and `count` - 1 runs of it with other roundings."""
+        if count not in self._by_count:
+            self._by_count[count] = self._sound(count)
+        return self._by_count[count]
+
+    def _sound(self, count: int) -> Sound:
+        evidence, reference, exact = self._evidence, self._reference, self.exact
+        precision, signal = reference.precision, exact
+        # How the result was made costs a run to learn, and 16 bits hide it from a sound kernel.
+        is_known = count > 1 or evidence.format is precision.accumulator
+        if is_known and not evidence.is_rounded:
+            return Sound([0 * exact] * count, np.zeros(exact.shape), 0.0)
+        if (name := output_label(self._tensor)) in reference.mutated:
+            # An optimizer's step may be a millionth of the parameter, and is what must be right.
+            signal = self._counted(exact - evidence.pick(reference.inputs[name]))
+        raw = [self.as_written(seed) / (math.sqrt(2) if seed else 1) for seed in range(count)]
+        if self.ruined is not None:
+            # It is no standard there. A decent kernel in 16 bits stands in for it.
+            decent = 2 * precision.working.unit_roundoff * np.fmax(np.abs(exact), locally(exact))
+            raw = [np.where(self.ruined, np.clip(x, -decent, decent), x) for x in raw]
+
+        spare, unit = 2.0**thresholds.SPARE_BITS, precision.accumulator.unit_roundoff
+        is_short, size = is_known and evidence.is_pointwise, norm(signal)
+        most, gain = (spare, thresholds.FP32_GAIN / spare) if is_short else self._after_a_sum
+        # That is for errors of fp32's size. Those of 16-bit steps count once.
+        usual = float(np.mean(list(map(norm, raw))))
+        factor = min(max(8 * unit * most * size / usual, 1), most) if usual else 1
+        floor = spare * unit * np.abs(exact) + thresholds.FP32_FLOOR * typical_of(signal)
+        gain *= min(size / (norm(exact) or 1), 1)
+        if count > 1:
+            # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
+            roundings = 2 if is_short else most / spare * (self.terms > CANCELS * np.abs(exact))
+            floor += roundings * unit * self.terms
+        if reference.extreme:
+            fmt = precision.working if evidence.format.is_quantized else evidence.format
+            of_gradient, of_output = thresholds.EXTREME_GRADIENT, thresholds.EXTREME_OUTPUT
+            share = max(fmt.unit_roundoff, of_gradient if is_gradient(self._tensor) else of_output)
+            floor, gain = floor + share * size / math.sqrt(evidence.judged.size), gain + share / 2
+            factor *= thresholds.EXTREME_FACTOR
+        floor *= signs(exact.shape)
+        runs = [self._counted(errors * factor + floor) for errors in raw]
+        return Sound(runs, self.deviation(runs), gain)
+
+    @property
+    def _after_a_sum(self) -> tuple[float, float]:
+        """How many times the twin's errors count, and the gain that is allowed besides."""
+        results, inputs = self._evidence.judged.size, self._reference.inputs.values()
+        longest = max([1, *(max(x.size // results, *x.shape, 1) for x in inputs)])
+        # A sum in turn errs with the root of its length, and PyTorch's hardly does.
+        return max(thresholds.AFTER_A_SUM, math.sqrt(longest) / 2), thresholds.FP32_GAIN
+
+    @lazy
+    def ruined(self) -> Array | None:
+        """Where the reference in its own types is far off, and not because its terms cancel."""
+        if self._reference.extreme:  # such a case is dropped
+            return None
+        if self._far_off(self.exact) is None:
+            return None
+        size = self._counted(self._evidence.pick(self._reference.uncancelled(self._tensor)))
+        return self._far_off(np.fmax(np.abs(self.exact), size))
+
+    def _far_off(self, size: Array) -> Array | None:
+        """Where the code as written is far off, beside elements of this size."""
+        reference, errors = self._reference, self.as_written()
+        gross = thresholds.GROSS_GRADIENT if is_gradient(self._tensor) else thresholds.GROSS_ERROR
+        # A result may be 0 whatever the inputs, as the gradient of a bias before a norm is.
+        if norm(errors) > (CANCELS / 16 if is_gradient(self._tensor) else CANCELS) * norm(size):
+            return None
+        if norm(errors) > gross * norm(size):
+            return np.ones(size.shape, bool)
+        least = thresholds.GROSS_LOCALLY * typical_of(size)
+        if not max(errors.max(), -errors.min()) > least:
+            return None
+        found = locally(errors) > np.fmax(thresholds.GROSS_LOCALLY * locally(size), least)
+        # One element that crosses a kink is no ruin.
+        may_jump = found.any() and reference.choices.has(Kind.KINK, Kind.ROUND, Kind.POOL)
+        is_jump = may_jump and "overflow" not in reference.twin(1).range_errors
+        return found if found.any() and not is_jump else None
+
+    def _counted(self, x: Array) -> Array:
+        x = x if self._is_counted is None else np.where(self._is_counted, x, 0)
+        return x if math.isfinite(x.sum()) else np.nan_to_num(x, nan=0, posinf=0, neginf=0)
