@@ -12,8 +12,8 @@ LAYER = (SOURCE / "_torch", SOURCE / "_triton")
 PRIVATE_PATH = re.compile(
     r"(torch|triton)(\.\w+)*\._(?!_)|triton\.(backends|compiler|knobs|runtime)\b"
 )
-# Those of other libraries, and of named tuples.
-OTHERS = re.compile(r"^(np|os|sys)\.|\._(replace|asdict|fields)$")
+# Those of other libraries, and of named tuples and enums.
+OTHERS = re.compile(r"^(np|os|sys)\.|\._(replace|asdict|fields|name_|value_)$")
 
 
 def private_names(nodes, ours):

@@ -10,7 +10,7 @@ from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
 from ampcheck._errors import InputError
 from ampcheck._files import require_apart
-from ampcheck._results.review import Outcome
+from ampcheck._results.review import Outcome, Review
 
 _DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
@@ -79,11 +79,7 @@ def _audit(
     from ampcheck._gate.outcome import NO_CASES, outcome_of
     from ampcheck._gate.review import require_seed, review
     from ampcheck._gate.update import accept
-    from ampcheck._reports.html import to_html
-    from ampcheck._reports.junit import to_junit
-    from ampcheck._reports.markdown import to_markdown
 
-    renderers = {"junit": to_junit, "markdown": to_markdown, "html": to_html}
     if saved and shard:
         raise InputError("--from runs nothing, so it takes no --shard")
     if new_path:  # an update may start from nothing
@@ -111,5 +107,13 @@ def _audit(
         found = found if trouble else accepted
     outcome = trouble or (outcome_of(found, *asked) if checks or saved else NO_CASES)
     for kind, path in pages.items():
-        trouble = (path and save(path, renderers[kind](found, outcome))) or trouble
+        trouble = (path and save(path, _page(kind, found, outcome))) or trouble
     finish(found, trouble or outcome, json_path, brief, wrote=new_path)
+
+
+def _page(kind: str, found: Review, outcome: Outcome) -> str:
+    from ampcheck._reports.html import to_html
+    from ampcheck._reports.junit import to_junit
+    from ampcheck._reports.markdown import to_markdown
+
+    return {"junit": to_junit, "markdown": to_markdown, "html": to_html}[kind](found, outcome)

@@ -15,10 +15,10 @@ from ampcheck._explain.experiments import (
     state,
     sums,
 )
-from ampcheck._explain.lab import Lab
+from ampcheck._explain.shared_runs import SharedRuns
 from ampcheck._results import Reason
 
-Experiment = Callable[[Lab], str | None]  # the evidence, if it finds any
+Experiment = Callable[[SharedRuns], str | None]  # the evidence, if it finds any
 
 TITLES = {
     "nondeterminism": "non-determinism",
@@ -69,24 +69,24 @@ class Cause:
         return TITLES[self.code]
 
 
-def causes_of(lab: Lab) -> list[Cause]:
+def causes_of(runs: SharedRuns) -> list[Cause]:
     """The causes that have evidence, the likeliest first."""
 
     def tried(*experiments: tuple[str, Experiment]) -> list[Cause]:
-        found = (Cause(code, evidence) for code, run in experiments if (evidence := run(lab)))
+        found = (Cause(code, evidence) for code, run in experiments if (evidence := run(runs)))
         return [first] if (first := next(found, None)) else []
 
-    finding = lab.finding
+    finding = runs.finding
     with np.errstate(all="ignore"):
         if stray := tried(*memory.EXPERIMENTS):
             return stray
         layout = tried(("layout", memory.depends_on_layout))
-        if finding.got is None or not lab.worst_elements:
+        if finding.got is None or not runs.worst_elements:
             return layout or tried(("logic", logic.errs_in_fp32))
         if one_path := tried(("grad_mode", state.only_without_gradients)):
             return one_path + tried(*_MECHANISMS)
         numeric = finding.expected.dtype.kind == "f"
-        if finding.verdict.reason == Reason.OVER_TOLERANCE and not lab.wrong.any():
+        if finding.verdict.reason == Reason.OVER_TOLERANCE and not runs.wrong.any():
             return []
         if varies := tried(("nondeterminism", conditions.varies)):
             # One run of such a kernel proves little. Atomics in 16 bits are still worth naming.

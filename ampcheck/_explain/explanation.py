@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._audit.plan import Check
 from ampcheck._explain.causes import Cause, causes_of
 from ampcheck._explain.experiments import state
-from ampcheck._explain.lab import Lab, rounded_once
+from ampcheck._explain.shared_runs import SharedRuns, rounded_once
 from ampcheck._explain.shrink import Shrinker, Threshold
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, Array, widen
@@ -88,28 +88,28 @@ def _as_tuned(usual: Trial, result: Result) -> Trial:
 
 
 def explain_finding(finding: Trial) -> Explanation:
-    lab = Lab(Shrinker(finding).halved(_EXPERIMENT_ELEMENTS))
+    runs = SharedRuns(Shrinker(finding).halved(_EXPERIMENT_ELEMENTS))
     hangs = finding.verdict.reason == Reason.TIMEOUT
-    causes = [] if hangs else causes_of(lab)
+    causes = [] if hangs else causes_of(runs)
     with np.errstate(all="ignore"):
-        in_fp32 = None if hangs else lab.in_fp32
-        refusal = None if hangs or in_fp32 or not lab.can_widen else lab.wide.answer
-        if in_fp32 and lab.finding is not finding:  # this answer must hold for the whole case
-            in_fp32 = rounded_once(finding, finding.in_format(FP32), lab.varies)
-        shrinker = Shrinker(lab.finding, varies=lab.varies)
+        in_fp32 = None if hangs else runs.in_fp32
+        refusal = None if hangs or in_fp32 or not runs.can_widen else runs.wide.answer
+        if in_fp32 and runs.finding is not finding:  # this answer must hold for the whole case
+            in_fp32 = rounded_once(finding, finding.in_format(FP32), runs.varies)
+        shrinker = Shrinker(runs.finding, varies=runs.varies)
         smallest = shrinker.smallest()
         return Explanation(
             finding,
             worst_elements_of(finding),
-            lab.finding,
+            runs.finding,
             causes,
-            lab.can_widen,
+            runs.can_widen,
             in_fp32,
             refusal if isinstance(refusal, Verdict) else None,
             smallest,
             list(shrinker.thresholds()),
             shrinker.gave_up,
-            lab.varies,
+            runs.varies,
         )
 
 

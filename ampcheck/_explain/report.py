@@ -8,8 +8,8 @@ from rich.console import Console
 from ampcheck._audit.plan import Check
 from ampcheck._explain.causes import Cause
 from ampcheck._explain.explanation import Explanation, WorstElement, explain_finding, reproduce
-from ampcheck._explain.lab import RUNS_IF_VARYING
 from ampcheck._explain.script import failure_to_reproduce, script_for
+from ampcheck._explain.shared_runs import RUNS_IF_VARYING
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._files import write_whole

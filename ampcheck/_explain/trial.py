@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ampcheck._audit.calls import call_for, tensors_of
+from ampcheck._audit.calls import call_for
 from ampcheck._audit.plan import Check
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.verdicts import judge_for, left_out_of, verdicts_on
@@ -150,10 +150,6 @@ class Trial:
     @property
     def output_shapes(self) -> dict[str, Shape]:
         return {name: x.shape for name, x in self._reference.outputs.items()}
-
-    @property
-    def outputs(self) -> list[str]:
-        return [name for name in tensors_of(self.check, self._reference) if not is_gradient(name)]
 
     def ask_kernel(self, **changes: Any) -> Answer | Verdict:
         call = dataclasses.replace(self.call, **changes)

@@ -20,7 +20,7 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.run import run
 from ampcheck._audit.selection import Selection
 from ampcheck._explain.causes import causes_of
-from ampcheck._explain.lab import Lab
+from ampcheck._explain.shared_runs import SharedRuns
 from ampcheck._explain.target import worst_finding
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, SPELLINGS, format_of
@@ -72,7 +72,7 @@ def named_causes(kernels, seed):
     for kernel, check in worst_checks(kernels, seed).items():
         finding = Trial.of(as_users_kernel(kernel, check), "builtin", "cpu", kernel.tensor)
         assert finding.verdict.is_finding, kernel.name
-        yield kernel, causes_of(Lab(finding))
+        yield kernel, causes_of(SharedRuns(finding))
 
 
 def held_out_causes(seed):
@@ -84,7 +84,7 @@ def held_out_causes(seed):
         check = checks[worst.op, worst.case, worst.dtype]
         runs = (Trial.of(check, "builtin", "cpu", worst.tensor) for _ in range(100))
         finding = next(each for each in runs if each.verdict.is_finding)
-        yield function.__name__, label, causes_of(Lab(finding))
+        yield function.__name__, label, causes_of(SharedRuns(finding))
 
 
 def tabulate(found):

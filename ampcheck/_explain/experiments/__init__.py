@@ -1,1 +1,1 @@
-"""Each experiment takes a Lab, and returns its evidence in words, or None."""
+"""Each experiment takes the shared runs, and returns its evidence in words, or None."""

@@ -2,28 +2,28 @@
 
 import numpy as np
 
-from ampcheck._explain.lab import Lab, outside
+from ampcheck._explain.shared_runs import SharedRuns, outside
 from ampcheck._formats import Array
 from ampcheck._results import Status
 
 _GROSS = 8  # times the budget: a smaller error may pass elsewhere by luck
 
 
-def varies(lab: Lab) -> str | None:
-    if not lab.varies:
+def varies(runs: SharedRuns) -> str | None:
+    if not runs.varies:
         return None
-    seen = dict.fromkeys(f"{run[lab.worst_elements[0].index]:.6g}" for run in lab.reruns)
-    runs = f"{len(lab.reruns)} runs on the same bits"
-    return f"{runs} gave these values for the worst element: {', '.join(seen)}."
+    seen = dict.fromkeys(f"{run[runs.worst_elements[0].index]:.6g}" for run in runs.reruns)
+    again = f"{len(runs.reruns)} runs on the same bits"
+    return f"{again} gave these values for the worst element: {', '.join(seen)}."
 
 
-def depends_on_position(lab: Lab) -> str | None:
-    finding = lab.finding
+def depends_on_position(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     if finding.original.op.pointwise:
-        return _elementwise(lab)
+        return _elementwise(runs)
     if (finding.verdict.budget_used or 0) < _GROSS:
         return None
-    for axis in lab.axes:
+    for axis in runs.axes:
         for shift in {1, -1, axis.length(finding) // 2}:
             moved = axis.rolled(finding, shift)
             # It must be the same problem: the same results, but for their order.
@@ -32,9 +32,9 @@ def depends_on_position(lab: Lab) -> str | None:
     return None
 
 
-def _elementwise(lab: Lab) -> str | None:
+def _elementwise(runs: SharedRuns) -> str | None:
     """Evidence that the same operands give the right result at another position, or alone."""
-    finding, worst = lab.finding, lab.worst_elements[0]
+    finding, worst = runs.finding, runs.worst_elements[0]
     shape = finding.expected.shape
     if any(x.shape != shape for x in finding.arrays.values()):
         return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ampcheck._explain.lab import Lab, error_norm, excess, relative_error, scaled
+from ampcheck._explain.shared_runs import SharedRuns, error_norm, excess, relative_error, scaled
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP16, Array, format_of, widen
 from ampcheck._ops import Variant
@@ -13,14 +13,16 @@ from ampcheck._tensors import OUT, cotangent_name, is_gradient
 _DIGITS_LOST = 16  # ULPs
 
 
-def rounds_scalars(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != Reason.SCALAR_ROUNDED:
+def rounds_scalars(runs: SharedRuns) -> str | None:
+    if runs.finding.verdict.reason != Reason.SCALAR_ROUNDED:
         return None
-    return f"Every element is right if the Python scalars are rounded to {lab.finding.format.name}."
+    return (
+        f"Every element is right if the Python scalars are rounded to {runs.finding.format.name}."
+    )
 
 
-def rounds_to_tf32(lab: Lab) -> str | None:
-    if lab.finding.verdict.reason != Reason.TF32:
+def rounds_to_tf32(runs: SharedRuns) -> str | None:
+    if runs.finding.verdict.reason != Reason.TF32:
         return None
     return (
         "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
@@ -29,16 +31,16 @@ def rounds_to_tf32(lab: Lab) -> str | None:
     )
 
 
-def truncates(lab: Lab) -> str | None:
-    finding, fmt = lab.finding, lab.finding.result_format
+def truncates(runs: SharedRuns) -> str | None:
+    finding, fmt = runs.finding, runs.finding.result_format
     assert finding.got is not None
-    wrong = lab.wrong & (np.abs(finding.expected) <= fmt.largest)
+    wrong = runs.wrong & (np.abs(finding.expected) <= fmt.largest)
     ulps = fmt.ulp(finding.expected[wrong])
     cut_off = finding.got[wrong] == np.trunc(finding.expected[wrong] / ulps) * ulps
-    if not wrong.any() or lab.shared_by_fp32 or cut_off.mean() < 0.9:
+    if not wrong.any() or runs.shared_by_fp32 or cut_off.mean() < 0.9:
         return None
     # A few elements may all have been rounded toward zero by chance.
-    if _rounds_away(finding) or _rounds_away(lab.ordinary):
+    if _rounds_away(finding) or _rounds_away(runs.ordinary):
         return None
     return (
         f"Of {wrong.sum():,} wrong elements, {cut_off.sum():,} are the right value cut off toward "
@@ -58,11 +60,11 @@ def _rounds_away(trial: Trial) -> bool:
     return bool(((np.abs(trial.got) > size) & (size <= trial.result_format.largest)).any())
 
 
-def reads_rounded_output(lab: Lab) -> str | None:
+def reads_rounded_output(runs: SharedRuns) -> str | None:
     """Replays each customary backward in fp32, on the output as the kernel stored it."""
-    finding = lab.finding
+    finding = runs.finding
     is_traced = not (finding.reference.approximate or finding.reference.op.in_pytorch)
-    if not (is_gradient(finding.tensor) and is_traced) or lab.shared_by_fp32:
+    if not (is_gradient(finding.tensor) and is_traced) or runs.shared_by_fp32:
         return None
     if OUT not in (cotangents := finding.reference.cotangents):
         return None
@@ -71,7 +73,7 @@ def reads_rounded_output(lab: Lab) -> str | None:
     stored, reference = finding.but(tensor=OUT).got, finding.reference
     if stored is None:
         stored = reference.format_of(OUT).nearest(reference.tight[OUT].value)
-    wrong = lab.wrong & np.isfinite(finding.got)
+    wrong = runs.wrong & np.isfinite(finding.got)
     for variant in (Variant(), *reference.op.variants):
         run = reference.evaluation(Float32(), variant)
         if not run.outputs[OUT].flags.writeable:
@@ -81,7 +83,7 @@ def reads_rounded_output(lab: Lab) -> str | None:
         gap, error = (np.abs(finding.got - each)[wrong] for each in (replay, finding.expected))
         matches = gap <= np.maximum(error / 4, finding.result_format.ulp(replay)[wrong] / 2)
         worst = np.abs(replay - finding.got) <= np.abs(finding.expected - finding.got) / 2
-        if wrong.any() and matches.mean() >= 0.75 and worst[lab.worst_elements[0].index]:
+        if wrong.any() and matches.mean() >= 0.75 and worst[runs.worst_elements[0].index]:
             return (
                 f"A backward in fp32 that reads the output as stored in {finding.format.name} "
                 f"makes the same error in {matches.sum():,} of the {wrong.sum():,} wrong elements."
@@ -112,12 +114,12 @@ def _follows_output(finding: Trial) -> str | None:
     )
 
 
-def cancels_in_fp32(lab: Lab) -> str | None:
+def cancels_in_fp32(runs: SharedRuns) -> str | None:
     """Evidence that the error in fp32 is rounding noise. A wrong formula's would be smooth."""
-    wide = lab.wide
-    if not lab.shared_by_fp32 or wide.got is None or not np.isfinite(lab.worst_elements[0].got):
+    wide = runs.wide
+    if not runs.shared_by_fp32 or wide.got is None or not np.isfinite(runs.worst_elements[0].got):
         return None
-    errors = np.where(lab.wrong, wide.got - wide.expected, 0)
+    errors = np.where(runs.wrong, wide.got - wide.expected, 0)
     at = np.unravel_index(
         np.argmax(np.abs(np.nan_to_num(errors, posinf=0, neginf=0))), errors.shape
     )
@@ -133,14 +135,18 @@ def cancels_in_fp32(lab: Lab) -> str | None:
     )
 
 
-def needs_an_offset(lab: Lab) -> str | None:
+def needs_an_offset(runs: SharedRuns) -> str | None:
     """Evidence that the error goes with the input's mean, as when a variance cancels to 0."""
-    name, x = next(iter(lab.wide.inputs.items()), ("", np.zeros(0)))
-    if not lab.shared_by_fp32 or not format_of(x) or not 0 < 16 * x.std() < abs(offset := x.mean()):
+    name, x = next(iter(runs.wide.inputs.items()), ("", np.zeros(0)))
+    if (
+        not runs.shared_by_fp32
+        or not format_of(x)
+        or not 0 < 16 * x.std() < abs(offset := x.mean())
+    ):
         return None
-    centred = lab.wide.with_values(lambda key, values: values - offset * (key == name))
-    before, after = error_norm(lab.wide), error_norm(centred)
-    if not after < min(before / 256, lab.finding.format.unit_roundoff):
+    centred = runs.wide.with_values(lambda key, values: values - offset * (key == name))
+    before, after = error_norm(runs.wide), error_norm(centred)
+    if not after < min(before / 256, runs.finding.format.unit_roundoff):
         return None
     return (
         f"{name} has a mean of {offset:.6g} and a spread of {x.std():.3g}. With the mean taken "
@@ -148,12 +154,12 @@ def needs_an_offset(lab: Lab) -> str | None:
     )
 
 
-def cancels(lab: Lab) -> str | None:
-    finding, fmt = lab.finding, lab.finding.result_format
+def cancels(runs: SharedRuns) -> str | None:
+    finding, fmt = runs.finding, runs.finding.result_format
     assert finding.got is not None
-    gap, worst = np.abs(finding.got - finding.expected), lab.worst_elements[0]
-    ulps = np.where(lab.wrong & np.isfinite(gap), gap / fmt.ulp(finding.expected), 0)
-    if ulps[worst.index] < _DIGITS_LOST or not _rounds_only(lab):
+    gap, worst = np.abs(finding.got - finding.expected), runs.worst_elements[0]
+    ulps = np.where(runs.wrong & np.isfinite(gap), gap / fmt.ulp(finding.expected), 0)
+    if ulps[worst.index] < _DIGITS_LOST or not _rounds_only(runs):
         return None
     # A steep function magnifies a rounding too, but then the error grows with the result.
     terms = _term_sizes(finding)
@@ -169,17 +175,17 @@ def cancels(lab: Lab) -> str | None:
     )
 
 
-def rounds_twice(lab: Lab) -> str | None:
-    finding = lab.finding
-    if not _rounds_only(lab) or not np.isfinite(lab.worst_elements[0].got):
+def rounds_twice(runs: SharedRuns) -> str | None:
+    finding = runs.finding
+    if not _rounds_only(runs) or not np.isfinite(runs.worst_elements[0].got):
         return None
     if finding.verdict.reason == Reason.STEPWISE:
         return "The error is gone in fp32, and within what rounding after each step makes."
-    if lab.worst_elements[0].got == 0:
+    if runs.worst_elements[0].got == 0:
         return None
     # Without that excuse, the error must at least be all over the place, as roundings are.
     if not (
-        lab.ordinary.verdict.is_finding or relative_error(finding, lab.worst_elements[0]) < 2**-4
+        runs.ordinary.verdict.is_finding or relative_error(finding, runs.worst_elements[0]) < 2**-4
     ):
         return None
     return (
@@ -188,12 +194,12 @@ def rounds_twice(lab: Lab) -> str | None:
     )
 
 
-def _rounds_only(lab: Lab) -> bool:
+def _rounds_only(runs: SharedRuns) -> bool:
     """Whether fp32 cures it, and ordinary values show no bug in a path for 16 bits."""
     return (
-        lab.cured_by_fp32
-        and np.isfinite(lab.worst_elements[0].expected)
-        and excess(lab.ordinary) <= 8
+        runs.cured_by_fp32
+        and np.isfinite(runs.worst_elements[0].expected)
+        and excess(runs.ordinary) <= 8
     )
 
 

@@ -2,19 +2,25 @@
 
 import numpy as np
 
-from ampcheck._explain.lab import Lab, excess, relative_error, scaled, with_ordinary_values
+from ampcheck._explain.shared_runs import (
+    SharedRuns,
+    excess,
+    relative_error,
+    scaled,
+    with_ordinary_values,
+)
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import BF16, FP16
 from ampcheck._results import Element
 from ampcheck._results.reasons import Reason
 
 
-def flushes(lab: Lab) -> str | None:
-    finding = lab.finding
+def flushes(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     if finding.verdict.reason != Reason.FLUSHED:
         return None
     # An overflowing divisor gives zeros too. Half as long, such a kernel returns subnormals.
-    for axis in lab.axes:
+    for axis in runs.axes:
         half = axis.cut(finding, 0, axis.length(finding) // 2)
         if half and half.got is not None and finding.got is not None:
             subnormal = finding.result_format.is_subnormal
@@ -23,20 +29,20 @@ def flushes(lab: Lab) -> str | None:
     return "Every wrong element is right if subnormal inputs and results count as zero."
 
 
-def leaves_range(lab: Lab) -> str | None:
-    finding, worst = lab.finding, lab.worst_elements[0]
+def leaves_range(runs: SharedRuns) -> str | None:
+    finding, worst = runs.finding, runs.worst_elements[0]
     if finding.verdict.reason == Reason.OUT_OF_RANGE:
         return "A step of the usual formula leaves the range even of fp32 on these values."
     if not np.isfinite(finding.result_format.nearest(worst.expected)) and np.isfinite(worst.got):
         largest = finding.result_format.largest
         saturates = abs(worst.got) == largest and not np.isnan(worst.expected)
         return f"The result sticks at ±{largest:g} where it must overflow." if saturates else None
-    if FP16 in (finding.format, finding.result_format) and not lab.shared_by_fp32:
+    if FP16 in (finding.format, finding.result_format) and not runs.shared_by_fp32:
         other = finding.in_format(BF16)
         if other.got is not None:
-            better = [_recovers(finding, other, each) for each in lab.worst_elements]
+            better = [_recovers(finding, other, each) for each in runs.worst_elements]
             # A bug in the path for fp16 is gone in bf16 too, but shows on ordinary values.
-            sound = not finding.arrays or excess(with_ordinary_values(lab.cut_to(16))) <= 8
+            sound = not finding.arrays or excess(with_ordinary_values(runs.cut_to(16))) <= 8
             if better[0] and 2 * sum(better) > len(better) and sound:
                 return (
                     f"bf16 has fewer digits but more range, and does better: "
@@ -61,9 +67,11 @@ def _recovers(finding: Trial, other: Trial, element: Element) -> bool:
     return bool(alike and gross and after < before / 4)
 
 
-def vanishes_in_fp32(lab: Lab) -> str | None:
-    worst = lab.worst_elements[0]
-    return _cured_by_scaling(lab.finding, worst) if lab.shared_by_fp32 and worst.got == 0 else None
+def vanishes_in_fp32(runs: SharedRuns) -> str | None:
+    worst = runs.worst_elements[0]
+    return (
+        _cured_by_scaling(runs.finding, worst) if runs.shared_by_fp32 and worst.got == 0 else None
+    )
 
 
 def _cured_by_scaling(finding: Trial, worst: Element) -> str | None:

@@ -1,13 +1,13 @@
 """Experiments on faults that no format is to blame for."""
 
-from ampcheck._explain.lab import Lab, error_norm, tight_budget, twin_errors
+from ampcheck._explain.shared_runs import SharedRuns, error_norm, tight_budget, twin_errors
 from ampcheck._oracle.twins import sound_twins
 from ampcheck._results import Status, Verdict
 
 
-def errs_on_ordinary_values(lab: Lab) -> str | None:
-    ordinary = lab.ordinary_fp32
-    if not lab.shared_by_fp32 or ordinary.got is None:
+def errs_on_ordinary_values(runs: SharedRuns) -> str | None:
+    ordinary = runs.ordinary_fp32
+    if not runs.shared_by_fp32 or ordinary.got is None:
         return None
     error, allowed = (
         error_norm(ordinary),
@@ -29,9 +29,9 @@ def _one_factor(verdict: Verdict) -> str:
     return f" The result is the right one times {1 + gain:.6g}." * is_uniform
 
 
-def errs_in_fp32(lab: Lab) -> str | None:
-    found, wide = lab.finding.verdict, lab.in_fp32
-    if wide is None or not lab.shared_by_fp32 or wide.reason != found.reason:
+def errs_in_fp32(runs: SharedRuns) -> str | None:
+    found, wide = runs.finding.verdict, runs.in_fp32
+    if wide is None or not runs.shared_by_fp32 or wide.reason != found.reason:
         return None
     if found.status is Status.WARN:  # an error that some rounding could have made
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ampcheck._explain.lab import Lab
+from ampcheck._explain.shared_runs import SharedRuns
 from ampcheck._explain.trial import Trial, layout_name
 from ampcheck._formats import bits_of, format_of, same_bits, widen
 from ampcheck._layouts import INT32_RANGE, extent, far_rows, placement, view_of
@@ -19,32 +19,32 @@ TITLES = {
 }
 
 
-def writes_outside(lab: Lab) -> str | None:
-    found = lab.finding.verdict
+def writes_outside(runs: SharedRuns) -> str | None:
+    found = runs.finding.verdict
     if found.reason != Reason.WROTE_OUTSIDE:
         return None
     return f"{found.detail} Look for a store without a mask, or with a wrong stride."
 
 
-def seen_reading_outside(lab: Lab) -> str | None:
-    found = lab.finding.verdict
+def seen_reading_outside(runs: SharedRuns) -> str | None:
+    found = runs.finding.verdict
     if found.reason != Reason.READ_OUTSIDE:
         return None
     return f"{found.detail} Look for a load without a mask, or with a wrong stride."
 
 
-def reads_uninitialised(lab: Lab) -> str | None:
-    if not depends_on(lab.finding, [ALLOCATIONS]):
+def reads_uninitialised(runs: SharedRuns) -> str | None:
+    if not depends_on(runs.finding, [ALLOCATIONS]):
         return None
     return (
         "The result changes when the memory that the kernel allocates holds zeros in place of NaN, "
-        f"and is then a {_with_zeros(lab.finding, [ALLOCATIONS]).status}. Part of an `empty` "
+        f"and is then a {_with_zeros(runs.finding, [ALLOCATIONS]).status}. Part of an `empty` "
         "tensor is never written, or is read before it is."
     )
 
 
-def wraps_offsets(lab: Lab) -> str | None:
-    finding = lab.finding
+def wraps_offsets(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     spans = {name: extent(x.shape, strides_in(finding, name)) for name, x in finding.arrays.items()}
     far = [name for name, x in finding.arrays.items() if spans[name] * x.itemsize > INT32_RANGE]
     if not far or not _is_milder(_laid_out(finding, far, "sliced").verdict, finding.verdict):
@@ -62,13 +62,13 @@ def wraps_offsets(lab: Lab) -> str | None:
     )
 
 
-def reads_outside(lab: Lab) -> str | None:
-    finding = lab.finding
+def reads_outside(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     if not depends_on(finding, finding.arrays):
         return None
     # A kernel that ignores a layout reads the gaps too, but no value there would make it right.
     on_zeros = _with_zeros(finding, finding.arrays)
-    if not _is_milder(on_zeros, finding.verdict) and depends_on_layout(lab):
+    if not _is_milder(on_zeros, finding.verdict) and depends_on_layout(runs):
         return None
     names = [name for name in finding.arrays if depends_on(finding, [name])] or finding.arrays
     return (
@@ -78,8 +78,8 @@ def reads_outside(lab: Lab) -> str | None:
     )
 
 
-def depends_on_layout(lab: Lab) -> str | None:
-    finding, found = lab.finding, lab.finding.verdict
+def depends_on_layout(runs: SharedRuns) -> str | None:
+    finding, found = runs.finding, runs.finding.verdict
     odd = [name for name, layout in finding.layouts.items() if layout != "contiguous"]
     if not odd or not _is_milder(plain := _laid_out(finding, odd, "contiguous").verdict, found):
         return None
@@ -98,7 +98,7 @@ def depends_on_layout(lab: Lab) -> str | None:
 
 
 # Any of these spoils the runs that the numerical experiments lean on.
-EXPERIMENTS: list[tuple[str, Callable[[Lab], str | None]]] = [
+EXPERIMENTS: list[tuple[str, Callable[[SharedRuns], str | None]]] = [
     ("int32_offset", wraps_offsets),
     ("writes_outside", writes_outside),
     ("reads_outside", seen_reading_outside),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ampcheck._explain.lab import Lab, error_norm, with_ordinary_values
+from ampcheck._explain.shared_runs import SharedRuns, error_norm, with_ordinary_values
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import Array, format_of, widen
 from ampcheck._oracle.tensor_cores import CARDS, PROMOTION
@@ -21,9 +21,9 @@ TITLES = {
 }
 
 
-def never_promotes(lab: Lab) -> str | None:
+def never_promotes(runs: SharedRuns) -> str | None:
     """Evidence that it errs like unpromoted fp8 sums, on signed and on positive values alike."""
-    finding = lab.finding
+    finding = runs.finding
     if finding.reference.op.in_pytorch or Provenance.QUANTIZED not in finding.bound.provenance:
         return None
     trials = [finding, *(with_ordinary_values(finding, positive) for positive in (False, True))]
@@ -49,8 +49,8 @@ def _error_on(card: str, trial: Trial) -> float:
     return np.nan
 
 
-def misplaces_scales(lab: Lab) -> str | None:
-    finding = lab.finding
+def misplaces_scales(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     names = [name for name in finding.inputs if "scale" in name or "zero" in name]
     for name in names:
         for words, scales in _misread(finding.arrays[name], name, finding, names):
@@ -99,8 +99,8 @@ def _misread(
             yield from ((words, {name: x.take(order, axis)}) for order in orders)
 
 
-def swaps_nibbles(lab: Lab) -> str | None:
-    finding = lab.finding
+def swaps_nibbles(runs: SharedRuns) -> str | None:
+    finding = runs.finding
     for name, x in finding.inputs.items():
         for swapped in _with_halves_swapped(x):
             if _is_right_for(finding, {name: swapped}):

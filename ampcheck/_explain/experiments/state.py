@@ -3,7 +3,7 @@
 import dataclasses
 
 from ampcheck._audit.series import is_users_code
-from ampcheck._explain.lab import Lab
+from ampcheck._explain.shared_runs import SharedRuns
 from ampcheck._explain.trial import Trial
 from ampcheck._results import Reason, Result, Status, Verdict
 from ampcheck._tensors import is_gradient
@@ -119,9 +119,9 @@ _SERIES = [
 ]
 
 
-def only_without_gradients(lab: Lab) -> str | None:
-    finding = lab.finding
-    if is_gradient(finding.tensor) or finding.verdict.status is not Status.FAIL or lab.varies:
+def only_without_gradients(runs: SharedRuns) -> str | None:
+    finding = runs.finding
+    if is_gradient(finding.tensor) or finding.verdict.status is not Status.FAIL or runs.varies:
         return None
     if not is_users_code(finding.check, finding.backend):  # a library's paths differ by design
         return None

@@ -5,9 +5,9 @@ import textwrap
 
 import numpy as np
 
-from ampcheck._explain.lab import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.script.calls import Reproducer
 from ampcheck._explain.script.tensors import variable
+from ampcheck._explain.shared_runs import RUNS_IF_VARYING, tight_budget
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import widen
 from ampcheck._oracle.budgets import loose_bound

@@ -22,7 +22,9 @@ RUNS_IF_VARYING = 100
 
 
 @dataclass(frozen=True)
-class Lab:
+class SharedRuns:
+    """A finding, and the further runs of its kernel. Each is made once, when it is first needed."""
+
     finding: Trial
 
     @lazy
