@@ -15,6 +15,7 @@ from ampcheck._audit.state import verdicts_on_calls
 from ampcheck._audit.verdicts import judge_for
 from ampcheck._backends.cuda import open_cupy
 from ampcheck._errors import InputError, facts_of, is_device_fault, is_out_of_memory
+from ampcheck._imports import IMPORTS
 from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._oracle.device import Device
@@ -25,9 +26,10 @@ from ampcheck.backend import Unavailable
 
 Verdicts = dict[Target, dict[str, Verdict]]  # then by tensor
 Descriptions = dict[str, dict[str, Any]]  # of the libraries: by backend, then by place
+Modules = dict[str, str]  # that users' code imported, with their digests
 
 
-def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
+def audit_check(check: Check) -> tuple[Verdicts, Descriptions, Modules]:
     try:
         verdicts = _verdicts(check)
     except (InputError, CancelledError):
@@ -37,10 +39,12 @@ def audit_check(check: Check) -> tuple[Verdicts, Descriptions]:
         names = tensors_of(check)
         verdicts = {t: dict.fromkeys(names, no or trouble) for t, no in _refusals(check).items()}
     workers = {backend: check.worker(backend) for backend, _ in check.targets}
+    modules = IMPORTS.digests() if check.spec.reference else {}
     if check.kernel or check.kernel_grad or check.case.op.in_pytorch:
         for worker in workers.values():
             worker.describe_again()
-    return verdicts, {backend: worker.descriptions for backend, worker in workers.items()}
+            modules |= worker.modules
+    return verdicts, {name: worker.descriptions for name, worker in workers.items()}, modules
 
 
 def _on_raising(error: BaseException, otherwise: Reason) -> Verdict:

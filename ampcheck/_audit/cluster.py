@@ -11,7 +11,7 @@ from typing import Any
 
 from ampcheck._errors import InputError, described
 from ampcheck._results import Finding, Reason
-from ampcheck._worker.process import GRACE_SECONDS, Lost, Process, call_pickled
+from ampcheck._worker.process import Lost, Process, call_pickled
 
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 120  # how long the cluster may have no worker at all
@@ -101,7 +101,7 @@ def _call(task: bytes, run: str, folder: Path) -> Any:
             raise InterruptedError
         # A client that was killed could not end its children.
         for key in [key for key in _children if key[1] == thread and key[0] != run]:
-            _children.pop(key).close(GRACE_SECONDS)
+            _children.pop(key).close()
         child = _children.setdefault((run, thread), new)
     return child.call(call_pickled, task)
 
@@ -110,4 +110,4 @@ def _end(run: str) -> None:
     with _lock:
         _ended.add(run)
         for key in [key for key in _children if key[0] == run]:
-            _children.pop(key).close(GRACE_SECONDS)
+            _children.pop(key).close()

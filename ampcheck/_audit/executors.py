@@ -10,7 +10,7 @@ from ampcheck._audit.cluster import DaskExecutor
 from ampcheck._audit.selection import Selection
 from ampcheck._machine import visible_gpus
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._worker.process import GRACE_SECONDS, Lost, Process, call_pickled
+from ampcheck._worker.process import Lost, Process, call_pickled
 
 Task = TypeVar("Task")
 Value = TypeVar("Value")
@@ -68,7 +68,7 @@ class ProcessPool(ThreadPoolExecutor):
         """Drops the tasks that are not done."""
         super().shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
-            process.close(GRACE_SECONDS)
+            process.close()
 
     def _call(self, task: bytes) -> Any:
         process = self._idle.get()

@@ -10,13 +10,12 @@ from importlib.metadata import version
 from typing import Any
 
 from ampcheck._audit.calls import tensors_of
-from ampcheck._audit.check import Descriptions, Verdicts, audit_check
+from ampcheck._audit.check import Descriptions, Modules, Verdicts, audit_check
 from ampcheck._audit.executors import map_unordered
 from ampcheck._audit.plan import Check
 from ampcheck._audit.scopes import scopes_of
 from ampcheck._audit.selection import Selection
 from ampcheck._backends.registry import traits_of
-from ampcheck._imports import IMPORTS
 from ampcheck._machine import LIBRARY_DEFAULT, cores
 from ampcheck._results import Finding, Reason, Result, Run, Verdict
 from ampcheck._results.properties import requiring, with_lost_gradients
@@ -32,25 +31,17 @@ class Checked:
     position: int  # among the run's checks
     results: list[Result]
     descriptions: Descriptions
-    modules: dict[str, str]  # that users' code imported, with their digests
+    modules: Modules
 
 
 def run(checks: Sequence[Check], executor: Executor) -> Iterator[Checked]:
     """Each check's results as soon as it has them. Any `concurrent.futures` executor will do."""
-    for position, found in map_unordered(executor, _audit, checks):
+    for position, found in map_unordered(executor, audit_check, checks):
         check = checks[position]
         if isinstance(found, Verdict):
             found = dict.fromkeys(check.targets, dict.fromkeys(tensors_of(check), found)), {}, {}
         results = [requiring(each, check.required) for each in _results(check, found[0])]
         yield Checked(position, results, found[1], found[2])
-
-
-def _audit(check: Check) -> tuple[Verdicts, Descriptions, dict[str, str]]:
-    verdicts, descriptions = audit_check(check)
-    modules = IMPORTS.digests() if check.spec.reference else {}
-    for backend in descriptions if check.kernel or check.kernel_grad else ():
-        modules |= check.worker(backend).imported()
-    return verdicts, descriptions, modules
 
 
 def gather(selection: Selection, done: Iterable[Checked]) -> Run:

@@ -55,7 +55,7 @@ class Slab:
                 part = slice(start, start + _JUDGED_AT_ONCE)
                 found += self._judged(reply.suspects[part], reply.got[part])
         worker.describe_again()
-        return found, worker.descriptions[sweep.place], worker.imported()
+        return found, worker.descriptions[sweep.place], worker.modules
 
     def _call(self, first: int) -> Rows:
         op, last = OPS[self.sweep.op], min(first + _ROWS_PER_CALL, self.sweep.values)

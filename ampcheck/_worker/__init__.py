@@ -10,12 +10,12 @@ WORKERS: ContextVar[dict[str, Any]] = ContextVar("workers")
 
 
 @contextlib.contextmanager
-def own_workers() -> Iterator[dict[str, Any]]:
+def own_workers() -> Iterator[None]:
     """The workers that this thread asks for in the block are new, and end with it."""
     workers: dict[str, Any] = {}
     token = WORKERS.set(workers)
     try:
-        yield workers
+        yield
     finally:
         WORKERS.reset(token)
         for worker in workers.values():

@@ -29,6 +29,8 @@ class Worker:
     isolated: bool = True  # False for a function that cannot be sent to another process
     # By place: versions, the device and precision flags.
     descriptions: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    # The digests of the modules that users' code has imported there.
+    modules: dict[str, str] = field(default_factory=dict, compare=False)
     # For each place that is open and each function that is loaded, None. Or why that failed.
     _setup: dict[str | Code, Verdict | None] = field(default_factory=dict, compare=False)
 
@@ -71,18 +73,12 @@ class Worker:
         return reply
 
     def describe_again(self) -> None:
-        """Users' code may have set the library's flags, as it loaded or as it ran."""
-        for place in [each for each in self.descriptions if each in self._setup]:
-            found = self._call(STARTUP_SECONDS, server.describe, self.backend, place)
-            if not isinstance(found, dict):
-                return
-            self.descriptions[place] = found
-
-    def imported(self) -> dict[str, str]:
-        """The digests of the modules that users' code has imported there."""
-        has_code = any(not (isinstance(step, str) or no) for step, no in self._setup.items())
-        found = self._call(STARTUP_SECONDS, server.imported) if has_code else None
-        return found if isinstance(found, dict) else {}
+        """Users' code may have set the library's flags and imported modules, also as it ran."""
+        for place in self.descriptions:
+            is_open = place in self._setup
+            found = is_open and self._call(STARTUP_SECONDS, server.describe, self.backend, place)
+            if isinstance(found, tuple):
+                self.descriptions[place], self.modules = found
 
     def close(self) -> None:
         self._process.close()

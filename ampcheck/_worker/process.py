@@ -15,12 +15,11 @@ from typing import Any, TypeVar
 from ampcheck._errors import InputError
 from ampcheck._machine import KEEP_FREED_MEMORY
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._worker.watchdog import kill_family, release, watch
+from ampcheck._worker.watchdog import watched
 from ampcheck._worker.wire import send
 
 Value = TypeVar("Value")
 
-GRACE_SECONDS = 2  # for a process to end its own children
 _DEFAULTS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX takes most of a GPU from the other backends
     "GLOG_minloglevel": "2",  # Paddle's warnings
@@ -43,7 +42,7 @@ class Process:
     ) -> None:
         self._environment, self._folder, self._bf16_as_bits = environment, folder, bf16_as_bits
         self._child: subprocess.Popen[bytes] | None = None
-        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._watch = contextlib.ExitStack()
         self._thread = ThreadPoolExecutor(1)  # a pipe has no portable timeout
         self._lock, self._closed = threading.Lock(), False
 
@@ -56,10 +55,9 @@ class Process:
     ) -> Value:
         """Raises Lost, or the InputError that the function raised."""
         child = self._started()
+        exchange = self._thread.submit(self._exchange, child, function, *args)
         try:
-            reply: Value = self._thread.submit(self._exchange, child, function, *args).result(
-                timeout
-            )
+            reply: Value = exchange.result(timeout)
         except TimeoutError:
             self.kill()
             raise Lost(Finding.of(Reason.TIMEOUT, seconds=timeout)) from None
@@ -75,25 +73,18 @@ class Process:
             raise reply
         return reply
 
-    def close(self, grace: float = 0) -> None:
+    def close(self) -> None:
         """Ends it for good, even while another thread waits for it."""
         with self._lock:
             self._closed = True
-        if grace and (child := self._child) and child.stdin:
-            with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
-                child.stdin.close()
-                child.wait(grace)
         self.kill()
 
     def kill(self) -> None:
         with self._lock:
-            child, watchdog, self._child = self._child, self._watchdog, None
+            child, watch, self._child = self._child, self._watch, None
         if child is None:
             return
-        kill_family(child.pid)
-        if watchdog:
-            release(watchdog)
-        child.kill()
+        watch.close()
         child.wait()
         # A process that escaped the kill may hold the pipe open, and with it this thread.
         self._thread.shutdown(wait=False)
@@ -112,7 +103,7 @@ class Process:
                 raise CancelledError
             if self._child is None:
                 self._child = _spawn(self._environment, self._folder)
-                self._watchdog = watch(self._child.pid)
+                self._watch = watched(self._child.pid)
             return self._child
 
 

@@ -43,18 +43,15 @@ def open_place(name: str, place: str) -> dict[str, Any] | Verdict:
         return Verdict.of(Reason.EXCEPTION, **facts_of(error))
 
 
-def describe(name: str, place: str) -> dict[str, Any] | None:
+def describe(name: str, place: str) -> tuple[dict[str, Any], dict[str, str]] | None:
+    """The backend's description, and the digests of what users' code has imported."""
     with contextlib.suppress(Exception):  # a kernel may have left the device unusable
-        return _backends[name, place].describe()
+        return _backends[name, place].describe(), IMPORTS.digests()
     return None
 
 
 def load_code(_: Backend, code: Code) -> None:
     code.load()
-
-
-def imported() -> dict[str, str]:
-    return IMPORTS.digests()
 
 
 def is_healthy(name: str, place: str) -> bool:

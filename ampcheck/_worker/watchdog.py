@@ -9,70 +9,43 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from typing import Any
 
 
-def watch(pid: int) -> "subprocess.Popen[bytes]":
-    """`pid` leads a process group. Call `release` once it has ended."""
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", __file__, str(pid)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # a signal to the parent's group must not end it first
-    )
-
-
-def release(watchdog: "subprocess.Popen[bytes]") -> None:
-    watchdog.kill()
-    watchdog.communicate()
+def watched(pid: int) -> contextlib.ExitStack:
+    """A block with which the process ends, unless this process ends first. `pid` leads a group."""
+    stack, command = contextlib.ExitStack(), [sys.executable, "-P", __file__, str(pid)]
+    # A signal to the parent's group must not end the watchdog first.
+    watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    stack.enter_context(watchdog)
+    stack.callback(watchdog.kill)
+    stack.callback(kill_family, pid)
+    return stack
 
 
 def run_watched(
     command: list[str], timeout: float, env: dict[str, str]
 ) -> "subprocess.CompletedProcess[str]":
     """As `subprocess.run`, with the output as text."""
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        env=env,
-        start_new_session=True,
-    ) as child:
-        watchdog = watch(child.pid)
-        try:
-            output = child.communicate(timeout=timeout)
-        finally:
-            kill_family(child.pid)
-            release(watchdog)
+    pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    child = subprocess.Popen(command, errors="replace", env=env, start_new_session=True, **pipes)
+    with child, watched(child.pid):
+        output = child.communicate(timeout=timeout)
     return subprocess.CompletedProcess(command, child.returncode, *output)
 
 
 def kill_family(pid: int) -> None:
-    """Its process group and, on Linux, those of its descendants that have left the group."""
-    if not hasattr(os, "killpg"):
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGTERM)
-        return
-    for each in _descendants(pid):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(each, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    """Kills the process, its descendants, and the groups that they lead."""
+    import psutil  # a watchdog that never has to act starts faster without it
 
-
-def _descendants(pid: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for process in Path("/proc").glob("[0-9]*") if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError, IndexError):
-            parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(process.name))
-    found = [pid]
-    for each in found:
-        found += children.pop(each, [])
-    return found[1:]
+    family = [pid]
+    with contextlib.suppress(psutil.Error):
+        family[:0] = (each.pid for each in psutil.Process(pid).children(recursive=True))
+    for each in family:
+        with contextlib.suppress(AttributeError, OSError):  # Windows has no groups
+            os.killpg(each, signal.SIGKILL)
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(each).kill()
 
 
 if __name__ == "__main__":
