@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from triton.runtime.jit import TensorWrapper
 
+from ampcheck._numpy_memory import filled_numpy_arrays
 from ampcheck._results import Reason
 from ampcheck._triton.interpreter import Meter, Pointer
 from ampcheck._triton.launches import Launches, TooLarge
@@ -27,7 +28,8 @@ class OnCpu:
     def launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         self._launches.interpreted = True
         try:
-            self._launch(kernel, args, kwargs, grid, warmup)
+            with filled_numpy_arrays(None):  # the interpreter's own arrays are not the kernel's
+                self._launch(kernel, args, kwargs, grid, warmup)
         except (Unsupported, TooLarge) as refusal:
             self._launches.refusal = self._launches.refusal or refusal
             raise

@@ -4,8 +4,8 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from ampcheck._backends.numpy_memory import filled_numpy_arrays
 from ampcheck._layouts import INT32_RANGE, far_rows, strides_of
+from ampcheck._numpy_memory import filled_numpy_arrays
 from ampcheck._tensors import cotangent_name
 from ampcheck._worker.messages import ALLOCATIONS, Call
 from ampcheck.backend import Backend

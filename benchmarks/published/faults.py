@@ -23,14 +23,15 @@ class Fault:
     kernel: str
     rows: tuple[str, ...]  # patterns of "case tensor reason": the failures that it explains
     proof: Callable  # returns the kernel's result and the truth; `control=True` removes the cause
+    error: float  # the relative error that it exceeds, and that the control stays 50 times below
 
 
 FAULTS = []
 
 
-def proves(kernel, *rows):
+def proves(kernel, *rows, error=0.05):
     def register(proof):
-        FAULTS.append(Fault(kernel, rows, proof))
+        FAULTS.append(Fault(kernel, rows, proof, error))
         return proof
 
     return register
@@ -136,6 +137,16 @@ def group_norms_backward_is_in_16_bits(control):
     return _group_norm([[4.0, 4.25, 5.0]], control, wrt=0, cotangent=[[[65, 64, 64]]])
 
 
+@proves("liger_tvd", "* out over_budget", error=1e-4)
+def the_fp32_loss_of_tvd_is_summed_in_16_bits(control):
+    """ops/tvd.py subtracts and sums in the input's dtype, and only then widens the loss."""
+    from liger_kernel.ops.tvd import LigerTVDLossFunction
+
+    p, q = torch.tensor([[1.0, 0.0]]), torch.tensor([[2**-11, 1 - 2**-10]])
+    args = [x if control else x.half() for x in (p, q)]
+    return both(LigerTVDLossFunction.apply, lambda p, q: (p - q).abs().sum() / 2, args)
+
+
 def check_that_maximum_drops_nan():
     """`tl.maximum` compiles to PTX's `max.f32`, which returns the operand that is not NaN."""
     import triton
@@ -194,5 +205,5 @@ if __name__ == "__main__":
     for fault in FAULTS:
         got, exact = fault.proof(control=False)
         print(f"{fault.proof.__name__}: got {got.flatten().numpy()}, not {exact.flatten().numpy()}")
-        assert not is_near(got, exact, 0.05)  # 50 ULPs of fp16
-        assert is_near(*fault.proof(control=True), 1e-3), "The control is wrong too."
+        assert not is_near(got, exact, fault.error)
+        assert is_near(*fault.proof(control=True), fault.error / 50), "The control is wrong too."

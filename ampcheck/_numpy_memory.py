@@ -32,19 +32,23 @@ class _Handler(ctypes.Structure):
 
 
 @contextlib.contextmanager
-def filled_numpy_arrays(byte: int) -> Iterator[None]:
-    """A context in which new arrays hold `byte`. No other thread is affected."""
+def filled_numpy_arrays(byte: int | None) -> Iterator[None]:
+    """A context in which new arrays hold `byte`, or with None are not filled. It is per thread."""
     set_handler = ctypes.PYFUNCTYPE(py_object, py_object)(_api(_SET_HANDLER))
-    previous = set_handler(_filling(byte))
+    previous = set_handler(_default() if byte is None else _filling(byte))
     try:
         yield
     finally:
         set_handler(previous)
 
 
+def _default() -> Any:
+    return py_object.from_address(_api(_DEFAULT_HANDLER)).value
+
+
 @functools.cache
 def _filling(byte: int) -> Any:
-    default = _pointer(py_object.from_address(_api(_DEFAULT_HANDLER)).value, _CAPSULE_NAME)
+    default = _pointer(_default(), _CAPSULE_NAME)
     handler = _Handler.from_buffer_copy(_Handler.from_address(default))
     # NumPy's cache of small blocks counts on the GIL, which this kind of call keeps.
     allocate = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_size_t)(handler.malloc)
