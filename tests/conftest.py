@@ -1,13 +1,18 @@
+import functools
 import importlib.util
 import os
 import shutil
 import sys
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 from forking import forked_workers
 from helpers import Cli
 from hypothesis import settings
+
+from ampcheck._spec import load
+from ampcheck._spec.find import is_bundled
 
 pytest_plugins = ["pytester"]
 
@@ -49,6 +54,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=sys.platform == "linux")
 def _quick_workers():
     with forked_workers():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bundled_specs_load_once():
+    """No test changes them, and dozens ask for all of them."""
+    anew, once = load.load_spec, functools.cache(load.load_spec)
+
+    def load_spec(path, *limit):
+        return (once if is_bundled(path) else anew)(path, *limit)
+
+    with mock.patch.object(load, "load_spec", load_spec):
         yield
 
 
