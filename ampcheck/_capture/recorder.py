@@ -27,7 +27,7 @@ from ampcheck._capture.validation import drop_invalid
 from ampcheck._capture.verbatim import verbatim
 from ampcheck._errors import described
 from ampcheck._ops import OPS
-from ampcheck._script.watch import isolated
+from ampcheck._script.modes import isolated
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._torch.autograd import in_backward
 from ampcheck._torch.compiler import in_cuda_graph

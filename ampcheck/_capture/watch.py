@@ -17,7 +17,7 @@ from torch import overrides
 
 from ampcheck._capture.record import Options, Record
 from ampcheck._capture.recorder import Recorder
-from ampcheck._script.watch import entered
+from ampcheck._script.modes import entered
 from ampcheck._torch.modes import hidden_from_layers
 
 _COMPILED = (

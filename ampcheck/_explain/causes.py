@@ -32,17 +32,52 @@ TITLES = {
     "rounding": "truncation or double rounding",
     "tf32": "TF32 in place of fp32",
     "logic": "a logic error that fp32 shares",
-    **memory.TITLES,
-    **quantized.TITLES,
+    "writes_outside": "a write outside a tensor",
+    "reads_outside": "a read outside a tensor",
+    "uninitialised": "uninitialised memory",
+    "int32_offset": "a 32-bit offset",
+    "unpromoted": "fp8 tensor cores' sums that are never added into fp32",
+    "scales": "a scale from the wrong place",
+    "nibbles": "swapped halves of a byte",
     **state.TITLES,
 }
 
+
+def _if_reason(reason: Reason, evidence: str) -> Experiment:
+    """For a cause that the audit has already shown. `evidence` may have {detail} and {format}."""
+
+    def experiment(runs: SharedRuns) -> str | None:
+        if runs.finding.verdict.reason != reason:
+            return None
+        return evidence.format(detail=runs.finding.verdict.detail, format=runs.finding.format.name)
+
+    return experiment
+
+
+_UNMASKED = "{detail} Look for a %s without a mask, or with a wrong stride."
+_TF32 = (
+    "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
+    "torch.set_float32_matmul_precision('highest') turns that off. "
+    "If TF32 is meant, audit with --dtype tf32."
+)
+_SCALARS = "Every element is right if the Python scalars are rounded to {format}."
+
+# Any of these spoils the runs that the numerical experiments lean on.
+_IN_MEMORY: list[tuple[str, Experiment]] = [
+    ("int32_offset", memory.wraps_offsets),
+    ("writes_outside", _if_reason(Reason.WROTE_OUTSIDE, _UNMASKED % "store")),
+    ("reads_outside", _if_reason(Reason.READ_OUTSIDE, _UNMASKED % "load")),
+    ("reads_outside", memory.reads_outside),
+    ("uninitialised", memory.reads_uninitialised),
+]
 # Each test counts on those above it having found nothing: the narrowest evidence comes first.
 _MECHANISMS: list[tuple[str, Experiment]] = [
-    ("tf32", digits.rounds_to_tf32),
-    *quantized.EXPERIMENTS,
+    ("tf32", _if_reason(Reason.TF32, _TF32)),
+    ("nibbles", quantized.swaps_nibbles),
+    ("unpromoted", quantized.never_promotes),
+    ("scales", quantized.misplaces_scales),
     ("flush", limits.flushes),
-    ("rounding", digits.rounds_scalars),
+    ("rounding", _if_reason(Reason.SCALAR_ROUNDED, _SCALARS)),
     ("sequential", sums.sums_in_turn),
     ("accumulator", sums.accumulates),
     ("rounding", digits.truncates),
@@ -78,7 +113,7 @@ def causes_of(runs: SharedRuns) -> list[Cause]:
 
     finding = runs.finding
     with np.errstate(all="ignore"):
-        if stray := tried(*memory.EXPERIMENTS):
+        if stray := tried(*_IN_MEMORY):
             return stray
         layout = tried(("layout", memory.depends_on_layout))
         if finding.got is None or not runs.worst_elements:

@@ -15,7 +15,7 @@ from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
 from ampcheck._ranges.tensors import is_readable
 from ampcheck._ranges.uninitialised import ALLOCATES, EmptyTensors
-from ampcheck._script.watch import entered, isolated
+from ampcheck._script.modes import entered, isolated
 from ampcheck._torch import modes, ops
 from ampcheck._torch.compiler import in_cuda_graph
 from ampcheck._torch.tensors import tensors_in

@@ -13,24 +13,6 @@ from ampcheck._tensors import OUT, cotangent_name, is_gradient
 _DIGITS_LOST = 16  # ULPs
 
 
-def rounds_scalars(runs: SharedRuns) -> str | None:
-    if runs.finding.verdict.reason != Reason.SCALAR_ROUNDED:
-        return None
-    return (
-        f"Every element is right if the Python scalars are rounded to {runs.finding.format.name}."
-    )
-
-
-def rounds_to_tf32(runs: SharedRuns) -> str | None:
-    if runs.finding.verdict.reason != Reason.TF32:
-        return None
-    return (
-        "A product whose operands keep 11 bits makes the same errors. In PyTorch, "
-        "torch.set_float32_matmul_precision('highest') turns that off. "
-        "If TF32 is meant, audit with --dtype tf32."
-    )
-
-
 def truncates(runs: SharedRuns) -> str | None:
     finding, fmt = runs.finding, runs.finding.result_format
     assert finding.got is not None

@@ -1,6 +1,6 @@
 """Experiments that change where a kernel's tensors lie and what lies around them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
@@ -10,27 +10,6 @@ from ampcheck._formats import bits_of, format_of, same_bits, widen
 from ampcheck._layouts import INT32_RANGE, extent, far_rows, placement, view_of
 from ampcheck._results import Reason, Verdict
 from ampcheck._worker.messages import ALLOCATIONS, Answer
-
-TITLES = {
-    "writes_outside": "a write outside a tensor",
-    "uninitialised": "uninitialised memory",
-    "int32_offset": "a 32-bit offset",
-    "reads_outside": "a read outside a tensor",
-}
-
-
-def writes_outside(runs: SharedRuns) -> str | None:
-    found = runs.finding.verdict
-    if found.reason != Reason.WROTE_OUTSIDE:
-        return None
-    return f"{found.detail} Look for a store without a mask, or with a wrong stride."
-
-
-def seen_reading_outside(runs: SharedRuns) -> str | None:
-    found = runs.finding.verdict
-    if found.reason != Reason.READ_OUTSIDE:
-        return None
-    return f"{found.detail} Look for a load without a mask, or with a wrong stride."
 
 
 def reads_uninitialised(runs: SharedRuns) -> str | None:
@@ -95,16 +74,6 @@ def depends_on_layout(runs: SharedRuns) -> str | None:
         "were contiguous. " * bool(ignored) + f"For {' and '.join(listed)} the verdict is "
         f"{found.status}. On the same values laid out contiguously it is {plain.status}."
     )
-
-
-# Any of these spoils the runs that the numerical experiments lean on.
-EXPERIMENTS: list[tuple[str, Callable[[SharedRuns], str | None]]] = [
-    ("int32_offset", wraps_offsets),
-    ("writes_outside", writes_outside),
-    ("reads_outside", seen_reading_outside),
-    ("reads_outside", reads_outside),
-    ("uninitialised", reads_uninitialised),
-]
 
 
 def depends_on(trial: Trial, zeroed: Collection[str]) -> bool:

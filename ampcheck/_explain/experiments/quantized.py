@@ -14,12 +14,6 @@ from ampcheck._oracle.values import Provenance
 from ampcheck._results import Status
 from ampcheck._worker.messages import Answer
 
-TITLES = {
-    "unpromoted": "fp8 tensor cores' sums that are never added into fp32",
-    "scales": "a scale from the wrong place",
-    "nibbles": "swapped halves of a byte",
-}
-
 
 def never_promotes(runs: SharedRuns) -> str | None:
     """Evidence that it errs like unpromoted fp8 sums, on signed and on positive values alike."""
@@ -134,10 +128,3 @@ def _recovers(trial: Trial, finding: Trial) -> bool:
 
 def _is_mended(status: Status) -> bool:
     return status in (Status.PASS, Status.WARN)
-
-
-EXPERIMENTS = [
-    ("nibbles", swaps_nibbles),
-    ("unpromoted", never_promotes),
-    ("scales", misplaces_scales),
-]
