@@ -1,9 +1,10 @@
 """Mistakes in what the user typed, worded for the user."""
 
+import contextlib
 import difflib
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 # All but the newline, with the surrogates, non-characters and text-direction overrides.
@@ -29,6 +30,33 @@ class InputError(ValueError):
 
 class BrokenSpec(InputError):
     """A spec does not load, so what was measured with it earlier no longer holds."""
+
+
+class KeyProblem(InputError):
+    """A mistake in one value of a spec or a call. `where` has the keys that lead to it."""
+
+    def __init__(self, message: str, *where: str | int) -> None:
+        super().__init__(message)
+        self.where = where
+
+
+@contextlib.contextmanager
+def within(*keys: str | int) -> Iterator[None]:
+    """A context whose mistakes lie under these keys."""
+    try:
+        yield
+    except InputError as error:
+        raise KeyProblem(str(error), *keys, *getattr(error, "where", ())) from None
+
+
+def require(condition: object, key: str, message: str) -> None:
+    if not condition:
+        raise KeyProblem(message, key)
+
+
+def require_known(what: str, word: str, choices: Collection[str], *where: str | int) -> None:
+    if word not in choices:
+        raise KeyProblem(unknown(what, word, choices), *where)
 
 
 def unknown(what: str, word: str, choices: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from importlib.metadata import EntryPoint, entry_points
 
-from ampcheck._errors import unknown
+from ampcheck._errors import InputError, unknown
 
 PLACES = ("cpu", "cuda")
 
@@ -24,12 +24,12 @@ def place_name(text: str) -> str:
     kind, colon, number = text.strip().lower().partition(":")
     # Plugins are imported only for a place that nothing else explains.
     added = [] if kind in PLACES else [p for name in backend_plugins() for p in plugin_places(name)]
+    if kind == "gpu" and kind not in added:
+        raise InputError(f"unknown place {text!r}. Did you mean 'cuda{colon}{number}'?")
     if kind not in (*PLACES, *added):
-        if kind == "gpu":
-            raise ValueError(f"unknown place {text!r}. Did you mean 'cuda{colon}{number}'?")
-        raise ValueError(unknown("place", text, [*PLACES, *added]))
+        raise InputError(unknown("place", text, [*PLACES, *added]))
     if colon and (kind == "cpu" or not re.fullmatch(r"[0-9]{1,4}", number)):
-        raise ValueError(f"{text!r} is no place: write cpu, cuda or cuda:N")
+        raise InputError(f"{text!r} is no place: write cpu, cuda or cuda:N")
     return f"{kind}:{int(number)}" if colon else kind
 
 

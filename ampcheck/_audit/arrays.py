@@ -17,7 +17,6 @@ from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
 from ampcheck._ops.registry import result_shape, spans_of
-from ampcheck._ops.shapes import ShapeError
 from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
@@ -68,13 +67,9 @@ def run_of_arrays(
     # A user's formula may have a `dtype` of its own.
     fmt = dtype_under_test(formats, None if "dtype" in op.attrs else attrs.pop("dtype", None))
     keywords = _attributes(op, attrs)
-    try:
-        if op.shape:
-            result_shape(
-                op, {n: x.shape for n, x in arrays.items()}, keywords | scalars, spans_of(arrays)
-            )
-    except ShapeError as error:
-        raise InputError(str(error)) from None
+    if op.shape:
+        shapes = {name: x.shape for name, x in arrays.items()}
+        result_shape(op, shapes, keywords | scalars, spans_of(arrays))
 
     cotangents: dict[str, Any] = {}  # filled when the outputs' names are known
 

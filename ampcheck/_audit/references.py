@@ -21,7 +21,7 @@ from ampcheck._oracle.users_formula import as_it_runs, without_cotangents_at_tie
 from ampcheck._precision import Precision
 from ampcheck._spec.generate import make_cotangent, make_inputs
 from ampcheck._spec.schema import Cotangent
-from ampcheck._spec.tensors import fill_error
+from ampcheck._spec.tensors import require_fills
 from ampcheck._tensors import OUT, gradient_name, mutated_name
 from ampcheck._usercode import mentions_pytorch
 
@@ -35,10 +35,12 @@ def reference_for(check: Check) -> Reference:
     def draw_cotangent(output: str, shape: Shape, fmt: Format) -> Array | None:
         if (values := case.cotangents.get(output, case.cotangent)) is None:
             return None
-        if error := fill_error(values, shape):
+        try:
+            require_fills(values, shape)
+        except InputError as error:
             if output in (OUT, *case.cotangents):
                 key = f"cotangent of {output}" if output in case.cotangents else "cotangent"
-                raise InputError(f"{check.source}: {key}: {error[1]}")
+                raise InputError(f"{check.source}: {key}: {error}") from None
             # `cotangent` was written for the first output, as a captured one is.
             plain = dataclasses.replace(case, cotangent=Cotangent())
             return make_cotangent(plain, shape, fmt, seed, output)

@@ -13,7 +13,7 @@ from ampcheck._errors import InputError
 from ampcheck._formats import USUAL, Shape
 from ampcheck._layouts import extent, overlaps, strides_of
 from ampcheck._ops import OPS
-from ampcheck._ops.shapes import Operand, ShapeError
+from ampcheck._ops.shapes import Operand
 from ampcheck._spec import limits
 from ampcheck._spec.attributes import converted
 from ampcheck._spec.expand import role_of
@@ -68,7 +68,7 @@ def require_fit(draft: Draft, max_elements: int) -> None:
     operands = [_operand(name, x) for name, x in draft.inputs.items()]
     try:
         shapes = [rule(*operands, **draft.attrs) for rule in (op.shape, op.scratch) if rule]
-    except ShapeError:
+    except InputError:
         raise NoFormula from None
     tensors = filter(torch.is_tensor, draft.inputs.values())
     sizes = [*map(math.prod, shapes), *(extent(x.shape, strides_for(x)) for x in tensors)]

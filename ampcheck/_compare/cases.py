@@ -19,7 +19,7 @@ from ampcheck._errors import InputError
 from ampcheck._formats import Array, Shape, format_of
 from ampcheck._layouts import is_contiguous, overlaps, strides_of
 from ampcheck._ops import Op
-from ampcheck._ops.user_formula import UserFormula
+from ampcheck._ops.registry import UserFormula
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
 from ampcheck._torch.tensors import pytree, strides_in_elements

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError
@@ -20,7 +19,6 @@ from ampcheck._spec import limits
 from ampcheck._spec.document import Document
 from ampcheck._spec.scalars import number
 from ampcheck._spec.schema import Model
-from ampcheck._spec.wording import as_input_error
 
 _ROOM = 16  # it has a line for each check, of many specs
 _HEADER = """\
@@ -64,10 +62,7 @@ def read_baseline(path: Path) -> Baseline:
         )
     if version not in range(1, FORMAT + 1) or "findings" not in document.data:
         raise document.error([], "this is not an ampcheck baseline")
-    try:
-        baseline = Baseline.model_validate(document.data)
-    except ValidationError as error:
-        raise as_input_error(error, document) from None
+    baseline = document.validated(Baseline)
     for key in baseline.findings:
         if key.count("/") < 5:
             raise document.error(["findings", key], "an id is op/case/backend/place/dtype/tensor")

@@ -9,10 +9,11 @@ from typing import Literal
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops import cuts, special
 from ampcheck._ops.registry import Tensor, Variant, op, pointwise
-from ampcheck._ops.shapes import Operand, per_channel, require
+from ampcheck._ops.shapes import Operand, per_channel
 from ampcheck._ops.unary import clip_shape
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops.cuts import Cut, broadcast
 from ampcheck._ops.normalisation import affine, softmax
 from ampcheck._ops.reductions import logsumexp
 from ampcheck._ops.registry import OPS, Attrs, Fold, Inputs, MaskOrTensor, Op, Tensor, Variant, op
-from ampcheck._ops.shapes import Operand, elementwise, require, require_rank, require_shape
+from ampcheck._ops.shapes import Operand, elementwise, require_rank, require_shape
 from ampcheck._rounded import rounded
 
 Causal = bool | Literal["bottom_right"]

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops.registry import Tensor, op
-from ampcheck._ops.shapes import require
 
 
 def _linspace_shape(start: float, stop: float, num: int) -> Shape:

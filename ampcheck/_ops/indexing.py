@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops.cuts import Cut, by_other_axes, by_row
 from ampcheck._ops.registry import Axes, Index, Tensor, op
@@ -11,7 +12,6 @@ from ampcheck._ops.shapes import (
     Operand,
     axes_of,
     axis_of,
-    require,
     require_index,
     require_rank,
     require_shape,

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops import special
 from ampcheck._ops.cuts import by_element, fixed
 from ampcheck._ops.normalisation import log_softmax
 from ampcheck._ops.registry import Attrs, Fold, Index, Inputs, Op, Tensor, Variant, op
-from ampcheck._ops.shapes import Operand, require, require_index, require_rank, require_shape
+from ampcheck._ops.shapes import Operand, require_index, require_rank, require_shape
 
 Reduction = Literal["mean", "sum", "none"]
 

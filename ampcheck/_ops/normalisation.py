@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Shape
 from ampcheck._ops import cuts
 from ampcheck._ops.registry import Tensor, Variant, op
-from ampcheck._ops.shapes import Operand, nonempty_reduction, per_channel, require, require_shape
+from ampcheck._ops.shapes import Operand, nonempty_reduction, per_channel, require_shape
 
 _norm_op = functools.partial(op, defines_nan=False)
 

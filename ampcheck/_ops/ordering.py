@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Array, Shape
 from ampcheck._ops.cuts import by_other_axes
 from ampcheck._ops.registry import Axes, Tensor, op
-from ampcheck._ops.shapes import Operand, along_axis, axis_of, nonempty_reduction, require
+from ampcheck._ops.shapes import Operand, along_axis, axis_of, nonempty_reduction
 from ampcheck._tensors import OUT, output_name
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import FORMATS, FP32, MX_SCALE, NVFP4_SCALE, Array, Format, Shape, widen
 from ampcheck._ops.registry import (
     Attrs,
@@ -17,7 +18,7 @@ from ampcheck._ops.registry import (
     pointwise,
 )
 from ampcheck._ops.scaling import block_maxima, exactly, per_element
-from ampcheck._ops.shapes import Operand, require
+from ampcheck._ops.shapes import Operand
 from ampcheck._rounded import rounded
 from ampcheck._tensors import OUT, output_label, output_name
 

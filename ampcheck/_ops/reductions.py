@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._formats import Array, Shape
 from ampcheck._ops.cuts import by_other_axes
 from ampcheck._ops.registry import OPS, Attrs, Axes, Fold, Inputs, Op, Tensor, Variant, op
-from ampcheck._ops.shapes import Operand, along_axis, nonempty_reduction, reduction, require
+from ampcheck._ops.shapes import Operand, along_axis, nonempty_reduction, reduction
 
 _axis_op = functools.partial(op, cut=by_other_axes)
 _ALL_AXES = {"axis": None, "keepdims": False}

@@ -11,7 +11,6 @@ import numpy as np
 from ampcheck._formats import FP32, Array, Format, Shape
 from ampcheck._ops.cuts import Cut, by_element
 from ampcheck._ops.shapes import Operand, elementwise
-from ampcheck._ops.user_formula import UserFormula
 from ampcheck._tensors import OUT
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -33,6 +32,21 @@ Inputs = Mapping[str, Array]
 Attrs = Mapping[str, Any]
 Shapes = Mapping[str, Shape]
 Spans = Mapping[str, tuple[int, int]]  # each integer input's least and greatest value
+
+
+@dataclass(frozen=True, eq=False)
+class UserFormula:
+    """A user's function as an op's formula, which takes every argument by keyword."""
+
+    function: Callable[..., Any]
+    positional_only: tuple[str, ...]
+    # By name: the inputs, which go by position, and the attributes, which go by keyword.
+    parameters: Mapping[str, inspect.Parameter]
+    pytorch_device: str | None = None  # where it runs, if it takes PyTorch tensors
+
+    def __call__(self, **given: Any) -> Any:
+        positional = [given.pop(name) for name in self.positional_only]
+        return self.function(*positional, **given)
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ class Op:
     name: str
     # The customary algorithm. It sets the budgets, and is the `builtin` kernel.
     formula: Callable[..., Any]
-    # (operands, **attrs) -> the result's shape. Raises ShapeError.
+    # (operands, **attrs) -> the result's shape. Raises KeyProblem.
     shape: Callable[..., Shape] | None = None
     # The same for the formula's largest intermediate, where that can dwarf inputs and result.
     scratch: Callable[..., Shape] | None = None
@@ -140,11 +154,11 @@ class Op:
         function = self.formula.function if isinstance(self.formula, UserFormula) else self.formula
         return (inspect.getdoc(function) or "").partition("\n")[0]
 
-    @cached_property
-    def _parameters(self) -> dict[str, inspect.Parameter]:
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
         if isinstance(self.formula, UserFormula):
-            return dict(self.formula.parameters)
-        return dict(inspect.signature(self.formula).parameters)
+            return self.formula.parameters
+        return inspect.signature(self.formula).parameters
 
 
 OPS: dict[str, Op] = {}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ampcheck._errors import InputError
+from ampcheck._errors import InputError, require
 from ampcheck._formats import BF16, Array, Shape, format_of, widen
 from ampcheck._ops.cuts import Cut
 from ampcheck._ops.registry import (
@@ -22,7 +22,7 @@ from ampcheck._ops.registry import (
     op,
 )
 from ampcheck._ops.scaling import block_length, block_shape, exactly, per_element
-from ampcheck._ops.shapes import Operand, require, require_rank
+from ampcheck._ops.shapes import Operand, require_rank
 from ampcheck._rounded import rounded
 from ampcheck._tensors import OUT
 

@@ -1,4 +1,4 @@
-"""Shape rules: each gives a result's shape without allocating, or raises ShapeError."""
+"""Shape rules: each gives a result's shape without allocating, or raises KeyProblem."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._errors import KeyProblem, require
 from ampcheck._formats import Shape
 
 
@@ -14,17 +15,6 @@ class Operand:
     name: str
     shape: Shape
     span: tuple[int, int] | None = None  # an integer input's least and greatest value
-
-
-class ShapeError(Exception):
-    def __init__(self, culprit: str, message: str) -> None:
-        super().__init__(message)
-        self.culprit = culprit  # the input or attribute to point at
-
-
-def require(condition: object, culprit: str, message: str) -> None:
-    if not condition:
-        raise ShapeError(culprit, message)
 
 
 def axis_of(x: Operand, axis: int, culprit: str = "axis") -> int:
@@ -56,7 +46,7 @@ def elementwise(*operands: Operand, **_: Any) -> Shape:
         return np.broadcast_shapes(*(operand.shape for operand in operands))
     except ValueError:
         shapes = " and ".join(f"{each.name} {list(each.shape)}" for each in operands)
-        raise ShapeError(operands[-1].name, f"the shapes of {shapes} do not broadcast") from None
+        raise KeyProblem(f"the shapes of {shapes} do not broadcast", operands[-1].name) from None
 
 
 def reduction(

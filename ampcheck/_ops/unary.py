@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._errors import require
 from ampcheck._ops import special
 from ampcheck._ops.registry import Tensor, Variant, pointwise
-from ampcheck._ops.shapes import Operand, require
+from ampcheck._ops.shapes import Operand
 
 
 def _unary(name: str, function: Callable[[Any], Any], doc: str, **traits: Any) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ampcheck._errors import require
 from ampcheck._formats import Array, Shape
 from ampcheck._ops.cuts import Cut, by_plane
 from ampcheck._ops.normalisation import affine
 from ampcheck._ops.ordering import row_ids
 from ampcheck._ops.registry import OPS, Op, Tensor
-from ampcheck._ops.shapes import Operand, require, require_rank, require_shape
+from ampcheck._ops.shapes import Operand, require_rank, require_shape
 
 Sizes = int | tuple[int, ...]  # one for all spatial axes, or one for each
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._ops.user_formula import UserFormula
+from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.traced import Traced, call, constant
 from ampcheck._rebind import rebound

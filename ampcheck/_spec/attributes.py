@@ -9,13 +9,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ampcheck._errors import InputError, unknown
+from ampcheck._errors import InputError, KeyProblem, require, require_known, within
 from ampcheck._ops import Op
 from ampcheck._ops.registry import DtypeName, OptionalDtypeName
-from ampcheck._spec.document import Document, KeyPath
+from ampcheck._spec.document import KeyPath, cause_of
 from ampcheck._spec.scalars import Dtype, guess_type
 from ampcheck._spec.schema import CaseEntry, unknown_key
-from ampcheck._spec.wording import cause_of
 
 # Other libraries' names for our attributes, for the did-you-mean.
 _SYNONYMS = {"dim": "axis", "ddof": "correction", "unbiased": "correction", "steps": "num"}
@@ -23,24 +22,18 @@ _SYNONYMS |= {"end": "stop", "epsilon": "eps", "is_causal": "causal"}
 
 
 def expand_sweep(
-    entry: CaseEntry, op: Op, document: Document, at: KeyPath
+    entry: CaseEntry, op: Op
 ) -> Iterator[tuple[str, dict[str, Any], dict[str, KeyPath]]]:
     """Per combination of the sweep: the case's name, its attributes, and where each is written."""
-    choices: dict[str, list[tuple[Any, KeyPath]]] = {}
-    for key, text in entry.attrs.items():
-        choices[key] = [(text, (*at, "attrs", key))]
+    choices = {key: [_value(op, text, "attrs", key)] for key, text in entry.attrs.items()}
     for key, texts in entry.sweep.items():
         if key in choices:
-            raise document.error((*at, "sweep", key), f"{key} is in both attrs and sweep")
-        choices[key] = [(text, (*at, "sweep", key, index)) for index, text in enumerate(texts)]
-    for key, options in choices.items():
-        choices[key] = [(_value(op, key, text, document, where), where) for text, where in options]
-    defaults = {
-        key: parameter.default for key, parameter in op.attrs.items() if key not in op.optional
-    }
+            raise KeyProblem(f"{key} is in both attrs and sweep", "sweep", key)
+        choices[key] = [_value(op, text, "sweep", key, index) for index, text in enumerate(texts)]
+    defaults = {key: each.default for key, each in op.attrs.items() if key not in op.optional}
     for key, default in defaults.items():
-        if default is inspect.Parameter.empty and key not in choices:
-            raise document.error((*at, "attrs"), f"{op.name} needs the attribute {key!r}")
+        is_given = default is not inspect.Parameter.empty or key in choices
+        require(is_given, "attrs", f"{op.name} needs the attribute {key!r}")
     for combination in itertools.product(*choices.values()):
         chosen = dict(zip(choices, combination, strict=True))
         attrs = defaults | {key: value for key, (value, _) in chosen.items()}
@@ -49,21 +42,17 @@ def expand_sweep(
         yield name, attrs, {key: where for key, (_, where) in chosen.items()}
 
 
-def _value(op: Op, key: str, text: Any, document: Document, where: KeyPath) -> Any:
-    if key not in op.attrs:
-        if ":" in key or key.endswith(")"):
-            raise document.error(where, unknown_key(key, []))
-        message = unknown(f"{op.name} attribute", key, op.attrs)
-        if _SYNONYMS.get(key) in op.attrs:
-            message = f"unknown {op.name} attribute {key!r}. Did you mean {_SYNONYMS[key]!r}?"
-        raise document.error(where, message)
-    annotation, value = op.attrs[key].annotation, guess_type(text)
-    if annotation is inspect.Parameter.empty:
-        return value
-    try:
-        return converted(annotation, value, key, text)
-    except InputError as error:
-        raise document.error(where, str(error)) from None
+def _value(op: Op, text: Any, section: str, key: str, *index: int) -> tuple[Any, KeyPath]:
+    """An attribute's value, and where it is written."""
+    with within(*(where := (section, key, *index))):
+        if key not in op.attrs and (":" in key or key.endswith(")")):
+            raise InputError(unknown_key(key, []))
+        if key not in op.attrs and (ours := _SYNONYMS.get(key)) in op.attrs:
+            raise InputError(f"unknown {op.name} attribute {key!r}. Did you mean {ours!r}?")
+        require_known(f"{op.name} attribute", key, op.attrs)
+        annotation, value = op.attrs[key].annotation, guess_type(text)
+        is_typed = annotation is not inspect.Parameter.empty
+        return converted(annotation, value, key, text) if is_typed else value, where
 
 
 def converted(annotation: Any, value: Any, key: str, text: Any = None) -> Any:

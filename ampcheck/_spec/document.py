@@ -5,14 +5,16 @@ while a case named `no`, `007` or `1e3` keeps its name.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from pydantic import BaseModel, ValidationError
 
-from ampcheck._errors import InputError, shortened, shown_path
+from ampcheck._errors import InputError, KeyProblem, shortened, shown_path, unknown
 from ampcheck._spec import limits
 
 KeyPath = Sequence[str | int]
@@ -20,6 +22,20 @@ KeyPath = Sequence[str | int]
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 _TOO_DEEP = f"nested deeper than the limit of {limits.NESTING} levels"
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+AnyModel = TypeVar("AnyModel", bound=BaseModel)
+
+_MOST_SHOWN = 10
+_WANTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list in square brackets",
+    "tuple": "a list in square brackets",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+}
 
 
 @dataclass
@@ -52,6 +68,20 @@ class Document:
         self._root = self._parse(content)
         self.data = self._root.plain()
 
+    def validated(self, model: type[AnyModel]) -> AnyModel:
+        """The document as this model. Its mistakes are reported together."""
+        try:
+            return model.model_validate(self.data)
+        except ValidationError as error:
+            errors, problems = error.errors(), []
+        for each in errors:
+            where = (*each["loc"], *getattr(each.get("ctx", {}).get("error"), "where", ()))
+            key = next((str(part) for part in reversed(where) if isinstance(part, str)), "a spec")
+            problems.append(str(self.error(where, cause_of(dict(each), key))))
+        lines = list(dict.fromkeys(problems))
+        more = [f"... and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
+        raise InputError("\n".join(lines[:_MOST_SHOWN] + more))
+
     def line(self, where: KeyPath) -> int:
         """The line of the value at `where`, or of as much of that path as exists."""
         node: Any = self._root
@@ -59,6 +89,14 @@ class Document:
             with contextlib.suppress(LookupError, TypeError):
                 node = node.value[key] if not isinstance(node.value, str) else node
         return int(node.line)
+
+    @contextlib.contextmanager
+    def with_lines(self) -> Iterator[None]:
+        """A context whose mistakes are given the file and line of their keys."""
+        try:
+            yield
+        except KeyProblem as problem:
+            raise self.error(problem.where, str(problem)) from None
 
     def error(self, where: KeyPath, message: str) -> InputError:
         return self._error_at(self.line(where), message)
@@ -152,3 +190,26 @@ class Document:
                     raise self._error_at(key.line, "<< merges mappings only")
                 merged = source.value | merged
         return merged | own
+
+
+def cause_of(error: dict[str, Any], key: str) -> str:
+    kind, given, context = error["type"], error["input"], error.get("ctx", {})
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "missing":
+        return f"{key} needs two numbers" if isinstance(given, list) else f"{key} is missing"
+    if kind == "too_short":
+        return f"{key} must not be empty"
+    if kind == "too_long":
+        return f"{key} has {context['actual_length']} entries; the limit is {context['max_length']}"
+    if kind == "literal_error":
+        return unknown(key, str(given), re.findall(r"'([^']*)'", context["expected"]))
+    if wanted := _WANTED.get(kind.partition("_")[0]):
+        return f"{key} must be {wanted}, not {_shown(given)}"
+    return f"{key}: {error['msg'].removeprefix('Input ')}, not {_shown(given)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return "null" if value is None else repr(shortened(str(value)))

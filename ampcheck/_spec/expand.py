@@ -7,29 +7,27 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from ampcheck._errors import unknown
+from ampcheck._errors import KeyProblem, require, require_known, within
 from ampcheck._formats import FORMATS, Shape
 from ampcheck._ops import Op
-from ampcheck._ops.shapes import Operand, ShapeError, axes_of
+from ampcheck._ops.shapes import Operand, axes_of
 from ampcheck._results import Origin
 from ampcheck._spec.attributes import expand_sweep
 from ampcheck._spec.cases import Case, Tensor
-from ampcheck._spec.document import KeyPath
-from ampcheck._spec.quantiles import expand_quantiles
+from ampcheck._spec.generate import expand_quantiles
 from ampcheck._spec.schema import CaseEntry, Cotangent, Tolerances
 from ampcheck._spec.sets import fill_sets, unset_floats
-from ampcheck._spec.tensors import TensorChecks
+from ampcheck._spec.tensors import TensorChecks, require_fills
 from ampcheck._tensors import OUT, output_name
+
+_QUANTILES = "a cotangent's quantiles need a bundled op"
 
 
 def cases_of(
-    written: CaseEntry, op: Op, tolerance: Tolerances, checks: TensorChecks, at: KeyPath
+    written: CaseEntry, op: Op, tolerance: Tolerances, checks: TensorChecks, line: int
 ) -> Iterator[Case]:
-    document = checks.document
     for name in written.inputs:
-        if name not in op.inputs:
-            message = unknown(f"{op.name} input", name, op.inputs)
-            raise document.error((*at, "inputs", name), message)
+        require_known(f"{op.name} input", name, op.inputs, "inputs", name)
     roles = {
         name: role_of(parameter)
         for name, parameter in op.inputs.items()
@@ -43,31 +41,35 @@ def cases_of(
         roles |= {name: "float" for name in unset_floats(written, roles) if roles[name] == "any"}
     has_gradients = op.differentiable and bool(written.gradients or not op.mutates)
     for entry, set_length in fill_sets(written, roles, has_gradients and written.gradients != []):
-        tensors, scalars, operands = _inputs(entry, op, roles, checks, at)
-        cotangent = checks.values(entry.cotangent, (*at, "cotangent"))
-        cotangents = _cotangents(entry, op, checks, (*at, "cotangents"))
-        gradients = _gradients(entry, op, tensors, checks, (*at, "gradients"))
-        if cotangent.quantiles and not op.shape:
-            raise document.error((*at, "cotangent"), "a cotangent's quantiles need a bundled op")
-        for name, attrs, written_at in expand_sweep(entry, op, document, at):
+        with within("inputs"):
+            tensors, scalars, operands = _inputs(entry, op, roles, checks)
+        with within("cotangent"):
+            cotangent = checks.values(entry.cotangent)
+        with within("cotangents"):
+            cotangents = _cotangents(entry, op, checks)
+        gradients = _gradients(entry, op, tensors)
+        require(op.shape or not cotangent.quantiles, "cotangent", _QUANTILES)
+        for name, attrs, written_at in expand_sweep(entry, op):
             shape: Shape = ()
             if op.shape:
                 try:
                     shape = op.shape(*operands, **attrs)
-                except ShapeError as error:
-                    where = written_at.get(error.culprit, (*at, "inputs", error.culprit))
-                    among = f" (in {name})" if entry.sets else ""
-                    raise document.error(where, f"{error}{among}") from None
-                checks.size(shape, "the result", at)
-                checks.fills(cotangent, shape, (*at, "cotangent"))
-            if attrs.get("to") and op.shape and OUT in map(output_name, entry.out_dtype):
-                raise document.error((*at, "out_dtype"), "give `to` or out_dtype, not both")
+                except KeyProblem as error:
+                    where = written_at.get(str(error.where[0]), ("inputs", *error.where))
+                    raise KeyProblem(
+                        str(error) + f" (in {name})" * bool(entry.sets), *where
+                    ) from None
+                checks.size(shape, "the result")
+                with within("cotangent"):
+                    require_fills(cotangent, shape)
+                is_twice = attrs.get("to") and OUT in map(output_name, entry.out_dtype)
+                require(not is_twice, "out_dtype", "give `to` or out_dtype, not both")
             if op.scratch:
-                checks.size(op.scratch(*operands, **attrs), "an intermediate tensor", at)
+                checks.size(op.scratch(*operands, **attrs), "an intermediate tensor")
             yield Case(
                 name=name,
                 group=str(written.name or entry.name),
-                line=document.line(at),
+                line=line,
                 op=dataclasses.replace(op, differentiable=False) if gradients == () else op,
                 inputs=tensors,
                 attrs=attrs | scalars,
@@ -82,25 +84,20 @@ def cases_of(
             )
 
 
-def _cotangents(
-    entry: CaseEntry, op: Op, checks: TensorChecks, at: KeyPath
-) -> dict[str, Cotangent | None]:
+def _cotangents(entry: CaseEntry, op: Op, checks: TensorChecks) -> dict[str, Cotangent | None]:
     found: dict[str, Cotangent | None] = {}
     for key, values in entry.cotangents.items():
-        name, where = output_name(key), (*at, key)
-        if name in found:
-            raise checks.document.error(where, f"duplicate key: {key} is {name}, given already")
-        if op.shape and (name != OUT or not values or values.quantiles):
-            raise checks.document.error(where, f"{op.name} has one float output: use `cotangent`")
-        if values and values.quantiles:
-            raise checks.document.error(where, "a cotangent's quantiles need a bundled op")
-        found[name] = values and checks.values(values, where)
+        name = output_name(key)
+        require(name not in found, key, f"duplicate key: {key} is {name}, given already")
+        is_plain = name == OUT and values and not values.quantiles
+        require(is_plain or not op.shape, key, f"{op.name} has one float output: use `cotangent`")
+        require(not (values and values.quantiles), key, _QUANTILES)
+        with within(key):
+            found[name] = values and checks.values(values)
     return found
 
 
-def _gradients(
-    entry: CaseEntry, op: Op, tensors: dict[str, Tensor], checks: TensorChecks, at: KeyPath
-) -> tuple[str, ...] | None:
+def _gradients(entry: CaseEntry, op: Op, tensors: dict[str, Tensor]) -> tuple[str, ...] | None:
     floats = [name for name, x in tensors.items() if x.dtype in (None, *FORMATS)]
     trained = [name for name in floats if op.differentiable and name not in op.buffers]
     trained = [name for name in trained if name not in (op.mutates or ())]
@@ -108,8 +105,7 @@ def _gradients(
         # An op that works in place is most often an optimizer step, or is for inference.
         return () if op.mutates else tuple(trained) if op.buffers else None
     for name in entry.gradients:
-        if name not in trained:
-            raise checks.document.error(at, unknown("gradient", name, trained))
+        require_known("gradient", name, trained, "gradients")
     return tuple(name for name in trained if name in entry.gradients)
 
 
@@ -128,22 +124,20 @@ def role_of(parameter: inspect.Parameter) -> str:
 
 
 def _inputs(
-    entry: CaseEntry, op: Op, roles: dict[str, str], checks: TensorChecks, at: KeyPath
+    entry: CaseEntry, op: Op, roles: dict[str, str], checks: TensorChecks
 ) -> tuple[dict[str, Tensor], dict[str, float | None], list[Operand | None]]:
     tensors = {}
     scalars: dict[str, float | None] = {name: None for name in op.inputs if name not in roles}
     operands: dict[str, Operand | None] = dict.fromkeys(op.inputs)
     for name, role in roles.items():
-        where = (*at, "inputs", name)
-        if name not in entry.inputs:
-            raise checks.document.error(where, f"{op.name} needs the input {name!r}")
+        require(name in entry.inputs, name, f"{op.name} needs the input {name!r}")
         if (scalar := entry.inputs[name].scalar) is None:
-            tensors[name], operand = checks.input(name, entry.inputs[name], role, where)
-        elif role == "scalar" or (role == "any" and not op.shape):
-            scalars[name], operand = scalar, Operand(name, ())
+            with within(name):
+                tensors[name], operands[name] = checks.input(name, entry.inputs[name], role)
         else:
-            raise checks.document.error(where, f"{name} of {op.name} must be a tensor")
-        operands[name] = operand
+            takes_scalar = role == "scalar" or (role == "any" and not op.shape)
+            require(takes_scalar, name, f"{name} of {op.name} must be a tensor")
+            scalars[name], operands[name] = scalar, Operand(name, ())
     if scalars and not any(roles[name] in ("float", "scalar", "any") for name in tensors):
-        raise checks.document.error((*at, "inputs"), "at least one float input must be a tensor")
+        raise KeyProblem("at least one float input must be a tensor")
     return tensors, scalars, list(operands.values())

@@ -6,9 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from ampcheck._errors import BrokenSpec, InputError, shown_path, unknown
+from ampcheck._errors import (
+    BrokenSpec,
+    InputError,
+    KeyProblem,
+    require,
+    require_known,
+    shown_path,
+    unknown,
+    within,
+)
 from ampcheck._ops import OPS, Op
 from ampcheck._places import place_name
 from ampcheck._spec import limits
@@ -16,10 +23,9 @@ from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.document import Document
 from ampcheck._spec.expand import cases_of
 from ampcheck._spec.schema import CaseEntry, SpecFile
-from ampcheck._spec.sets import members, require_known
+from ampcheck._spec.sets import case_sets, members
 from ampcheck._spec.tensors import TensorChecks
 from ampcheck._spec.users_op import required_parameters, users_op
-from ampcheck._spec.wording import as_input_error
 from ampcheck._usercode import CodeRef, load_with_seed
 
 
@@ -47,88 +53,78 @@ def load_specs(paths: Sequence[Path], max_elements: int) -> list[Spec]:
 
 def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
     document = Document(path)
-    try:
-        written = SpecFile.model_validate(document.data)
-    except ValidationError as error:
-        raise as_input_error(error, document) from None
-    _check_case_count(written, document)
-    code = {key: _code(written, key, document) for key in ("kernel", "kernel_grad")}
-    code["reference"] = _code(written, _reference_key(written), document)
-    checks = TensorChecks(document, max_elements)
-    cases: dict[str, Case] = {}
-    for index, entry in enumerate(written.cases):
-        if entry.captured and entry.dtypes and not set(entry.dtypes) & set(written.dtypes):
-            message = "this case would never run: its dtypes are not among the spec's"
-            raise document.error(("cases", index, "dtypes"), message)
-        op = _op(written, entry, code["reference"], document)
-        for case in cases_of(entry, op, written.tolerance, checks, ("cases", index)):
-            if (first := cases.setdefault(case.name, case)) is not case:
-                message = f"duplicate case {case.name!r}, first used on line {first.line}"
-                raise document.error(("cases", index, "name"), message)
-    dtypes, places = list(dict.fromkeys(written.dtypes)), _places(written, document)
+    written = document.validated(SpecFile)
+    with document.with_lines():
+        _check_case_count(written)
+        keys = _reference_key(written), "kernel", "kernel_grad"
+        reference, kernel, kernel_grad = (_code(written, key, path.parent) for key in keys)
+        cases = _cases(written, reference, TensorChecks(path.parent, max_elements), document)
+        places = _places(written)
+    dtypes, required = list(dict.fromkeys(written.dtypes)), tuple(written.require)
     return Spec(
-        path,
-        written.op,
-        dtypes,
-        places,
-        list(cases.values()),
-        code["reference"],
-        code["kernel"],
-        code["kernel_grad"],
-        require=tuple(written.require),
+        path, written.op, dtypes, places, cases, reference, kernel, kernel_grad, require=required
     )
 
 
-def _check_case_count(written: SpecFile, document: Document) -> None:
+def _cases(
+    written: SpecFile, reference: CodeRef | None, checks: TensorChecks, document: Document
+) -> list[Case]:
+    cases: dict[str, Case] = {}
+    for index, entry in enumerate(written.cases):
+        op, line = _op(written, entry, reference), document.line(("cases", index))
+        with within("cases", index):
+            if entry.captured and entry.dtypes:
+                message = "this case would never run: its dtypes are not among the spec's"
+                require(set(entry.dtypes) & set(written.dtypes), "dtypes", message)
+            for case in cases_of(entry, op, written.tolerance, checks, line):
+                first = cases.setdefault(case.name, case)
+                message = f"duplicate case {case.name!r}, first used on line {first.line}"
+                require(first is case, "name", message)
+    return list(cases.values())
+
+
+def _check_case_count(written: SpecFile) -> None:
     count = 0
     for index, entry in enumerate(written.cases):
-        require_known(entry, document, ("cases", index))
+        for number, name in enumerate(entry.sets):
+            require_known("case set", name, case_sets(), "cases", index, "sets", number)
         count += max(len(members(entry.sets)), 1) * math.prod(map(len, entry.sweep.values()))
         if count > limits.CASES:
             message = f"over the limit of {limits.CASES:,} cases, with sets and sweeps expanded"
-            raise document.error(("cases", index, "sweep"), message)
+            raise KeyProblem(message, "cases", index, "sweep")
 
 
-def _places(written: SpecFile, document: Document) -> list[str]:
+def _places(written: SpecFile) -> list[str]:
     places = []
     for index, text in enumerate(written.places):
-        try:
+        with within("places", index):
             places.append(place_name(text))
-        except ValueError as error:
-            raise document.error(("places", index), str(error)) from None
     return list(dict.fromkeys(places))
 
 
-def _code(written: SpecFile, key: str, document: Document) -> CodeRef | None:
-    text = getattr(written, key)
-    try:
-        return None if text is None else CodeRef.parse(text, document.path.parent)
-    except InputError as error:
-        raise document.error((key,), str(error)) from None
+def _code(written: SpecFile, key: str, folder: Path) -> CodeRef | None:
+    with within(key):
+        return None if (text := getattr(written, key)) is None else CodeRef.parse(text, folder)
 
 
 def _reference_key(written: SpecFile) -> str:
     return "torch_reference" if written.torch_reference else "reference"
 
 
-def _op(written: SpecFile, entry: CaseEntry, reference: CodeRef | None, document: Document) -> Op:
+def _op(written: SpecFile, entry: CaseEntry, reference: CodeRef | None) -> Op:
     if reference:
-        try:
+        with within(_reference_key(written)):
             function = load_with_seed(reference) if written.torch_reference else reference.load()
             inputs = _inputs_of(function, entry)
             op = users_op(written.op, function, inputs, bool(written.torch_reference))
-        except InputError as error:
-            raise document.error((_reference_key(written),), str(error)) from None
         for index, name in enumerate(written.mutates):
-            if name not in op.inputs:
-                raise document.error(("mutates", index), unknown("input", name, op.inputs))
+            require_known("input", name, op.inputs, "mutates", index)
         return dataclasses.replace(op, mutates=tuple(dict.fromkeys(written.mutates)))
-    if written.mutates:
-        message = "a bundled op changes no input. Add a reference that does, or remove mutates"
-        raise document.error(("mutates",), message)
+    message = "a bundled op changes no input. Add a reference that does, or remove mutates"
+    require(not written.mutates, "mutates", message)
     if written.op not in OPS:
         hint = "`ampcheck list` shows the ops; for one of your own, add reference: FILE.py:FUNC."
-        raise document.error(("op",), f"{unknown('op', written.op, OPS)} {hint}")
+        raise KeyProblem(f"{unknown('op', written.op, OPS)} {hint}", "op")
     return OPS[written.op]
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from ampcheck._errors import unknown
+from ampcheck._errors import KeyProblem, require, unknown
 from ampcheck._formats import FORMATS, SPELLINGS
 from ampcheck._spec import limits
 from ampcheck._spec.scalars import (
@@ -35,14 +35,6 @@ FORMAT = 1
 SOURCES = ("uniform", "normal", "constant", "values", "integers", "exhaustive", "file", "quantiles")
 
 
-class KeyProblem(ValueError):
-    """A mistake that belongs to one key of the mapping that is being validated."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
 def _many(item: Any) -> Any:
     """A list, or one item that stands for a list of one."""
     return BeforeValidator(as_list, json_schema_input_type=list[item] | item)
@@ -59,9 +51,8 @@ class Model(BaseModel):
         data = cls._normalise_keys(data)
         for key, value in data.items():
             if key not in cls.model_fields:
-                raise KeyProblem(key, unknown_key(key, list(cls.model_fields)))
-            if value is None:
-                raise KeyProblem(key, f"{key} has no value")
+                raise KeyProblem(unknown_key(key, list(cls.model_fields)), key)
+            require(value is not None, key, f"{key} has no value")
         return data
 
     @classmethod
@@ -93,10 +84,9 @@ class Limit(Model):
         if not given or (given.keys() & {"ulp", "noise"} and len(given) > 1):
             raise ValueError("give either noise, or ulp, or atol and rtol")
         if self.noise is not None and self.noise < 1:
-            raise KeyProblem("noise", "noise must be at least 1, which is that of one rounding")
+            raise KeyProblem("noise must be at least 1, which is that of one rounding", "noise")
         for key, value in given.items():
-            if not 0 <= value < math.inf:
-                raise KeyProblem(key, f"{key} must be finite and not negative")
+            require(0 <= value < math.inf, key, f"{key} must be finite and not negative")
         return self
 
 
@@ -121,15 +111,10 @@ class Directions(Model):
     grad: _Tolerance | None = Field(default=None, description="For the gradients.")
 
 
-if TYPE_CHECKING:
-    _ByDtype = Directions
-else:
-    _ByDtype = create_model(
-        "ByDtype", __base__=Directions, **dict.fromkeys(FORMATS, (Directions | None, None))
-    )
+_BY_DTYPE: dict[str, Any] = dict.fromkeys(FORMATS, (Directions | None, None))
 
 
-class Tolerances(_ByDtype):
+class Tolerances(create_model("ByDtype", __base__=Directions, **_BY_DTYPE)):  # type: ignore[misc]
     """`auto` derives the budgets. Anything else replaces them: within it pass, beyond it fail."""
 
     @classmethod
@@ -138,9 +123,9 @@ class Tolerances(_ByDtype):
         for key, value in data.items():
             name = SPELLINGS[key.lower()].name if key.lower() in SPELLINGS else key
             if name in normalised:
-                raise KeyProblem(key, f"duplicate key: {key} is {name}, which is given already")
+                raise KeyProblem(f"duplicate key: {key} is {name}, which is given already", key)
             if name in Limit.model_fields:
-                raise KeyProblem(key, f"say what {key} is for: forward: {{{key}: ...}} or grad")
+                raise KeyProblem(f"say what {key} is for: forward: {{{key}: ...}} or grad", key)
             normalised[name] = value
         return normalised
 
@@ -161,7 +146,7 @@ def _nesting(value: Any) -> list[int]:
         return []
     inner = [_nesting(item) for item in value]
     if any(each != inner[0] for each in inner):
-        raise KeyProblem("values", "the nested lists of values differ in length")
+        raise KeyProblem("the nested lists of values differ in length", "values")
     return [len(value), *(inner[0] if inner else [])]
 
 
@@ -198,6 +183,10 @@ class Scaled(Model):
     start: Whole | None = None
     stop: Whole | None = None
     step: _Length = 1
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop, self.step)
 
 
 class Values(Model):
@@ -240,15 +229,15 @@ class Values(Model):
     @model_validator(mode="after")
     def _validate(self) -> Self:
         if len(sources := self._sources) > 1:
-            raise KeyProblem(sources[1], f"give one source of values, not {' and '.join(sources)}")
+            raise KeyProblem(f"give one source of values, not {' and '.join(sources)}", sources[1])
         if self.uniform and not 0 <= self.uniform[1] - self.uniform[0] < math.inf:
-            raise KeyProblem("uniform", "uniform is [low, high], both finite, with low <= high")
+            raise KeyProblem("uniform is [low, high], both finite, with low <= high", "uniform")
         if self.normal and not (math.isfinite(sum(self.normal)) and self.normal[1] >= 0):
-            raise KeyProblem("normal", "normal is [mean, std], both finite, with std >= 0")
+            raise KeyProblem("normal is [mean, std], both finite, with std >= 0", "normal")
         if self.quantiles and not all(a <= b for a, b in itertools.pairwise(self.quantiles)):
-            raise KeyProblem("quantiles", "quantiles must ascend, and hold no nan")
+            raise KeyProblem("quantiles must ascend, and hold no nan", "quantiles")
         if self.special_at and len(self.special_at) != len(self.special):
-            raise KeyProblem("special_at", "special_at needs one position for each special value")
+            raise KeyProblem("special_at needs one position for each special value", "special_at")
         return self
 
 
@@ -276,7 +265,7 @@ class Cotangent(Values):
         if self.values and len(self.values) == 1:
             keys -= {"values"}
         if self.layout == "expanded" and keys:
-            raise KeyProblem(min(keys), "an expanded cotangent has one value: give it `constant`")
+            raise KeyProblem("an expanded cotangent has one value: give it `constant`", min(keys))
         return self
 
 
@@ -300,12 +289,10 @@ class Input(Values):
 
     @classmethod
     def _normalise_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
-        if "scalar" in data and len(data) > 1:
-            raise KeyProblem("scalar", "a scalar takes no other key")
-        if data.get("layout") == "expanded":
-            raise KeyProblem("layout", "only a cotangent can be expanded")
+        require("scalar" not in data or len(data) == 1, "scalar", "a scalar takes no other key")
+        require(data.get("layout") != "expanded", "layout", "only a cotangent can be expanded")
         if "strides" in data and "layout" in data:
-            raise KeyProblem("strides", "give layout or strides, not both")
+            raise KeyProblem("give layout or strides, not both", "strides")
         if "shape" not in data and data.get("values") is not None:
             return {**data, "shape": _nesting(data["values"])}
         return data
@@ -407,17 +394,15 @@ class SpecFile(Model):
         version = number(data.get("format", FORMAT))
         if isinstance(version, int) and version > FORMAT:
             message = f"this spec has format {version}, newer than {FORMAT}. Upgrade ampcheck."
-            raise KeyProblem("format", message)
+            raise KeyProblem(message, "format")
         if isinstance(version, int | float) and version != FORMAT:
-            raise KeyProblem("format", f"there is no format {version}; write format: {FORMAT}")
+            raise KeyProblem(f"there is no format {version}; write format: {FORMAT}", "format")
         if "reference" in data and "torch_reference" in data:
-            raise KeyProblem("torch_reference", "give reference or torch_reference, not both")
+            raise KeyProblem("give reference or torch_reference, not both", "torch_reference")
         # Keys with these prefixes are ignored, so that users have a place for YAML anchors.
         return {key: value for key, value in data.items() if not key.startswith(("x-", ".", "_"))}
 
 
 def json_schema() -> dict[str, Any]:
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **SpecFile.model_json_schema(),
-    }
+    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return draft | SpecFile.model_json_schema()

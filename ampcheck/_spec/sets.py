@@ -1,25 +1,22 @@
 """Case sets: hard inputs that are declared once, in sets.yaml, and fill a spec's template."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import TypeAdapter
 
-from ampcheck._errors import unknown
 from ampcheck._formats import FORMATS
 from ampcheck._layouts import is_contiguous, strides_of
-from ampcheck._spec.document import Document, KeyPath
-from ampcheck._spec.schema import CaseEntry, Cotangent, Input, Values
+from ampcheck._spec.document import Document
+from ampcheck._spec.schema import CaseEntry, Cotangent, Input, Model, Values
 
 _WHOLE_TEMPLATE = Input(shape=["batch", "length"])
 _NO_SPECIALS: dict[str, Any] = {"special": [], "special_at": []}
 
 
-class SetCase(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class SetCase(Model):
     name: str
     batch: int = 16
     length: int = 67
@@ -34,12 +31,10 @@ class SetCase(BaseModel):
     dtypes: list[str] | None = None
 
 
-class CaseSet(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class CaseSet(Model):
     about: str
-    cases: list[SetCase] = []
-    sets: list[str] = []
+    cases: tuple[SetCase, ...] = ()
+    sets: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -48,18 +43,12 @@ def case_sets() -> dict[str, CaseSet]:
     return TypeAdapter(dict[str, CaseSet]).validate_python(data)
 
 
-def members(names: list[str]) -> dict[str, SetCase]:
+def members(names: Iterable[str]) -> dict[str, SetCase]:
     """The cases of these sets by name, each once."""
     found: dict[str, SetCase] = {}
     for each in map(case_sets().__getitem__, names):
         found |= members(each.sets) | {case.name: case for case in each.cases}
     return found
-
-
-def require_known(entry: CaseEntry, document: Document, at: KeyPath) -> None:
-    for index, name in enumerate(entry.sets):
-        if name not in case_sets():
-            raise document.error((*at, "sets", index), unknown("case set", name, case_sets()))
 
 
 def fill_sets(
@@ -95,10 +84,10 @@ def fill_sets(
 
 def _laid_out_like(own: Cotangent, of_set: Cotangent) -> Cotangent:
     """The template's cotangent in the set's layout, or the set's own if that is expanded."""
-    if of_set.layout == "contiguous":
-        return own
+    if of_set.layout == "expanded":
+        return of_set
     return (
-        of_set if of_set.layout == "expanded" else own.model_copy(update={"layout": of_set.layout})
+        own if of_set.layout == "contiguous" else own.model_copy(update={"layout": of_set.layout})
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ampcheck._errors import InputError, unknown
 from ampcheck._ops import Op
-from ampcheck._ops.user_formula import UserFormula
+from ampcheck._ops.registry import UserFormula
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -31,17 +31,13 @@ def users_op(
     for given in inputs:
         if given not in names:
             raise InputError(f"a case has an {unknown('input', given, names)}")
-    tensors = [each for each in names if each in inputs]
     # The user's annotations are dropped: they may be anything, so types come from the spec's text.
-    parameters = [
-        inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in tensors
-    ] + [
-        inspect.Parameter(p.name, p.KEYWORD_ONLY, default=p.default)
+    parameters = {
+        p.name: inspect.Parameter(p.name, p.POSITIONAL_OR_KEYWORD)
+        if p.name in inputs
+        else inspect.Parameter(p.name, p.KEYWORD_ONLY, default=p.default)
         for p in named
-        if p.name not in inputs
-    ]
+    }
     positional_only = tuple(p.name for p in named if p.kind is p.POSITIONAL_ONLY)
-    formula = UserFormula(
-        function, positional_only, {p.name: p for p in parameters}, "cpu" if in_pytorch else None
-    )
+    formula = UserFormula(function, positional_only, parameters, "cpu" if in_pytorch else None)
     return Op(name, formula, defines_nan=False, defines_inf=False)

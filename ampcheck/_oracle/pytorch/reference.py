@@ -12,7 +12,7 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._errors import InputError
 from ampcheck._formats import Array, Format, Shape, format_of, widen
 from ampcheck._ops import Variant
-from ampcheck._ops.user_formula import UserFormula
+from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import Order, TieBreaks

@@ -13,7 +13,7 @@ import torch
 from ampcheck._errors import InputError, described
 from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits
 from ampcheck._layouts import lay_out
-from ampcheck._ops.user_formula import UserFormula
+from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import Answers, DtypeReads
