@@ -13,7 +13,7 @@ from ampcheck._audit.series import interpreted_seconds, is_users_code, series_fo
 from ampcheck._backends.registry import traits_of
 from ampcheck._formats import FORMATS
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.untraced import DIFFERENCED_ELEMENTS
+from ampcheck._oracle.users_formula import DIFFERENCED_ELEMENTS
 from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._tensors import gradient_name, input_name, is_gradient, mutated_name
 from ampcheck._worker.client import Worker

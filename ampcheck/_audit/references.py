@@ -16,8 +16,7 @@ from ampcheck._oracle.distances import same
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
-from ampcheck._oracle.untraced import untraced
-from ampcheck._oracle.users_formula import as_it_runs, without_cotangents_at_ties
+from ampcheck._oracle.users_formula import as_it_runs, untraced, without_cotangents_at_ties
 from ampcheck._precision import Precision
 from ampcheck._spec.generate import make_cotangent, make_inputs
 from ampcheck._spec.schema import Cotangent

@@ -9,7 +9,6 @@ from ampcheck._ops import (  # noqa: F401  (each registers its ops)
     losses,
     normalisation,
     ordering,
-    predicates,
     quantizers,
     reductions,
     scaled_products,

@@ -10,11 +10,9 @@ from ampcheck._ops.registry import Mask, Tensor, TensorOrScalar, Variant, pointw
 
 
 def _binary(name: str, function: Callable[[Any, Any], Any], doc: str, **traits: Any) -> None:
+    @pointwise(name=name, doc=doc, **traits)
     def formula(x: TensorOrScalar, y: TensorOrScalar) -> Tensor:
         return function(x, y)
-
-    formula.__name__, formula.__doc__ = name, doc
-    pointwise(**traits)(formula)
 
 
 def _element_ids(x: Any, y: Any) -> list[Array] | None:
@@ -78,20 +76,14 @@ def isclose(x: Tensor, y: Tensor, *, rtol: float = 1e-5, atol: float = 1e-8) -> 
     return (np.abs(x - y) <= atol + rtol * np.abs(y)) & np.isfinite(y) | (x == y)
 
 
-def _finite_only(result: Tensor, *operands: Tensor) -> Tensor:
-    """NaN where an operand is infinite, since there the customary forms disagree."""
-    for operand in operands:
-        result = np.where(np.isinf(operand), np.nan, result)
-    return result
-
-
 @pointwise(
     defines_nan=False, variants=(Variant(lambda x, y, weight: (1 - weight) * x + weight * y),)
 )
 def lerp(x: Tensor, y: Tensor, weight: TensorOrScalar) -> Tensor:
     """x + weight · (y - x).
     Not judged where an operand is infinite."""
-    return _finite_only(x + weight * (y - x), x, y, weight)
+    is_infinite = np.isinf(x) | np.isinf(y) | np.isinf(weight)  # where the customary forms disagree
+    return np.where(is_infinite, np.nan, x + weight * (y - x))
 
 
 @pointwise()

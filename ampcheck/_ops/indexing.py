@@ -6,16 +6,10 @@ import numpy as np
 
 from ampcheck._errors import require
 from ampcheck._formats import Shape
+from ampcheck._ops import shapes
 from ampcheck._ops.cuts import Cut, by_other_axes, by_row
 from ampcheck._ops.registry import Axes, Index, Tensor, op
-from ampcheck._ops.shapes import (
-    Operand,
-    axes_of,
-    axis_of,
-    require_index,
-    require_rank,
-    require_shape,
-)
+from ampcheck._ops.shapes import Operand, axis_of, require_index, require_rank, require_shape
 
 
 def _select_shape(x: Operand, index: Operand, axis: int) -> Shape:
@@ -152,12 +146,7 @@ def pad(
     return np.pad(x, widths, mode)
 
 
-def _flip_shape(x: Operand, axis: Axes) -> Shape:
-    axes_of(x, axis)
-    return x.shape
-
-
-@op(_flip_shape, cut=by_other_axes)
+@op(shapes.along_axis, cut=by_other_axes)
 def flip(x: Tensor, *, axis: Axes = None) -> Tensor:
     """Reverse the order along the axes."""
     return np.flip(x, axis)

@@ -1,6 +1,7 @@
 """Ops that choose elements by size. Among equal values, any choice is right."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,6 @@ def _value_at(indices: Array, x: Array, axis: int | None, keepdims: bool) -> tup
     return values.reshape(indices.shape), valid.reshape(indices.shape)
 
 
-_value_op = op(nonempty_reduction, cut=by_other_axes, tie_groups=row_ids)
-_index_op = op(nonempty_reduction, cut=by_other_axes, differentiable=False, values_at=_value_at)
 _sorting_op = functools.partial(
     op,
     cut=by_other_axes,
@@ -52,34 +51,25 @@ _sorting_op = functools.partial(
 )
 
 
-@_value_op
-def max_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest value; NaN wins."""
-    return np.max(x, axis=axis, keepdims=keepdims)
+def _value_op(function: Callable[..., Any], doc: str) -> None:
+    @op(nonempty_reduction, function.__name__, doc, cut=by_other_axes, tie_groups=row_ids)
+    def formula(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return function(x, axis=axis, keepdims=keepdims)
 
 
-@_value_op
-def min_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest value; NaN wins."""
-    return np.min(x, axis=axis, keepdims=keepdims)
+def _index_op(function: Callable[..., Any], doc: str) -> None:
+    traits: dict[str, Any] = {"cut": by_other_axes, "differentiable": False, "values_at": _value_at}
+
+    @op(nonempty_reduction, function.__name__, doc, **traits)
+    def formula(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return function(x, axis=axis, keepdims=keepdims)
 
 
-@_value_op
-def median(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The middle value, or the mean of the middle pair."""
-    return np.median(x, axis=axis, keepdims=keepdims)
-
-
-@_index_op
-def argmax(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Where the largest value is."""
-    return np.argmax(x, axis=axis, keepdims=keepdims)
-
-
-@_index_op
-def argmin(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Where the smallest value is."""
-    return np.argmin(x, axis=axis, keepdims=keepdims)
+_value_op(np.max, "The largest value; NaN wins.")
+_value_op(np.min, "The smallest value; NaN wins.")
+_value_op(np.median, "The middle value, or the mean of the middle pair.")
+_index_op(np.argmax, "Where the largest value is.")
+_index_op(np.argmin, "Where the smallest value is.")
 
 
 @_sorting_op(along_axis)

@@ -1,22 +1,13 @@
 """Ops that narrow a tensor: the cast, and quantisation with scales."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from ampcheck._errors import require
 from ampcheck._formats import FORMATS, FP32, MX_SCALE, NVFP4_SCALE, Array, Format, Shape, widen
-from ampcheck._ops.registry import (
-    Attrs,
-    DtypeName,
-    Inputs,
-    OptionalDtypeName,
-    Tensor,
-    op,
-    pointwise,
-)
+from ampcheck._ops.registry import Attrs, DtypeName, Inputs, Tensor, op, pointwise
 from ampcheck._ops.scaling import block_maxima, exactly, per_element
 from ampcheck._ops.shapes import Operand
 from ampcheck._rounded import rounded
@@ -53,7 +44,7 @@ def _cast_shape(x: Operand, to: str | None = None, saturate: bool = False) -> Sh
     may_saturate=lambda attrs: not (attrs.get("to") or "saturate" in attrs),
     mistaken_for=_other_overflow,
 )
-def cast(x: Tensor, *, to: OptionalDtypeName = None, saturate: bool = False) -> Tensor:
+def cast(x: Tensor, *, to: DtypeName | None = None, saturate: bool = False) -> Tensor:
     """Round to the format `to`, or else to the dtype under test or `out_dtype`.
     With `saturate`, which needs `to`, what is past the largest value becomes that value."""
     if not (saturate and to):
@@ -78,10 +69,6 @@ def _quantize_formats(attrs: Attrs, tested: Format) -> dict[str, Format]:
     return _to(attrs, tested) | by_recipe.get(attrs.get("scale", "amax"), {SCALES: MX_SCALE})
 
 
-def _like(kernels: Inputs) -> Callable[..., Any]:
-    return functools.partial(_quantized, {name: widen(x) for name, x in kernels.items()})
-
-
 @op(
     _quantize_shape,
     differentiable=False,
@@ -90,7 +77,7 @@ def _like(kernels: Inputs) -> Callable[..., Any]:
     has_recipes=True,
     out_formats=_quantize_formats,
     scales=(SCALES, TENSOR_SCALE),
-    given_scales=_like,
+    given_scales=lambda kernels: functools.partial(_quantized, kernels),
 )
 def quantize(x: Tensor, *, to: DtypeName, block: Block = None, scale: Recipe = "amax") -> Any:
     """Values in the format `to`, and the scales that they are to be multiplied by.
@@ -104,6 +91,7 @@ def _quantized(
     kernels: Inputs, x: Tensor, *, to: str, block: Block = None, scale: Recipe = "amax"
 ) -> dict[str, Any]:
     """`kernels` has a kernel's outputs. The values are then those that suit its scales."""
+    kernels = {name: widen(each) for name, each in kernels.items()}
     fmt, lengths = FORMATS[to], _lengths(x.shape, block)
     amax = exactly(lambda x: block_maxima(np.abs(x), lengths), x)
     amax, outer, found = amax if block else amax.reshape(()), 1.0, {}

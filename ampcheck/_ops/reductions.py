@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,20 +21,40 @@ def _fold_sum(op: Op, *_: Any) -> Fold:
     return Fold(op, _ALL_AXES)
 
 
-@_axis_op(reduction, fold=_fold_sum)
-def sum_(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Sum."""
-    return np.sum(x, axis=axis, keepdims=keepdims)
+def _fold_mean(total: str, count: int) -> Fold:
+    return Fold(OPS[total], _ALL_AXES, lambda parts, shares: np.sum(parts) / float(count))
 
 
-def _fold_mean(total: Op, count: int) -> Fold:
-    return Fold(total, _ALL_AXES, lambda parts, shares: np.sum(parts) / float(count))
+def _fold_nanmean(_: Op, inputs: Inputs, __: Attrs) -> Fold:
+    return _fold_mean("nansum", inputs["x"].size - int(np.sum(np.isnan(inputs["x"]))))
 
 
-@_axis_op(reduction, fold=lambda _, inputs, __: _fold_mean(OPS["sum"], inputs["x"].size))
-def mean(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Arithmetic mean."""
-    return np.mean(x, axis=axis, keepdims=keepdims)
+def _prod_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return _keep_dims(g, x, **attrs) * (_keep_dims(out, x, **attrs) / x)
+
+
+def _reduction(function: Callable[..., Any], doc: str, **traits: Any) -> None:
+    @_axis_op(reduction, function.__name__, doc, **traits)
+    def formula(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return function(x, axis=axis, keepdims=keepdims)
+
+
+def _predicate(name: str, function: Callable[[Any], Any], doc: str) -> None:
+    @op(reduction, name, doc, differentiable=False)
+    def formula(x: Tensor) -> Tensor:
+        return function(x)
+
+
+_reduction(np.sum, "Sum.", fold=_fold_sum)
+_reduction(
+    np.mean, "Arithmetic mean.", fold=lambda _, given, __: _fold_mean("sum", given["x"].size)
+)
+_reduction(np.nansum, "Sum of all but the NaNs.", fold=_fold_sum)
+_reduction(np.nanmean, "Mean of all but the NaNs.", fold=_fold_nanmean)
+_reduction(np.prod, "Product.", variants=(Variant(backward=_prod_from_output),))
+_predicate("has_nan", lambda x: np.any(np.isnan(x)), "Whether any element is NaN.")
+_predicate("has_inf", lambda x: np.any(np.isinf(x)), "Whether any element is infinite.")
+_predicate("all_finite", lambda x: np.all(np.isfinite(x)), "Whether no element is NaN or infinite.")
 
 
 def _moments(x: Tensor) -> Tensor:
@@ -94,32 +115,6 @@ def std(
     return np.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
 
 
-@_axis_op(reduction, fold=_fold_sum)
-def nansum(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Sum of all but the NaNs."""
-    return np.nansum(x, axis=axis, keepdims=keepdims)
-
-
-def _fold_nanmean(_: Op, inputs: Inputs, __: Attrs) -> Fold:
-    return _fold_mean(OPS["nansum"], inputs["x"].size - int(np.sum(np.isnan(inputs["x"]))))
-
-
-@_axis_op(reduction, fold=_fold_nanmean)
-def nanmean(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Mean of all but the NaNs."""
-    return np.nanmean(x, axis=axis, keepdims=keepdims)
-
-
-def _prod_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return _keep_dims(g, x, **attrs) * (_keep_dims(out, x, **attrs) / x)
-
-
-@_axis_op(reduction, variants=(Variant(backward=_prod_from_output),))
-def prod(x: Tensor, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Product."""
-    return np.prod(x, axis=axis, keepdims=keepdims)
-
-
 def _logsumexp_from_output(g: Tensor, out: Tensor, x: Tensor, **attrs: Any) -> Tensor:
     return _keep_dims(g, x, **attrs) * np.exp(x - _keep_dims(out, x, **attrs))
 
@@ -171,12 +166,8 @@ def cumsum(x: Tensor, *, axis: int = -1) -> Tensor:
     return np.cumsum(x, axis=axis)
 
 
-def _reverse_cumsum(terms: Tensor, axis: int) -> Tensor:
-    return np.flip(np.cumsum(np.flip(terms, axis), axis=axis), axis)
-
-
 def _cumprod_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
-    return _reverse_cumsum(g * out, axis) / x
+    return np.flip(np.cumsum(np.flip(g * out, axis), axis=axis), axis) / x
 
 
 @_axis_op(along_axis, variants=(Variant(backward=_cumprod_from_output),))

@@ -25,7 +25,6 @@ Mask = Annotated[Array, "bool"]
 MaskOrTensor = Annotated[Any, "any"]
 Scale = Annotated[Any, "fp32"]
 DtypeName = Annotated[str, "dtype"]  # an attribute that names a float format
-OptionalDtypeName = Annotated[str | None, "dtype"]
 Axes = int | tuple[int, ...] | None
 
 Inputs = Mapping[str, Array]
@@ -193,12 +192,14 @@ def pointwise(
     return op(shape, pointwise=True, cut=by_element, **traits)
 
 
-def op(shape: Callable[..., Shape], **traits: Any) -> Callable[[Formula], Formula]:
-    """Registers a formula under its name. A trailing underscore, as in `sum_`, is dropped."""
+def op(
+    shape: Callable[..., Shape], name: str = "", doc: str = "", **traits: Any
+) -> Callable[[Formula], Formula]:
+    """Registers a formula, by default under its own name and docstring."""
 
     def register(formula: Formula) -> Formula:
-        name = formula.__name__.rstrip("_")
-        OPS[name] = Op(name, formula, shape, **traits)
+        key, formula.__doc__ = name or formula.__name__, doc or formula.__doc__
+        OPS[key] = Op(key, formula, shape, **traits)
         return formula
 
     return register

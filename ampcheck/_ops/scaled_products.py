@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -9,18 +10,7 @@ import numpy as np
 from ampcheck._errors import InputError, require
 from ampcheck._formats import BF16, Array, Shape, format_of, widen
 from ampcheck._ops.cuts import Cut
-from ampcheck._ops.registry import (
-    OPS,
-    Attrs,
-    Inputs,
-    MaskOrTensor,
-    Op,
-    Scale,
-    Shapes,
-    Tensor,
-    Variant,
-    op,
-)
+from ampcheck._ops.registry import OPS, Attrs, Inputs, MaskOrTensor, Op, Scale, Tensor, Variant, op
 from ampcheck._ops.scaling import block_length, block_shape, exactly, per_element
 from ampcheck._ops.shapes import Operand, require_rank
 from ampcheck._rounded import rounded
@@ -85,16 +75,11 @@ def _with_a_scale_each(name: str, inputs: Inputs, attrs: Attrs) -> tuple[Op, Inp
     return (own, {**inputs, **repeated}, attrs) if repeated else None
 
 
-def _block_lengths(shapes: Shapes) -> list[tuple[int, int]]:
+def _block_lengths(shapes: Mapping[str, Shape]) -> list[tuple[int, int]]:
     """Each axis that has scales, as its length and their number."""
     (rows, inner), (_, columns), *_ = shapes.values()
-    return [
-        pair
-        for name, shape in list(shapes.items())[2:]
-        for pair in zip(
-            (rows, inner) if name.startswith("x") else (inner, columns), shape, strict=False
-        )
-    ]
+    scales, sizes = list(shapes.items())[2:], {True: (rows, inner), False: (inner, columns)}
+    return [pair for name, n in scales for pair in zip(sizes[name[0] == "x"], n, strict=False)]
 
 
 def _dequantized(x: Array, scales: Array) -> Array:
@@ -166,9 +151,8 @@ def unpacked(weight: Array, bits: int) -> Array:
         return weight
     if weight.dtype.kind not in "iu":
         raise InputError("with bits=4, weight must be int8 or uint8")
-    return np.stack([weight & 15, weight >> 4 & 15], axis=1).reshape(
-        2 * len(weight), weight.shape[1]
-    )
+    halves = np.stack([weight & 15, weight >> 4 & 15], axis=1)
+    return halves.reshape(2 * len(weight), weight.shape[1])
 
 
 def _weight_only_error(inputs: Inputs, attrs: Attrs) -> float | None:

@@ -65,8 +65,8 @@ def nonempty_reduction(x: Operand, axis: int | Iterable[int] | None = None, **at
     return reduction(x, axis, **attrs)
 
 
-def along_axis(x: Operand, axis: int, **_: Any) -> Shape:
-    axis_of(x, axis)
+def along_axis(x: Operand, axis: int | Iterable[int] | None, **_: Any) -> Shape:
+    axes_of(x, axis)
     return x.shape
 
 

@@ -12,11 +12,9 @@ from ampcheck._ops.shapes import Operand
 
 
 def _unary(name: str, function: Callable[[Any], Any], doc: str, **traits: Any) -> None:
+    @pointwise(name=name, doc=doc, **traits)
     def formula(x: Tensor) -> Tensor:
         return function(x)
-
-    formula.__name__, formula.__doc__ = name, doc
-    pointwise(**traits)(formula)
 
 
 # Other ways in which libraries compute these functions, or their gradients from the saved output.
@@ -75,6 +73,11 @@ _unary("floor", np.floor, "Round down.", differentiable=False)
 _unary("ceil", np.ceil, "Round up.", differentiable=False)
 _unary("round", np.rint, "Round to the nearest integer, ties to even.", differentiable=False)
 _unary("trunc", np.trunc, "Round toward zero.", differentiable=False)
+_unary("isnan", np.isnan, "Which elements are NaN.", differentiable=False)
+_unary("isinf", np.isinf, "Which elements are infinite.", differentiable=False)
+_unary(
+    "isfinite", np.isfinite, "Which elements are neither NaN nor infinite.", differentiable=False
+)
 
 
 @pointwise()

@@ -14,7 +14,7 @@ from ampcheck._formats import Array, Shape
 from ampcheck._ops.cuts import Cut, by_plane
 from ampcheck._ops.normalisation import affine
 from ampcheck._ops.ordering import row_ids
-from ampcheck._ops.registry import OPS, Op, Tensor
+from ampcheck._ops.registry import Tensor, op
 from ampcheck._ops.shapes import Operand, require_rank, require_shape
 
 Sizes = int | tuple[int, ...]  # one for all spatial axes, or one for each
@@ -155,8 +155,7 @@ def adaptive_avg_pool(x: Tensor, *, output_size: Sizes) -> Tensor:
 
 def _for_ranks(ranks: Shape, formula: Any, shape: Callable[..., Shape], **traits: Any) -> None:
     for rank in ranks:
-        name = f"{formula.__name__}{rank}d"
-        OPS[name] = Op(name, formula, functools.partial(shape, rank), **traits)
+        op(functools.partial(shape, rank), f"{formula.__name__}{rank}d", **traits)(formula)
 
 
 _pool = functools.partial(_for_ranks, (2, 3), cut=by_plane)

@@ -8,12 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck._formats import Array
-from ampcheck._ops.splits import Cuts
 from ampcheck._oracle import partial_sums
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Method, Reference, directly
-from ampcheck._oracle.regions import Region, axes_of, block_extent, part_of, region_of, regions
+from ampcheck._oracle.regions import (
+    Cuts,
+    Region,
+    axes_of,
+    block_extent,
+    part_of,
+    region_of,
+    regions,
+)
 from ampcheck._tensors import OUT, input_name, is_gradient
 
 BLOCK = 2**18

@@ -1,17 +1,16 @@
-"""Runs a formula forward and backward in one arithmetic."""
+"""Runs a formula forward and backward in one arithmetic. Pullbacks run on traced arrays too."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ampcheck._formats import Array, format_of, widen
+from ampcheck._formats import Array, Shape, format_of, widen
 from ampcheck._ops import Op
 from ampcheck._oracle import rules  # noqa: F401  (fills the table of handlers)
 from ampcheck._oracle.arithmetic import Arithmetic
-from ampcheck._oracle.backward import ancestors, gradients, unbroadcast
 from ampcheck._oracle.substitutes import tracing_in, with_substitutes
-from ampcheck._oracle.traced import Node, Traced, constant, scalar
+from ampcheck._oracle.traced import Node, Traced, call, constant
 from ampcheck._tensors import OUT, gradient_name, mutated_name, named_outputs
 
 
@@ -62,7 +61,7 @@ class Evaluation:
         }
         # Kernels compute with float attributes too, and linspace has nothing else to trace.
         return inputs | {
-            name: scalar(self._arithmetic, value) if isinstance(value, float) else value
+            name: constant(self._arithmetic, value, value) if isinstance(value, float) else value
             for name, value in self._attrs.items()
         }
 
@@ -77,7 +76,7 @@ class Evaluation:
 
     def depends(self, output: str, wrt: Collection[str] | None) -> bool:
         """Whether a gradient can flow from the output to one of these inputs, or to any."""
-        return not set(self._among(wrt).values()).isdisjoint(ancestors(self._outputs[output].node))
+        return not set(self._among(wrt).values()).isdisjoint(_ancestors(self._outputs[output].node))
 
     def _among(self, wrt: Collection[str] | None) -> dict[str, Node]:
         return {name: x for name, x in self._leaves.items() if wrt is None or name in wrt}
@@ -86,7 +85,7 @@ class Evaluation:
         """An explicit backward returns gradients in order, or by name if inputs are optional."""
         if not isinstance(returned, dict):
             returned = dict(zip(self._leaves, named_outputs(returned).values(), strict=True))
-        return [unbroadcast(returned[name], leaf.data.shape) for name, leaf in leaves.items()]
+        return [_unbroadcast(returned[name], leaf.data.shape) for name, leaf in leaves.items()]
 
     def gradients(
         self, cotangents: Mapping[str, Any], wrt: Collection[str] | None = None
@@ -100,8 +99,61 @@ class Evaluation:
                 found = self._by_name(returned, leaves)
             else:
                 pairs = [(self._outputs[name], seed) for name, seed in seeds.items()]
-                found = gradients(pairs, list(leaves.values()))
+                found = _backpropagate(pairs, list(leaves.values()))
         return {
             gradient_name(name): gradient.node.data
             for name, gradient in zip(leaves, found, strict=True)
         }
+
+
+def _backpropagate(seeds: Sequence[tuple[Traced, Traced]], inputs: Sequence[Node]) -> list[Traced]:
+    """The inputs' gradients, by reverse mode. `seeds` pairs outputs with their cotangents."""
+    arithmetic = seeds[0][0].arithmetic
+    pending: dict[Node, Traced] = {}
+    for output, cotangent in seeds:
+        node = output.node
+        pending[node] = pending[node] + cotangent if node in pending else cotangent
+    partly_unused: set[Node] = set()
+    nodes, wanted = _ancestors(*pending), set(inputs)
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.operands):
+            wanted.add(node)
+    for node in nodes:
+        if node.step is None or node not in pending:
+            continue
+        incoming = pending.pop(node)
+        result, *operands = (Traced(arithmetic, Node(n.data)) for n in (node, *node.operands))
+        for operand, pullback in zip(node.operands, node.step.pullbacks, strict=False):
+            if pullback is None or operand not in wanted:
+                continue
+            share = pullback(incoming, result, *operands)
+            if node in partly_unused and node.step.elementwise:
+                # An untaken branch contributes exactly zero, even where its derivative is NaN.
+                share = call("where", np.isnan(share) & (incoming == 0), 0.0, share)
+            if node in partly_unused or node.step.selects:
+                partly_unused.add(operand)
+            share = _unbroadcast(share, operand.data.shape)
+            pending[operand] = pending[operand] + share if operand in pending else share
+    return [
+        pending[node] if node in pending else constant(arithmetic, np.zeros(node.data.shape))
+        for node in inputs
+    ]
+
+
+def _ancestors(*outputs: Node) -> list[Node]:
+    """These nodes and all that a gradient reaches from them, the latest first."""
+    found, frontier = set(outputs), list(outputs)
+    while frontier:
+        new = {operand for operand in frontier.pop().operands if operand not in found}
+        found |= new
+        frontier += new
+    return sorted(found, key=lambda node: node.serial, reverse=True)
+
+
+def _unbroadcast(share: Traced, shape: Shape) -> Any:
+    """Sums over the axes along which the operand was repeated."""
+    if share.shape == shape:
+        return share
+    padded = (1,) * (share.ndim - len(shape)) + shape
+    repeated = tuple(axis for axis, size in enumerate(padded) if size != share.shape[axis])
+    return share.sum(axis=repeated).reshape(shape)

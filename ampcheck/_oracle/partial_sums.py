@@ -3,18 +3,27 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
 from ampcheck._formats import Array, Format, Shape
 from ampcheck._ops import Variant
-from ampcheck._ops.splits import Cuts, placeholder, shape_within
 from ampcheck._oracle.arithmetic import Arithmetic, Part
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.reference import Reference, Tensors, directly
-from ampcheck._oracle.regions import Region, axes_of, part_of, region_of, regions, share_of
+from ampcheck._oracle.regions import (
+    Cuts,
+    Region,
+    axes_of,
+    part_of,
+    placeholder,
+    region_of,
+    regions,
+    shape_within,
+    share_of,
+)
 from ampcheck._oracle.values import Estimate, Value, joint_provenance
 from ampcheck._tensors import OUT, gradient_name, input_name
 
@@ -50,13 +59,14 @@ def summed(
     cuts = _of_block(of_whole, block)
     shapes = {name: {**cuts.inputs, **cuts.outputs}[input_name(name)].shape for name in tensors}
     shared = (name for name in tensors if axes_of(cuts, [input_name(name)]).isdisjoint(axes))
-    totals, whole = _Totals(shapes), Part({math.prod(shapes[name]) for name in shared})
+    totals = {name: _zeros(shape) for name, shape in shapes.items()}
+    whole = Part({math.prod(shapes[name]) for name in shared})
     for region in regions(cuts, axes, size):
         within = _for_part(arithmetic, whole, share_of(cuts, region))
         found = directly(part(block, cuts, region), within, variant)
         for name in found.keys() & tensors:
-            totals.add(name, region_of(cuts, name, region), found[name])
-    return totals.tensors
+            totals[name] = _added(totals[name], region_of(cuts, name, region), found[name])
+    return totals
 
 
 def folded(
@@ -86,23 +96,21 @@ def folded(
         max(each.truncation for each in terms),
     )
     combine = functools.partial(cuts.fold.combine, shares=shares)
+    shape = cuts.outputs[OUT].shape
     top = Evaluation(
-        lambda parts: np.reshape(combine(parts), cuts.outputs[OUT].shape),
-        arithmetic,
-        {"parts": stacked},
-        {},
+        lambda parts: combine(parts).reshape(shape), arithmetic, {"parts": stacked}, {}
     )
     found = {OUT: arithmetic.estimate(top.outputs[OUT])}
     if not (whole.wants_gradients and (seeds := whole.incoming(arithmetic, top.outputs))):
         return found
     (incoming,) = top.gradients(seeds).values()
     found[_TERMS] = cotangents = arithmetic.estimate(incoming)
-    totals = _Totals({gradient_name(name): whole.inputs[name].shape for name in shared})
+    found |= {gradient_name(name): _zeros(whole.inputs[name].shape) for name in shared}
     sums = Part({whole.inputs[name].size for name in shared})
     for number, run in enumerate(evaluations(sums) if shared else ()):
         for name, gradient in run.gradients(_cotangent_at(cotangents, number), shared).items():
-            totals.add(name, (), arithmetic.estimate(gradient))
-    return found | totals.tensors
+            found[name] = _added(found[name], (), arithmetic.estimate(gradient))
+    return found
 
 
 def term(
@@ -159,23 +167,20 @@ def _of_block(cuts: Cuts, block: Reference) -> Cuts:
     return dataclasses.replace(cuts, extent=extent, outputs=outputs, **changes)
 
 
-def _for_part(arithmetic: Any, whole: Part, share: float) -> Arithmetic:
-    this_part = dataclasses.replace(whole, share=share)
-    return cast(Arithmetic, dataclasses.replace(arithmetic, part=this_part))
+def _for_part(arithmetic: Any, whole: Part, share: float) -> Any:
+    return dataclasses.replace(arithmetic, part=dataclasses.replace(whole, share=share))
 
 
-class _Totals:
-    def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self.tensors = {name: Estimate(np.zeros(s), np.zeros(s)) for name, s in shapes.items()}
+def _zeros(shape: Shape) -> Estimate:
+    return Estimate(np.zeros(shape), np.zeros(shape))
 
-    def add(self, name: str, region: Region, term: Estimate) -> None:
-        total = self.tensors[name]
-        value, error = part_of(total.value, region), part_of(total.error, region)
-        with np.errstate(all="ignore"):
-            value += term.value
-            error += term.error
-        error[~np.isfinite(value)] = 0  # inf and NaN are exact
-        truncation = max(total.truncation, term.truncation)
-        self.tensors[name] = total.but(
-            provenance=total.provenance | term.provenance, truncation=truncation
-        )
+
+def _added(total: Estimate, region: Region, term: Estimate) -> Estimate:
+    """Adds the term to a region of the total, in place."""
+    value, error = part_of(total.value, region), part_of(total.error, region)
+    with np.errstate(all="ignore"):
+        value += term.value
+        error += term.error
+    error[~np.isfinite(value)] = 0  # inf and NaN are exact
+    truncation = max(total.truncation, term.truncation)
+    return total.but(provenance=total.provenance | term.provenance, truncation=truncation)

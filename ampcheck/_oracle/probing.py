@@ -9,8 +9,8 @@ import numpy as np
 from ampcheck._formats import Array, format_of, widen
 from ampcheck._ops import Fold, Op
 from ampcheck._ops.cuts import Follows
-from ampcheck._ops.splits import Cuts, placeholder, shape_within
 from ampcheck._oracle.evaluate import plain_outputs
+from ampcheck._oracle.regions import Cuts, placeholder, shape_within
 from ampcheck._tensors import OUT
 
 _LENGTH, _FIRST_PART = 7, 3  # uneven, so that a formula that pairs rows up fails the trial

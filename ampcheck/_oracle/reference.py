@@ -12,13 +12,13 @@ import numpy as np
 from ampcheck._formats import Array, Format, Shape, bits_of, format_of, widen
 from ampcheck._ops import Op, Variant
 from ampcheck._ops.registry import result_shape
-from ampcheck._ops.splits import Cuts, cuts_of, scratch_size
 from ampcheck._oracle.arithmetic import Arithmetic
 from ampcheck._oracle.bounds import Bounds
 from ampcheck._oracle.evaluate import Evaluation, plain_outputs
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
 from ampcheck._oracle.probing import probe_cuts
+from ampcheck._oracle.regions import Cuts, cuts_of, scratch_size
 from ampcheck._oracle.tie_breaking import TieBreaking
 from ampcheck._oracle.values import Estimate, Provenance
 from ampcheck._precision import Precision

@@ -87,6 +87,10 @@ class Traced(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Any:
         return call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
+    def detached(self) -> "Traced":
+        """The same values with their error, but without a gradient."""
+        return Traced(self.arithmetic, Node(self.node.data))
+
     def flatten(self) -> Any:
         return call("ravel", self)
 
@@ -132,8 +136,7 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         (target,) = kwargs.pop("out", (None,))
-        if not isinstance(target, Traced | None):
-            raise Untraceable("writing into a plain array cannot be traced; use np.zeros_like(x)")
+        target = None if target is None else assignable(target)
         result = _dispatch(name, getattr(ufunc, method), inputs, kwargs)
         if target is None:
             return result
@@ -149,6 +152,12 @@ def _dispatch(name: str, original: Any, args: Any, kwargs: dict[str, Any]) -> An
     return call(name, *args, **kwargs)
 
 
+def assignable(target: Any) -> Traced:
+    if not isinstance(target, Traced):
+        raise Untraceable("writing into a plain array cannot be traced; use np.zeros_like(x)")
+    return target
+
+
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     if name not in HANDLERS:
         raise Untraceable(f"{name}() cannot be traced")
@@ -160,17 +169,8 @@ def concrete(value: Any) -> Any:
     return value.arithmetic.values(value.node.data) if isinstance(value, Traced) else value
 
 
-def constant(arithmetic: Arithmetic, values: Any) -> Traced:
-    return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values))))
-
-
-def scalar(arithmetic: Arithmetic, value: float) -> Traced:
-    return Traced(arithmetic, Node(arithmetic.constant(np.asarray(value)), literal=value))
-
-
-def detached(x: Any) -> Traced:
-    """x with its error but without its gradient."""
-    return Traced(x.arithmetic, Node(x.node.data))
+def constant(arithmetic: Arithmetic, values: Any, literal: float | None = None) -> Traced:
+    return Traced(arithmetic, Node(arithmetic.constant(np.asarray(values)), literal=literal))
 
 
 def as_traced(*operands: Any) -> list[Traced]:

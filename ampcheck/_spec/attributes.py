@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ampcheck._errors import InputError, KeyProblem, require, require_known, within
 from ampcheck._ops import Op
-from ampcheck._ops.registry import DtypeName, OptionalDtypeName
+from ampcheck._ops.registry import DtypeName
 from ampcheck._spec.document import KeyPath, cause_of
 from ampcheck._spec.scalars import Dtype, guess_type
 from ampcheck._spec.schema import CaseEntry, unknown_key
@@ -44,7 +44,8 @@ def expand_sweep(
 
 def _value(op: Op, text: Any, section: str, key: str, *index: int) -> tuple[Any, KeyPath]:
     """An attribute's value, and where it is written."""
-    with within(*(where := (section, key, *index))):
+    where: KeyPath = (section, key, *index)
+    with within(*where):
         if key not in op.attrs and (":" in key or key.endswith(")")):
             raise InputError(unknown_key(key, []))
         if key not in op.attrs and (ours := _SYNONYMS.get(key)) in op.attrs:
@@ -57,7 +58,7 @@ def _value(op: Op, text: Any, section: str, key: str, *index: int) -> tuple[Any,
 
 def converted(annotation: Any, value: Any, key: str, text: Any = None) -> Any:
     """An attribute's value in its annotated type. `text` is the value as a spec has it."""
-    if annotation in (DtypeName, OptionalDtypeName) and value is not None:
+    if annotation in (DtypeName, DtypeName | None) and value is not None:
         annotation, value = Dtype, getattr(value, "__name__", str(value))
     # Lax mode reads `yes` as true and 1e3 as 1000, but must not read `true` as an axis.
     items = value if isinstance(value, tuple) else (value,)

@@ -11,8 +11,8 @@ from ampcheck._formats import FP32, format_of
 from ampcheck._judge.judge import Judge
 from ampcheck._ops import OPS, Fold
 from ampcheck._ops.cuts import by_element
-from ampcheck._ops.splits import cuts_of
 from ampcheck._oracle.arithmetic import Float32
+from ampcheck._oracle.regions import cuts_of
 from ampcheck._spec.generate import make_inputs
 from ampcheck._spec.load import load_spec
 from ampcheck._tensors import named_outputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck._oracle.rules.elementwise import truth
 from ampcheck._oracle.rules.sums import as_rows, require_float
-from ampcheck._oracle.traced import HANDLERS, Traced, call, concrete, constant, detached, handles
+from ampcheck._oracle.traced import HANDLERS, Traced, call, concrete, constant, handles
 
 
 def _copy(x: Traced) -> Traced:
@@ -72,7 +72,7 @@ def _var(
     freedom = count - float(ddof if correction is None else correction)
     # The deviations sum to zero, so no gradient flows through the mean. Customary backward kernels
     # leave that path out, and with it a chance for the mean's rounding to cancel.
-    deviations = rows - detached(np.mean(rows, axis=-1, dtype=dtype, keepdims=True))
+    deviations = rows - rows.mean(axis=-1, dtype=dtype, keepdims=True).detached()
     biased = np.mean(np.square(deviations), axis=-1).reshape(shape)
     return biased if freedom == count else biased * (count / freedom if freedom > 0 else math.inf)
 
@@ -147,11 +147,6 @@ def _diff(x: Any, n: int = 1, axis: int = -1) -> Any:
     return x
 
 
-@handles("diag")
-def _diag(x: Any) -> Any:
-    return np.diagonal(x) if x.ndim == 2 else np.where(np.eye(x.size, dtype=bool), x, 0.0)
-
-
 def _triangle(x: Any, k: int) -> Any:
     return np.tri(*x.shape[-2:], k=k, dtype=bool)  # type: ignore[call-overload]
 
@@ -183,19 +178,20 @@ HANDLERS.update(
     fmin=lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, np.minimum(a, b))),
     isposinf=lambda x: np.isinf(x) & (x > 0),
     isneginf=lambda x: np.isinf(x) & (x < 0),
-    invert=functools.partial(_bitwise, "invert", "logical_not"),
-    bitwise_and=functools.partial(_bitwise, "bitwise_and", "logical_and"),
-    bitwise_or=functools.partial(_bitwise, "bitwise_or", "logical_or"),
-    bitwise_xor=functools.partial(_bitwise, "bitwise_xor", "logical_xor"),
     std=lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
     cumprod=lambda x, axis=None: _scan(np.multiply, x, axis),
     trace=lambda x, offset=0, axis1=0, axis2=1: np.diagonal(x, offset, axis1, axis2).sum(-1),
+    diag=lambda x: np.diagonal(x) if x.ndim == 2 else np.where(np.eye(x.size) > 0, x, 0.0),
+    minimum=lambda a, b: -np.maximum(np.negative(a), np.negative(b)),
     tril=lambda x, k=0: np.where(_triangle(x, k), x, 0.0),
     triu=lambda x, k=0: np.where(_triangle(x, k - 1), 0.0, x),
     vecdot=lambda a, b, axis=-1: np.sum(a * b, axis=axis),
     matrix_transpose=lambda x: x.mT,
     append=lambda x, values, axis=None: np.concatenate([x, values], axis),
 )
+_LOGIC = {"invert": "not", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
+for _name, _logic in _LOGIC.items():
+    HANDLERS[_name] = functools.partial(_bitwise, _name, f"logical_{_logic}")
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 for _ufunc, _reduction in _REDUCTIONS.items():
     HANDLERS[f"{_ufunc}.reduce"] = functools.partial(call, _reduction, axis=0)

@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._formats import Array
 from ampcheck._oracle.primitive import Primitive, bilinear
 from ampcheck._oracle.sampling import product_error
-from ampcheck._oracle.traced import Untraceable, apply, as_traced, handles
+from ampcheck._oracle.traced import HANDLERS, Untraceable, apply, as_traced, handles
 from ampcheck._oracle.values import Provenance
 
 # With fewer terms than this, even a sequential fp32 sum stays inside the tight budget.
@@ -119,11 +119,7 @@ def _dot(a: Any, b: Any) -> Any:
     return _tensordot(x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim else x * y
 
 
-@handles("inner")
-def _inner(a: Any, b: Any) -> Any:
-    return _tensordot(a, b, (-1, -1))
-
-
-@handles("outer")
-def _outer(a: Any, b: Any) -> Any:
-    return np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1))
+HANDLERS.update(
+    inner=lambda a, b: _tensordot(a, b, (-1, -1)),
+    outer=lambda a, b: np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1)),
+)

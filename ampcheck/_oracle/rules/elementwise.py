@@ -11,16 +11,7 @@ import numpy as np
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.arithmetic import Rounds
 from ampcheck._oracle.primitive import Errors, Primitive, additive, bilinear, by_probing
-from ampcheck._oracle.traced import (
-    HANDLERS,
-    Traced,
-    apply,
-    as_traced,
-    call,
-    concrete,
-    detached,
-    handles,
-)
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, as_traced, call, concrete, handles
 from ampcheck._oracle.values import Provenance, Value
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -293,7 +284,7 @@ def truth(x: Any) -> Any:
 
 @handles("exactly")
 def _exactly(function: Callable[..., Any], *operands: Any) -> Any:
-    return detached(apply(Primitive(lambda xp, *x: function(*x), roundings=0), *operands))
+    return apply(Primitive(lambda xp, *x: function(*x), roundings=0), *operands).detached()
 
 
 @handles("maximum")
@@ -306,11 +297,6 @@ def _maximum(a: Any, b: Any) -> Any:
     )
     step = Primitive(lambda xp, a, b: xp.maximum(a, b), pullbacks, roundings=0, selects=True)
     return apply(step, a, b)
-
-
-@handles("minimum")
-def _minimum(a: Any, b: Any) -> Any:
-    return -np.maximum(np.negative(a), np.negative(b))
 
 
 @handles("logaddexp")

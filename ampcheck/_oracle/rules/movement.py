@@ -14,9 +14,9 @@ from ampcheck._oracle.primitive import Primitive, linear
 from ampcheck._oracle.traced import (
     HANDLERS,
     Traced,
-    Untraceable,
     apply,
     as_traced,
+    assignable,
     call,
     concrete,
     handles,
@@ -123,9 +123,7 @@ def _setitem(x: Traced, key: Any, value: Any) -> Traced:
 
 @handles("put_along_axis")
 def _put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
-    if not isinstance(x, Traced):
-        raise Untraceable("writing into a plain array cannot be traced; use np.zeros_like(x)")
-    _, new = as_traced(x, values)
+    _, new = as_traced(assignable(x), values)
     where = positions(x)
     np.put_along_axis(where, concrete(indices), x.size + positions(new), axis)
     x.node = gather(concatenate([x, new], axis=None), where).node

@@ -11,16 +11,7 @@ from ampcheck._oracle.rules.elementwise import indicator, subgradient, truth
 from ampcheck._oracle.rules.movement import scatter
 from ampcheck._oracle.rules.sums import as_rows
 from ampcheck._oracle.tie_breaking import TieBreaking
-from ampcheck._oracle.traced import (
-    HANDLERS,
-    Traced,
-    apply,
-    as_traced,
-    call,
-    concrete,
-    detached,
-    handles,
-)
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, as_traced, call, concrete, handles
 from ampcheck._oracle.values import Provenance
 
 
@@ -60,7 +51,7 @@ def _reordered(picked: Any, rows: Any, pick: Callable[..., Any]) -> Any:
         return picked
     other = np.take_along_axis(rows, at, -1)
     nudge = (np.abs(values) + 1) / 16 * (breaking.nudges & (at != pick(data.value)))
-    return np.where(np.isfinite(values), other + detached(picked - other) + nudge, picked)
+    return np.where(np.isfinite(values), other + (picked - other).detached() + nudge, picked)
 
 
 @handles("max", "amax")
