@@ -31,7 +31,7 @@ def require_apart(written: Iterable[Path | None], read: Iterable[Path | None] = 
 
 
 def _identity(path: Path) -> object:
-    """The same for every spelling of a file, and for its links."""
+    """A key that is the same for every spelling of a file, and for its links."""
     try:
         status = path.stat()
     except OSError:
@@ -48,7 +48,7 @@ def _is_reproducer(path: Path) -> bool:
 
 
 def require_writable(path: Path) -> None:
-    """Finds out before a long run, not after it."""
+    """Refuses a path that cannot be written, before a long run and not after it."""
     if is_stream(path):
         return
     try:
@@ -78,12 +78,12 @@ def write_whole(path: Path, text: str | bytes) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A device or a pipe, which must be written to and not replaced."""
+    """Whether it is a device or a pipe, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
 
 
 def rescue_copy(text: str, suffix: str) -> Path | None:
-    """A copy in the temporary folder, which may be on another disk than the one that is full."""
+    """Writes a copy to the temporary folder, which may be on a disk that is not full."""
     with contextlib.suppress(OSError, InputError):
         path = Path(tempfile.gettempdir(), f"ampcheck-{uuid.uuid4().hex[:12]}{suffix}")
         write_whole(path, text)

@@ -68,12 +68,12 @@ class Format:
 
     @property
     def past_largest(self) -> float:
-        """The number that would come next."""
+        """The number that would come after the largest."""
         return self.largest + self.unit_roundoff * 2.0 ** (self.max_exponent + 1)
 
     @property
     def overflow_edge(self) -> float:
-        """Halfway to that number. What lies beyond rounds to it."""
+        """The magnitude from which a value overflows: halfway from the largest to the next."""
         return (self.largest + self.past_largest) / 2
 
     def ulp(self, values: ArrayLike) -> Array:
@@ -198,7 +198,7 @@ def bits_of(array: Array) -> Array:
 
 
 def same_bits(one: Array, other: Array | None) -> bool:
-    """Integers may differ in width: JAX narrows int64 on the way in."""
+    """Whether they are equal bit for bit. Integers may differ in width, since JAX narrows int64."""
     if other is None or format_of(one) is not format_of(other):
         return False
     return np.array_equal(bits_of(one), bits_of(other), equal_nan=one.dtype == np.float64)

@@ -10,7 +10,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 class _Imports:
-    """It looks at what was really loaded, which also finds late and computed imports."""
+    """The modules that were really loaded, late and computed imports among them."""
 
     def __init__(self) -> None:
         self._seen: set[str] | None = None
@@ -18,7 +18,7 @@ class _Imports:
         self._digests: dict[str, str] = {}
 
     def begin(self, module: str) -> None:
-        """Call it before a module of the user's is loaded."""
+        """Notes that a module of the user's is about to be loaded."""
         self._seen = set(sys.modules) if self._seen is None else self._seen
         self._packages.add(module.partition(".")[0])
 
@@ -52,5 +52,5 @@ IMPORTS = _Imports()
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A module that only one of them needed is no change."""
+    """The modules whose digests differ. One that only one run needed is no change."""
     return sorted(name for name, digest in now.items() if before.get(name, digest) != digest)

@@ -17,7 +17,7 @@ ROW_GUARD = 1024  # elements on either side of a row that lies far from the othe
 
 
 def strides_of(shape: Shape, layout: Layout, position: int = 0) -> Shape:
-    """`position` is the tensor's among those of a call, so that no two slices are alike."""
+    """A layout's strides. They vary with the tensor's `position` in a call, so no two are alike."""
     if not isinstance(layout, str):
         return layout
     if layout == "expanded":
@@ -46,7 +46,7 @@ def _dense(shape: Shape, layout: str) -> Shape:
 
 
 def _huge(shape: Shape, position: int) -> Shape:
-    """On each axis but the last, the last index times the stride is past 2³¹.
+    """Strides for which, on each axis but the last, the last row lies past 2³¹.
 
     The stride itself fits an int32, if the axis has more than two rows.
     """

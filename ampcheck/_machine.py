@@ -29,12 +29,12 @@ def threads_in_environment() -> int | None:
 
 
 def usual_threads(is_users_kernel: bool) -> int:
-    """A library's op gets one, since its sums depend on the number. Races in a user's need more."""
+    """The default: one for a library's op, whose sums depend on it, and more to show a race."""
     return threads_in_environment() or (LIBRARY_DEFAULT if is_users_kernel else 1)
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking CUDA itself would load it into this process."""
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them. Asking CUDA would load it here."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in listed.split(",") if name]
     if not (tool := shutil.which("nvidia-smi")):

@@ -14,7 +14,7 @@ def backend_plugins() -> dict[str, EntryPoint]:
 
 
 def plugin_places(name: str) -> tuple[str, ...]:
-    """Imports the plugin to ask it. If that fails, its worker will say why."""
+    """The places of a plugin, which is imported. If that fails, its worker will say why."""
     with contextlib.suppress(Exception):
         return tuple(backend_plugins()[name].load().places)
     return ("cpu",)

@@ -48,7 +48,7 @@ class Precision:
         return self.tested.precision < self.accumulator.precision
 
     def format_of(self, tensor: str) -> Format:
-        """A gradient has its input's format."""
+        """An output's format, or a gradient's, which is that of its input."""
         if is_gradient(tensor):
             return self.inputs[input_name(tensor)]
         return self.outputs.get(tensor, self.tested.stored)

@@ -19,26 +19,26 @@ def labelled(returned: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def named_outputs(returned: Any, first: str | None = None) -> dict[str, Any]:
-    """`out` is the output with the label `first` if there is one, and else the first."""
+    """The outputs by name. `out` is the one with the label `first`, or else the first."""
     leaves = labelled(returned)
     labels = sorted(leaves, key=lambda label: label != first)
     return {f"{OUT}:{label}" if at else OUT: leaves[label] for at, label in enumerate(labels)}
 
 
 def by_position(outputs: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """A kernel's further outputs match the reference's by name if they can, else by position."""
+    """A kernel's outputs under the reference's names: by name if they match, else by position."""
     if set(names) <= set(outputs):
         return outputs
     return dict(zip(names, outputs.values(), strict=False))
 
 
 def mutated_name(input_name: str) -> str:
-    """For an input that the op changes in place."""
+    """The name, as an output, of an input that the op changes in place."""
     return f"{OUT}:{input_name}"
 
 
 def cotangent_name(output: str) -> str:
-    """For people. No input can have this name."""
+    """What people call an output's cotangent. No input can have this name."""
     return "the cotangent" if output == OUT else f"the cotangent of {output}"
 
 
@@ -47,7 +47,7 @@ def is_cotangent(name: str) -> bool:
 
 
 def output_name(label: object) -> str:
-    """From how a spec or a caller refers to an output: `out`, a name or a position."""
+    """The name of the output that a spec or a caller gives as `out`, a label or a position."""
     if str(label).partition(":")[0] == OUT:
         return str(label)
     return OUT if str(label) == "0" else f"{OUT}:{label}"

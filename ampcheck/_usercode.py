@@ -15,21 +15,10 @@ from ampcheck._errors import InputError, described, line_in, shown_path, unknown
 from ampcheck._imports import IMPORTS
 from ampcheck._version import __version__
 
-_TENSOR_NAMES = {
-    "torch",
-    "to",
-    "float",
-    "half",
-    "bfloat16",
-    "type_as",
-    "contiguous",
-    "unsqueeze",
-    "pow",
-    "rsqrt",
-    "mul_",
-    "add_",
-    "copy_",
-}
+# A function that uses one of these names is most likely PyTorch code.
+_TENSOR_NAMES = (
+    "torch to float half bfloat16 type_as contiguous unsqueeze pow rsqrt mul_ add_ copy_"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +44,7 @@ class CodeRef:
         return f"{shown_path(Path(self.module))}:{self.function}"
 
     def load(self) -> Callable[..., Any]:
-        """Runs the user's module, once."""
+        """The function. The user's module is run once."""
         try:
             found: Any = _module(self.module, self.folder)
         except (Exception, SystemExit) as error:
@@ -103,7 +92,7 @@ class LiveCode:
 
 
 class Code(Protocol):
-    """Hashable. Unless it is LiveCode, it is pickled and loaded in a worker."""
+    """A user's function, as a hashable. Unless it is LiveCode, a worker unpickles and loads it."""
 
     @property
     def module(self) -> str: ...
@@ -148,11 +137,11 @@ def mentions_pytorch(function: Callable[..., Any]) -> bool:
         x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", "") for x in used
     )
     in_torch = any(str(home).partition(".")[0] == "torch" for home in homes)
-    return in_torch or hasattr(function, "forward") or not _TENSOR_NAMES.isdisjoint(names)
+    return in_torch or hasattr(function, "forward") or bool({*names} & {*_TENSOR_NAMES.split()})
 
 
 def load_with_seed(code: Code) -> Callable[..., Any]:
-    """Each process runs the user's file itself, and its modules must get the same weights."""
+    """The function, loaded so that its file's modules get the same weights in every process."""
     if not isinstance(code, CodeRef) or importlib.util.find_spec("torch") is None:
         return code.load()
     import torch
@@ -163,7 +152,7 @@ def load_with_seed(code: Code) -> Callable[..., Any]:
 
 
 def digest_of(code: Iterable[Code | None], *files: Path) -> str:
-    """Of this version of ampcheck, the files, and those that the code is in."""
+    """A digest of this version of ampcheck, the files, and those that the code is in."""
     modules = (Path(each.module) for each in code if each and each.module.endswith(".py"))
     return " ".join([__version__, *map(file_digest, (*files, *modules))])
 

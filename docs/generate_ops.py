@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ampcheck._ops import OPS, Op
-from ampcheck._spec.expand import role_of
+from ampcheck._ops.registry import role_of
 
 PAGE = Path(__file__).with_name("ops.md")
 COMMAND = "python docs/generate_ops.py"

@@ -16,7 +16,7 @@ from ampcheck._formats import SPELLINGS, Array, Format, Shape, format_of
 from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
 from ampcheck._ops import OPS, Op
-from ampcheck._ops.registry import result_shape, spans_of
+from ampcheck._ops.registry import result_shape, role_of, spans_of
 from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.reference import Reference
@@ -25,7 +25,6 @@ from ampcheck._oracle.users_formula import as_it_runs
 from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._results import Finding, Reason, Result, Run
 from ampcheck._spec.attributes import converted
-from ampcheck._spec.expand import role_of
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import (
     OUT,

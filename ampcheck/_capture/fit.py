@@ -13,10 +13,10 @@ from ampcheck._errors import InputError
 from ampcheck._formats import USUAL, Shape
 from ampcheck._layouts import extent, overlaps, strides_of
 from ampcheck._ops import OPS
+from ampcheck._ops.registry import role_of
 from ampcheck._ops.shapes import Operand
 from ampcheck._spec import limits
 from ampcheck._spec.attributes import converted
-from ampcheck._spec.expand import role_of
 from ampcheck._torch.tensors import is_dense
 
 FLOATS = {getattr(torch, fmt.numpy_name): fmt.name for fmt in USUAL}

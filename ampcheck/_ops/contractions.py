@@ -140,7 +140,7 @@ def _per_shared_head(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def _causal_mask(queries: int, keys: int, causal: Causal) -> Tensor:
-    """A view, which takes no memory."""
+    """The causal mask as a view, which takes no memory."""
     diagonals = keys if causal == "bottom_right" else queries
     return sliding_window_view(np.arange(queries + keys - 1) < diagonals, keys)[::-1]
 

@@ -163,6 +163,13 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+def role_of(parameter: inspect.Parameter) -> str:
+    """`float`, `scalar` (a float or a Python scalar), the input's default dtype, or `any`."""
+    if parameter.annotation is parameter.empty:
+        return "any"
+    return str(getattr(parameter.annotation, "__metadata__", ["float"])[0])
+
+
 def result_shape(op: Op, shapes: Shapes, attrs: Attrs, spans: Spans | None = None) -> Shape:
     assert op.shape
     return apply_rule(op.shape, op, shapes, attrs, spans)
@@ -171,7 +178,7 @@ def result_shape(op: Op, shapes: Shapes, attrs: Attrs, spans: Spans | None = Non
 def apply_rule(
     rule: Callable[..., Result], op: Op, shapes: Shapes, attrs: Attrs, spans: Spans | None = None
 ) -> Result:
-    """An input that is not among the shapes is a Python scalar or None, among the attributes."""
+    """Calls a shape rule or a cut rule. An input without a shape is among the attributes."""
     operands = (
         Operand(name, shapes.get(name, ()), (spans or {}).get(name))
         if attrs.get(name, 0) is not None

@@ -92,7 +92,7 @@ def _dequantized(x: Array, scales: Array) -> Array:
 
 
 def _as_floats(x: Tensor) -> Tensor:
-    """Integers would wrap around."""
+    """x as floats, since integers would wrap around."""
     return x if x.dtype.kind == "f" else x * 1.0
 
 
@@ -146,7 +146,7 @@ def _weight_only_shape(
 
 
 def unpacked(weight: Array, bits: int) -> Array:
-    """The low half of a byte is the even row."""
+    """The weights, one to an element. The low half of a byte is the even row."""
     if bits == 8:
         return weight
     if weight.dtype.kind not in "iu":
@@ -221,13 +221,13 @@ def _sampled(x: Array, scales: Array) -> tuple[Array, Array]:
 
 
 def _gaps(x: Array) -> Array | float:
-    """To each element's neighbours, if it is quantised."""
+    """The gap to each element's neighbours, or 0 if x is not quantised."""
     fmt = format_of(x)
     return 1.0 if fmt is None else fmt.ulp(x) if fmt.is_quantized else 0.0
 
 
 def _expected_error(x: Array, x_gaps: Array, y: Array, y_gaps: Array) -> float | None:
-    """Of x @ y.T in relative L2, if each element was rounded from anywhere within half its gap."""
+    """The relative L2 error of x @ y.T, if each element was rounded by up to half its gap."""
     variance = np.square(x_gaps).sum(0) @ np.square(y).sum(0)
     variance += np.square(x).sum(0) @ np.square(y_gaps).sum(0)
     error = float(np.sqrt(variance / 12 / np.square(x @ y.T).sum()))

@@ -22,7 +22,7 @@ def exactly(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def block_length(length: int, count: int) -> int | None:
-    """Of `count` blocks along an axis. 300 in three is 128, 128 and 44, as kernels have it."""
+    """The length of `count` blocks along an axis, if they fit. 300 in three is 128, 128 and 44."""
     if count == 1 or not length:
         return max(length, 1) if count <= 1 else None
     if not 0 < count <= length:
@@ -48,7 +48,7 @@ def per_element(scales: Any, shape: Shape, block: Shape | None = None) -> Any:
 
 
 def block_maxima(x: Array, block: Shape) -> Any:
-    """Of values that are not negative. The last block of an axis may be short."""
+    """Each block's largest value, where none is negative. The last of an axis may be short."""
     padded = np.pad(x, [(0, -n % length) for n, length in zip(x.shape, block, strict=True)])
     split = [
         each for n, size in zip(padded.shape, block, strict=True) for each in (n // size, size)

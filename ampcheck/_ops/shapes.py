@@ -78,7 +78,7 @@ def per_channel(x: Operand, *parameters: Operand | None, **_: Any) -> Shape:
 
 
 def require_shape(x: Operand | None, shape: Shape) -> None:
-    """None is an input that the case leaves out."""
+    """Checks an input's shape, unless the case leaves the input out."""
     if x:
         message = f"{x.name} must have the shape {list(shape)}, not {list(x.shape)}"
         require(x.shape == shape, x.name, message)

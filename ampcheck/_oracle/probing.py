@@ -20,7 +20,7 @@ Axes = Mapping[str, int | None]  # by tensor: its axis that is cut, if any
 
 
 def probe_cuts(op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any]) -> Cuts | None:
-    """The axes are those of the largest input. The longest is tried first, on a few of its rows."""
+    """The cuts that hold on a few rows, along axes of the largest input, the longest first."""
     if not inputs:
         return None
     largest = max(inputs, key=lambda name: inputs[name].size)

@@ -76,7 +76,7 @@ def part_of(array: Array, region: Region) -> Array:
 
 
 def region_of(cuts: Cuts, tensor: str, region: Region) -> Region:
-    """From a region of the extent to that of an input, its gradient or an output."""
+    """The part of an input, a gradient or an output that lies in a region of the extent."""
     follows = cuts.follows[input_name(tensor)]
     return tuple(slice(None) if at is None else region[at] for at in follows)
 
@@ -90,7 +90,7 @@ def share_of(cuts: Cuts, region: Region) -> float:
 
 
 def regions(cuts: Cuts, axes: Collection[int], size: int) -> Iterator[Region]:
-    """In row-major order."""
+    """The blocks of a cut along these axes, in row-major order."""
     lengths, _ = block_extent(cuts, axes, size)
     starts = (range(0, max(n, 1), step) for n, step in zip(cuts.extent, lengths, strict=True))
     for corner in itertools.product(*starts):

@@ -41,7 +41,7 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_substitutes(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """Bundled formulas need none, and are left as they are."""
+    """A user's formula as a copy that can be traced. A bundled one as it is."""
     return _traceable_copy(formula) if isinstance(formula, UserFormula) else formula
 
 

@@ -87,6 +87,12 @@ class Traced(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Any:
         return call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
+    @staticmethod
+    def writable(target: Any) -> "Traced":
+        if not isinstance(target, Traced):
+            raise Untraceable("writing into a plain array cannot be traced; use np.zeros_like(x)")
+        return target
+
     def detached(self) -> "Traced":
         """The same values with their error, but without a gradient."""
         return Traced(self.arithmetic, Node(self.node.data))
@@ -136,11 +142,10 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         (target,) = kwargs.pop("out", (None,))
-        target = None if target is None else assignable(target)
         result = _dispatch(name, getattr(ufunc, method), inputs, kwargs)
         if target is None:
             return result
-        target.node = call("broadcast_to", result, target.shape).node
+        Traced.writable(target).node = call("broadcast_to", result, target.shape).node
         return target
 
 
@@ -150,12 +155,6 @@ def _dispatch(name: str, original: Any, args: Any, kwargs: dict[str, Any]) -> An
     if name not in HANDLERS and traced and not any(each.node.differentiable for each in traced):
         return original(*map(concrete, args), **kwargs)
     return call(name, *args, **kwargs)
-
-
-def assignable(target: Any) -> Traced:
-    if not isinstance(target, Traced):
-        raise Untraceable("writing into a plain array cannot be traced; use np.zeros_like(x)")
-    return target
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:

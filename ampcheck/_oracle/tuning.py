@@ -10,7 +10,7 @@ _thread_pools = functools.cache(ThreadpoolController)  # finding them is slow
 
 
 def single_threaded_blas() -> AbstractContextManager[Any]:
-    """Its sums depend on the number of threads, and our own threads fill the cores."""
+    """A context in which BLAS has one thread, since its sums depend on their number."""
     return _thread_pools().limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
 
 

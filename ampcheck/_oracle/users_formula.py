@@ -22,7 +22,7 @@ DIFFERENCED_ELEMENTS = 4096
 
 
 def as_it_runs(whole: Reference, sample: Reference, wrt: Collection[str] | None) -> Reference:
-    """`sample` is the case, or a block of it. `wrt` has the inputs whose gradients are audited."""
+    """The reference, with what a run of `sample` shows: its choices, and its constant outputs."""
     # A maximum alone is most often a stabilising shift, and not worth the further runs.
     watch = TieBreaking(sample.precision, with_maxima=False)
     run = sample.evaluation(watch)

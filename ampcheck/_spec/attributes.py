@@ -19,6 +19,7 @@ from ampcheck._spec.schema import CaseEntry, unknown_key
 # Other libraries' names for our attributes, for the did-you-mean.
 _SYNONYMS = {"dim": "axis", "ddof": "correction", "unbiased": "correction", "steps": "num"}
 _SYNONYMS |= {"end": "stop", "epsilon": "eps", "is_causal": "causal"}
+_adapter = functools.cache(TypeAdapter[Any])
 
 
 def expand_sweep(
@@ -70,11 +71,6 @@ def converted(annotation: Any, value: Any, key: str, text: Any = None) -> Any:
         first = max(error.errors(), key=lambda each: each["type"] == "literal_error")
         written = value if text is None else text
         raise InputError(cause_of(dict(first) | {"input": written}, key)) from None
-
-
-@functools.cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
 
 
 def _label(value: Any) -> str:

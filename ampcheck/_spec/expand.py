@@ -1,15 +1,14 @@
 """From one entry of a spec to its checked cases."""
 
 import dataclasses
-import inspect
 import math
-import typing
 from collections.abc import Iterator
 from typing import Any
 
 from ampcheck._errors import KeyProblem, require, require_known, within
 from ampcheck._formats import FORMATS, Shape
 from ampcheck._ops import Op
+from ampcheck._ops.registry import role_of
 from ampcheck._ops.shapes import Operand, axes_of
 from ampcheck._results import Origin
 from ampcheck._spec.attributes import expand_sweep
@@ -33,9 +32,8 @@ def cases_of(
         for name, parameter in op.inputs.items()
         if name in written.inputs or parameter.default is not None
     }
-    origin = None
-    if found := written.captured:
-        origin = Origin(found.calls, tuple(found.modules), tuple(found.statistics), found.witness)
+    found = written.captured
+    origin = found and Origin(found.calls, (*found.modules,), (*found.statistics,), found.witness)
     if written.sets:
         # In a user's op, `integers` makes an index input. Those from a case set must stay floats.
         roles |= {name: "float" for name in unset_floats(written, roles) if roles[name] == "any"}
@@ -99,8 +97,8 @@ def _cotangents(entry: CaseEntry, op: Op, checks: TensorChecks) -> dict[str, Cot
 
 def _gradients(entry: CaseEntry, op: Op, tensors: dict[str, Tensor]) -> tuple[str, ...] | None:
     floats = [name for name, x in tensors.items() if x.dtype in (None, *FORMATS)]
-    trained = [name for name in floats if op.differentiable and name not in op.buffers]
-    trained = [name for name in trained if name not in (op.mutates or ())]
+    untrained = (*op.buffers, *(op.mutates or ()))
+    trained = [name for name in floats if op.differentiable and name not in untrained]
     if entry.gradients is None:
         # An op that works in place is most often an optimizer step, or is for inference.
         return () if op.mutates else tuple(trained) if op.buffers else None
@@ -113,14 +111,6 @@ def _length(op: Op, operands: list[Any], attrs: dict[str, Any], of_set: int | No
     if op.pointwise or of_set or not (op.shape and "axis" in attrs):
         return None if op.pointwise else of_set
     return math.prod(operands[0].shape[axis] for axis in axes_of(operands[0], attrs["axis"]))
-
-
-def role_of(parameter: inspect.Parameter) -> str:
-    """`float`, `scalar` (a float or a Python scalar), the input's default dtype, or `any`."""
-    if parameter.annotation is parameter.empty:
-        return "any"
-    is_annotated = typing.get_origin(parameter.annotation) is typing.Annotated
-    return str(typing.get_args(parameter.annotation)[1]) if is_annotated else "float"
 
 
 def _inputs(

@@ -25,7 +25,7 @@ from ampcheck._spec.expand import cases_of
 from ampcheck._spec.schema import CaseEntry, SpecFile
 from ampcheck._spec.sets import case_sets, members
 from ampcheck._spec.tensors import TensorChecks
-from ampcheck._spec.users_op import required_parameters, users_op
+from ampcheck._spec.users_op import named_parameters, users_op
 from ampcheck._usercode import CodeRef, load_with_seed
 
 
@@ -133,5 +133,6 @@ def _inputs_of(reference: Callable[..., Any], entry: CaseEntry) -> tuple[str, ..
     if not entry.sets:
         return tuple(entry.inputs)
     given = {*entry.attrs, *entry.sweep}
-    needed = [name for name in required_parameters(reference) if name not in given]
+    required = (p.name for p in named_parameters(reference) if p.default is p.empty)
+    needed = [name for name in required if name not in given]
     return tuple(dict.fromkeys([*entry.inputs, *needed]))

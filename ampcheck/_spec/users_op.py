@@ -9,7 +9,7 @@ from ampcheck._ops import Op
 from ampcheck._ops.registry import UserFormula
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         # A PyTorch module takes what its `forward` takes.
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
@@ -18,15 +18,11 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def required_parameters(function: Callable[..., Any]) -> list[str]:
-    return [p.name for p in _parameters(function) if p.default is p.empty]
-
-
 def users_op(
     name: str, function: Callable[..., Any], inputs: tuple[str, ...], in_pytorch: bool = False
 ) -> Op:
     """An op whose tensors are the parameters in `inputs`, and whose attributes are the others."""
-    named = _parameters(function)
+    named = named_parameters(function)
     names = [parameter.name for parameter in named]
     for given in inputs:
         if given not in names:

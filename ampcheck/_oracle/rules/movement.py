@@ -11,16 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.primitive import Primitive, linear
-from ampcheck._oracle.traced import (
-    HANDLERS,
-    Traced,
-    apply,
-    as_traced,
-    assignable,
-    call,
-    concrete,
-    handles,
-)
+from ampcheck._oracle.traced import HANDLERS, Traced, apply, as_traced, call, concrete, handles
 from ampcheck._oracle.values import Provenance
 
 _move = functools.partial(Primitive, spread=linear, roundings=0)
@@ -123,7 +114,7 @@ def _setitem(x: Traced, key: Any, value: Any) -> Traced:
 
 @handles("put_along_axis")
 def _put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
-    _, new = as_traced(assignable(x), values)
+    _, new = as_traced(Traced.writable(x), values)
     where = positions(x)
     np.put_along_axis(where, concrete(indices), x.size + positions(new), axis)
     x.node = gather(concatenate([x, new], axis=None), where).node

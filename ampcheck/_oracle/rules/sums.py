@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ampcheck._formats import Array, Shape
 from ampcheck._oracle.primitive import Primitive, linear
 from ampcheck._oracle.rules.movement import concatenate, concrete_key, positions
-from ampcheck._oracle.traced import Traced, Untraceable, apply, as_traced, assignable, call, handles
+from ampcheck._oracle.traced import Traced, Untraceable, apply, as_traced, call, handles
 from ampcheck._oracle.values import Provenance
 
 _accumulation = functools.partial(Primitive, marks=Provenance.SUM)
@@ -160,7 +160,7 @@ def _scatter_add(terms: Traced, where: Array, shape: Shape) -> Traced:
 
 @handles("add.at")
 def _add_at(target: Any, key: Any, values: Any) -> None:
-    _, terms = as_traced(assignable(target), values)
+    _, terms = as_traced(Traced.writable(target), values)
     where = np.asarray(positions(target)[concrete_key(key)])
     # What the target holds is one more term of each sum.
     every_term = concatenate([target, np.broadcast_to(terms, where.shape)], axis=None)
