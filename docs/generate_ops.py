@@ -25,7 +25,6 @@ inputs before the `*` by position, and the attributes after it by keyword.
   number.
 - An attribute marked `?` is passed only when the case sets it.
 - `[dtype, device]` are those of the result, and are passed if the kernel takes them.
-- "Not judged" means that libraries differ at that point.
 
 ## Which corner is causal
 

@@ -54,7 +54,6 @@ def _largely_unjudged(run: Run) -> Iterator[str]:
     for name, size in sizes.items():
         if unjudged[name] > _MOST_UNJUDGED * size:
             yield (
-                f"{name}: {unjudged[name] / size:.0%} of its elements were not judged. They follow "
-                "from near ties in a cast or a choice, or have no defined value. Check the steps "
-                "before and after the cast or the choice by themselves."
+                f"{name}: {unjudged[name] / size:.0%} of its elements were not judged. Their right "
+                "value is not known, as where even float64 overflows on the way."
             )

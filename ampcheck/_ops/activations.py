@@ -1,4 +1,4 @@
-"""Activation functions. `gelu`, `silu`, `mish` and `hardswish` are not judged at -inf.
+"""Activation functions. `gelu`, `silu`, `mish` and `hardswish` may be NaN or 0 at -inf.
 
 They multiply x by a gate, which is -inf · 0 there. Kinks are written with maximum and minimum, so
 that any subgradient is accepted.

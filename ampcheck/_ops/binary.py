@@ -81,7 +81,7 @@ def isclose(x: Tensor, y: Tensor, *, rtol: float = 1e-5, atol: float = 1e-8) -> 
 )
 def lerp(x: Tensor, y: Tensor, weight: TensorOrScalar) -> Tensor:
     """x + weight · (y - x).
-    Not judged where an operand is infinite."""
+    Where an operand is infinite, NaN and inf are both right."""
     is_infinite = np.isinf(x) | np.isinf(y) | np.isinf(weight)  # where the customary forms disagree
     return np.where(is_infinite, np.nan, x + weight * (y - x))
 

@@ -278,7 +278,7 @@ def masked_attention(
     empty_rows: EmptyRows = None,
 ) -> Tensor:
     """Attention where a bool mask is true, or with a float mask added to the scores.
-    The mask broadcasts to the scores. A query that sees no key is not judged, unless
+    The mask broadcasts to the scores. A query that sees no key may give NaN or 0, unless
     `empty_rows="zero"`: then it gives zeros, and adds nothing to any gradient."""
     weights = _weights(softmax, q, k, scale, mask=mask, empty_rows=empty_rows)
     return rounded(weights) @ _per_query_head(v, q)

@@ -89,8 +89,8 @@ def cross_entropy(
     x: Tensor, target: Index, *, reduction: Reduction = "mean", ignore_index: int | None = None
 ) -> Tensor:
     """-log_softmax(x) at the target class; x is [batch, classes].
-    Rows of class `ignore_index` do not count. The mean of no rows is not judged, since libraries
-    give NaN or 0, but its gradient is 0."""
+    Rows of class `ignore_index` do not count. The mean of no rows may be NaN or 0,
+    but its gradient is 0."""
     return nll_loss(log_softmax(x), target, reduction=reduction, ignore_index=ignore_index)
 
 
@@ -113,7 +113,7 @@ def _plus_minus(slope: Tensor) -> tuple[Tensor, Tensor]:
 )
 def bce_with_logits(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """Binary cross-entropy of sigmoid(x).
-    Not judged where an operand is infinite and the formula gives NaN."""
+    Where an infinite operand makes the formula NaN, the limit is right too."""
     losses = (1 - target) * x + np.logaddexp(0.0, -x)
     return _reduce(np.where(np.isinf(x), np.nan, losses), reduction)  # forms disagree at inf
 

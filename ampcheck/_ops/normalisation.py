@@ -1,5 +1,5 @@
-"""Ops that divide by a statistic of their input. They are not judged where an operand is infinite
-and the formula gives NaN."""
+"""Ops that divide by a statistic of their input. Where an infinite operand makes the formula NaN,
+0 and the limit are right too."""
 
 import functools
 from typing import Any

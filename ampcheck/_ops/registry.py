@@ -91,7 +91,7 @@ class Op:
     differentiable: bool = True
     # Each element of the result depends only on the inputs' elements at the same position.
     pointwise: bool = False
-    # Whether a NaN result from inputs without NaN is the true value. If not, it is left unjudged.
+    # Whether a NaN result from inputs without NaN is the one right answer.
     defines_nan: bool = True
     defines_inf: bool = True  # the same for inf, which may be an overflow of float64
     outputs: tuple[str, ...] = (OUT,)

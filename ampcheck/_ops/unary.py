@@ -58,13 +58,13 @@ _unary("logit", lambda x: np.log(x / (1 - x)), "log(x / (1 - x)).")
 _unary(
     "lgamma",
     lambda x: np.where(x == -np.inf, np.nan, special.gammaln(x)),
-    "log|gamma(x)|.\nNot judged at -inf.",
+    "log|gamma(x)|.\nAt -inf, NaN and inf are both right.",
     defines_nan=False,
 )
 _unary(
     "digamma",
     lambda x: np.where(x == 0, np.nan, special.psi(x)),
-    "The derivative of lgamma.\nNot judged at its poles.",
+    "The derivative of lgamma.\nAt its poles, NaN and inf are both right.",
     defines_nan=False,
 )
 

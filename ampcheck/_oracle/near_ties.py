@@ -15,7 +15,7 @@ from ampcheck._oracle.distances import distance
 from ampcheck._oracle.lazy import lazy
 from ampcheck._tensors import is_gradient
 
-_MOST_TURNS, _SHUFFLES = 32, 16
+_MOST_TURNS, _MOST_TURNS_FOR_INDICES, _SHUFFLES = 32, 256, 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ def ranks(
 ) -> tuple[Array, int]:
     """The scores' ranks along the axis in that order, and the most scores that nearly tie.
 
-    `error` is a twin's. A stable sort leaves no choice among equal scores. NaN stays NaN.
+    `error` is a twin's. A stable sort leaves no choice among equal scores. Kernels differ on
+    where NaN ranks, so in a row that has one, all scores tie.
     """
     x, error = (
         each.reshape(1, -1) if axis is None else np.atleast_2d(np.moveaxis(each, axis, -1))
@@ -42,7 +43,9 @@ def ranks(
     previous = np.insert(ascending[..., :-1], 0, np.nan, axis=-1)
     equal = ascending == previous
     with np.errstate(invalid="ignore"):
-        starts = ~(equal | (ascending - previous <= _margin(ascending, error))).ravel()
+        is_near = equal | (ascending - previous <= _margin(ascending, error))
+    is_near[..., 1:] |= np.isnan(ascending[..., -1:])
+    starts = ~is_near.ravel()
     if stable:
         group = np.cumsum(starts) - 1
         starts |= (np.bincount(group, ~starts & ~equal.ravel()) == 0)[group]
@@ -53,7 +56,6 @@ def ranks(
         places = np.lexsort((np.random.default_rng(order.seed).random(x.size), group))
     found = np.empty(x.shape)
     np.put_along_axis(found, by_size, places.reshape(x.shape) % x.shape[-1], -1)
-    found = np.where(np.isnan(x), x, found)
     if axis is None or scores.ndim < 2:
         return found.reshape(scores.shape), int(count.max())
     return np.moveaxis(found, -1, axis), int(count.max())
@@ -78,16 +80,14 @@ class TieBreaks:
         format_of: Callable[[str], Format],
     ) -> None:
         self._plain, self._run, self._format_of = plain, run, format_of
-        self._is_complete = most_tied <= _MOST_TURNS  # each score gets to each place
-        turns = [side * turn for turn in range(_MOST_TURNS) for side in (1, -1)][1:]
-        self._rotations = [Order(turn) for turn in turns[: min(most_tied, _MOST_TURNS)]]
+        self._most_tied = most_tied
         self._changes: dict[Order, dict[str, tuple[Array, Array]]] = {}
 
     @lazy
     def changed(self) -> dict[str, Array]:
         """By tensor, the elements that follow from a near tie, for the tensors that have any."""
         found: dict[str, Array] = {}
-        for order in self._rotations[:3]:
+        for order in self._rotations(3):
             for name, (at, _) in self._changes_in(order).items():
                 found.setdefault(name, np.zeros(self._plain[name].shape, bool)).flat[at] = True
         return found
@@ -100,8 +100,9 @@ class TieBreaks:
         best, low, high = plain.copy(), plain.copy(), plain.copy()
         sums, values, mixed = _Sums(plain), [plain[outside]], np.zeros(outside.sum(), bool)
         gap, pending = _distance(got, plain, fmt), outside
+        turns = _MOST_TURNS if self._plain[tensor].dtype.kind == "f" else _MOST_TURNS_FOR_INDICES
 
-        for order, run in self._runs(tensor, plain):
+        for order, run in self._runs(tensor, plain, turns):
             if order.seed:
                 mixed |= ~np.any(np.isclose(values, run[outside], 1e-6, 0, equal_nan=True), axis=0)
             else:
@@ -118,8 +119,11 @@ class TieBreaks:
             reach = np.zeros(plain.shape)
             # The sampled mixtures do not span all there are. An index is no mixture.
             ordered = np.sort(values[1:], axis=0)
-            is_index = np.diff(ordered, axis=0).all(axis=0) & (not self._is_complete)
+            is_index = np.diff(ordered, axis=0).all(axis=0) & (turns < self._most_tied)
             reach[outside] = (high - low)[outside] * (mixed & ~is_index)
+            if is_index.any():  # of more tied scores than were tried
+                tied = low < high
+                low[tied], high[tied] = low[tied].min(), high[tied].max()
             # Tied elements may also share a gradient among them.
             between = np.full(plain.shape, is_gradient(tensor))
             between[outside] |= mixed
@@ -128,8 +132,15 @@ class TieBreaks:
         is_tied = (low < high) | self.changed.get(tensor, False)
         return best, room_of(best), np.asarray(is_tied & ~refused)
 
-    def _runs(self, tensor: str, plain: Array) -> Iterator[tuple[Order, Array]]:
-        for order in (*self._rotations, *(Order(seed=seed + 1) for seed in range(_SHUFFLES))):
+    def _rotations(self, most: int) -> list[Order]:
+        """By 0, 1, -1, 2 and so on. With enough of them, each score gets to each place."""
+        return [Order((n + 1) // 2 * (n % 2 or -1)) for n in range(min(most, self._most_tied))]
+
+    def _runs(self, tensor: str, plain: Array, turns: int) -> Iterator[tuple[Order, Array]]:
+        for order in (
+            *self._rotations(turns),
+            *(Order(seed=seed + 1) for seed in range(_SHUFFLES)),
+        ):
             at, values = self._changes_in(order).get(tensor, ([], []))
             run = plain.copy()
             run.flat[at] = values

@@ -70,7 +70,7 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
             for x in (one, other)
         )
         answers.append(np.where(np.isclose(one, other, 1e-9, 1e-20), one, np.nan))  # the limit
-    if spreads:
+    if spreads or op.pointwise:  # as at a pole
         answers += [np.full(exact.shape, side * np.inf) for side in (1, -1)]
     elif not (exact > 0).any() and (exact < 0).any():
         answers.append(np.full(exact.shape, -np.inf))  # the logarithm of that 0

@@ -33,8 +33,7 @@ from ampcheck._results.review import Review
 Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
 
 _PASS_NOTES = {
-    "": "Some elements have no defined value, such as a gradient at NaN or what follows from a "
-    "near tie, and were not judged.",
+    "": "Some elements have no defined value, such as a gradient at NaN, and were not judged.",
     Reason.BLIND: "Passed, but all zeros or a 5% error might pass too.",
     Reason.NOTHING_JUDGED: "Empty, or without a defined value: only shape and dtype were checked.",
 }

@@ -89,6 +89,19 @@ def test_so_it_is_in_a_long_row_of_equal_scores(index, right):
     assert both(tensor([index]), lambda x: x.argmax(-1), lambda x: np.argmax(x, -1), x) == right
 
 
+def test_an_untied_index_among_many_tied_ones_fails():
+    x = with_value(torch.ones(1, 64, dtype=BF16), (0, 30), 0)
+    functions = lambda x: x.argmax(-1), lambda x: np.argmax(x, -1)
+    assert [both(tensor([index]), *functions, x) for index in (29, 30, 31)] == [PASS, FAIL, PASS]
+
+
+def test_a_row_with_a_nan_may_give_any_index_and_spoils_no_other_row():
+    x = tensor([[nan, 1, 0], [0, 2, 1]], dtype=BF16)
+    functions = lambda x: x.argmax(-1), lambda x: np.argmax(x, -1)
+    found = [both(tensor(each), *functions, x) for each in ([0, 1], [2, 1], [3, 1], [0, 2])]
+    assert found == [PASS, PASS, FAIL, FAIL]
+
+
 @pytest.mark.parametrize("stable", [True, False])
 @pytest.mark.parametrize(
     "row", [[1, -inf], [-inf, 1], [1, 1], [nan, nan], [1, nan], [-inf, -inf]], ids=str

@@ -50,10 +50,6 @@ class Recorder(Choices):
     def __init__(self) -> None:
         self.operands: Operands = []
 
-    @property
-    def chose_among_nans(self) -> bool:
-        return any(kind is not Kind.KINK and x.isnan().any() for kind, x in self.operands)
-
     def has(self, *kinds: Kind) -> bool:
         return any(kind in kinds for kind, _ in self.operands)
 

@@ -62,8 +62,6 @@ class TorchEvidence(Evidence):
 
     def defined(self) -> Array:
         reference, value = self.reference, self.estimate.value
-        if not self.is_float:
-            return np.full(value.shape, not reference.choices.chose_among_nans)
         if not is_gradient(self.tensor):
             return np.ones(value.shape, bool)
         is_lost = ~np.isfinite(reference.twin(0).tensors[self.tensor])
