@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from ampcheck._audit.plan import Check, Target
-from ampcheck._audit.refusals import on_no_result
 from ampcheck._audit.series import interpreted_seconds, is_users_code, series_for
 from ampcheck._backends.registry import traits_of
 from ampcheck._formats import FORMATS
+from ampcheck._judge.scope import wrong_dtype
+from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.users_formula import DIFFERENCED_ELEMENTS
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._tensors import gradient_name, input_name, is_gradient, mutated_name
+from ampcheck._spec.find import is_bundled
+from ampcheck._tensors import OUT, gradient_name, input_name, is_gradient, mutated_name
 from ampcheck._worker.client import Worker
 from ampcheck._worker.execute import execute
 from ampcheck._worker.history import differing
-from ampcheck._worker.messages import Answer, Call, Step
+from ampcheck._worker.messages import OTHER_DTYPES, Answer, Call, Step
 
 Replies = Mapping[str, Answer | Verdict]  # for each tensor, the reply that should hold it
 
@@ -47,6 +49,7 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
     op, attrs = check.case.op, check.case.attrs
     written = set(map(mutated_name, reference.mutated))
     outputs, gradients = _by_direction(tensors_of(check, reference))
+    on_bundled = (check.kernel or check.kernel_grad) and is_bundled(check.spec.path.resolve())
     return Call(
         place=place,
         op=check.spec.op,
@@ -70,6 +73,8 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
         constants=check.case.constants,
         inference=bool(gradients) and not check.kernel_grad,
         seconds=interpreted_seconds(check),
+        # Its author never gave a kernel a variation. In their own spec, users ask for each case.
+        may_refuse="inputs" if check.case.is_variation else "options" if on_bundled else None,
     )
 
 
@@ -82,6 +87,9 @@ def run_kernel(
     if reference.mutated and traits_of(backend).immutable:
         return dict.fromkeys([*outputs, *gradients], _IMMUTABLE)
     worker, call = check.worker(backend), call_for(check, reference, place)
+    # A captured case has its model's mix of dtypes, which another library's op need not take.
+    if check.case.origin and not (check.kernel or traits_of(backend).mixes_dtypes):
+        call = replace(call, may_refuse="dtypes")
     # torch.compile would start again for other flags.
     call = replace(call, without=(without,), may_compile=False) if without else call
     series, is_users = series_for(check, reference, backend), is_users_code(check, backend)
@@ -92,14 +100,16 @@ def run_kernel(
 
     def differentiated() -> Answer | Verdict:
         changes: dict[str, Any] = {"steps": series.backward, "with_outputs": with_outputs}
-        return _ask(check, worker, replace(call, cotangents=dict(reference.cotangents), **changes))
+        return _ask(worker, replace(call, cotangents=dict(reference.cotangents), **changes))
 
-    if with_outputs and reference.is_large and not (is_users or check.required):
+    if with_outputs and reference.is_large and not (is_users or check.required or call.may_refuse):
         # One call serves for both. But only separate calls tell which direction is at fault.
         both = differentiated()
         if isinstance(both, Answer) and not both.fault and set(outputs) <= set(both.tensors):
             return dict.fromkeys([*outputs, *gradients], both)
-    forward = backward = _ask(check, worker, replace(call, steps=steps))
+    forward = backward = _ask(worker, replace(call, steps=steps))
+    if call.may_refuse == "dtypes" and (refusal := _in_another_dtype(forward, reference)):
+        return dict.fromkeys([*outputs, *gradients], refusal)
     if reference.approximate and not any(name in reference.tight for name in gradients):
         backward = NO_REFERENCE_GRADIENT
     elif gradients and (isinstance(forward, Answer) or check.kernel_grad):
@@ -113,14 +123,25 @@ def run_kernel(
     return dict.fromkeys(outputs, forward) | dict.fromkeys(gradients, backward)
 
 
-def _ask(check: Check, worker: Worker, call: Call) -> Answer | Verdict:
+def _in_another_dtype(reply: Answer | Verdict, reference: Reference) -> Verdict | None:
+    """The refusal that a result amounts to, if its library promotes the inputs in another way."""
+    got = None if isinstance(reply, Verdict) or reply.fault else reply.tensors.get(OUT)
+    if got is None or got.shape != reference.out_shape:
+        return None
+    wrong = wrong_dtype(got, sample_of(reference).outputs[OUT], reference.format_of(OUT))
+    return wrong and Verdict.of(Reason.NO_KERNEL, f"{OTHER_DTYPES} {wrong.detail}")
+
+
+def _ask(worker: Worker, call: Call) -> Answer | Verdict:
     """The series, and one more call for each further choice that an autotuner has."""
     if isinstance(reply := _series(worker, call), Verdict):
-        return on_no_result(check, reply)
+        return reply
     tuned = {}
     for number in range(1, len(reply.tunings)):
-        own = worker.run(execute, replace(call, steps=(Step.OWN,), tuning=number))
-        tuned[number] = on_no_result(check, own) if isinstance(own, Verdict) else own
+        other = worker.run(execute, replace(call, steps=(Step.OWN,), tuning=number))
+        is_new = any(each not in reply.findings for each in other.findings)
+        if isinstance(other, Verdict) or is_new or differing(reply.tensors, other.tensors):
+            tuned[number] = other
     return replace(reply, tuned=tuned)
 
 

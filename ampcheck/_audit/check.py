@@ -10,7 +10,6 @@ from ampcheck._audit.calls import Replies, repeatability, run_kernel, tensors_of
 from ampcheck._audit.causes import convention_notes, flag_notes
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import reference_for
-from ampcheck._audit.refusals import dtype_refusal
 from ampcheck._audit.state import verdicts_on_calls
 from ampcheck._audit.verdicts import judge_for
 from ampcheck._backends.cuda import open_cupy
@@ -138,8 +137,6 @@ def _concluded(
     check: Check, judge: Judge, target: Target, replies: Replies, verdicts: dict[str, Verdict]
 ) -> dict[str, Verdict]:
     """The verdicts on a target's calls, with what further calls add to them."""
-    if refusal := dtype_refusal(check, judge.reference, target[0], verdicts):
-        return dict.fromkeys(verdicts, refusal)
     figures = repeatability(check, judge.reference, target, replies, verdicts)
     # A kernel that varies could get a better verdict by luck.
     steady = {name: x for name, x in verdicts.items() if figures[name].get("varies") is False}

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from ampcheck._audit.calls import Replies
 from ampcheck._audit.verdicts import verdicts_on
 from ampcheck._errors import InputError
-from ampcheck._formats import Array, same_bits, widen
+from ampcheck._formats import Array, widen
 from ampcheck._judge.judge import Judge
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.cases import Case
@@ -31,32 +32,33 @@ def verdicts_on_calls(
 ) -> list[dict[str, Verdict]]:
     """For each backend and tensor, the figures of its worst call and the findings of all."""
     # A call that gave other bits is judged in the same pass as the first.
-    others = [
-        (number, step, found)
-        for number, replies in enumerate(everyones)
-        for step in _OTHER_CALLS
-        if (found := _other_replies(replies, step))
-    ]
-    judged = verdicts_on(judge, case, [*everyones, *(found for *_, found in others)])
-    for (number, step, _), verdicts in zip(others, judged[len(everyones) :], strict=True):
-        own = judged[number]
-        judged[number] = own | {name: _worse(own[name], x, step) for name, x in verdicts.items()}
-    for replies, verdicts in zip(everyones, judged, strict=False):
-        tuned = _under_other_tunings(judge, case, replies)
+    calls = [_other_calls(replies) for replies in everyones]
+    judged = verdicts_on(judge, case, [*everyones, *(x for each in calls for x in each.values())])
+    firsts, rest = judged[: len(everyones)], iter(judged[len(everyones) :])
+    for replies, verdicts, own in zip(everyones, firsts, calls, strict=True):
+        others = {key: next(rest) for key in own}
         for name, reply in replies.items():
+            verdict, more = verdicts[name], {k: x[name] for k, x in others.items() if name in x}
+            for step in filter(more.__contains__, _OTHER_CALLS):
+                verdict = _worse(verdict, more[step], step)
             if isinstance(reply, Answer) and name in reply.tensors:
-                usual = verdicts[name].plus(*_of_state(judge, case, name, reply, verdicts[name]))
-                each = {x: tuned.get(n, {}).get(name, usual) for n, x in enumerate(reply.tunings)}
-                verdicts[name] = _worst_tuning(each) if each else usual
-    return judged[: len(everyones)]
+                verdict = verdict.plus(*_of_state(judge, case, name, reply, verdict))
+                tuned = {words: more.get(n, verdict) for n, words in enumerate(reply.tunings)}
+                verdict = _worst_tuning(tuned) if tuned else verdict
+            verdicts[name] = verdict
+    return firsts
 
 
-def _other_replies(replies: Replies, step: Step) -> Replies:
-    return {
-        name: dataclasses.replace(reply, tensors=reply.history.others[step])
-        for name, reply in replies.items()
-        if isinstance(reply, Answer) and step in reply.history.others
-    }
+def _other_calls(replies: Replies) -> Mapping[Step | int, Replies]:
+    """The replies that differ from the first, by their step or their autotune choice."""
+    found: dict[Step | int, dict[str, Answer | Verdict]] = defaultdict(dict)
+    for name, reply in replies.items():
+        if isinstance(reply, Answer):
+            for step, tensors in reply.history.others.items():
+                found[step][name] = dataclasses.replace(reply, tensors=tensors)
+            for number, other in reply.tuned.items():
+                found[number][name] = other
+    return found
 
 
 def _worse(own: Verdict, other: Verdict, step: Step) -> Verdict:
@@ -82,26 +84,6 @@ def _further(worst: Verdict, others: Iterable[Verdict]) -> list[Finding]:
         if not (has_error and each.reason.is_about_values and each.reason.status is Status.WARN)
     }
     return list(found.values())
-
-
-def _under_other_tunings(
-    judge: Judge, case: Case, replies: Replies
-) -> dict[int, dict[str, Verdict]]:
-    """By number, the verdicts under each autotune choice that changed an answer."""
-    answers = {name: x for name, x in replies.items() if isinstance(x, Answer)}
-    judged = {}
-    for number in sorted({number for x in answers.values() for number in x.tuned}):
-        own = {name: x.tuned[number] for name, x in answers.items() if number in x.tuned}
-        if not all(_is_same(own[name], answers[name], name) for name in own):
-            judged[number] = verdicts_on(judge, case, [own])[0]
-    return judged
-
-
-def _is_same(other: Answer | Verdict, usual: Answer, name: str) -> bool:
-    if isinstance(other, Verdict) or name not in usual.tensors:
-        return False
-    is_alike = all(each in usual.findings for each in other.findings)
-    return is_alike and same_bits(usual.tensors[name], other.tensors.get(name))
 
 
 def _worst_tuning(by_tuning: dict[str, Verdict]) -> Verdict:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from ampcheck._layouts import INT32_RANGE, far_rows, strides_of
 from ampcheck._numpy_memory import filled_numpy_arrays
-from ampcheck._tensors import cotangent_name
 from ampcheck._worker.messages import ALLOCATIONS, Call
 from ampcheck.backend import Backend
 
@@ -27,9 +26,8 @@ def filled_allocations(backend: Backend, call: Call) -> Iterator[None]:
 
 
 def has_huge_strides(call: Call) -> bool:
-    arrays = call.inputs | {cotangent_name(name): x for name, x in call.cotangents.items()}
     return any(
         far_rows(x.shape, strides_of(x.shape, call.layouts[name]))
-        for name, x in arrays.items()
+        for name, x in call.values.items()
         if x.size and call.layouts.get(name, "contiguous") != "contiguous"
     )

@@ -1,12 +1,11 @@
 """Runs a call, with the steps of its series, on an open backend."""
 
 import contextlib
-import dataclasses
 import inspect
-import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ import numpy as np
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
-from ampcheck._errors import described, facts_of, is_device_fault, is_out_of_memory, line_in
+from ampcheck._errors import is_device_fault
 from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
-from ampcheck._oracle.traced import Untraceable
 from ampcheck._places import same_place
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.users_op import users_op
@@ -29,17 +27,13 @@ from ampcheck._tensors import (
     mutated_name,
     named_outputs,
 )
-from ampcheck._triton.launches import Launches, TooLarge
+from ampcheck._triton import uses_tritons_interpreter
+from ampcheck._triton.launches import Launcher, Launches, TooLarge
 from ampcheck._usercode import load_with_seed
-from ampcheck._worker.allocations import filled_allocations, has_huge_strides
+from ampcheck._worker.allocations import filled_allocations
+from ampcheck._worker.diagnosis import diagnosis
 from ampcheck._worker.guards import CannotReserve
 from ampcheck._worker.history import Watch
-from ampcheck._worker.launching import (
-    launching,
-    wants_a_gpu,
-    with_launches,
-    wrong_backend,
-)
 from ampcheck._worker.messages import Answer, Call, Step, Tensors
 from ampcheck._worker.perturbations import perturbations_of
 from ampcheck._worker.uploads import Uploads
@@ -55,16 +49,35 @@ _FORWARD_ONLY = Verdict.of(
 ).plus(Finding(Reason.FORWARD_ONLY))
 
 
+class _CutOff(Exception):
+    """The forward pass of a user's kernel ran, and left autodiff nothing to follow."""
+
+
 def execute(backend: Backend, call: Call) -> Answer | Verdict:
     launches = Launches(call.tuning, call.seconds / len(call.steps))
-    return with_launches(_reply(backend, call, launches), launches, backend)
+    if isinstance(reply := _reply(backend, call, launches), Verdict):
+        if launches.fault:  # a stray access may well be why there is no answer
+            note = Finding.of(Reason.ADVICE, f"No result came: {reply.detail}")
+            reply = launches.fault.plus(note)
+        return replace(reply, interpreted=launches.interpreted)
+    if not isinstance(backend, Launcher) and uses_tritons_interpreter():
+        return reply.plus(Finding(Reason.TRITON_INTERPRET))
+    reply = reply.plus(Finding.of(Reason.RACE, launches.race)) if launches.race else reply
+    return replace(reply, interpreted=launches.interpreted, tunings=launches.tunings)
 
 
 def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Fallback)
-            answer = _answer(backend, call, launches)
+            _require_formats(backend, call)
+            kernels = _kernels(backend, call)  # a user's module may set flags as it loads
+            with _precision_flags(backend, call):
+                for perturbed in _perturbations(call):
+                    if answer := _series(backend, call, kernels, perturbed, launches):
+                        break
+                assert answer, "the last choice has no perturbed inputs to refuse"
+                flags = {name: (x.what, x.remedy) for name, x in shortcuts_of(backend).items()}
     except Unsupported as refusal:
         return Verdict.of(Reason.of(refusal.reason, Status.UNSUPPORTED), refusal.detail)
     except _CutOff:
@@ -74,32 +87,15 @@ def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict
     except CannotReserve as why:
         return Verdict.of(Reason.NO_HUGE_STRIDES, str(why))
     except (Exception, SystemExit) as error:
-        return _diagnosis(backend, call, error)
+        return Verdict((diagnosis(backend, call, error),))
     said = {x.reason: x.detail for each in caught if isinstance(x := each.message, Fallback)}
-    return answer.plus(*(Finding.of(Reason.of(code, Status.PASS), said[code]) for code in said))
-
-
-class _PerturbationRefused(Exception):
-    """The kernel raised on them before it had seen the case's own values."""
-
-
-class _CutOff(Exception):
-    """The forward pass of a user's kernel ran, and left autodiff nothing to follow."""
-
-
-def _answer(backend: Backend, call: Call, launches: Launches) -> Answer:
-    _require_formats(backend, call)
-    kernels = _kernels(backend, call)  # a user's module may set flags as it loads
-    with _precision_flags(backend, call):
-        answer = _with_perturbations(backend, call, kernels, launches)
-        left_on = shortcuts_of(backend).items()
-    notes = {name: (each.what, each.remedy) for name, each in left_on}
-    return dataclasses.replace(answer, flags=notes)
+    fallbacks = (Finding.of(Reason.of(code, Status.PASS), said[code]) for code in said)
+    return replace(answer, flags=flags).plus(*fallbacks)
 
 
 def _require_formats(backend: Backend, call: Call) -> None:
     made = map(call.format_of, call.out_dtypes if call.inputs else [OUT])
-    for fmt in filter(None, [*map(format_of, _values(call).values()), *made]):
+    for fmt in filter(None, [*map(format_of, call.values.values()), *made]):
         if fmt.numpy_name not in backend.dtypes:
             detail = f"This library has no {fmt.name} tensors on {backend.kind}."
             raise Unsupported(Reason.NO_DTYPE, detail)
@@ -108,50 +104,41 @@ def _require_formats(backend: Backend, call: Call) -> None:
 @contextlib.contextmanager
 def _precision_flags(backend: Backend, call: Call) -> Iterator[None]:
     """A library's own op is as the dtype says. A user's kernel gets the flags as they are."""
-    is_own = not (call.kernel or (call.cotangents and call.kernel_grad))
     has_fp32 = isinstance(backend, Builtin) or FP32 in map(format_of, call.inputs.values())
     wants_tf32 = FORMATS[call.dtype].rounds_operands
+    needs_fp32 = has_fp32 and not (call.code or wants_tf32)
     with contextlib.ExitStack() as stack:
-        if is_own and wants_tf32 and isinstance(backend, WithShortcuts):
+        if not call.code and wants_tf32 and isinstance(backend, WithShortcuts):
             stack.enter_context(backend.with_tf32())
         for name, shortcut in shortcuts_of(backend).items():
-            if name in call.without or (name == TF32 and is_own and has_fp32 and not wants_tf32):
+            if name in call.without or (name == TF32 and needs_fp32):
                 stack.enter_context(shortcut.turned_off())
         yield
 
 
-def _with_perturbations(
-    backend: Backend, call: Call, kernels: Kernels, launches: Launches
-) -> Answer:
-    if {Step.PERTURBED, Step.PERTURBED_ELSEWHERE, Step.INTERLEAVED}.isdisjoint(call.steps):
-        return _series(backend, call, kernels, {}, launches)
-    free = {name: x for name, x in _values(call).items() if name not in call.constants}
-    for perturbed in perturbations_of(free):
-        with contextlib.suppress(_PerturbationRefused):
-            return _series(backend, call, kernels, perturbed, launches)
-    raise AssertionError("the last choice has no perturbed inputs to refuse")
-
-
-def _values(call: Call) -> Tensors:
-    return call.inputs | {cotangent_name(name): x for name, x in call.cotangents.items()}
+def _perturbations(call: Call) -> Iterator[Tensors]:
+    is_plain = {Step.PERTURBED, Step.PERTURBED_ELSEWHERE, Step.INTERLEAVED}.isdisjoint(call.steps)
+    free = {name: x for name, x in call.values.items() if name not in call.constants}
+    return perturbations_of({} if is_plain else free)
 
 
 def _series(
     backend: Backend, call: Call, kernels: Kernels, perturbed: Tensors, launches: Launches
-) -> Answer:
+) -> Answer | None:
+    """None if the kernel raised on the perturbed inputs before it had seen the case's own."""
     uploads, watch = Uploads(backend, call.zeroed), Watch(backend, perturbed)
     faults: dict[Reason, Finding] = {}
+    launching: Any = backend.launching if isinstance(backend, Launcher) else contextlib.nullcontext
     for number, step in enumerate(call.steps):
         is_perturbed = step in (Step.PERTURBED, Step.PERTURBED_ELSEWHERE)
         step = Step.OWN if is_perturbed and not perturbed else step
         # After a fault, the tensors may no longer be what they were.
-        used = (
-            Uploads(backend, call.zeroed) if faults or step is Step.PERTURBED_ELSEWHERE else uploads
-        )
+        is_new = faults or step is Step.PERTURBED_ELSEWHERE
+        used = Uploads(backend, call.zeroed) if is_new else uploads
         given = _uploaded(used, call, perturbed if is_perturbed else {})
-        watch.forget_views()
+        watch.drop_changed()  # a result that changed with the inputs is a view of one
         try:
-            with launching(backend, launches):
+            with launching(launches):
                 found = _called(backend, call, kernels, step, given, perturbed)
         except (Unsupported, _CutOff, TooLarge):
             raise
@@ -159,7 +146,7 @@ def _series(
             if is_device_fault(error):
                 raise
             if is_perturbed and perturbed and number == 0:
-                raise _PerturbationRefused from None
+                return None
             if step is Step.FOR_GRADIENTS and number:
                 continue  # the backward call will say why
             raise
@@ -169,7 +156,7 @@ def _series(
         arrays = _downloaded(backend, found.tensors, copy=number + 1 < len(call.steps))
         returned = {name: x for name, x in found.tensors.items() if name not in _written(call)}
         caveats = [Finding(Reason.LAYOUT_IGNORED)] * used.ignored_layout
-        found = dataclasses.replace(found, tensors=arrays, findings=(*faults.values(), *caveats))
+        found = replace(found, tensors=arrays, findings=(*faults.values(), *caveats))
         watch.add(step, found, returned)
         if watch.own and faults.keys() & {Reason.WROTE_OUTSIDE, Reason.READ_OUTSIDE}:
             break  # what it computes depends on memory that is not its own
@@ -179,7 +166,7 @@ def _series(
 def _uploaded(uploads: Uploads, call: Call, perturbed: Tensors) -> dict[str, Any]:
     return {
         name: uploads.put(name, perturbed.get(name, x), call.layouts.get(name))
-        for name, x in _values(call).items()
+        for name, x in call.values.items()
     }
 
 
@@ -227,12 +214,12 @@ def _called(
         tensors |= {output: given[name] for output, name in _written(call).items()}
     if missing := [name for name, tensor in tensors.items() if tensor is None]:
         raise TypeError(f"the kernel returned None for {missing[0]}")
-    return dataclasses.replace(found, tensors=tensors)
+    return replace(found, tensors=tensors)
 
 
 def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensors) -> Kernel:
     """The kernel, followed by a forward pass on other tensors, as the next layer's would be."""
-    others = _uploaded(Uploads(backend), dataclasses.replace(call, cotangents={}), perturbed)
+    others = _uploaded(Uploads(backend), replace(call, cotangents={}), perturbed)
 
     def twice(*tensors: Any) -> Any:
         returned = kernel(*tensors)
@@ -246,12 +233,9 @@ def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensor
     return twice
 
 
-def _differentiated(call: Call) -> Sequence[str]:
-    return call.gradients or [name for name, x in call.inputs.items() if format_of(x)]
-
-
 def _wrt(call: Call) -> list[int]:
-    return [list(call.inputs).index(name) for name in _differentiated(call)]
+    """The positions of the inputs that are differentiated."""
+    return list(map(list(call.inputs).index, call.gradients or call.floats))
 
 
 def _named(returned: Any, call: Call) -> dict[str, Any]:
@@ -301,30 +285,27 @@ def _by_backward(
 ) -> Answer:
     """A backward whose first parameter is called `cotangents` gets one for each output."""
     first, *further = cotangents
-    if takes_all_cotangents(backward):
+    if _takes_all_cotangents(backward):
         incoming, further = tuple(map(cotangents.get, call.outputs or cotangents)), []
     else:
         incoming = cotangents[first]
     found = backend.run(_bound(backward, backend, call), [incoming, *inputs])
-    floats = [name for name, x in call.inputs.items() if format_of(x)]
-    found = list(found) if isinstance(found, tuple | list) else [found]
+    found, floats = list(found) if isinstance(found, tuple | list) else [found], call.floats
     if len(found) != len(floats):
-        raise TypeError(
-            f"expected a gradient for each of {', '.join(floats)}, but got {len(found)}"
-        )
+        listed = ", ".join(floats)
+        raise TypeError(f"expected a gradient for each of {listed}, but got {len(found)}")
     # An input that is not audited, such as one that changes in place, may have None.
-    pairs = zip(floats, found, strict=True)
-    audited = call.gradients or floats
+    pairs, audited = zip(floats, found, strict=True), call.gradients or floats
     gradients = {gradient_name(n): g for n, g in pairs if g is not None or n in audited}
     return Answer(gradients, unchecked=tuple(further))
 
 
 def backward_takes_all(_: Backend, call: Call) -> bool:
     """For a worker to run, so that the user's code is not loaded elsewhere."""
-    return bool(call.kernel_grad and takes_all_cotangents(call.kernel_grad.load()))
+    return bool(call.kernel_grad and _takes_all_cotangents(call.kernel_grad.load()))
 
 
-def takes_all_cotangents(backward: Kernel) -> bool:
+def _takes_all_cotangents(backward: Kernel) -> bool:
     with contextlib.suppress(ValueError):  # a compiled function may have no signature
         return list(inspect.signature(backward).parameters)[:1] == ["cotangents"]
     return False
@@ -333,7 +314,7 @@ def takes_all_cotangents(backward: Kernel) -> bool:
 def _by_autodiff(
     backend: Backend, call: Call, kernel: Kernel, inputs: list[Any], cotangents: dict[str, Any]
 ) -> Answer:
-    names, wrt, (first, *further) = _differentiated(call), _wrt(call), cotangents
+    names, wrt, (first, *further) = call.gradients or call.floats, _wrt(call), cotangents
     returned: dict[str, Any] = {}
 
     def outputs(*tensors: Any) -> list[Any]:
@@ -347,10 +328,8 @@ def _by_autodiff(
         if joint:
             found, reached = joint
             detached = tuple(name for name, ok in zip(further, reached[1:], strict=True) if not ok)
-            answer = Answer({}, detached=detached)
         else:
             found = backend.gradients(lambda *x: outputs(*x)[0], inputs, wrt, cotangents[first])
-            answer = Answer({}, unchecked=tuple(further))
     except Unsupported as refusal:
         # A kernel may return early when there is nothing to compute.
         has_values = any(x.size for x in call.cotangents.values())
@@ -363,9 +342,8 @@ def _by_autodiff(
         pairs = zip(found, (call.inputs[name] for name in names), strict=True)
         found = [backend.upload(np.zeros_like(x)) if g is None else g for g, x in pairs]
     gradients = {gradient_name(n): g for n, g in zip(names, found, strict=True) if g is not None}
-    return dataclasses.replace(
-        answer, tensors=returned | gradients if call.with_outputs else gradients
-    )
+    tensors = returned | gradients if call.with_outputs else gradients
+    return Answer(tensors, detached=detached) if joint else Answer(tensors, unchecked=(*further,))
 
 
 def _faults(
@@ -406,45 +384,4 @@ def _op(call: Call) -> Any:
     if call.reference is None:
         return OPS[call.op]
     op = users_op(call.op, call.reference.load(), call.input_names)
-    return dataclasses.replace(op, mutates=call.mutates)
-
-
-def _diagnosis(backend: Backend, call: Call, error: BaseException) -> Verdict:
-    if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
-        detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
-        return Verdict.of(Reason.NO_BINDING, detail)
-    inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
-    if inner is not None:
-        kernel = f"{call.dtype} kernel" + (f" for `{inner}`" if inner else "")
-        if not call.cotangents:
-            detail = f"The library has no {kernel} here. Run this op in fp32 or on another place."
-            return Verdict.of(Reason.NO_KERNEL, detail)
-        detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
-        return Verdict.of(Reason.NO_BACKWARD, detail)
-    if is_out_of_memory(error):
-        if has_huge_strides(call):
-            detail = f"The kernel asks for the memory between the rows too. {described(error)}"
-            return Verdict.of(Reason.NO_HUGE_STRIDES, detail)
-        hint = "Fewer --jobs may help too."
-        return Verdict.of(Reason.OUT_OF_MEMORY, who="kernel", hint=hint, **facts_of(error))
-    code = (call.kernel_grad if call.cotangents else None) or call.kernel
-    facts: dict[str, Any] = {**facts_of(error), "source": code and line_in(code.module, error)}
-    if is_device_fault(error):
-        hint = "(After a fault on the device, later calls in the same process may fail too.)"
-        return Verdict.of(Reason.DEVICE_FAULT, hint=hint, **facts)
-    if advice := wrong_backend(backend, error):
-        return Verdict.of(Reason.NEEDS_TRITON, advice=advice, **facts)
-    hint = ""
-    is_bad_call = re.search(r"(keyword|positional) arguments?\b", str(error))
-    if code and isinstance(error, TypeError) and is_bad_call:
-        names = [*call.input_names, *call.attrs, *["dtype", "device"] * call.told_dtype]
-        first = "cotangent, " if code is call.kernel_grad else ""
-        hint = f"(It is called as {code.function}({first}{', '.join(names)}).)"
-    elif code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
-        hint = "(Without --backend, a kernel gets NumPy or CuPy arrays.)"
-        hint += " For a Triton kernel, pass --backend triton." * ("triton" in sys.modules)
-    elif code and (advice := wants_a_gpu(backend, error)):
-        hint = f"({advice})"
-    elif call.in_pytorch and re.search("same (dtype|device)|should be the same", str(error)):
-        hint = "(A module runs with its weights as they are. Cast and move it to match.)"
-    return Verdict.of(Reason.EXCEPTION, hint=hint, **facts)
+    return replace(op, mutates=call.mutates)

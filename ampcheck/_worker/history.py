@@ -23,13 +23,9 @@ class Watch:
         self._overwritten: set[str] = set()
         self._held: list[dict[str, tuple[Any, Array]]] = []  # a call's tensors, and their bits
 
-    def forget_views(self) -> None:
-        """Call it when the inputs have new values. A result that changed with them is a view."""
-        self._drop_changed()
-
     def add(self, step: Step, answer: Answer, returned: Mapping[str, Any]) -> None:
         """`returned` has the library's tensors, of which `answer` has copies."""
-        self._overwritten |= self._drop_changed()
+        self._overwritten |= self.drop_changed()
         found = answer.tensors
         if self._perturbed:  # the same values again would overwrite nothing
             held = {name: (tensor, found[name]) for name, tensor in returned.items()}
@@ -49,11 +45,8 @@ class Watch:
         assert self.own
         own, first = self.own.tensors, self._on_perturbed[:1]
         stale = [name for each in first for name in own if same_bits(own[name], each.get(name))]
-        history = History(self._repeats, self._others, {*stale}, self._overwritten)
-        if self._on_perturbed[1:]:
-            history = dataclasses.replace(
-                history, perturbed=self._perturbed, on_perturbed=self._on_perturbed
-            )
+        unequal = (self._perturbed, self._on_perturbed) if self._on_perturbed[1:] else ({}, [])
+        history = History(self._repeats, self._others, stale, self._overwritten, *unequal)
         return dataclasses.replace(self.own, history=history)
 
     def _differs(self, first: Tensors, again: Tensors) -> bool:
@@ -62,7 +55,8 @@ class Watch:
             self._repeats[name] = self._repeats.get(name, True) and name not in changed
         return bool(changed)
 
-    def _drop_changed(self) -> set[str]:
+    def drop_changed(self) -> set[str]:
+        """Stops watching the earlier results that have changed, and returns their names."""
         changed = [
             (held, name)
             for held in self._held

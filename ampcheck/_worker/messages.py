@@ -4,13 +4,15 @@ import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from ampcheck._formats import FORMATS, Array, Format, Shape
+from ampcheck._formats import FORMATS, Array, Format, Shape, format_of
 from ampcheck._results import Finding, Status, Verdict
+from ampcheck._tensors import cotangent_name
 from ampcheck._usercode import Code
 
 ALLOCATIONS = "what the kernel allocates"  # no tensor can have this name
+OTHER_DTYPES = "The library does not combine dtypes as the captured call did."
 
 Tensors = dict[str, Array]
 
@@ -60,6 +62,21 @@ class Call:
     zeroed: tuple[str, ...] = ()
     tuning: int = 0  # which of `Answer.tunings` to take
     seconds: float = math.inf  # of estimated work that an interpreter may spend on all the steps
+    # What the kernel may decline by raising: any inputs, an op's later options, or mixed dtypes.
+    may_refuse: Literal["inputs", "options", "dtypes"] | None = None
+
+    @property
+    def code(self) -> Code | None:
+        """The user's function that this call runs."""
+        return (self.kernel_grad if self.cotangents else None) or self.kernel
+
+    @property
+    def values(self) -> Tensors:
+        return self.inputs | {cotangent_name(name): x for name, x in self.cotangents.items()}
+
+    @property
+    def floats(self) -> list[str]:
+        return [name for name, x in self.inputs.items() if format_of(x)]
 
     def may_change(self, tensor: str) -> bool:
         """Whether the kernel may write to this input or cotangent."""
@@ -96,7 +113,7 @@ class Answer:
     history: History = History()
     interpreted: bool | None = None  # None if no Triton kernel was launched
     tunings: tuple[str, ...] = ()  # each choice of autotune configurations, in words
-    tuned: Mapping[int, "Answer | Verdict"] = field(default_factory=dict)  # under the other choices
+    tuned: Mapping[int, "Answer | Verdict"] = field(default_factory=dict)  # under those that differ
     # The library's precision flags that were on, each with what it is and how to turn it off.
     flags: dict[str, tuple[str, str]] = field(default_factory=dict)
 

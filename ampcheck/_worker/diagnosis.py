@@ -1,0 +1,110 @@
+"""The finding on a kernel that raised: a refusal that it is allowed, or an error with advice."""
+
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from ampcheck._backends.builtin import Builtin
+from ampcheck._errors import described, facts_of, is_device_fault, is_out_of_memory, line_in
+from ampcheck._formats import format_of
+from ampcheck._ops import OPS
+from ampcheck._oracle.traced import Untraceable
+from ampcheck._results import Finding, Reason
+from ampcheck._results.wording import worded
+from ampcheck._triton import raised_in_launch, untested_triton
+from ampcheck._triton.launches import Launcher
+from ampcheck._worker.allocations import has_huge_strides
+from ampcheck._worker.messages import OTHER_DTYPES, Call
+from ampcheck.backend import Backend
+
+_NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
+
+
+def diagnosis(backend: Backend, call: Call, error: BaseException) -> Finding:
+    if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
+        detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
+        return Finding.of(Reason.NO_BINDING, detail)
+    inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
+    if inner is not None:
+        kernel = f"{call.dtype} kernel" + (f" for `{inner}`" if inner else "")
+        if not call.cotangents:
+            detail = f"The library has no {kernel} here. Run this op in fp32 or on another place."
+            return Finding.of(Reason.NO_KERNEL, detail)
+        detail = f"Forward runs, but backward has no {kernel} here. Train this op in fp32."
+        return Finding.of(Reason.NO_BACKWARD, detail)
+    if is_out_of_memory(error):
+        if has_huge_strides(call):
+            detail = f"The kernel asks for the memory between the rows too. {described(error)}"
+            return Finding.of(Reason.NO_HUGE_STRIDES, detail)
+        hint = "Fewer --jobs may help too."
+        return Finding.of(Reason.OUT_OF_MEMORY, who="kernel", hint=hint, **facts_of(error))
+    facts: dict[str, Any] = dict(facts_of(error))
+    facts["source"] = call.code and line_in(call.code.module, error)
+    if is_device_fault(error):
+        hint = "(After a fault on the device, later calls in the same process may fail too.)"
+        return Finding.of(Reason.DEVICE_FAULT, hint=hint, **facts)
+    if raised_in_launch(error) and not isinstance(backend, Launcher) and backend.kind == "cpu":
+        return Finding.of(Reason.NEEDS_TRITON, advice=_needs_triton(), **facts)
+    facts["hint"] = _hint(backend, call, error)
+    is_mixed = len({format_of(x) for x in call.inputs.values()} - {None}) > 1
+    match call.may_refuse:
+        case "inputs":
+            return Finding(Reason.REFUSED_INPUT, facts)
+        case "options":
+            return _on_options(call, facts)
+        case "dtypes" if is_mixed and not call.cotangents:
+            raised = worded(Finding(Reason.EXCEPTION, facts))
+            return Finding.of(Reason.NO_KERNEL, f"{OTHER_DTYPES} {raised}")
+    return Finding(Reason.EXCEPTION, facts)
+
+
+def _on_options(call: Call, facts: Mapping[str, Any]) -> Finding:
+    """A kernel need not have what an op gained later, as long as it does not guess."""
+    op, kind, message = OPS[call.op], facts["exception"], facts["message"]
+    later = op.later_attrs(call.attrs | call.scalars)
+    for name, value in later.items():
+        is_named = isinstance(value, str) and ("bool" in message or f"'{value}'" in message)
+        if kind == "TypeError" and f"keyword argument '{name}'" in message:
+            said = f"The kernel has no parameter `{name}`, so the cases that set it did not run."
+            return Finding.of(Reason.REFUSED_ATTRIBUTE, said)
+        if kind.endswith(("TypeError", "ValueError")) and is_named:
+            said = f'The kernel does not take {name}="{value}", so those cases did not run.'
+            return Finding.of(Reason.REFUSED_ATTRIBUTE, said)
+    if not (later or op.has_recipes):
+        return Finding(Reason.EXCEPTION, facts)
+    if "NotImplementedError" in f"{kind} {message}":
+        return Finding(Reason.REFUSED_ATTRIBUTE if later else Reason.REFUSED_INPUT, facts)
+    given = ", ".join(f"{name}={value!r}" for name, value in later.items())
+    how = f"This case sets {given}. To decline it" if later else "To decline such a case"
+    hint = f"{facts['hint']} ({how}, raise NotImplementedError.)".strip()
+    return Finding(Reason.EXCEPTION, {**facts, "hint": hint})
+
+
+def _hint(backend: Backend, call: Call, error: BaseException) -> str:
+    code, is_bad_call = call.code, re.search(r"(keyword|positional) arguments?\b", str(error))
+    if code and isinstance(error, TypeError) and is_bad_call:
+        names = [*call.input_names, *call.attrs, *["dtype", "device"] * call.told_dtype]
+        first = "cotangent, " if code is call.kernel_grad else ""
+        return f"(It is called as {code.function}({first}{', '.join(names)}).)"
+    if code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
+        hint = "(Without --backend, a kernel gets NumPy or CuPy arrays.)"
+        return hint + " For a Triton kernel, pass --backend triton." * ("triton" in sys.modules)
+    if code and backend.kind == "cpu" and "triton" in sys.modules and _asks_for_a_gpu(error):
+        hint = "On the CPU there is no GPU to ask for. Take the device from an input, as x.device."
+        return f"({hint if isinstance(backend, Launcher) else _needs_triton()})"
+    if call.in_pytorch and re.search("same (dtype|device)|should be the same", str(error)):
+        return "(A module runs with its weights as they are. Cast and move it to match.)"
+    return ""
+
+
+def _asks_for_a_gpu(error: BaseException) -> bool:
+    line = traceback.extract_tb(error.__traceback__)[-1].line
+    is_demand = isinstance(error, AssertionError) and "cuda" in (line or "").lower()
+    return is_demand or bool(_NO_GPU.search(str(error)))
+
+
+def _needs_triton() -> str:
+    untested = untested_triton(sys.modules["triton"].__version__)
+    return untested or "On the CPU, a Triton kernel needs --backend triton."
