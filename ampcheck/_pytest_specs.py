@@ -19,11 +19,11 @@ from ampcheck._gate.baseline import as_recorded, read_baseline
 from ampcheck._gate.coverage import unplanned
 from ampcheck._gate.outcome import unavailable, unproven
 from ampcheck._gate.review import require_seed, review
-from ampcheck._reports.faults import LOST, lost_lines
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.file import as_row, dumps, results_from
 from ampcheck._results.properties import property_names, with_lost_gradients
+from ampcheck._results.review import Review
 from ampcheck._spec.digest import catalogue_digest
 from ampcheck._spec.document import Document
 from ampcheck._worker import own_workers
@@ -80,7 +80,8 @@ class SpecPlugin:
         scopes = scopes_of(dataclasses.replace(self.selection, names=list(map(str, specs))))
         run = Run(self.environment, [], scopes=scopes)
         lost = unplanned(checks, run, self.baseline) if self.baseline else {}
-        return [LostItem.from_parent(parent, name="baseline", lost=lost)] if lost else []
+        text = as_text(Review(run, lost=lost))
+        return [LostItem.from_parent(parent, name="baseline", text=text)] if lost else []
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -143,12 +144,12 @@ class SpecFile(pytest.File):
 
 
 class LostItem(pytest.Item):
-    def __init__(self, *, lost: dict[str, str], **rest: Any) -> None:
+    def __init__(self, *, text: str, **rest: Any) -> None:
         super().__init__(**rest)
-        self.lost = lost
+        self.text = text
 
     def runtest(self) -> None:
-        pytest.fail("\n".join([LOST, *lost_lines(self.lost)]), pytrace=False)
+        pytest.fail(self.text, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, None, str]:
         return self.path, None, self.name

@@ -1,6 +1,6 @@
 """Groups findings, so that one fault is one entry and not forty rows."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
 from ampcheck._reports.text import counted, grouped
@@ -9,7 +9,6 @@ from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
 from ampcheck._results.wording import described, worded
 
-LOST = "Not measured as in the baseline, which is red"
 # The warnings that are small amounts of a failure.
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
 
@@ -38,9 +37,8 @@ class Fault:
         lines = [f"Changed: {self.change}."] if self.change else []
         lines.append(f"{verdict.reason}: {verdict.detail}")
         if (origin := self.worst.captured) and origin.statistics:
-            lines.append(
-                f"Drawn from statistics, not the model's data: {', '.join(origin.statistics)}."
-            )
+            drawn = ", ".join(origin.statistics)
+            lines.append(f"Drawn from statistics, not the model's data: {drawn}.")
         if origin and not origin.witness:
             lines.append("No independent witness: the reference is the same call in float64.")
         lines += [described(verdict.worst)] if verdict.worst else []
@@ -122,57 +120,42 @@ def commands_for(result: Result) -> list[str]:
     return list(dict.fromkeys([run, explain])) if run else []
 
 
-def _by_kernel(ids: Iterable[str]) -> dict[str, str]:
-    """A line for each kernel among these result ids, under the first of its ids."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for each in ids:
-        groups.setdefault(kernel_of(each), []).append(each)
-    return {
-        first: first + f" and {len(rest)} more" * bool(rest) for first, *rest in groups.values()
-    }
-
-
 def baseline_totals(review: Review) -> str:
-    counts = {
-        "worse": review.red,
-        "known": review.known,
-        "fixed": review.fixed,
-        "stale": review.stale,
+    usual: dict[str, Sized] = {"worse": review.red, "known": review.known}
+    usual |= {"fixed": review.fixed, "stale": review.stale}
+    rare = {
+        "seen only by the sharper judge": review.sharper,
+        "in cases that are new in this release": review.added,
+        "not measured as before": review.lost,
     }
-    counts |= {"seen only by the sharper judge": review.sharper} if review.sharper else {}
-    counts |= {"in cases that are new in this release": review.added} if review.added else {}
-    counts |= {"not measured as before": review.lost} if review.lost else {}
+    counts = usual | {word: ids for word, ids in rare.items() if ids}
     return ", ".join(f"{len(ids):,} {word}" for word, ids in counts.items())
 
 
 def baseline_lists(review: Review) -> dict[str, list[str]]:
     """By title, the news that is not a red result."""
-    return {
-        LOST: lost_lines(review.lost),
-        "No longer measured as before, which the baseline now accepts": lost_lines(review.given_up),
-        "Fixed": list(_by_kernel(review.fixed).values()),
-        "Stale: these cases are gone": list(_by_kernel(review.stale).values()),
-        **excused_lists(review),
+    sharper, added, look = review.sharper, review.added, "look, then --update-baseline"
+    lists = {
+        "Not measured as in the baseline, which is red": _by_op(review.lost),
+        "No longer measured as before, which the baseline now accepts": _by_op(review.given_up),
+        "Fixed": _by_kernel(dict.fromkeys(review.fixed)),
+        "Stale: these cases are gone": _by_kernel(dict.fromkeys(review.stale)),
+        f"Flagged by a sharper judge than the baseline's: {look}": _by_kernel(sharper),
+        f"Found by bundled cases that are newer than the baseline: {look}": _by_kernel(added),
     }
+    return {title: lines for title, lines in lists.items() if lines}
 
 
-def excused_lists(review: Review) -> dict[str, list[str]]:
-    """Findings that are green only until the baseline is updated."""
-    titles = {
-        "Flagged by a sharper judge than the baseline's": review.sharper,
-        "Found by bundled cases that are newer than the baseline": review.added,
-    }
-    return {
-        f"{title}: look, then --update-baseline": [
-            f"{line}: {said[first]}" for first, line in _by_kernel(said).items()
-        ]
-        for title, said in titles.items()
-    }
+def _by_kernel(said: Mapping[str, str | None]) -> list[str]:
+    """A line for each kernel among these result ids, with the words on the first of them."""
+    return [
+        first + f" and {len(rest)} more" * bool(rest) + f": {said[first]}" * bool(said[first])
+        for first, *rest in grouped(said, kernel_of).values()
+    ]
 
 
-def lost_lines(lost: dict[str, str]) -> list[str]:
-    groups = grouped(lost, lambda key: (key.partition("/")[0], lost[key])).values()
+def _by_op(lost: dict[str, str]) -> list[str]:
     return [
         first + f" (and {len(rest)} more)" * bool(rest) + f" {lost[first]}."
-        for first, *rest in groups
+        for first, *rest in grouped(lost, lambda key: (key.partition("/")[0], lost[key])).values()
     ]

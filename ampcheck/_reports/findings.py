@@ -2,20 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.text import Text
 
 from ampcheck._errors import printable
-from ampcheck._reports.faults import (
-    LOST,
-    Fault,
-    baseline_lists,
-    baseline_totals,
-    excused_lists,
-    faults_of,
-    lost_lines,
-)
+from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
 from ampcheck._reports.properties import interpreted_lines
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import (
@@ -48,9 +41,8 @@ def print_findings(console: Console, review: Review, brief: bool = False) -> Non
         if fault.red or not brief:
             _print_fault(console, fault)
     mild = [result for fault in faults if brief and not fault.red for result in fault.results]
-    for (backend, place, reason), group in grouped(
-        mild, lambda r: (r.backend, r.place, r.verdict.reason)
-    ).items():
+    kinds = grouped(mild, lambda r: (r.backend, r.place, r.verdict.reason))
+    for (backend, place, reason), group in kinds.items():
         heading = f" {backend} on {place} ({counted(len(group), 'result')}, {reason})"
         console.print(styled(group[0].verdict) + plain(heading))
         print_wrapped(console, _listed(result.op for result in group))
@@ -63,16 +55,15 @@ def _print_fault(console: Console, fault: Fault) -> None:
     for line in fault.lines:
         print_wrapped(console, line)
     for command in fault.commands:  # never wrapped, so that it can be copied
-        console.print(f"  {printable(command)}", style="dim", soft_wrap=True)
+        console.print(plain(f"  {command}", "dim"), soft_wrap=True)
     console.print()
 
 
 def print_baseline(console: Console, review: Review) -> None:
     for title, lines in baseline_lists(review).items():
-        if lines:
-            console.print(title, style="bold")
-            for line in lines:
-                console.print(plain(f"  {line}"), soft_wrap=True)
+        console.print(title, style="bold")
+        for line in lines:
+            console.print(plain(f"  {line}"), soft_wrap=True)
     console.print(f"Against the baseline: {baseline_totals(review)}.")
 
 
@@ -119,9 +110,8 @@ def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
     """What was not checked, then what was checked less than it seems."""
     qualified = grouped((r for r in results if is_qualified(r.verdict)), lambda r: r.verdict.reason)
     notes = gaps_of(results)
-    notes += [
-        _note(group, f"in {_listed(r.backend for r in group)}") for group in qualified.values()
-    ]
+    for group in qualified.values():
+        notes.append(_note(group, f"in {_listed(r.backend for r in group)}"))
     if notes:
         console.print("Diagnostics", style="bold")
         for verdict, what, why in notes:
@@ -152,8 +142,8 @@ def as_text(found: Review, with_expected: bool = True) -> str:
     for fault in faults_of(found):
         lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
         lines += [f"  {line}" for line in (*fault.lines, *fault.commands)]
-    for title, listed in {LOST: lost_lines(found.lost), **excused_lists(found)}.items():
-        lines += [title, *(f"  {line}" for line in listed)] if listed else []
+    for title, listed in baseline_lists(replace(found, fixed=[], stale=[])).items():
+        lines += [title, *(f"  {line}" for line in listed)]
     for verdict, what, why in gaps_of(found.run.results):
         if with_expected or not (verdict.is_absent or verdict.is_left_out):
             lines.append(f"{verdict.status} {what}: {why}")

@@ -1,7 +1,9 @@
 """Markdown that fits a GitHub job summary."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 from ampcheck._errors import printable
 from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
@@ -15,14 +17,9 @@ _CUT = "\n\n*The rest does not fit a job summary. `--html` has it all.*\n"
 
 
 def to_markdown(review: Review, outcome: Outcome) -> str:
-    text: list[str] = []
-    size = 0
-    for block in _blocks(review, outcome):
-        size += len(block.encode()) + 1
-        if size > LIMIT:
-            return "\n".join(text) + _CUT
-        text.append(block)
-    return "\n".join(text) + "\n"
+    blocks = list(_blocks(review, outcome))
+    fitting = bisect(list(accumulate(len(block.encode()) + 1 for block in blocks)), LIMIT)
+    return "\n".join(blocks[:fitting]) + (_CUT if blocks[fitting:] else "\n")
 
 
 def _blocks(review: Review, outcome: Outcome) -> Iterator[str]:
@@ -38,7 +35,7 @@ def _blocks(review: Review, outcome: Outcome) -> Iterator[str]:
     yield from _section("Findings", (_entry(fault) for fault in faults if fault.red))
     for title, lines in baseline_lists(review).items():
         yield from _section(title, (f"- {_code(line)}" for line in lines))
-    for backend, columns, rows in matrices(results):
+    for backend, (columns, rows) in matrices(results):
         yield f"\n## {_code(backend)}\n"
         yield _row(["op", *map(_code, columns)])
         yield _row(["---"] * (len(columns) + 1))

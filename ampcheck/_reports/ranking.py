@@ -5,37 +5,28 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from ampcheck._reports.tables import (
-    NO_WITNESS,
-    STATISTICS_MARK,
-    WITNESS_MARK,
-    is_about_the_op,
-    is_drawn,
-    lacks_witness,
-    marks_of,
-    verdict_of,
-)
-from ampcheck._reports.text import grouped, new_table, plain, print_wrapped, times
+from ampcheck._reports import tables
+from ampcheck._reports.text import grouped, new_table, plain, print_table, print_wrapped, times
 from ampcheck._results import Result, worst_of
+
+_LEGEND = {
+    tables.WITNESS_MARK: "{} cases have no independent witness. " + tables.NO_WITNESS,
+    tables.STATISTICS_MARK: (
+        "In {} cases, tensors are drawn from statistics and are not the model's data."
+    ),
+}
 
 
 def print_ranking(console: Console, results: Sequence[Result]) -> None:
-    captured = [result for result in results if result.captured and is_about_the_op(result)]
+    captured = [result for result in results if result.captured and tables.is_about_the_op(result)]
     for (backend, place), group in grouped(captured, lambda r: (r.backend, r.place)).items():
-        console.print(plain(f"Captured ops, worst first: {backend} on {place}", "bold"))
-        console.print(_table(group))
-        console.print()
-    cases = {(result.op, result.case) for result in captured}
-    if own := {(result.op, result.case) for result in captured if lacks_witness(result)}:
-        note = f"{len(own):,} of {len(cases):,} cases have no independent witness."
-        print_wrapped(console, f"{WITNESS_MARK.strip()}: {note} {NO_WITNESS}", "")
-        console.print()
-    if drawn := {(result.op, result.case) for result in captured if is_drawn(result)}:
-        note = f"In {len(drawn):,} of {len(cases):,} cases, tensors are drawn from statistics"
-        print_wrapped(
-            console, f"{STATISTICS_MARK.strip()}: {note} and are not the model's data.", ""
-        )
-        console.print()
+        print_table(console, f"Captured ops, worst first: {backend} on {place}", _table(group))
+    marks = {(result.op, result.case): tables.marks_of(result) for result in captured}
+    for mark, words in _LEGEND.items():
+        if count := sum(mark in each for each in marks.values()):
+            share = f"{count:,} of {len(marks):,}"
+            print_wrapped(console, f"{mark.strip()}: {words.format(share)}", "")
+            console.print()
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -52,7 +43,7 @@ def _table(results: Sequence[Result]) -> Table:
             worst.dtype,
             f"{sum(calls.values()):,}",
             times(worst.verdict.noise),
-            verdict_of(sorted(rows, key=lambda row: row is not worst)),
-            plain(worst.case) + marks_of(worst),
+            tables.verdict_of(sorted(rows, key=lambda row: row is not worst)),
+            plain(worst.case) + plain(tables.marks_of(worst), "bold"),
         )
     return table

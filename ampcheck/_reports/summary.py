@@ -1,40 +1,49 @@
 """The matrix of `ampcheck report`: op by dtype by place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import grouped, label, new_table, plain, styled
+from ampcheck._reports.text import grouped, label, new_table, plain, print_table, styled
 from ampcheck._results import Reason, Result, Status, Verdict, worst_of
 
 # One ordinary pass says more than the blind ones beside it, but a hidden cast is never hidden.
 _PASS_RANKS = ("via fp32", "pass", "pass*", "blind", "unjudged")
 
+Matrix = tuple[list[str], dict[str, list[Text]]]  # the columns' titles, and each op's cells
+
 
 def print_summary(console: Console, results: Sequence[Result]) -> None:
-    for backend, columns, rows in matrices(results):
-        table = new_table("op", *columns)
-        for op, cells in rows.items():
-            table.add_row(plain(op), *cells)
-        console.print(plain(f"{backend}: the worst verdict, and how many results have it", "bold"))
-        console.print(table)
-        console.print()
+    for backend, matrix in matrices(results):
+        title = f"{backend}: the worst verdict, and how many results have it"
+        print_table(console, title, as_table("op", *matrix))
 
 
-def matrices(results: Sequence[Result]) -> Iterator[tuple[str, list[str], dict[str, list[Text]]]]:
-    """For each backend that ran: its name, its columns, and each op's cells."""
+def matrices(results: Sequence[Result]) -> Iterator[tuple[str, Matrix]]:
+    """One for each backend that ran."""
     for backend, own in grouped(results, lambda r: r.backend).items():
         served = [result for result in own if result.verdict.reason != Reason.OTHER_PLACE]
-        if all(result.verdict.status is Status.SKIPPED for result in served):
-            continue
-        columns = sorted(grouped(served, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
-        rows = {}
-        for op, of_op in grouped(served, lambda r: r.op).items():
-            cells = grouped(of_op, lambda r: (r.place, r.dtype))
-            rows[op] = [styled(*cell_of(cells[c])) if cells[c] else Text("-") for c in columns]
-        yield backend, [f"{place} {dtype}" for place, dtype in columns], rows
+        if any(result.verdict.status is not Status.SKIPPED for result in served):
+            yield backend, matrix_of(served, lambda rows: styled(*cell_of(rows)))
+
+
+def matrix_of(results: Sequence[Result], cell: Callable[[Sequence[Result]], Text]) -> Matrix:
+    columns = sorted(grouped(results, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
+    rows = {}
+    for op, of_op in grouped(results, lambda r: r.op).items():
+        cells = grouped(of_op, lambda r: (r.place, r.dtype))
+        rows[op] = [cell(cells[column]) if cells[column] else Text("-") for column in columns]
+    return [f"{place} {dtype}" for place, dtype in columns], rows
+
+
+def as_table(corner: str, columns: list[str], rows: dict[str, list[Text]]) -> Table:
+    table = new_table(corner, *columns)
+    for op, cells in rows.items():
+        table.add_row(plain(op), *cells)
+    return table
 
 
 def cell_of(results: Sequence[Result]) -> tuple[Verdict, str]:

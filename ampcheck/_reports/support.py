@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ampcheck._reports.findings import print_diagnostics, print_findings
+from ampcheck._reports.summary import as_table, matrix_of
 from ampcheck._reports.text import STYLES, grouped, label, new_table, plain, print_wrapped
 from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._results.review import Review
@@ -27,14 +28,11 @@ def print_machine(
     environment: Mapping[str, Any],
     refusals: Mapping[tuple[str, str], Verdict | None],
 ) -> None:
-    versions = ", ".join(
-        f"{key} {environment[key]}" for key in ("ampcheck", "python", "numpy", "ml_dtypes")
-    )
+    names = "ampcheck", "python", "numpy", "ml_dtypes"
+    versions = ", ".join(f"{name} {environment[name]}" for name in names)
     console.print(plain(f"{versions}\n{environment['platform']}, {environment['cpus']} CPUs\n"))
-    table = Table.grid(padding=(0, 2))
-    for _ in range(3):
-        table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
+    columns = [*(Column(no_wrap=True) for _ in range(3)), Column(overflow="fold")]
+    table = Table.grid(*columns, padding=(0, 2))
     for (backend, place), refusal in refusals.items():
         if refusal is None:
             facts = environment["backends"][backend][place].items()
@@ -50,13 +48,8 @@ def print_machine(
 def print_support(console: Console, results: Sequence[Result]) -> None:
     ran = [result for result in results if result.verdict.status is not Status.SKIPPED]
     for backend, own in grouped(ran, lambda r: r.backend).items():
-        columns = sorted(grouped(own, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
-        table = new_table(backend, *(f"{place} {dtype}" for place, dtype in columns))
-        for op, rows in grouped(own, lambda r: r.op).items():
-            cells = grouped(rows, lambda r: (r.place, r.dtype))
-            table.add_row(plain(op), *(_cell(cells[column]) for column in columns))
         console.print()
-        console.print(table)
+        console.print(as_table(backend, *matrix_of(own, _cell)))
     if ran:
         console.print(f"\n{_LEGEND}\n")
     errors = [result for result in ran if result.verdict.status is Status.ERROR]
@@ -83,21 +76,18 @@ def print_trials(console: Console, trials: Mapping[tuple[str, str], Sequence[Tri
 
 
 def _print_miss(console: Console, trial: Trial) -> None:
-    due = f"{trial.status} ({trial.reason})" if trial.reason else trial.status
+    due = f"fail ({trial.reason})" if trial.reason else "pass"
     if (result := trial.result) is None:
         print_wrapped(console, f"Expected {due}, and got no result.")
         return
     verdict = result.verdict
     got = f"{label(verdict)} ({verdict.reason})" if verdict.reason else label(verdict)
-    print_wrapped(
-        console, f"Expected {due} for {result.tensor}, and got {got}. {verdict.detail or ''}"
-    )
+    detail = verdict.detail or ""
+    print_wrapped(console, f"Expected {due} for {result.tensor}, and got {got}. {detail}")
     console.print(plain(f"  {result.command}"), soft_wrap=True)
 
 
 def _cell(results: Sequence[Result]) -> Text:
-    if not results:
-        return Text("-")
     forward = results[0].verdict
     backward = next((r.verdict for r in results if is_gradient(r.tensor)), None)
     if forward.status in (Status.UNSUPPORTED, Status.ERROR):

@@ -12,6 +12,7 @@ from ampcheck._reports.text import (
     label,
     new_table,
     plain,
+    print_table,
     scientific,
     styled,
     times,
@@ -19,7 +20,6 @@ from ampcheck._reports.text import (
 from ampcheck._results import Reason, Result, Status
 from ampcheck._tensors import is_gradient
 
-_EXHAUSTIVE_MARK = " [all]"
 STATISTICS_MARK = " [stats]"
 WITNESS_MARK = " [self]"
 NO_WITNESS = (
@@ -39,15 +39,13 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             kernel = f"{group[0].kernel} with " if group[0].kernel else ""
             title = f"{op}, {dtype}, {kernel}{backends[0]} on {place}"
             title += ", interpreted" if any(result.verdict.interpreted for result in group) else ""
-            _print(console, title, _in_full(group))
+            print_table(console, title, _in_full(group))
             continue
         for start in range(0, len(backends), _BACKENDS_PER_TABLE):
             table = _side_by_side(group, backends[start : start + _BACKENDS_PER_TABLE])
-            _print(console, f"{op}, {dtype}, on {place}: noise (out, grad) and verdict", table)
+            print_table(console, f"{op}, {dtype}, on {place}: noise (out, grad) and verdict", table)
     if any(result.coverage == "exhaustive" and result.verdict.measured for result in shown):
-        console.print(
-            f"{_EXHAUSTIVE_MARK.strip()}: exhaustive, over every input. The rest is sampled.\n"
-        )
+        console.print("[all]: exhaustive, over every input. The rest is sampled.\n")
     if largest(shown, "quantization_error") and len({result.backend for result in shown}) == 1:
         console.print("quant error: the rel L2 that quantising the inputs costs. Not judged.\n")
 
@@ -59,24 +57,11 @@ def is_about_the_op(result: Result) -> bool:
     return not (verdict.is_absent or verdict.is_left_out or lacks_backward)
 
 
-def is_drawn(result: Result) -> bool:
-    """Whether a captured case has statistics in place of some of the model's data."""
-    return bool(result.captured and result.captured.statistics)
-
-
-def lacks_witness(result: Result) -> bool:
-    """Whether a captured call is its own reference."""
-    return bool(result.captured and not result.captured.witness)
-
-
-def marks_of(result: Result) -> Text:
-    return Text(STATISTICS_MARK * is_drawn(result) + WITNESS_MARK * lacks_witness(result), "bold")
-
-
-def _print(console: Console, title: str, table: Table) -> None:
-    console.print(plain(title, "bold"))
-    console.print(table)
-    console.print()
+def marks_of(result: Result) -> str:
+    """For a captured case: if it has statistics in place of data, or is its own reference."""
+    if not (origin := result.captured):
+        return ""
+    return STATISTICS_MARK * bool(origin.statistics) + WITNESS_MARK * (not origin.witness)
 
 
 def _in_full(results: Sequence[Result]) -> Table:
@@ -105,17 +90,15 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
         cells = []
         for own in map(grouped(rows, lambda r: r.backend).__getitem__, backends):
             noise = [largest(part, "noise") for part in _split(own)]
-            figures = (
-                "" if noise == [None, None] else "".join(f"{times(each):>4} " for each in noise)
-            )
+            figures = "".join(f"{times(each):>4} " for each in noise if noise != [None, None])
             cells.append(Text(figures) + verdict_of(own) if own else Text("-"))
         table.add_row(_name(case, rows), *cells)
     return table
 
 
 def _name(case: str, rows: Sequence[Result]) -> Text:
-    mark = _EXHAUSTIVE_MARK if rows[0].coverage == "exhaustive" else ""
-    return plain(case) + Text(mark, "bold") + marks_of(rows[0])
+    mark = " [all]" if rows[0].coverage == "exhaustive" else ""
+    return plain(case) + Text(mark + marks_of(rows[0]), "bold")
 
 
 def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:

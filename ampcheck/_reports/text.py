@@ -65,6 +65,12 @@ def new_table(first: str, *others: str, numbers: int = 0) -> Table:
     return table
 
 
+def print_table(console: Console, title: str, table: Table) -> None:
+    console.print(plain(title, "bold"))
+    console.print(table)
+    console.print()
+
+
 def grouped(results: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups: dict[Key, list[Item]] = defaultdict(list)
     for result in results:

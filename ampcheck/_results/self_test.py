@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ampcheck._results import Reason, Result, Status
+from ampcheck._results import Reason, Result
 
 
 @dataclass(frozen=True)
@@ -11,8 +11,7 @@ class Trial:
     """A verdict that is known beforehand, and the one that the audit gave."""
 
     about: str
-    status: Status
-    reason: str | None
+    reason: str | None  # for which it must fail. None for a pass
     result: Result | None
 
     @property
@@ -20,14 +19,11 @@ class Trial:
         if self.result is None:
             return False
         verdict = self.result.verdict
-        if self.status is Status.FAIL:
-            return (verdict.status, verdict.reason) == (self.status, self.reason)
+        if self.reason:
+            return verdict.reason == self.reason
         # A pass counts only if it was sharp and took in every element.
         is_whole = bool(verdict.judged) and not verdict.unjudged
-        return verdict.status is self.status and is_whole and verdict.reason in _HARMLESS
-
-
-_HARMLESS = (None, Reason.LAYOUT_IGNORED)
+        return is_whole and verdict.reason in (None, Reason.LAYOUT_IGNORED)
 
 
 def is_trusted(trials: Sequence[Trial]) -> bool:

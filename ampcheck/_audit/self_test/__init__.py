@@ -11,7 +11,7 @@ from ampcheck._results import Reason, Result, Status
 from ampcheck._results.self_test import Trial
 from ampcheck._tensors import OUT, gradient_name
 
-_SPEC = Path(__file__).with_name("softmax.yaml")
+_SPEC = str(Path(__file__).with_name("softmax.yaml"))
 _GRADIENT = gradient_name("x")
 _BOTH_DTYPES = ("long", "short")
 
@@ -58,7 +58,7 @@ _KERNELS = {
     "triton": ("triton_", (*_FORWARD, _WRITES_OUTSIDE)),
     "jax": ("jax_", _BACKWARD),
     "jax-jit": ("jax_", _BACKWARD),
-    "paddle": ("paddle_", _BACKWARD),
+    "paddle": ("pytorch", _BACKWARD),
     "onnxruntime": ("ort", _FORWARD),
 }
 
@@ -68,11 +68,9 @@ def checks_for(targets: Sequence[Target], timeout: float) -> list[Check]:
     checks = []
     for backend in dict(targets):
         places = [place for name, place in targets if name == backend]
-        where = Selection([str(_SPEC)], places=places, backends=[backend], timeout=timeout)
+        where = Selection([_SPEC], (), places, [backend], threads=LIBRARY_DEFAULT, timeout=timeout)
         for kernel, known in _kernels_of(backend):
-            checks += plan(
-                replace(where, kernel=kernel, cases=known.cases, threads=LIBRARY_DEFAULT)
-            )
+            checks += plan(replace(where, kernel=kernel, cases=known.cases))
     return checks
 
 
@@ -80,7 +78,7 @@ def trials_of(target: Target, results: Collection[Result]) -> list[Trial]:
     """Each verdict that is due, with the result that should hold it. Empty without a self-test."""
     own = {(r.kernel, r.case, r.tensor): r for r in results if (r.backend, r.place) == target}
     return [
-        Trial(known.about, Status.FAIL if reason else Status.PASS, reason, own.get(key))
+        Trial(known.about, reason, own.get(key))
         for kernel, known in _kernels_of(target[0])
         for case in known.cases
         for tensor, reason in known.verdicts.items()

@@ -1,8 +1,6 @@
-"""For PyTorch's tensors."""
+"""For PyTorch's tensors, and for Paddle's, which have the same methods."""
 
 from typing import Any
-
-import torch
 
 _results: dict[Any, Any] = {}
 
@@ -30,7 +28,7 @@ def writes_outside(x: Any, axis: int) -> Any:
 
 
 def reads_unwritten(x: Any, axis: int) -> Any:
-    return sound(x, axis) + 0 * torch.empty_like(x)
+    return sound(x, axis) + 0 * x.new_empty(x.shape)
 
 
 def caches_by_shape(x: Any, axis: int) -> Any:
