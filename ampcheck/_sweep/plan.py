@@ -24,16 +24,10 @@ def sweeps_for(op: str, selection: Selection, kernel: CodeRef | None) -> list[Sw
         raise InputError(unknown("binary op", op, binary))
     if wide := [each for each in selection.dtypes if FORMATS[each].bits > 16]:
         raise InputError(f"{wide[0]} has 2⁶⁴ pairs. sweep takes formats of up to 16 bits.")
-    chosen = (
-        selection.dtypes or ["fp16", "bf16"],
-        selection.backends_to_run,
-        selection.places or ["cpu"],
-    )
+    dtypes, places = selection.dtypes or ["fp16", "bf16"], selection.places or ["cpu"]
     name, digest = str(kernel) if kernel else None, digest_of([kernel])
-    return [
-        Sweep(op, dtype, backend, place, name, digest)
-        for dtype, backend, place in itertools.product(*chosen)
-    ]
+    chosen = itertools.product(dtypes, selection.backends_to_run, places)
+    return [Sweep(op, dtype, backend, place, name, digest) for dtype, backend, place in chosen]
 
 
 def resumed(sweep: Sweep, saved: Sequence[Sweep], path: Path) -> Sweep:

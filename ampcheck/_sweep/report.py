@@ -42,9 +42,8 @@ def print_sweep(console: Console, sweep: Sweep) -> None:
         print_wrapped(console, f"{finding.detail} Pairs over the tight budget: {found.outside:,}.")
         print_wrapped(console, _described(finding.pair) if finding.pair else "")
     elif sweep.is_complete:
-        console.print(
-            plain("pass*" if found.unjudged or found.caveats else "pass", STYLES[Status.PASS])
-        )
+        word = "pass*" if found.unjudged or found.caveats else "pass"
+        console.print(plain(word, STYLES[Status.PASS]))
     if stop := sweep.stopped_by:
         console.print(plain(f"{stop.status} {stop.reason}", STYLES[stop.status]))
         print_wrapped(console, str(stop.detail))

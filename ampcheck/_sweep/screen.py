@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._formats import FORMATS, Array, Format, bits_of, format_of, widen
+from ampcheck._formats import FORMATS, Array, bits_of, format_of, widen
 from ampcheck._judge.scope import wrong_dtype, wrong_shape
 from ampcheck._judge.squares import Squares
-from ampcheck._ops import OPS, Op
+from ampcheck._ops import OPS
 from ampcheck._results import Verdict
 from ampcheck._results.wording import worded
-from ampcheck._sweep.record import VALUES
+from ampcheck._sweep.record import EQUAL, ROUNDED, VALUES, Found, Pair
 from ampcheck._tensors import OUT
 from ampcheck._worker.execute import execute
 from ampcheck._worker.messages import Call
@@ -22,25 +22,16 @@ from ampcheck.backend import Backend
 class Rows(Call):
     """Runs a binary op on each x from the bits `first` up to `last`, with every y.
 
-    The worker makes the inputs itself. The reply is a Screened.
+    The worker makes the inputs itself.
     """
 
+    slab: int
     first: int
     last: int
 
 
-@dataclass
-class Screened:
-    equal: int = 0  # to the float64 result
-    rounded: int = 0  # correctly, and not equal
-    worst: tuple[float, int, float] = (-1, 0, 0)  # among those: ULPs, minus its number, got
-    suspects: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
-    got: Array = dataclasses.field(default_factory=lambda: np.zeros(0))  # for the suspects
-    squares: Squares | None = None  # of the correctly rounded; None for a comparison
-    caveats: dict[str, str] = dataclasses.field(default_factory=dict)
-
-
-def screen_rows(backend: Backend, call: Rows) -> Screened | Verdict:
+def screen_rows(backend: Backend, call: Rows) -> tuple[Found, Array, Array] | Verdict:
+    """The record of the correctly rounded pairs, then the numbers and results of the others."""
     op, fmt = OPS[call.op], FORMATS[call.dtype]
     bits = bits_of(patterns := fmt.patterns())
     # Whole operands and no broadcast, since that is the path that every kernel has.
@@ -58,21 +49,20 @@ def screen_rows(backend: Backend, call: Rows) -> Screened | Verdict:
     if misfit := misfit or wrong_dtype(got, sample, fmt):
         return misfit
     caveats = {str(x.reason): worded(x) for x in answer.findings if x.reason.is_caveat}
-    found, suspects = Screened(caveats=caveats), []
-    found.squares = Squares() if format_of(got) else None
+    found, suspects = Found(caveats=caveats), []
     with np.errstate(all="ignore"):
         for number, row in enumerate(got.reshape(-1, len(bits))):
-            x = call.first + number
-            expected = (op.exact or op.formula)(values[x : x + 1], values, **call.attrs)
-            suspects.append(number * len(bits) + _screen(found, x, widen(row), expected, op, fmt))
+            right, others = _screen(call, call.first + number, values, row)
+            found += right
+            suspects.append(number * len(bits) + others)
     at = np.concatenate(suspects)
-    numbers = (call.first + at // len(bits)) * VALUES + at % len(bits)
-    return dataclasses.replace(found, suspects=numbers, got=got[at])
+    return found, (call.first + at // len(bits)) * VALUES + at % len(bits), got[at]
 
 
-def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: Format) -> Array:
-    """Counts one row's correctly rounded results, and returns where the others are."""
-    expected = widen(expected)
+def _screen(call: Rows, x: int, values: Array, row: Array) -> tuple[Found, Array]:
+    """The record of one row's correctly rounded results, and where the others are."""
+    op, fmt, got = OPS[call.op], FORMATS[call.dtype], widen(row)
+    expected = widen((op.exact or op.formula)(values[x : x + 1], values, **call.attrs))
     errors = got - expected
     ulps = np.abs(errors)
     ulps /= fmt.ulp(expected)
@@ -82,17 +72,15 @@ def _screen(found: Screened, x: int, got: Array, expected: Array, op: Op, fmt: F
     # Where a NaN may be an accident of the formula, the judge decides whether the pair counts.
     both_nan = np.isnan(seen) & np.isnan(nearest) & op.defines_nan
     right = (seen == nearest) | both_nan
-    equal = np.count_nonzero(got == expected) + np.count_nonzero(both_nan)
-    found.equal += int(equal)
-    found.rounded += int(len(got) - equal - np.count_nonzero(~right))
+    equal = int(np.count_nonzero(got == expected) + np.count_nonzero(both_nan))
+    histogram = {EQUAL: equal, ROUNDED: int(len(got) - equal - np.count_nonzero(~right))}
     ulps[rest] = np.where(right, np.where(ulps[rest] == 0.5, 0.5, 0), -1)
     y = int(np.argmax(ulps))
-    found.worst = max(found.worst, (float(ulps[y]), -(x * VALUES + y), float(got[y])))
-    if found.squares:
-        uncounted = rest[~(right & np.isfinite(nearest))]
-        errors[uncounted] = expected[uncounted] = 0
-        error, exact, overlap = map(
-            float, (errors @ errors, expected @ expected, errors @ expected)
-        )
-        found.squares += Squares(len(got) - len(uncounted), error, exact, overlap, rounding=error)
-    return np.asarray(rest[~right])
+    worst = Pair(x * VALUES + y, *map(float, (values[x], values[y], got[y], expected[y], ulps[y])))
+    uncounted = rest[~(right & np.isfinite(nearest))]
+    errors[uncounted] = expected[uncounted] = 0
+    error, exact, overlap = map(float, (errors @ errors, expected @ expected, errors @ expected))
+    total = Squares(len(got) - len(uncounted), error, exact, overlap, rounding=error)
+    squares = {call.slab: total} if format_of(row) else {}  # a comparison has none
+    found = Found(histogram=histogram, worst=worst if worst.ulps >= 0 else None, squares=squares)
+    return found, rest[~right]

@@ -12,15 +12,14 @@ from ampcheck._formats import FORMATS, Array, widen
 from ampcheck._judge.measure import Request, measure
 from ampcheck._judge.rules import TensorInfo, decide
 from ampcheck._judge.scope import as_judged
-from ampcheck._judge.squares import Squares
 from ampcheck._ops import OPS
 from ampcheck._oracle.distances import distance
 from ampcheck._oracle.oracles import evidence_for
 from ampcheck._oracle.reference import Reference
 from ampcheck._precision import Precision
 from ampcheck._results import Verdict
-from ampcheck._sweep.record import EQUAL, NOT_FINITE, ROUNDED, VALUES, Finding, Found, Pair, Sweep
-from ampcheck._sweep.screen import Rows, Screened, screen_rows
+from ampcheck._sweep.record import NOT_FINITE, ROUNDED, VALUES, Finding, Found, Pair, Sweep
+from ampcheck._sweep.screen import Rows, screen_rows
 from ampcheck._tensors import OUT
 from ampcheck._usercode import CodeRef, digest_of
 from ampcheck._worker.client import worker_for
@@ -41,51 +40,35 @@ class Slab:
         """What it found, the library's description, and the modules that the kernel imported."""
         sweep = self.sweep
         if digest_of([self.kernel]) != sweep.digest:
-            raise InputError(
-                "the kernel's file or ampcheck's version is another where the sweep ran"
-            )
+            what = "the kernel's file or ampcheck's version"
+            raise InputError(f"{what} is another where the sweep ran")
         worker = worker_for(sweep.backend, self.selection.threads or 0, self.selection.timeout)
         found, rows = Found(slabs=(self.number,)), sweep.values // sweep.slabs
         for first in range(self.number * rows, (self.number + 1) * rows, _ROWS_PER_CALL):
             reply = worker.run(screen_rows, self._call(first))
             if isinstance(reply, Verdict):
                 return reply
-            found += self._correct(reply)
-            for start in range(0, len(reply.suspects), _JUDGED_AT_ONCE):
+            right, suspects, got = reply
+            found += right
+            for start in range(0, len(suspects), _JUDGED_AT_ONCE):
                 part = slice(start, start + _JUDGED_AT_ONCE)
-                found += self._judged(reply.suspects[part], reply.got[part])
+                found += self._judged(suspects[part], got[part])
         worker.describe_again()
         return found, worker.descriptions[sweep.place], worker.modules
 
     def _call(self, first: int) -> Rows:
         op, last = OPS[self.sweep.op], min(first + _ROWS_PER_CALL, self.sweep.values)
         attrs = {name: each.default for name, each in op.attrs.items()}
-        where = self.sweep.place, op.name, self.sweep.dtype
-        return Rows(*where, tuple(op.inputs), attrs, kernel=self.kernel, first=first, last=last)
-
-    def _reference(self, numbers: Array) -> Reference:
-        op = dataclasses.replace(OPS[self.sweep.op], differentiable=False)
-        fmt = FORMATS[self.sweep.dtype]
-        operands = (fmt.patterns()[each] for each in np.divmod(numbers, VALUES))
-        inputs = dict(zip(op.inputs, operands, strict=True))
-        return Reference(
-            op, inputs, self._call(0).attrs, Precision.of(fmt, inputs), lambda *_: None
-        )
-
-    def _correct(self, screened: Screened) -> Found:
-        ulps, number, got = screened.worst
-        numbers = np.array([-number])
-        worst = _pair(self._reference(numbers), numbers, 0, got, ulps) if ulps >= 0 else None
-        histogram = {EQUAL: screened.equal, ROUNDED: screened.rounded}
-        squares = self._own(screened.squares)
-        return Found(histogram=histogram, worst=worst, caveats=screened.caveats, squares=squares)
-
-    def _own(self, squares: Squares | None) -> dict[int, Squares]:
-        return {self.number: squares} if squares else {}
+        what = self.sweep.place, op.name, self.sweep.dtype, tuple(op.inputs), attrs
+        return Rows(*what, kernel=self.kernel, slab=self.number, first=first, last=last)
 
     def _judged(self, numbers: Array, got: Array) -> Found:
         """The full judge, for the pairs that are not correctly rounded."""
-        reference = self._reference(numbers)
+        op = dataclasses.replace(OPS[self.sweep.op], differentiable=False)
+        tested, attrs = FORMATS[self.sweep.dtype], self._call(0).attrs
+        x, y = (tested.patterns()[each] for each in np.divmod(numbers, VALUES))
+        inputs = dict(zip(op.inputs, (x, y), strict=True))
+        reference = Reference(op, inputs, attrs, Precision.of(tested, inputs), lambda *_: None)
         evidence = evidence_for(reference, OUT)
         figures = measure(got, evidence, Request(got.shape, (0,)))
         judged, fmt = evidence.judged, evidence.format
@@ -104,29 +87,21 @@ class Slab:
         }
 
         def pair(at: int) -> Pair:
-            return _pair(reference, numbers, at, seen[at], ulps[at])
+            figures = x[at], y[at], seen[at], expected[at], ulps[at]
+            return Pair(int(numbers[at]), *map(float, figures))
 
         # These pairs are picked by their error, so the finding speaks of no figure of the whole.
-        verdict = decide(
-            dataclasses.replace(figures, squares=None),
-            TensorInfo(got.shape, fmt, reference.precision.working),
-        )
+        info = TensorInfo(got.shape, fmt, reference.precision.working)
+        verdict = decide(dataclasses.replace(figures, squares=None), info)
         if reason := figures.misses.reason:
             alone = Verdict.of(reason, format=fmt.name)
             verdict = dataclasses.replace(verdict, findings=alone.findings)
+        element = verdict.worst if verdict.is_finding else None
         return Found(
             histogram=histogram,
             outside=verdict.outside or 0,
             unjudged=verdict.unjudged or 0,
             worst=pair(int(np.argmax(np.where(judged, ulps, -1)))) if judged.any() else None,
-            finding=Finding.of(verdict, pair(*verdict.worst.index))
-            if verdict.is_finding and verdict.worst
-            else None,
-            squares=self._own(figures.squares),
+            finding=Finding.of(verdict, pair(*element.index)) if element else None,
+            squares={self.number: figures.squares} if figures.squares else {},
         )
-
-
-def _pair(reference: Reference, numbers: Array, at: int, got: float, ulps: float) -> Pair:
-    x, y = (float(each[at]) for each in reference.wide_inputs.values())
-    expected = float(reference.tight[OUT].value[at])
-    return Pair(int(numbers[at]), x, y, float(got), expected, float(ulps))

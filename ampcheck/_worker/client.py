@@ -74,9 +74,8 @@ class Worker:
 
     def describe_again(self) -> None:
         """Users' code may have set the library's flags and imported modules, also as it ran."""
-        for place in self.descriptions:
-            is_open = place in self._setup
-            found = is_open and self._call(STARTUP_SECONDS, server.describe, self.backend, place)
+        for place in filter(self._setup.__contains__, self.descriptions):
+            found = self._call(STARTUP_SECONDS, server.describe, self.backend, place)
             if isinstance(found, tuple):
                 self.descriptions[place], self.modules = found
 

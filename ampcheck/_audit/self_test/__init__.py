@@ -7,7 +7,7 @@ from pathlib import Path
 from ampcheck._audit.plan import Check, Target, plan
 from ampcheck._audit.selection import Selection
 from ampcheck._machine import LIBRARY_DEFAULT
-from ampcheck._results import Reason, Result, Status
+from ampcheck._results import Reason, Result
 from ampcheck._results.self_test import Trial
 from ampcheck._tensors import OUT, gradient_name
 
