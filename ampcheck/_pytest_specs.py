@@ -12,7 +12,6 @@ from ampcheck._api.types import AuditWarning
 from ampcheck._audit.executors import InlineExecutor
 from ampcheck._audit.plan import Check, plan
 from ampcheck._audit.run import run
-from ampcheck._audit.scopes import scopes_of
 from ampcheck._audit.selection import Selection, names_of
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import as_recorded, read_baseline
@@ -29,11 +28,12 @@ from ampcheck._spec.document import Document
 from ampcheck._worker import own_workers
 
 _ROWS = "ampcheck_rows"  # an attribute of a test's report
+_PLUGIN = pytest.StashKey["SpecPlugin"]()
 
 
 class SpecPlugin:
     def __init__(self, config: pytest.Config) -> None:
-        option = config.option
+        option, config.stash[_PLUGIN] = config.option, self
         self._results: list[Result] = []
         self.strict = option.ampcheck_strict
         try:
@@ -58,7 +58,7 @@ class SpecPlugin:
         except InputError:
             # A broken spec must fail. Other tools' YAML, with its tags and templates, must not.
             is_spec = b"cases:" in file_path.read_bytes()
-        return SpecFile.from_parent(parent, path=file_path, plugin=self) if is_spec else None
+        return SpecFile.from_parent(parent, path=file_path) if is_spec else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(
@@ -77,7 +77,7 @@ class SpecPlugin:
         self, parent: pytest.Collector, specs: Sequence[Path], checks: Sequence[Check]
     ) -> list["LostItem"]:
         """A test that fails, if the baseline has checks of these specs that are not planned."""
-        scopes = scopes_of(dataclasses.replace(self.selection, names=list(map(str, specs))))
+        scopes = dataclasses.replace(self.selection, names=list(map(str, specs))).scopes
         run = Run(self.environment, [], scopes=scopes)
         lost = unplanned(checks, run, self.baseline) if self.baseline else {}
         text = as_text(Review(run, lost=lost))
@@ -126,21 +126,18 @@ class SpecPlugin:
 
 
 class SpecFile(pytest.File):
-    def __init__(self, *, plugin: SpecPlugin, **rest: Any) -> None:
-        super().__init__(**rest)
-        self.plugin = plugin
-
     def collect(self) -> Iterator[pytest.Item]:
+        plugin = self.config.stash[_PLUGIN]
         try:
-            checks = plan(dataclasses.replace(self.plugin.selection, names=[str(self.path)]))
+            checks = plan(dataclasses.replace(plugin.selection, names=[str(self.path)]))
         except InputError as error:
             raise self.CollectError(str(error)) from None
         for check in checks:
             for backend, place in check.targets:
                 name = f"{check.case.name}[{backend}-{place}-{check.format.name}]"
                 narrowed = check.with_settings(backends=[backend], places=[place])
-                yield CaseItem.from_parent(self, name=name, check=narrowed, plugin=self.plugin)
-        yield from self.plugin.tests_for_lost(self, [self.path], checks)
+                yield CaseItem.from_parent(self, name=name, check=narrowed)
+        yield from plugin.tests_for_lost(self, [self.path], checks)
 
 
 class LostItem(pytest.Item):
@@ -156,9 +153,9 @@ class LostItem(pytest.Item):
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, check: Check, plugin: SpecPlugin, **rest: Any) -> None:
+    def __init__(self, *, check: Check, **rest: Any) -> None:
         super().__init__(**rest)
-        self.check, self.plugin = check, plugin
+        self.check, self.plugin = check, self.config.stash[_PLUGIN]
         self.results: list[Result] = []
 
     def runtest(self) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 from ampcheck._audit.calls import Replies, call_for
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.series import series_for
-from ampcheck._formats import Array, same_bits
+from ampcheck._formats import Array
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import BATCH_INVARIANT, Reason, Verdict
 from ampcheck._tensors import input_name, is_gradient
 from ampcheck._worker.execute import execute
+from ampcheck._worker.history import differing
 from ampcheck._worker.messages import Answer, Call
 
 _MOST_TRIALS = 4  # of a user's formula, to find the inputs that have rows
@@ -53,38 +54,27 @@ def rows_alone(
     outputs = {name: x for name, x in whole.items() if name not in gradients}
     is_required = BATCH_INVARIANT in check.required
     call = dataclasses.replace(call_for(check, reference, target[1]), may_compile=is_required)
-    seen = _compared(check, reference, target[0], batch, call, outputs, series.rows)
+
+    def compared(call: Call, whole: Mapping[str, Array], count: int) -> dict[str, bool | Verdict]:
+        same: dict[str, bool | Verdict] = dict.fromkeys(whole, True)
+        for row in dict.fromkeys(np.linspace(batch.size - 1, 0, count).astype(int).tolist()):
+            if not any(same.values()):
+                break
+            parts = batch.row_of(call.inputs, row), batch.row_of(call.cotangents, row)
+            alone = dataclasses.replace(call, inputs=parts[0], cotangents=parts[1])
+            if isinstance(reply := check.worker(target[0]).run(execute, alone), Verdict):
+                return {name: so_far and reply for name, so_far in same.items()}
+            changed = differing(batch.row_of(whole, row), reply.tensors)
+            if changed and not _is_independent(reference, batch, row):
+                return {}
+            same |= dict.fromkeys(changed, False)
+        return same
+
+    seen = compared(call, outputs, series.rows)
     if gradients and series.gradient_rows and set(reference.cotangents) <= set(batch.axes):
         call = dataclasses.replace(call, cotangents=dict(reference.cotangents))
-        seen |= _compared(check, reference, target[0], batch, call, gradients, series.gradient_rows)
+        seen |= compared(call, gradients, series.gradient_rows)
     return seen
-
-
-def _compared(
-    check: Check,
-    reference: Reference,
-    backend: str,
-    batch: Batch,
-    call: Call,
-    whole: Mapping[str, Array],
-    count: int,
-) -> dict[str, bool | Verdict]:
-    """For each tensor of `whole`, whether `count` rows have its bits, or why they did not run."""
-    same = dict.fromkeys(whole, True)
-    for row in dict.fromkeys(np.linspace(batch.size - 1, 0, count).astype(int).tolist()):
-        if not any(same.values()):
-            break
-        parts = batch.row_of(call.inputs, row), batch.row_of(call.cotangents, row)
-        alone = dataclasses.replace(call, inputs=parts[0], cotangents=parts[1])
-        reply = check.worker(backend).run(execute, alone)
-        if isinstance(reply, Verdict):
-            return {name: so_far and reply for name, so_far in same.items()}
-        for name, x in batch.row_of(whole, row).items():
-            if not same_bits(x, reply.tensors.get(name)):
-                if not _is_independent(reference, batch, row):
-                    return {}
-                same[name] = False
-    return dict(same)
 
 
 def _batch_of(check: Check, reference: Reference) -> Batch | None:

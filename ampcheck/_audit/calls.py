@@ -210,10 +210,8 @@ def repeatability(
         if (findings := [name for name in repeats if found[name].is_finding]) and not changed:
             call = call_for(check, reference, target[1])
             if any(map(is_gradient, first.tensors)):  # one call may have served for both
-                with_outputs = not is_gradient(names[0])
-                call = replace(
-                    call, cotangents=dict(reference.cotangents), with_outputs=with_outputs
-                )
+                call = replace(call, cotangents=dict(reference.cotangents))
+                call = replace(call, with_outputs=not is_gradient(names[0]))
             again = check.worker(target[0]).run(execute, call)
             tensors = again.tensors if isinstance(again, Answer) else {}
             changed = set(names) & set(differing(first.tensors, tensors))

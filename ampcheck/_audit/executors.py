@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -55,27 +56,19 @@ class ProcessPool(ThreadPoolExecutor):
     """Unlike ProcessPoolExecutor, it outlives a process that dies, and can end one that hangs."""
 
     def __init__(self, environments: Sequence[Mapping[str, str]]) -> None:
-        super().__init__(len(environments))
-        self._processes = list(map(Process, environments))
-        self._idle: queue.SimpleQueue[Process] = queue.SimpleQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self._processes, self._own = list(map(Process, environments)), threading.local()
+        unused = iter(self._processes)  # each thread takes one
+        super().__init__(len(environments), "", lambda: setattr(self._own, "process", next(unused)))
 
     def submit(self, fn: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Future[Value]:
-        return super().submit(self._call, pickle.dumps((fn, args, kwargs)))
+        task = pickle.dumps((fn, args, kwargs))
+        return super().submit(lambda: self._own.process.call(call_pickled, task))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Drops the tasks that are not done."""
         super().shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
             process.close()
-
-    def _call(self, task: bytes) -> Any:
-        process = self._idle.get()
-        try:
-            return process.call(call_pickled, task)
-        finally:
-            self._idle.put(process)
 
 
 def _gpu_shares(places: set[str], jobs: int) -> Iterable[dict[str, str]]:

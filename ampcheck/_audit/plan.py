@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ampcheck._audit.selection import Selection
+from ampcheck._audit.selection import Selection, posix_path
 from ampcheck._backends.registry import DEFAULT_BACKEND, TORCH_BACKEND
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._formats import FORMATS, Format
 from ampcheck._machine import usual_threads
-from ampcheck._results import BUNDLED_MARK
-from ampcheck._results.coverage import Setup
+from ampcheck._results import BUNDLED_MARK, Setup
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.digest import case_digest
 from ampcheck._spec.find import BUNDLED, find_specs, is_bundled
@@ -115,7 +114,7 @@ class Check:
     @property
     def source(self) -> str:
         path = self.spec.path
-        file = BUNDLED_MARK + path.name if is_bundled(path) else Path(shown_path(path)).as_posix()
+        file = BUNDLED_MARK + path.name if is_bundled(path) else posix_path(path)
         return f"{file}:{self.case.line}"
 
     def command(self, backend: str, place: str) -> str:

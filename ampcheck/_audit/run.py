@@ -13,7 +13,6 @@ from ampcheck._audit.calls import tensors_of
 from ampcheck._audit.check import Descriptions, Modules, Verdicts, audit_check
 from ampcheck._audit.executors import map_unordered
 from ampcheck._audit.plan import Check
-from ampcheck._audit.scopes import scopes_of
 from ampcheck._audit.selection import Selection
 from ampcheck._backends.registry import traits_of
 from ampcheck._machine import LIBRARY_DEFAULT, cores
@@ -54,17 +53,14 @@ def gather(selection: Selection, done: Iterable[Checked]) -> Run:
             descriptions[backend] = places | descriptions.get(backend, {})
     environment, results = environment_of(selection, descriptions), with_lost_gradients(results)
     results = list(map(_noting_no_launch, results))
-    return Run(environment, results, all_cases=not selection.cases, scopes=scopes_of(selection))
+    return Run(environment, results, all_cases=not selection.cases, scopes=selection.scopes)
 
 
 def _noting_no_launch(result: Result) -> Result:
     """Many functions fall back on PyTorch when their tensors are on the CPU."""
     verdict = result.verdict
-    if (
-        traits_of(result.backend).launches_triton
-        and verdict.measured
-        and verdict.interpreted is None
-    ):
+    is_missed = verdict.measured and verdict.interpreted is None
+    if is_missed and traits_of(result.backend).launches_triton:
         return dataclasses.replace(result, verdict=verdict.plus(Finding(Reason.NO_TRITON_KERNEL)))
     return result
 

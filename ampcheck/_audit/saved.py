@@ -1,14 +1,13 @@
 """Saved results in place of a run."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ampcheck._audit.plan import matches
-from ampcheck._audit.scopes import narrowed
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError
-from ampcheck._results import Result, Run
+from ampcheck._results import Result, Run, Scope
 from ampcheck._results.file import merged, read_run
 from ampcheck._results.properties import requiring, with_lost_gradients
 
@@ -36,5 +35,19 @@ def saved_results(paths: Sequence[Path], selection: Selection) -> Run:
         run,
         results=[requiring(each, selection.require) for each in results],
         all_cases=run.all_cases and not selection.cases,
-        scopes=tuple(narrowed(run.scopes, selection)),
+        scopes=tuple(_narrowed(run.scopes, selection)),
     )
+
+
+def _narrowed(scopes: Iterable[Scope], selection: Selection) -> Iterator[Scope]:
+    """What both a scope and the selection ask for."""
+    asked: dict[str, Sequence[str]] = {"ops": selection.names}
+    asked |= {key: getattr(selection, key) for key in ("backends", "places", "dtypes", "cases")}
+    for scope in scopes:
+        both = {
+            key: tuple(name for name in names if name in (getattr(scope, key) or names))
+            for key, names in asked.items()
+            if names
+        }
+        if all(both.values()):
+            yield dataclasses.replace(scope, **both)

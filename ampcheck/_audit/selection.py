@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck._backends.registry import DEFAULT_BACKEND, backend_name
-from ampcheck._errors import InputError
+from ampcheck._errors import InputError, shown_path
 from ampcheck._formats import FORMATS, FP32, Format
 from ampcheck._places import place_name
+from ampcheck._results import BUNDLED_MARK, Scope
 from ampcheck._spec import limits
+from ampcheck._spec.find import is_op_name
 from ampcheck._spec.scalars import dtype_name
 
 
@@ -36,6 +38,22 @@ class Selection:
     @property
     def backends_to_run(self) -> Sequence[str]:
         return self.backends or [DEFAULT_BACKEND]
+
+    @property
+    def scopes(self) -> tuple[Scope, ...]:
+        """As results record it: one for the files and folders that it names, one for the ops."""
+        folder = self.specs_dir or Path("specs")
+        ops = tuple(name for name in self.names if is_op_name(name, folder))
+        paths = tuple(posix_path(Path(name)) for name in self.names if name not in ops)
+        found = [(paths, ())] if paths else []
+        by_op = [((posix_path(folder), BUNDLED_MARK), ops)] if ops or not paths else []
+        rest = self.backends, self.places, self.dtypes, self.cases
+        return tuple(Scope(where, names, *map(tuple, rest)) for where, names in [*found, *by_op])
+
+
+def posix_path(path: Path) -> str:
+    """As it is shown, and the same on every system."""
+    return Path(shown_path(path)).as_posix()
 
 
 def names_of(kind: str, given: Any) -> list[str]:

@@ -59,10 +59,8 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
 
 
 def _left_out(replies: Replies, case: Case) -> tuple[str, ...]:
-    answers = (reply for name, reply in replies.items() if is_gradient(name))
-    return left_out_of(
-        next((each for each in answers if isinstance(each, Answer)), Answer({})), case
-    )
+    answers = (x for name, x in replies.items() if is_gradient(name) and isinstance(x, Answer))
+    return left_out_of(next(answers, Answer({})), case)
 
 
 def left_out_of(answer: Answer, case: Case) -> tuple[str, ...]:

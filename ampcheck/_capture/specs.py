@@ -7,7 +7,7 @@ import yaml
 
 from ampcheck._capture.folder import CALLS, SUFFIX
 from ampcheck._capture.record import Entry, Record
-from ampcheck._reports.text import grouped
+from ampcheck._results import grouped
 from ampcheck._spec.schema import FORMAT
 from ampcheck._tensors import OUT, output_label
 

@@ -12,6 +12,7 @@ import torch
 from ampcheck._compare.pairing import Pair
 from ampcheck._errors import InputError, unknown
 from ampcheck._precision import unknown_dtype
+from ampcheck._torch.autograd import as_intermediate
 from ampcheck._torch.tensors import format_of_dtype, name_of, pytree
 
 _GRAD = ".grad"
@@ -65,25 +66,13 @@ class Arguments:
         for name in self.tensors:
             if name + _GRAD in own and name not in self.computed:
                 own[name].grad = own[name + _GRAD]
-            if name in self.computed and own[name].requires_grad:
-                own[name] = _Alias.apply(own[name])
+            if name in self.computed:  # like the example, it may be changed in place
+                own[name] = as_intermediate(own[name])
         leaves = (
             own[name] if name else x.clone() if isinstance(x, torch.Tensor) else x
             for name, x in zip(self.names, self.leaves, strict=True)
         )
         return pytree.tree_unflatten(leaves, self.structure)  # type: ignore[no-any-return]
-
-
-class _Alias(torch.autograd.Function):  # type: ignore[misc]
-    """The same memory, but no leaf: like the example, it may be changed in place."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Any) -> Any:
-        return x.data
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Any) -> Any:
-        return incoming
 
 
 def _positional_names(function: Any) -> dict[int, str]:

@@ -1,9 +1,10 @@
 """`ampcheck.compare`: the kernel runs in the caller's process, on the example's device."""
 
-import dataclasses
+import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -138,12 +139,8 @@ def _named_by_launches(done: list[Checked]) -> list[Checked]:
     """A result's id must not depend on whether something else has imported Triton."""
     if any(result.verdict.interpreted is not None for each in done for result in each.results):
         return done
-    return [
-        dataclasses.replace(
-            each, results=[dataclasses.replace(r, backend=TORCH_BACKEND) for r in each.results]
-        )
-        for each in done
-    ]
+    rename = functools.partial(replace, backend=TORCH_BACKEND)
+    return [replace(each, results=list(map(rename, each.results))) for each in done]
 
 
 def _require_callables(kernel: Any, reference: Any) -> None:

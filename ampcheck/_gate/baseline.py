@@ -105,10 +105,7 @@ def _with_comments_as_notes(baseline: Baseline, document: Document) -> Baseline:
     first = document.line(["findings"])
     later = (document.line([key]) for key in document.data)
     last = min((line for line in later if line > first), default=math.inf)
-    notes: dict[str | None, str | None] = {
-        key: each.note for key, each in baseline.findings.items()
-    }
-    notes[None] = baseline.note
+    notes = {None: baseline.note} | {key: each.note for key, each in baseline.findings.items()}
     for line, column, text in _comments(document.path):
         above = [key for key, start in starts.items() if start <= line][-1:]
         below = [key for key, start in starts.items() if start > line][:1]

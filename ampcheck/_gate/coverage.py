@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ampcheck._audit.plan import Check, matches
 from ampcheck._gate.record import Baseline, Measured
-from ampcheck._results import BUNDLED_MARK, Reason, Result, Run, Status, Verdict
-from ampcheck._results.coverage import Scope
+from ampcheck._results import BUNDLED_MARK, Reason, Result, Run, Scope, Status, Verdict, grouped
 from ampcheck._results.review import kernel_of
 from ampcheck._tensors import OUT, is_gradient
 
@@ -23,10 +22,7 @@ def check_of(result_id: str) -> str:
 
 
 def by_check(results: Iterable[Result]) -> dict[str, list[Result]]:
-    found = defaultdict(list)
-    for result in results:
-        found[check_of(result.id)].append(result)
-    return dict(found)
+    return grouped(results, lambda result: check_of(result.id))
 
 
 def record_of(rows: list[Result]) -> Measured:
@@ -105,19 +101,14 @@ def _change(before: Measured, rows: list[Result], run: Run, baseline: Baseline) 
         # A backward of one's own adds to what is measured, unless it replaces another.
         is_more = other == "autodiff" and not old and not any(map(is_gradient, before.tensors))
         if not (_is_same_code(old, new) or is_more):
-            return "was measured with {}, and now with {}".format(
-                *(each or f"the backend's {other}" for each in (old, new))
-            )
+            old, new = (each or f"the backend's {other}" for each in (old, new))
+            return f"was measured with {old}, and now with {new}"
     if before.digest and now.digest and before.digest != now.digest:
         if not (before.spec or now.spec) and is_outdated(kernel_of(rows[0].id)[0], run, baseline):
             return None
         return "has another shape, value, layout, attribute, tolerance or reference"
     # A missing kernel is red in its own row.
-    told = [
-        row.tensor
-        for row in rows
-        if row.verdict.status is Status.UNSUPPORTED or row.verdict.is_absent
-    ]
+    told = [r.tensor for r in rows if r.verdict.status is Status.UNSUPPORTED or r.verdict.is_absent]
     if missing := [name for name in before.tensors if name not in (*now.tensors, *told)]:
         return f"no longer measures {', '.join(missing)}"
     if dropped := [name for name in before.required if name not in now.required]:

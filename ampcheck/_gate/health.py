@@ -37,18 +37,14 @@ def health_of(
     # Without --backend, a named place has only to be there for one of them.
     asked = refusals if backends else {k: v for k, v in refusals.items() if not v}
     missing = unavailable(asked, backends, places)
-    outcomes = [_trust(trials, broken)] if trials is not None else []
+    trust = Outcome(Exit.OK) if trials is None else _trust(trials, broken)
     faults = [f"Installed but not working: {_listed(broken)}."] * bool(broken)
     faults += [f"An error in: {', '.join(errors)}."] * bool(errors)
-    if faults:
-        hint = [] if strict or trials is not None else ["With --strict, that would exit 1."]
-        outcomes.insert(0, Outcome(Exit.FINDINGS if strict else Exit.OK, " ".join(faults + hint)))
-    if missing:
-        absent = f"Asked for but not available: {', '.join(missing)}."
-        outcomes.append(Outcome(Exit.NOT_MEASURED, absent))
-    codes = {each.code for each in outcomes}
-    code = next((each for each in (Exit.FINDINGS, Exit.NOT_MEASURED) if each in codes), Exit.OK)
-    return Outcome(code, " ".join(each.message or "" for each in outcomes))
+    faults += ["With --strict, that would exit 1."] * bool(faults and not strict and trials is None)
+    absent = f"Asked for but not available: {', '.join(missing)}." * bool(missing)
+    code = Exit.FINDINGS if faults and strict else trust.code
+    message = " ".join(filter(None, [*faults, trust.message, absent]))
+    return Outcome(code or (Exit.NOT_MEASURED if missing else Exit.OK), message)
 
 
 def _trust(trials: Mapping[Target, Sequence[Trial]], broken: Sequence[Target]) -> Outcome:
@@ -59,13 +55,10 @@ def _trust(trials: Mapping[Target, Sequence[Trial]], broken: Sequence[Target]) -
         return Outcome(Exit.FINDINGS, message)
     if not trusted:
         return Outcome(Exit.NOT_MEASURED, "Nothing was tested, so no verdict is known to be right.")
-    if gaps := [*untested, *broken]:
-        return Outcome(
-            Exit.NOT_MEASURED,
-            f"ampcheck's verdicts can be trusted for: {_listed(trusted)}. Nothing is known of: "
-            f"{_listed(gaps)}. --backend and --place leave those out.",
-        )
-    return Outcome(Exit.OK, f"ampcheck's verdicts can be trusted for: {_listed(trusted)}.")
+    message = f"ampcheck's verdicts can be trusted for: {_listed(trusted)}."
+    if gaps := _listed([*untested, *broken]):
+        message += f" Nothing is known of: {gaps}. --backend and --place leave those out."
+    return Outcome(Exit.NOT_MEASURED if gaps else Exit.OK, message)
 
 
 def _listed(targets: Iterable[Target]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._results.properties import unmeasured
 from ampcheck._results.review import Exit, Outcome, Review
+from ampcheck._results.wording import listed
 
 NO_CASES = Outcome(Exit.NOT_MEASURED, "Nothing was measured: each case names other `dtypes`.")
 _NO_CHECKS = "This baseline does not say which cases and kernels ran. --update-baseline adds that."
@@ -18,7 +19,7 @@ def outcome_of(
 ) -> Outcome:
     """`backends` and `places` are those that the command line names."""
     results = review.run.results
-    gaps = _mixed_shards(review.run) or (None if is_a_shard else _missing_shards(review.run))
+    gaps = _lack_of_shards(review.run, is_a_shard)
     red = [result.verdict.status for result in results if result.id in review.red]
     if red and review.has_baseline:
         worse = "Worse than the baseline. To accept that: --update-baseline"
@@ -60,16 +61,13 @@ def unproven(results: Sequence[Result]) -> str | None:
     return unmeasured(results)
 
 
-def _mixed_shards(run: Run) -> str | None:
-    if not (names := run.changed_modules):
+def _lack_of_shards(run: Run, is_a_shard: bool) -> str | None:
+    """Why these shards make no whole run, if that is so."""
+    if changed := listed(run.changed_modules):
+        return f"These shards are not of one run: {changed} changed between them."
+    if is_a_shard or not (missing := run.missing_shards):
         return None
-    return f"These shards are not of one run: {', '.join(names)} changed between them."
-
-
-def _missing_shards(run: Run) -> str | None:
-    if not (missing := run.missing_shards):
-        return None
-    names = ", ".join(dict.fromkeys(f"{each.number}/{each.count}" for each in missing))
+    names = listed(f"{each.number}/{each.count}" for each in missing)
     message = f"These results lack shard{'s' * (len(missing) > 1)} {names}."
     if len({each.whole for each in run.shards}) > 1:
         message += " Shards fit together only if they ran the same files with the same options."

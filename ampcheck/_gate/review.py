@@ -9,8 +9,6 @@ from ampcheck._gate.worsening import is_unchanged, worsening
 from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.review import Review, kernel_of
 
-_LOST_KERNEL = "was measured, and now has no kernel"
-
 
 def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> Review:
     if baseline is None:
@@ -22,23 +20,22 @@ def review(run: Run, baseline: Baseline | None = None, strict: bool = False) -> 
     gone = [key for key in stale(run, baseline) if check_of(key) not in less]
     lacks_checks = bool(baseline.measured) and not baseline.checks
     found = Review(run, True, stale=gone, lost=less, lacks_checks=lacks_checks)
-    for result in present(run):
+    for result in run.present:
         entry, varies = baseline.findings.get(result.id), kernel_of(result.id) in varying
         verdict, (kernel, direction) = result.verdict, kernel_of(result.id)
         is_unpooled = direction in baseline.unpooled.get(kernel, []) and not (entry and entry.noise)
         change = _gap_change(result, entry, baseline, strict)
         if verdict.is_finding and not change:
-            change = worsening(
-                replace(verdict, noise=None) if is_unpooled else verdict, entry, varies
-            )
+            comparable = replace(verdict, noise=None) if is_unpooled else verdict
+            change = worsening(comparable, entry, varies)
         said = f"{verdict.status}. {verdict.detail}"
         if change and is_added(result, run, baseline):
             found.added[result.id] = said
-        elif change and is_unpooled and not is_gap(result) and is_unchanged(verdict, entry):
+        elif change and is_unpooled and not verdict.is_gap and is_unchanged(verdict, entry):
             found.sharper[result.id] = said
         elif change:
             found.red[result.id] = change
-        elif verdict.is_finding or (entry and is_gap(result)):
+        elif verdict.is_finding or (entry and verdict.is_gap):
             found.known[result.id] = (entry and entry.note) or ""
         elif entry and not varies and verdict.measured and check_of(result.id) not in less:
             found.fixed.append(result.id)
@@ -52,25 +49,11 @@ def require_seed(seeds: set[int | None], baseline: Baseline) -> None:
 
 def only_seed(seeds: set[int | None]) -> int:
     known = sorted(seed for seed in seeds if seed is not None)
-    if len(known) < len(seeds):
-        raise InputError(
-            "a baseline is for one --seed, and these results do not say which is theirs"
-        )
-    if len(known) > 1:
-        used = " and ".join(map(str, known))
-        raise InputError(f"a baseline is for one --seed, and these results are for {used}")
+    used = " and ".join(map(str, known))
+    if len(seeds) > 1 or not known:
+        theirs = "do not say which is theirs" if None in seeds else f"are for {used}"
+        raise InputError(f"a baseline is for one --seed, and these results {theirs}")
     return known[0]
-
-
-def present(run: Run) -> list[Result]:
-    """A place that is not on this machine says nothing about its entries."""
-    return [result for result in run.results if not result.verdict.is_absent]
-
-
-def is_gap(result: Result) -> bool:
-    """No 16-bit kernel ran."""
-    verdict = result.verdict
-    return verdict.status is Status.UNSUPPORTED or Reason.FP32_FALLBACK in verdict.caveats
 
 
 def varying_kernels(baseline: Baseline) -> set[tuple[str, str]]:
@@ -82,15 +65,13 @@ def _gap_change(
 ) -> str | None:
     """What makes a missing kernel red, if anything does."""
     verdict, (kernel, direction) = result.verdict, kernel_of(result.id)
-    if not is_gap(result):
+    if not verdict.is_gap:
         return None
-    was_gap = entry and (entry.status is Status.UNSUPPORTED or entry.reason == verdict.reason)
+    was_gap = bool(entry and (entry.status is Status.UNSUPPORTED or entry.reason == verdict.reason))
     # Only a run with the kernel's other cases can tell that its gradient is lost here.
-    was_gap = was_gap or (
-        entry and entry.reason == Reason.GRADIENT_LOST and verdict.is_forward_only
-    )
+    was_gap |= bool(entry and entry.reason == Reason.GRADIENT_LOST and verdict.is_forward_only)
     if direction in baseline.measured.get(kernel, []) and not was_gap:
-        return _LOST_KERNEL
+        return "was measured, and now has no kernel"
     if verdict.status is not Status.UNSUPPORTED or was_gap:
         return None
     before = baseline.checks.get(check_of(result.id))
@@ -103,9 +84,9 @@ def _gap_change(
 def stale(run: Run, baseline: Baseline) -> list[str]:
     """Entries that the run was asked for, and that their spec no longer has."""
     ids, gone = {result.id for result in run.results}, set(absent(run, baseline))
-    gone |= {check_of(result.id) for result in present(run)}
+    gone |= {check_of(result.id) for result in run.present}
     # For entries whose checks are not on record.
-    whole = present(run) if run.complete and run.has_every_case else []
+    whole = run.present if run.complete and run.has_every_case else []
     ran = {(kernel_of(result.id)[0], result.spec_file) for result in whole}
     return [
         key

@@ -1,6 +1,5 @@
 """Brings a baseline up to date."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,17 +7,9 @@ from ampcheck._errors import InputError
 from ampcheck._gate.baseline import entry_for
 from ampcheck._gate.coverage import absent, by_check, record_of
 from ampcheck._gate.record import FORMAT, Baseline, Entry, Kernels, Measured
-from ampcheck._gate.review import (
-    is_gap,
-    only_seed,
-    present,
-    require_seed,
-    review,
-    stale,
-    varying_kernels,
-)
+from ampcheck._gate.review import only_seed, require_seed, review, stale, varying_kernels
 from ampcheck._machine import LIBRARY_DEFAULT
-from ampcheck._results import Run
+from ampcheck._results import Run, grouped
 from ampcheck._results.review import Review, kernel_of
 
 Kernel = tuple[str, str]  # `op/backend/place/dtype`, and a direction
@@ -36,11 +27,11 @@ def updated(run: Run, old: Baseline | None) -> Baseline:
     """The run's findings, with the old notes and with all that the run did not look at."""
     old = old or Baseline(format=FORMAT, seed=only_seed(run.seeds))
     require_seed(run.seeds, old)
-    results, checks = present(run), _checks(run, old)
+    results, checks = run.present, _checks(run, old)
     states: dict[Kernel, bool] = {}  # whether a 16-bit kernel was measured
     for result in results:
-        key, ran = kernel_of(result.id), result.verdict.measured and not is_gap(result)
-        if ran or is_gap(result):
+        key, ran = kernel_of(result.id), result.verdict.measured and not result.verdict.is_gap
+        if ran or result.verdict.is_gap:
             # A few of a kernel's cases do not show that it is gone.
             elsewhere = not run.has_every_case and key[1] in old.measured.get(key[0], [])
             states[key] = states.get(key, elsewhere) or ran
@@ -71,13 +62,13 @@ def _threads(run: Run) -> int | str:
 
 
 def _findings(run: Run, old: Baseline, states: dict[Kernel, bool]) -> dict[str, Entry]:
-    results, gone = present(run), set(stale(run, old))
+    results, gone = run.present, set(stale(run, old))
     findings = {key: entry for key, entry in old.findings.items() if key not in gone}
     # A lucky run does not show that a kernel has stopped varying, unless it passes everywhere.
     lucky = varying_kernels(old) & {kernel_of(r.id) for r in results if r.verdict.is_finding}
     for result in results:
         before, key = findings.pop(result.id, None), kernel_of(result.id)
-        if result.verdict.is_finding or (is_gap(result) and states[key]):
+        if result.verdict.is_finding or (result.verdict.is_gap and states[key]):
             findings[result.id] = entry_for(result, before.note if before else None)
         elif before and before.varies and key in lucky:
             findings[result.id] = before
@@ -86,7 +77,7 @@ def _findings(run: Run, old: Baseline, states: dict[Kernel, bool]) -> dict[str, 
 
 def _checks(run: Run, old: Baseline) -> dict[str, Measured]:
     gone = set(absent(run, old))
-    checks = old.checks | {key: record_of(rows) for key, rows in by_check(present(run)).items()}
+    checks = old.checks | {key: record_of(rows) for key, rows in by_check(run.present).items()}
     return {key: each for key, each in checks.items() if each.tensors and key not in gone}
 
 
@@ -101,17 +92,13 @@ def _outdated(run: Run, old: Baseline) -> list[str]:
     kernels = set(old.outdated)
     if run.catalogue != old.catalogue:
         kernels |= {*old.measured, *old.unsupported}
-    bundled = {
-        kernel for kernel, _ in _kernels_in({k: x for k, x in old.checks.items() if not x.spec})
-    }
-    kernels -= {kernel for kernel, _ in _kernels_in(old.checks)} - bundled
-    done = {kernel_of(result.id)[0] for result in present(run) if run.has_every_case}
+    bundled = _kernels_in({key: each for key, each in old.checks.items() if not each.spec})
+    kernels -= dict(_kernels_in(old.checks)).keys() - dict(bundled).keys()
+    done = {kernel_of(result.id)[0] for result in run.present if run.has_every_case}
     return sorted(kernels - done)
 
 
 def _section(old: Kernels, dropped: Iterable[Kernel], added: set[Kernel]) -> dict[str, list[str]]:
     pairs = {(kernel, str(way)) for kernel, ways in old.items() for way in ways} - set(dropped)
-    grouped = defaultdict(list)
-    for kernel, direction in sorted(pairs | added):
-        grouped[kernel].append(direction)
-    return dict(grouped)
+    by_kernel = grouped(sorted(pairs | added), lambda pair: pair[0])
+    return {kernel: [direction for _, direction in own] for kernel, own in by_kernel.items()}

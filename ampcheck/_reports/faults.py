@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
-from ampcheck._reports.text import counted, grouped
-from ampcheck._results import Finding, Result, Status, worst_of
+from ampcheck._reports.text import counted
+from ampcheck._results import Finding, Result, Status, grouped, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
 from ampcheck._results.wording import described, worded

@@ -1,7 +1,7 @@
 """What follows the tables: the findings, the diagnostics and the totals."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rich.console import Console
@@ -11,17 +11,10 @@ from ampcheck._errors import printable
 from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
 from ampcheck._reports.properties import interpreted_lines
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import (
-    counted,
-    grouped,
-    is_qualified,
-    label,
-    plain,
-    print_wrapped,
-    styled,
-)
-from ampcheck._results import Reason, Result, Status, Verdict
+from ampcheck._reports.text import counted, is_qualified, label, plain, print_wrapped, styled
+from ampcheck._results import Reason, Result, Status, Verdict, grouped
 from ampcheck._results.review import Review
+from ampcheck._results.wording import listed
 
 Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
 
@@ -45,7 +38,7 @@ def print_findings(console: Console, review: Review, brief: bool = False) -> Non
     for (backend, place, reason), group in kinds.items():
         heading = f" {backend} on {place} ({counted(len(group), 'result')}, {reason})"
         console.print(styled(group[0].verdict) + plain(heading))
-        print_wrapped(console, _listed(result.op for result in group))
+        print_wrapped(console, listed(result.op for result in group))
         console.print()
 
 
@@ -80,15 +73,15 @@ def _gap(group: list[Result]) -> Note:
     verdict, what, why = _note(group, f"{first.backend} on {first.place}")
     causes = grouped(group, lambda r: r.verdict.detail or "")
     if first.verdict.is_forward_only:
-        why = f"{_listed(r.op for r in group)}: {first.verdict.detail}"
+        why = f"{listed(r.op for r in group)}: {first.verdict.detail}"
     elif verdict.reason is Reason.NOT_VARIED:
         why = " ".join(causes)
     elif verdict.reason is Reason.TOO_LARGE or verdict.is_left_out:
         why = f"{_skipped_cases(group)} {why}"
     elif is_about_the_op(first) and len(causes) > 4:
-        why = f"{_listed(r.op for r in group)}. For {first.op}: {first.verdict.detail}"
+        why = f"{listed(r.op for r in group)}. For {first.op}: {first.verdict.detail}"
     elif is_about_the_op(first):
-        why = "\n".join(f"{_listed(r.op for r in rows)}: {x}" for x, rows in causes.items())
+        why = "\n".join(f"{listed(r.op for r in rows)}: {x}" for x, rows in causes.items())
     return verdict, what, why
 
 
@@ -97,7 +90,7 @@ def _skipped_cases(group: list[Result]) -> str:
         f"{op}/{case}" + " (gradients only)" * all(row.direction == "grad" for row in rows)
         for (op, case), rows in grouped(group, lambda r: (r.op, r.case)).items()
     ]
-    return f"{counted(len(names), 'case')}: {_listed(names)}."
+    return f"{counted(len(names), 'case')}: {listed(names)}."
 
 
 def _note(group: Sequence[Result], scope: str) -> Note:
@@ -111,7 +104,7 @@ def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
     qualified = grouped((r for r in results if is_qualified(r.verdict)), lambda r: r.verdict.reason)
     notes = gaps_of(results)
     for group in qualified.values():
-        notes.append(_note(group, f"in {_listed(r.backend for r in group)}"))
+        notes.append(_note(group, f"in {listed(r.backend for r in group)}"))
     if notes:
         console.print("Diagnostics", style="bold")
         for verdict, what, why in notes:
@@ -119,10 +112,6 @@ def print_diagnostics(console: Console, results: Sequence[Result]) -> None:
             for line in why.split("\n"):
                 print_wrapped(console, line)
         console.print()
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(names))
 
 
 def totals(results: Sequence[Result]) -> Text:
@@ -142,8 +131,8 @@ def as_text(found: Review, with_expected: bool = True) -> str:
     for fault in faults_of(found):
         lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
         lines += [f"  {line}" for line in (*fault.lines, *fault.commands)]
-    for title, listed in baseline_lists(replace(found, fixed=[], stale=[])).items():
-        lines += [title, *(f"  {line}" for line in listed)]
+    for title, news in baseline_lists(replace(found, fixed=[], stale=[])).items():
+        lines += [title, *(f"  {line}" for line in news)]
     for verdict, what, why in gaps_of(found.run.results):
         if with_expected or not (verdict.is_absent or verdict.is_left_out):
             lines.append(f"{verdict.status} {what}: {why}")

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from ampcheck._errors import printable
 from ampcheck._reports.faults import Fault, faults_of
-from ampcheck._reports.text import grouped
+from ampcheck._results import grouped
 from ampcheck._results.review import Review
 
 _MOST = 10  # errors, and as many warnings. GitHub drops a step's others in silence

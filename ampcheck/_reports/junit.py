@@ -5,8 +5,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from ampcheck._errors import printable
 from ampcheck._reports.properties import interpreted_lines
-from ampcheck._reports.text import grouped
-from ampcheck._results import Result, Status
+from ampcheck._results import Result, Status, grouped
 from ampcheck._results.review import Exit, Outcome, Review
 from ampcheck._results.wording import described
 

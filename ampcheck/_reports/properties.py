@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from ampcheck._reports.text import grouped
-from ampcheck._results import PROPERTIES, Result
-
-_MOST_NAMED = 3
+from ampcheck._results import PROPERTIES, Result, grouped
+from ampcheck._results.wording import listed
 
 
 def interpreted_lines(results: Sequence[Result]) -> list[str]:
@@ -31,7 +29,5 @@ def _summary(name: str, rows: Sequence[Result]) -> str:
     if not broken:
         return f"{name} in {len(holds):,} of {len(holds):,}" if holds else f"{name} not measured"
     has_one_op = len({row.op for row in rows}) == 1
-    names = list(dict.fromkeys(row.case if has_one_op else row.op for row in broken))
-    listed = ", ".join(names[:_MOST_NAMED])
-    listed += f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return f"NOT {name} in {len(broken):,} of {len(holds) + len(broken):,} ({listed})"
+    names = listed((row.case if has_one_op else row.op for row in broken), 3)
+    return f"NOT {name} in {len(broken):,} of {len(holds) + len(broken):,} ({names})"

@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Table
 
 from ampcheck._reports import tables
-from ampcheck._reports.text import grouped, new_table, plain, print_table, print_wrapped, times
-from ampcheck._results import Result, worst_of
+from ampcheck._reports.text import new_table, plain, print_table, print_wrapped, times
+from ampcheck._results import Result, grouped, worst_of
 
 _LEGEND = {
     tables.WITNESS_MARK: "{} cases have no independent witness. " + tables.NO_WITNESS,

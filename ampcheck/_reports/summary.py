@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import grouped, label, new_table, plain, print_table, styled
-from ampcheck._results import Reason, Result, Status, Verdict, worst_of
+from ampcheck._reports.text import label, new_table, plain, print_table, styled
+from ampcheck._results import Reason, Result, Status, Verdict, grouped, worst_of
 
 # One ordinary pass says more than the blind ones beside it, but a hidden cast is never hidden.
 _PASS_RANKS = ("via fp32", "pass", "pass*", "blind", "unjudged")

@@ -9,10 +9,11 @@ from rich.text import Text
 
 from ampcheck._reports.findings import print_diagnostics, print_findings
 from ampcheck._reports.summary import as_table, matrix_of
-from ampcheck._reports.text import STYLES, grouped, label, new_table, plain, print_wrapped
-from ampcheck._results import Reason, Result, Run, Status, Verdict
+from ampcheck._reports.text import STYLES, label, new_table, plain, print_wrapped
+from ampcheck._results import Reason, Result, Run, Status, Verdict, grouped
 from ampcheck._results.review import Review
 from ampcheck._results.self_test import Trial, is_trusted
+from ampcheck._results.wording import listed
 from ampcheck._tensors import is_gradient
 
 _LEGEND = (
@@ -62,7 +63,7 @@ def print_trials(console: Console, trials: Mapping[tuple[str, str], Sequence[Tri
     for target, own in trials.items():
         state = Text("trusted", "green") if is_trusted(own) else Text("NOT TRUSTED", "bold red")
         right = f"{sum(trial.is_right for trial in own)} of {len(own)}"
-        kernels = ", ".join(dict.fromkeys(trial.about for trial in own))
+        kernels = listed(trial.about for trial in own)
         cells = (right, state, kernels) if own else ("-", Text("not tested", "yellow"), _NO_TEST)
         table.add_row(*map(plain, target), *cells)
     console.print()

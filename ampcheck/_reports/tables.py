@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ampcheck._reports.text import (
-    grouped,
     is_qualified,
     label,
     new_table,
@@ -17,7 +16,7 @@ from ampcheck._reports.text import (
     styled,
     times,
 )
-from ampcheck._results import Reason, Result, Status
+from ampcheck._results import Reason, Result, Status, grouped
 from ampcheck._tensors import is_gradient
 
 STATISTICS_MARK = " [stats]"

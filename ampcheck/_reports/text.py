@@ -2,9 +2,6 @@
 
 import math
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -13,9 +10,6 @@ from rich.text import Text
 
 from ampcheck._errors import printable
 from ampcheck._results import Reason, Status, Verdict
-
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
 
 STYLES = {
     Status.PASS: "green",
@@ -69,13 +63,6 @@ def print_table(console: Console, title: str, table: Table) -> None:
     console.print(plain(title, "bold"))
     console.print(table)
     console.print()
-
-
-def grouped(results: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return groups
 
 
 def is_qualified(verdict: Verdict) -> bool:

@@ -1,18 +1,20 @@
 """The result record."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from ampcheck._results.coverage import Scope, Setup
 from ampcheck._results.findings import Element, Finding
 from ampcheck._results.reasons import Reason, Status, status_of
 from ampcheck._results.wording import cause_of, detail_of
 from ampcheck._tensors import is_gradient
 
 __all__ = ["Element", "Finding", "Reason", "Status"]  # besides what is defined here
+
+Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
 
 BUNDLED_MARK = "<bundled>/"
 # What can be required of a kernel. Each is a field of a verdict.
@@ -136,6 +138,11 @@ class Verdict:
         return self.status is Status.SKIPPED and not is_everywhere
 
     @property
+    def is_gap(self) -> bool:
+        """Whether no 16-bit kernel ran."""
+        return self.status is Status.UNSUPPORTED or Reason.FP32_FALLBACK in self.caveats
+
+    @property
     def is_forward_only(self) -> bool:
         """For a gradient: whether the user's kernel has none here, and did not say so."""
         return self.status is Status.UNSUPPORTED and Reason.FORWARD_ONLY in self.caveats
@@ -149,6 +156,17 @@ class Origin:
     modules: tuple[str, ...]  # the values are from the first
     statistics: tuple[str, ...]  # the tensors that are drawn from statistics, not the model's own
     witness: bool = True  # False if the reference is the captured call itself
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How one check was made."""
+
+    digest: str  # of the case's shapes, values, layouts, attributes and tolerances
+    kernel: str | None = None
+    kernel_grad: str | None = None
+    # Of `backend`, `place` and `dtype`, those that the spec would not have chosen by itself.
+    named: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -185,6 +203,18 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Scope:
+    """A selection, as a results file keeps it. An empty list leaves the choice to each spec."""
+
+    paths: tuple[str, ...]  # specs and their folders
+    ops: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    places: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Shard:
     number: int  # from 1
     count: int
@@ -200,6 +230,11 @@ class Run:
     all_cases: bool = False  # True if no case of its specs was left out
     shards: tuple[Shard, ...] = ()  # that the results come from
     scopes: tuple[Scope, ...] = ()  # what was asked for
+
+    @property
+    def present(self) -> list[Result]:
+        """Without those of a place that is not on this machine, which say nothing."""
+        return [result for result in self.results if not result.verdict.is_absent]
 
     @property
     def missing_shards(self) -> list[Shard]:
@@ -234,3 +269,10 @@ class Run:
 
 def worst_of(results: Iterable[Result]) -> Result:
     return max(results, key=lambda result: result.verdict.badness)
+
+
+def grouped(results: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups

@@ -18,16 +18,7 @@ from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, without_ad
 FORMAT = 1
 _TRAILER = ("coverage", "length", "kernel", "source", "command")
 _FIGURES = [f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements")]
-_OF_A_VERDICT = (
-    "status",
-    "reason",
-    "detail",
-    *_FIGURES,
-    "worst",
-    "next_worst",
-    "caveats",
-    "behind",
-)
+_OF_A_VERDICT = ("status", "reason", "detail", *_FIGURES, "worst", "next_worst", "caveats")
 _IF_ANY = ("behind", "interpreted", "quantization_error")
 
 
@@ -38,10 +29,6 @@ class _StoredFinding(BaseModel):
     cause: str | None = None
     facts: dict[str, Any] = {}
     region: tuple[Span, ...] = ()
-
-    def loaded(self) -> Finding:
-        reason = Reason.of(self.reason, self.status)
-        return Finding(reason, self.facts, self.region, self.detail, self.cause)
 
 
 class _StoredRow(BaseModel):
@@ -57,7 +44,10 @@ class _StoredRow(BaseModel):
     findings: list[_StoredFinding] | None = None
 
     def into(self, figures: Verdict) -> Verdict:
-        findings = [each.loaded() for each in self.findings or ()]
+        findings = [
+            Finding(Reason.of(x.reason, x.status), x.facts, x.region, x.detail, x.cause)
+            for x in self.findings or ()
+        ]
         listed = Verdict(tuple(findings))
         if (listed.status, listed.reason) != (self.status, self.reason):
             findings = self._unlisted()
@@ -83,7 +73,7 @@ def as_row(result: Result) -> dict[str, Any]:
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
     optional = ("captured", "required", "setup")
     trailer |= {name: plain(each) for name in optional if (each := fields.pop(name))}
-    own = {name: plain(getattr(verdict, name)) for name in _OF_A_VERDICT}
+    own = {name: plain(getattr(verdict, name)) for name in (*_OF_A_VERDICT, "behind")}
     own["findings"] = list(map(_as_stored, verdict.ranked))
     own = {name: x for name, x in own.items() if name not in _IF_ANY or x not in (None, [])}
     return {"id": result.id, **fields, **own, **trailer}
@@ -101,10 +91,8 @@ def to_json(run: Run) -> str:
     head: dict[str, Any] = {"format": FORMAT, "complete": run.complete, "all_cases": run.all_cases}
     head |= {"count": len(run.results), "scopes": run.scopes}
     head |= {"shards": run.shards} if run.shards else {}
-    lines = [
-        f'"{key}": {dumps(value)}'
-        for key, value in (head | {"environment": run.environment}).items()
-    ]
+    head |= {"environment": run.environment}
+    lines = [f'"{key}": {dumps(value)}' for key, value in head.items()]
     rows = ",\n".join(dumps(as_row(result)) for result in run.results)
     return "{" + ",\n".join([*lines, f'"results": [\n{rows}\n]']) + "}\n"
 

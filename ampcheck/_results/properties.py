@@ -5,11 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ampcheck._errors import InputError, unknown
 from ampcheck._results import BATCH_INVARIANT, DETERMINISTIC, PROPERTIES, Finding, Reason, Result
+from ampcheck._results.review import kernel_of
+from ampcheck._results.wording import listed
 
 _BROKEN = {DETERMINISTIC: Reason.NOT_DETERMINISTIC, BATCH_INVARIANT: Reason.NOT_BATCH_INVARIANT}
-_WHY_UNMEASURED = {
-    DETERMINISTIC: "some results are from one call only",
-    BATCH_INVARIANT: "no case has several rows that are independent of each other",
+# In how many results each must be measured: any call can be repeated, but few cases have a batch.
+_NEEDED = {
+    DETERMINISTIC: (all, "some results are from one call only"),
+    BATCH_INVARIANT: (any, "no case has several rows that are independent of each other"),
 }
 
 
@@ -32,19 +35,14 @@ def requiring(result: Result, properties: Collection[str]) -> Result:
 
 def unmeasured(results: Iterable[Result]) -> str | None:
     """Says which required properties the results show neither to hold nor to be broken."""
-    seen: dict[tuple[str, str], list[bool]] = {}
-    for result in (each for each in results if each.verdict.measured):
-        kernel = "/".join((result.op, result.backend, result.place, result.dtype))
-        for name in result.required:
-            seen.setdefault((name, kernel), []).append(getattr(result.verdict, name) is not None)
-    lines = []
-    # Any call can be repeated, but only some cases have a batch.
-    for name, enough in ((DETERMINISTIC, all), (BATCH_INVARIANT, any)):
-        if kernels := [key[1] for key, each in seen.items() if key[0] == name and not enough(each)]:
-            listed = ", ".join(kernels[:4]) + f" and {len(kernels) - 4} more" * (len(kernels) > 4)
-            lines.append(
-                f"{name} is required, but was not measured for {listed}: {_WHY_UNMEASURED[name]}."
-            )
+    lines, measured = [], [each for each in results if each.verdict.measured]
+    for name, (enough, why) in _NEEDED.items():
+        seen: dict[str, list[bool]] = {}
+        for result in (each for each in measured if name in each.required):
+            is_seen = getattr(result.verdict, name) is not None
+            seen.setdefault(kernel_of(result.id)[0], []).append(is_seen)
+        if kernels := listed((kernel for kernel in seen if not enough(seen[kernel])), 4):
+            lines.append(f"{name} is required, but was not measured for {kernels}: {why}.")
     return "\n".join(lines) or None
 
 

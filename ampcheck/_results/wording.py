@@ -11,7 +11,7 @@ Besides the blanks of its reason's sentence, any finding may have these facts:
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ampcheck._errors import printable, shortened
@@ -89,6 +89,12 @@ def as_cause(reason: Reason, words: str) -> str:
 def without_advice(cause: str) -> str:
     """A cause from a file that kept the advice on an error as part of its message."""
     return _ADVICE.split(cause)[0]
+
+
+def listed(names: Iterable[str], most: int | None = None) -> str:
+    """Each name once, and beyond the first `most` only their number."""
+    shown = (every := list(dict.fromkeys(names)))[:most]
+    return ", ".join(shown) + f" and {len(every) - len(shown)} more" * (shown != every)
 
 
 def described(element: Element) -> str:

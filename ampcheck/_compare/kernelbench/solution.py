@@ -79,30 +79,25 @@ def _model_class(source: Source, seed: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1)  # checks come dtype by dtype
-def _kernel(solution: Solution, recipe: Recipe) -> "_Kernel":
-    return _Kernel(solution)
-
-
-class _Kernel:
+def _kernel(solution: Solution, recipe: Recipe) -> Callable[..., Any]:
     """A function of the inputs and then the reference's weights, by position.
 
     One model serves all inputs, so a result that it remembers is caught. Other weights get a new
     model, which may then cache what it derives from them.
     """
+    built: tuple[Flat, list[Any]] | None = None
 
-    def __init__(self, solution: Solution) -> None:
-        self._solution = solution
-        self._built: tuple[Flat, list[Any]] | None = None
-
-    def __call__(self, *tensors: Any) -> Any:
-        pairs = self._solution.recipe.weights
-        weights = tensors[len(tensors) - len(pairs) :]
+    def kernel(*tensors: Any) -> Any:
+        nonlocal built
+        weights = tensors[len(tensors) - len(recipe.weights) :]
         key = [torch.empty(0, device=tensors[0].device)]
-        key += [x.detach() for pair, x in zip(pairs, weights, strict=True) if pair]
-        if not self._built or not all(map(_same, self._built[1], key)):
-            self._built = self._solution.build(key[0].device), [x.clone() for x in key]
+        key += [x.detach() for pair, x in zip(recipe.weights, weights, strict=True) if pair]
+        if not built or not all(map(_same, built[1], key)):
+            built = solution.build(key[0].device), [x.clone() for x in key]
         with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
-            return self._built[0].taking(pairs)(*tensors)
+            return built[0].taking(recipe.weights)(*tensors)
+
+    return kernel
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -8,8 +8,8 @@ from ampcheck._reports.html.render import render_page
 from ampcheck._reports.properties import interpreted_lines
 from ampcheck._reports.summary import cell_of
 from ampcheck._reports.tables import is_about_the_op
-from ampcheck._reports.text import grouped, label
-from ampcheck._results import Result, Status
+from ampcheck._reports.text import label
+from ampcheck._results import Result, Status, grouped
 from ampcheck._results.review import Outcome, Review
 
 
