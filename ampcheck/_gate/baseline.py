@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,8 @@ def read_baseline(path: Path) -> Baseline:
     document = Document(path, _ROOM)
     version = number(document.data.get("format")) if isinstance(document.data, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        raise document.error(
-            ["format"], f"format {version} is newer than {FORMAT}. Upgrade ampcheck."
-        )
+        newer = f"format {version} is newer than {FORMAT}. Upgrade ampcheck."
+        raise document.error(["format"], newer)
     if version not in range(1, FORMAT + 1) or "findings" not in document.data:
         raise document.error([], "this is not an ampcheck baseline")
     baseline = document.validated(Baseline)
@@ -121,32 +120,25 @@ def _with_comments_as_notes(baseline: Baseline, document: Document) -> Baseline:
 
 def to_yaml(baseline: Baseline) -> str:
     """One line to an entry, sorted, so that a diff shows just what changed."""
-    lines = [f"format: {FORMAT}", f"seed: {baseline.seed}"]
-    lines += [f"threads: {baseline.threads}"] if baseline.threads else []
-    lines += [f"catalogue: {_scalar(baseline.catalogue)}"] if baseline.catalogue else []
-    lines += [f"note: {_scalar(baseline.note)}"] if baseline.note else []
-    lines += ["findings:", *_entries(baseline.findings)]
-    optional = ["unpooled"] if baseline.unpooled else []
-    for section in ("measured", "unsupported", *optional):
-        lines.append(f"{section}:")
-        kernels = sorted(getattr(baseline, section).items())
-        lines += [f"  {_scalar(key)}: [{', '.join(sorted(each))}]" for key, each in kernels if each]
-    if baseline.outdated:
-        lines += ["outdated:", *(f"  - {_scalar(kernel)}" for kernel in baseline.outdated)]
-    lines += ["checks:", *_entries(baseline.checks), "end: true"]
+    lines = []
+    for name, value in baseline:
+        if isinstance(value, dict) and (value or name != "unpooled"):
+            lines += [f"{name}:", *(f"  {_flow(k)}: {_flow(value[k])}" for k in sorted(value))]
+        elif isinstance(value, list) and value:
+            lines += [f"{name}:", *(f"  - {_flow(each)}" for each in value)]
+        elif value or name in ("seed", "end"):
+            lines.append(f"{name}: {_flow(value)}")
     return _HEADER + "\n".join(lines) + "\n"
 
 
-def _entries(entries: Mapping[str, Model]) -> Iterator[str]:
-    for key, entry in sorted(entries.items()):
-        defaults = type(entry).model_fields
-        fields = (f"{name}: {_scalar(x)}" for name, x in entry if x != defaults[name].default)
-        yield f"  {_scalar(key)}: {{{', '.join(fields)}}}"
-
-
-def _scalar(value: Any) -> str:
+def _flow(value: Any) -> str:
+    """YAML on one line. An entry leaves out its defaults."""
+    if isinstance(value, Model):
+        fields = type(value).model_fields
+        pairs = (f"{name}: {_flow(x)}" for name, x in value if x != fields[name].default)
+        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_scalar, value))}]"
+        return f"[{', '.join(map(_flow, value))}]"
     if isinstance(value, float):
         return ".inf" if math.isinf(value) else f"{value:.10g}"
     is_word = re.fullmatch(r"[a-z][\w./]*(:\w+)?", str(value), re.ASCII) and value != "null"

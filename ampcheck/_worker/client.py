@@ -36,9 +36,8 @@ class Worker:
 
     @cached_property
     def _process(self) -> Process:
-        return Process(
-            limited_to(self.threads), bf16_as_bits=traits_of(self.backend).takes_bf16_bits
-        )
+        as_bits = traits_of(self.backend).takes_bf16_bits
+        return Process(limited_to(self.threads), bf16_as_bits=as_bits)
 
     @property
     def is_starting(self) -> bool:
@@ -83,12 +82,10 @@ class Worker:
         self._process.close()
 
     def _set_up(self, step: str | Code, place: str) -> Verdict | None:
-        timeout = max(self.timeout, STARTUP_SECONDS)
+        timeout, where = max(self.timeout, STARTUP_SECONDS), (self.backend, place)
         if not isinstance(step, str):
-            return self._call(
-                timeout, server.on_backend, self.backend, place, server.load_code, step
-            )
-        reply = self._call(timeout, server.open_place, self.backend, step)
+            return self._call(timeout, server.on_backend, *where, server.load_code, step)
+        reply = self._call(timeout, server.open_place, *where)
         if isinstance(reply, Verdict):
             return reply
         self.descriptions[step] = reply

@@ -19,14 +19,7 @@ from ampcheck._ops import OPS
 from ampcheck._places import same_place
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.users_op import users_op
-from ampcheck._tensors import (
-    OUT,
-    by_position,
-    cotangent_name,
-    gradient_name,
-    mutated_name,
-    named_outputs,
-)
+from ampcheck._tensors import OUT, by_position, cotangent_name, gradient_name, named_outputs
 from ampcheck._triton import uses_tritons_interpreter
 from ampcheck._triton.launches import Launcher, Launches, TooLarge
 from ampcheck._usercode import load_with_seed
@@ -154,7 +147,7 @@ def _series(
             for fault in _faults(backend, call, launches, used, found):
                 faults.setdefault(fault.reason, fault)
         arrays = _downloaded(backend, found.tensors, copy=number + 1 < len(call.steps))
-        returned = {name: x for name, x in found.tensors.items() if name not in _written(call)}
+        returned = {name: x for name, x in found.tensors.items() if name not in call.written}
         caveats = [Finding(Reason.LAYOUT_IGNORED)] * used.ignored_layout
         found = replace(found, tensors=arrays, findings=(*faults.values(), *caveats))
         watch.add(step, found, returned)
@@ -176,10 +169,6 @@ def _downloaded(backend: Backend, tensors: dict[str, Any], copy: bool) -> Tensor
     if any(array.dtype.hasobject for array in arrays.values()):
         raise TypeError("the kernel returned something that is not an array of numbers")
     return {name: x.copy() for name, x in arrays.items()} if copy else arrays
-
-
-def _written(call: Call) -> dict[str, str]:
-    return {mutated_name(name): name for name in call.mutates}
 
 
 def _called(
@@ -211,7 +200,7 @@ def _called(
             found = _by_autodiff(backend, call, kernel, operands, cotangents)
     tensors = dict(found.tensors)
     if call.with_outputs or not cotangents:
-        tensors |= {output: given[name] for output, name in _written(call).items()}
+        tensors |= {output: given[name] for output, name in call.written.items()}
     if missing := [name for name, tensor in tensors.items() if tensor is None]:
         raise TypeError(f"the kernel returned None for {missing[0]}")
     return replace(found, tensors=tensors)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ampcheck._formats import FORMATS, Array, Format, Shape, format_of
 from ampcheck._results import Finding, Status, Verdict
-from ampcheck._tensors import cotangent_name
+from ampcheck._tensors import cotangent_name, mutated_name
 from ampcheck._usercode import Code
 
 ALLOCATIONS = "what the kernel allocates"  # no tensor can have this name
@@ -73,6 +73,11 @@ class Call:
     @property
     def values(self) -> Tensors:
         return self.inputs | {cotangent_name(name): x for name, x in self.cotangents.items()}
+
+    @property
+    def written(self) -> dict[str, str]:
+        """The inputs in `mutates`, by their names as outputs."""
+        return {mutated_name(name): name for name in self.mutates}
 
     @property
     def floats(self) -> list[str]:

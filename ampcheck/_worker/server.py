@@ -55,16 +55,12 @@ def load_code(_: Backend, code: Code) -> None:
 
 
 def is_healthy(name: str, place: str) -> bool:
-    with contextlib.suppress(Exception):
-        return bool(on_backend(name, place, _can_compute))
-    return False
-
-
-def _can_compute(backend: Backend) -> bool:
     """A copy there and back is not enough: ONNX Runtime's tensors never leave the host."""
-    x, negative = backend.upload(np.ones(1, np.float32)), backend.ops.get("negative")
-    found = named_outputs(backend.run(negative, [x]))[OUT] if negative else x
-    return bool(backend.download(found) == (-1 if negative else 1))
+    with contextlib.suppress(Exception), (backend := _backends[name, place]).selected():
+        x, negative = backend.upload(np.ones(1, np.float32)), backend.ops.get("negative")
+        found = named_outputs(backend.run(negative, [x]))[OUT] if negative else x
+        return bool(backend.download(found) == (-1 if negative else 1))
+    return False
 
 
 def on_backend(name: str, place: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -37,11 +37,8 @@ class Uploads:
 
     def put(self, name: str, array: Array, layout: Layout | None = None) -> Any:
         """Under a name that it knows, it writes into the same tensor if the library can."""
-        if (
-            (old := self._sent.get(name))
-            and old.is_writable
-            and self.backend.write(old.tensor, array)
-        ):
+        old = self._sent.get(name)
+        if old and old.is_writable and self.backend.write(old.tensor, array):
             self._sent[name] = replace(old, values=array)
             return old.tensor
         sent = self._guarded(name, array, layout or "contiguous") if array.size else None

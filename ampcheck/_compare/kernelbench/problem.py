@@ -33,10 +33,10 @@ class Problem:
             found = source.run("Model", "get_init_inputs", "get_inputs")
             with source.blamed("get_init_inputs() fails"):
                 seed_all(seed)
-                arguments = _listed(found["get_init_inputs"](), "get_init_inputs")
+                arguments = _listed(found, "get_init_inputs")
             with source.blamed("get_inputs() fails"):
                 seed_all(seed + 1)  # or the inputs would repeat the weights
-                inputs = _mapped(_on_cpu, _listed(found["get_inputs"](), "get_inputs"))
+                inputs = _mapped(lambda x: x.detach().cpu(), _listed(found, "get_inputs"))
             with source.blamed("its arguments cannot be sent to the solution"):
                 outline = pickle.dumps((arguments, _mapped(lambda x: x.new_empty(0), inputs)))
             with source.blamed("Model cannot be built"):
@@ -65,14 +65,10 @@ class Problem:
         }
 
 
-def _listed(returned: Any, function: str) -> list[Any]:
-    if not isinstance(returned, list | tuple):
+def _listed(found: dict[str, Any], function: str) -> list[Any]:
+    if not isinstance(returned := found[function](), list | tuple):
         raise InputError(f"{function}() must return a list, not {type(returned).__name__}")
     return list(returned)
-
-
-def _on_cpu(x: Any) -> Any:
-    return x.detach().cpu()
 
 
 def _mapped(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
