@@ -157,12 +157,10 @@ def _op(named: str | Callable[..., Any], count: int) -> Op:
         raise InputError(_IN_NUMPY)
     if callable(named):
         inputs = tuple(inspect.signature(named).parameters)[:count]
-        op = users_op(getattr(named, "__name__", "op"), named, inputs)
-    elif named in OPS:
-        op = OPS[named]
-    else:
+        return users_op(getattr(named, "__name__", "op"), named, inputs)
+    if named not in OPS:
         raise InputError(unknown("op", named, OPS))
-    return op
+    return OPS[named]
 
 
 def _inputs(op: Op, positional: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -175,16 +175,13 @@ def plan(selection: Selection) -> list[Check]:
         )
     _require_matches(selection.cases, specs)
     kernel, kernel_grad = _code(selection.kernel), _code(selection.kernel_grad)
+
+    def code(spec: Spec) -> tuple[Code | None, Code | None]:
+        """The spec's backward belongs to the spec's kernel."""
+        return (kernel, kernel_grad) if kernel else (spec.kernel, kernel_grad or spec.kernel_grad)
+
     return [
-        Check(
-            selection,
-            spec,
-            case,
-            FORMATS[dtype],
-            kernel or spec.kernel,
-            # The spec's backward belongs to the spec's kernel.
-            kernel_grad or (None if kernel else spec.kernel_grad),
-        )
+        Check(selection, spec, case, FORMATS[dtype], *code(spec))
         for spec in specs
         for dtype in selection.dtypes or spec.dtypes
         for case in spec.cases
@@ -200,12 +197,9 @@ def files_read(selection: Selection, checks: Sequence[Check]) -> set[Path]:
     code |= {each for spec in specs for each in (spec.reference, spec.kernel, spec.kernel_grad)}
     found = {Path(each.module) for each in code if each} | {spec.path for spec in specs}
     for case in (case for spec in specs for case in spec.cases):
-        sources = (
-            *(x.values for x in case.inputs.values()),
-            case.cotangent,
-            *case.cotangents.values(),
-        )
-        found |= {Path(each.file) for each in sources if each and each.file}
+        sources = [x.values for x in case.inputs.values()]
+        cotangents = case.cotangent, *case.cotangents.values()
+        found |= {Path(each.file) for each in (*sources, *cotangents) if each and each.file}
     return found | {*find_specs(selection.names, selection.specs_dir)}
 
 
