@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from ampcheck._errors import printable
-from ampcheck._script.module_names import ModuleNames
+from ampcheck._script.modes import ModuleNames
 from ampcheck._torch.autograd import MODULE_CALL, OPTIMIZER_STEP, frames
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._script.run import EndScript
+from ampcheck._script.watched import EndScript
 
 
 @dataclass(frozen=True)

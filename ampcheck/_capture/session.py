@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ampcheck._capture import folder
 from ampcheck._capture.record import Options, Record
@@ -22,13 +21,7 @@ def capture(
     folder.require_outside(target, script)
     folder.prepare(target, overwrite)
     record = Record()
-
-    def watching() -> Any:
-        from ampcheck._capture import watch
-
-        return watch.watching(record, options)
-
-    status = run_watched(script, arguments, watching)
+    status = run_watched(script, arguments, "ampcheck._capture.watch", record, options)
     own = _finish(record, target, out, overwrite)
     return status or own
 

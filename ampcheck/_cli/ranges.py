@@ -49,12 +49,11 @@ def ranges(
     3 if the script failed or made no float tensor.
     """
     from ampcheck._cli.output import STDOUT, require_outputs, save
-    from ampcheck._ranges.file import to_json
-    from ampcheck._ranges.html import to_html
-    from ampcheck._ranges.session import watch_script
-    from ampcheck._ranges.terminal import print_report
+    from ampcheck._ranges.output import print_report, to_html, to_json
+    from ampcheck._ranges.record import Record
+    from ampcheck._ranges.report import Report
     from ampcheck._results.review import Exit
-    from ampcheck._script.watched import has_pytorch, report_console
+    from ampcheck._script.watched import has_pytorch, report_console, run_watched
 
     if not has_pytorch("ranges"):
         sys.exit(Exit.NOT_MEASURED)
@@ -63,7 +62,9 @@ def ranges(
     handed = [Path(each.rpartition("=")[2]) for each in arguments]
     require_outputs([json_path, html_path], [script, *filter(os.path.isfile, handed)])
     folder, stdout = Path.cwd(), sys.stdout  # the script may change both
-    report = watch_script(script, arguments, target)
+    record = Record()
+    status = run_watched(script, arguments, "ampcheck._ranges.watch", record, target)
+    report = Report(record, target, status)
     console = report_console()
     sys.stdout = stdout
     failures = [

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ampcheck._ranges.tensors import has_floats
+from ampcheck._ranges.record import NOWHERE, Site
+from ampcheck._ranges.tensors import Extremes, has_floats
 from ampcheck._torch.ops import schema_of
 from ampcheck._torch.tensors import tensors_in
 
@@ -20,51 +21,46 @@ _RUNNING = ("running_mean", "running_var")
 _NO_COMPUTE = ("c10d", "_c10d_functional", "prim", "profiler")
 
 
-@dataclass(frozen=True)
 class Op:
-    function: Any
-    name: str
-    parameters: tuple[str, ...]
-    written: tuple[str, ...]
-    unread: tuple[str, ...]
-    is_view: bool
-    is_product: bool
-    has_scratch: bool
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        name, self.parameters, self.written, self.unread = schema_of(function)
+        if _IGNORES_VALUES.fullmatch(name) or _OVERWRITES.fullmatch(name):
+            self.unread += self.parameters[:1]
+        self.name = name if function.namespace == "aten" else f"{function.namespace}.{name}"
+        self.is_view = (
+            (function.is_view and name != "lift_fresh")
+            or name == "_unsafe_view"
+            or torch.Tag.inplace_view in function.tags
+            or function.namespace in _NO_COMPUTE
+        )
+        self.is_product = bool(_PRODUCT.fullmatch(name))
+        self.has_scratch = bool(_HAS_SCRATCH.fullmatch(name))
 
 
-@functools.cache
-def op_of(function: Any) -> Op:
-    name, parameters, written, unread = schema_of(function)
-    if _IGNORES_VALUES.fullmatch(name) or _OVERWRITES.fullmatch(name):
-        unread += parameters[:1]
-    is_view = (
-        (function.is_view and name != "lift_fresh")
-        or name == "_unsafe_view"
-        or torch.Tag.inplace_view in function.tags
-        or function.namespace in _NO_COMPUTE
-    )
-    return Op(
-        function,
-        name if function.namespace == "aten" else f"{function.namespace}.{name}",
-        parameters,
-        written=written,
-        unread=unread,
-        is_view=is_view,
-        is_product=bool(_PRODUCT.fullmatch(name)),
-        has_scratch=bool(_HAS_SCRATCH.fullmatch(name)),
-    )
+op_of = functools.cache(Op)
+
+
+@dataclass
+class Result:
+    """A float tensor that a call returned or wrote."""
+
+    index: int  # among all of the call's results
+    x: Any
+    span: Extremes
+    sides: frozenset[int] = frozenset()  # those on which it holds a mask
+    overflow: float | None = None  # if it overflowed in this call: the true magnitude, or 0
 
 
 @dataclass
 class Call:
     op: Op
     arguments: dict[str, Any]  # by name
+    site: Site = NOWHERE
+    weight: int = 0  # how many calls it stands for in a histogram
+    samples: list[Any] | None = None  # of the true results, if it was tried beforehand
     # By id, what the tensors that it writes held before. A large one is not kept.
     before: dict[int, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, op: Op, args: Any, kwargs: dict[str, Any]) -> "Call":
-        return cls(op, dict(zip(op.parameters, args, strict=False)) | kwargs)
 
     @functools.cached_property
     def written(self) -> list[Any]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
+
+from ampcheck._formats import Array, Format
 from ampcheck._ranges.histogram import Histogram
 
 
@@ -26,6 +29,9 @@ class Site(NamedTuple):
     library: str | None = None  # the `file:line` of an installed package that made the call
     forward_op: str | None = None
     is_scaled: bool = False  # its values grow with the loss scale
+
+
+NOWHERE = Site("", "", Pass.FORWARD)
 
 
 class Cause(StrEnum):
@@ -67,10 +73,19 @@ class Scaler:
 
 @dataclass
 class Updates:
-    """Estimated numbers of nonzero changes to a module's weights."""
+    """Estimated numbers of nonzero changes to a module's weights, and of those lost to rounding."""
 
     wanted: float = 0
     lost: float = 0
+
+    def add(self, before: Array, after: Array, fmt: Format, weight: float) -> None:
+        """Counts one step of a sample of the weights, `weight` times."""
+        with np.errstate(invalid="ignore"):
+            change, stored = after - before, fmt.nearest(before)
+            wanted = np.isfinite(change) & (change != 0)
+            lost = wanted & (fmt.nearest(stored + change) == stored)
+        self.wanted += weight * int(wanted.sum())
+        self.lost += weight * int(lost.sum())
 
 
 class Key(NamedTuple):

@@ -1,31 +1,21 @@
 """Measures the results of each op, and files them under the op's module and pass."""
 
 import math
+import re
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ampcheck._formats import SPELLINGS, Format
-from ampcheck._ranges import masks, scaling, updates
-from ampcheck._ranges.calls import Call
-from ampcheck._ranges.faults import Faults
-from ampcheck._ranges.prediction import Prediction
-from ampcheck._ranges.record import Cause, Key, Pass, Record, Site
-from ampcheck._ranges.rerun import rerun, rerun_sample
+from ampcheck._ranges import masks
+from ampcheck._ranges.calls import Call, Result
+from ampcheck._ranges.faults import Faults, Prediction
+from ampcheck._ranges.record import Key, Pass, Record, Site
+from ampcheck._ranges.rerun import WideCopies, rerun, rerun_sample
 from ampcheck._ranges.saturation import Saturation
-from ampcheck._ranges.sites import Sites
-from ampcheck._ranges.tensors import (
-    Extremes,
-    extremes,
-    has_floats,
-    is_narrow,
-    is_readable,
-    sampled,
-    to_numpy,
-)
-from ampcheck._ranges.wide_copies import WideCopies
+from ampcheck._ranges.sites import Sites, Unscaled
+from ampcheck._ranges.tensors import extremes, has_floats, is_narrow, is_readable, sampled, to_numpy
 from ampcheck._torch import autograd
 from ampcheck._torch.autograd import accumulating_parameter, frames
 from ampcheck._torch.tensors import name_of
@@ -36,6 +26,10 @@ _FIRST, _PERIOD = 4, 7
 # How much of what an in-place op overwrites is copied, to learn a magnitude if it overflows.
 _KEPT_ELEMENTS = {Pass.FORWARD: 2**22, Pass.OPTIMIZER: 2**16, Pass.BACKWARD: math.inf}
 _READS_NUMBER = ("_local_scalar_dense", "item")
+# Weight decay's product and a copy from master weights are no steps of their own.
+_STEPS = re.compile(r"(_foreach_)?(add|sub|addcdiv|addcmul)_|_fused_.*")
+# A GradScaler is known by its own ops: the check for inf, and the product with the scale.
+_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 _SCALE = torch.amp.GradScaler.scale.__code__
 _UNREADABLE = "Sparse, nested, complex and subclassed tensors were not measured."
 _NO_WIDE_COPY = (
@@ -51,30 +45,17 @@ def _weight(calls_before: int) -> int:
     return 0 if (calls_before - _FIRST + 1) % _PERIOD else _PERIOD
 
 
-@dataclass
-class Pending:
-    """What is known before the op runs."""
-
-    call: Call
-    site: Site
-    weight: int
-    samples: list[Any] | None = None  # of the true results
-
-
 class Recorder:
     def __init__(self, record: Record, target: Format | None) -> None:
         self.record, self._target = record, target
         self._sites, self._masks, self._wide = Sites(), masks.Masks(), WideCopies()
-        self._faults = Faults(record)
-        self._scaling = scaling.Scaling(record, self._faults)
-        self._unscaled = scaling.Unscaled()
-        self._prediction = Prediction(record, target)
+        self._faults, self._prediction = Faults(record), Prediction(record, target)
+        self._unscaled = Unscaled()
         self._saturation = Saturation(self._prediction.limit)
         self._calls: Counter[Site] = Counter()
         self._in_backward = False
 
     def finish(self) -> None:
-        self._scaling.end_step()
         self._faults.finish()
         self.record.saturated = self._saturation.harmless()
 
@@ -86,92 +67,86 @@ class Recorder:
             site = self._sites.current(call)._replace(is_scaled=True)
             self._note_gradient(call.inputs[0], site)
 
-    def before(self, call: Call) -> Pending:
-        site = self._sites.current(call)
+    def before(self, call: Call) -> None:
+        site = call.site = self._sites.current(call)
         in_backward = autograd.in_backward()
         self.record.backward_passes += in_backward and not self._in_backward
         self._in_backward = in_backward
         for module, parameter in self._sites.take_new_parameters():
             self._count_parameter(parameter, site._replace(module=module))
         if site.pass_ is Pass.BACKWARD:  # whole passes, since a wide copy needs the last op's
-            site = site._replace(is_scaled=not self._unscaled.feed(call))
-            pending = Pending(call, site, _weight(self.record.backward_passes - 1))
+            call.site = site._replace(is_scaled=not self._unscaled.feed(call))
+            call.weight = _weight(self.record.backward_passes - 1)
         else:
-            pending = Pending(call, site, _weight(self._calls[site]))
+            call.weight = _weight(self._calls[site])
             self._calls[site] += 1
-            self._follow_loss(pending)
+            self._follow_loss(call)
         if site.pass_ is Pass.FORWARD:
-            self._prediction.check_pole(call, site)
+            self._prediction.check_pole(call)
         if call.written and all(map(is_readable, call.written)):
             call.keep_inputs(_KEPT_ELEMENTS[site.pass_])
-            if site.pass_ is Pass.OPTIMIZER and pending.weight and call.op.name != scaling.CHECK:
-                self._look_ahead(pending)
-        return pending
+            if site.pass_ is Pass.OPTIMIZER and call.weight and call.op.name != _CHECK:
+                self._look_ahead(call)
 
-    def _follow_loss(self, pending: Pending) -> None:
+    def _follow_loss(self, call: Call) -> None:
         """Notices the ops that scale a loss, start its backward or read it out."""
-        call, site = pending.call, pending.site
+        site = call.site
         if site.op == "mul" and not site.module and _is_called_by(_SCALE):
-            self._scaling.note_scale(call.read[1].item())
-            pending.site = site._replace(is_scaled=True)
+            call.site = site._replace(is_scaled=True)
+            self._faults.note_scale(call.read[1].item())
         elif site.op == "ones_like" and _is_called_by(autograd.FIRST_GRADIENT):
-            loss = call.arguments["self"]
-            if has_floats(loss):
+            call.site = site._replace(is_scaled=True)
+            if has_floats(loss := call.arguments["self"]):
                 if source := self._faults.source_of(loss, site, loss):
                     self._faults.note_harm(source)
                 else:  # a larger scale must not overflow the loss itself
-                    self._count(loss, extremes(loss).largest, site._replace(is_scaled=True), 0)
-            pending.site = site._replace(is_scaled=True)
+                    self._count(loss, extremes(loss).largest, call.site, 0)
         elif site.op in _READS_NUMBER and call.inputs:
-            source = self._faults.inherited(call, site)
+            source = self._faults.inherited(call)
             if source and not source.is_meant:
                 self._faults.note_harm(source)
 
-    def _look_ahead(self, pending: Pending) -> None:
+    def _look_ahead(self, call: Call) -> None:
         """Runs an optimizer's op on a sample first, since its tensors are too large to copy."""
-        call = pending.call
-        pending.samples = rerun_sample(call) if all(map(has_floats, call.written)) else None
-        if not (pending.samples and updates.STEPS.fullmatch(call.op.name)):
+        call.samples = rerun_sample(call) if all(map(has_floats, call.written)) else None
+        if not (call.samples and _STEPS.fullmatch(call.op.name)):
             return
-        for x, after in zip(call.written, pending.samples, strict=True):
+        for x, after in zip(call.written, call.samples, strict=True):
             module, dtype = self._sites.owner_of(x), name_of(x.dtype)
             fmt = self._target or SPELLINGS.get(dtype)
             if module is not None and fmt:
-                counts = self.record.updates[Key(module, Pass.OPTIMIZER, dtype)]
-                updates.count(counts, x, after, fmt, pending.weight)
+                updates = self.record.updates[Key(module, Pass.OPTIMIZER, dtype)]
+                weight = call.weight * x.numel() / after.numel()
+                updates.add(to_numpy(sampled(x)), to_numpy(after), fmt, weight)
 
-    def after(self, pending: Pending, returned: Any) -> None:
-        call, site = pending.call, pending.site
-        if call.op.name == scaling.CHECK:
-            self._scaling.note_check(call)
+    def after(self, call: Call, returned: Any) -> None:
+        if call.op.name == _CHECK:
+            self._faults.note_check(call)
             self._wide.drop(call.written)
             return
-        results = self._measurable(call, returned)
-        tensors = list(results.values())
+        site, results = call.site, self._measured(call, returned)
+        tensors = [each.x for each in results]
         is_carried = self._saturation.follow(call, tensors)
         if not results:
             self._faults.note_integers(call)
             return
         self.record.ops += 1
         self._unscaled.note(tensors, site.is_scaled)
-        spans = {index: extremes(x) for index, x in results.items()}
         is_forward = site.pass_ is Pass.FORWARD and not site.is_scaled
-        sides = {
-            index: self._masks.of_result(call, results[index], is_forward)
-            for index, span in spans.items()
-            if not span.largest < masks.HUGE
-        }
-        magnitudes = self._trace_faults(pending, results, spans, sides)
-        has_overflowed = bool(magnitudes)
-        wide = self._true_results(pending, results, has_overflowed)
-        for index, x in results.items():
-            values, span = (wide[index], extremes(wide[index])) if wide else (x, spans[index])
-            if sides.get(index) or not span.is_finite:
-                values = masks.stripped(values, sides.get(index, masks.NONE))
-                span = extremes(values)
-            sample = pending.samples[index] if pending.samples else values
-            largest = max(span.largest, magnitudes.get(index, 0))
-            self._count(x, largest, site, pending.weight, sample)
+        for result in results:
+            if not result.span.largest < masks.HUGE:
+                result.sides = self._masks.of_result(call, result.x, is_forward)
+        self._trace_faults(call, results)
+        has_overflowed = any(each.overflow is not None for each in results)
+        wide = self._true_results(call, results, has_overflowed)
+        for result in results:
+            x, index = result.x, result.index
+            values, span = (wide[index], extremes(wide[index])) if wide else (x, result.span)
+            if result.sides or not span.is_finite:
+                span = extremes(values := masks.stripped(values, result.sides))
+            sample = call.samples[index] if call.samples else values
+            largest = max(span.largest, result.overflow or 0)
+            self._count(x, largest, site, call.weight, sample)
             if not (is_carried or _stays_wide(x, site)):
                 has_overflowed |= self._prediction.check_result(site, x, largest)
             if call.op.is_product:
@@ -179,55 +154,38 @@ class Recorder:
             if site.pass_ is Pass.BACKWARD and accumulating_parameter() is not None:
                 self._note_gradient(x, site)
         if has_overflowed and is_forward:
-            self._saturation.start(call, site, tensors)
+            self._saturation.start(call, tensors)
 
-    def _measurable(self, call: Call, returned: Any) -> dict[int, Any]:
-        results = dict(enumerate(call.results(returned)))
-        if any(x.is_complex() or not is_readable(x) for x in results.values()):
+    def _measured(self, call: Call, returned: Any) -> list[Result]:
+        tensors = call.results(returned)
+        if any(x.is_complex() or not is_readable(x) for x in tensors):
             self.record.notes.add(_UNREADABLE)
-        return {index: x for index, x in results.items() if has_floats(x)}
+        return [Result(index, x, extremes(x)) for index, x in enumerate(tensors) if has_floats(x)]
 
-    def _trace_faults(
-        self,
-        pending: Pending,
-        results: dict[int, Any],
-        spans: dict[int, Extremes],
-        sides: dict[int, masks.Sides],
-    ) -> dict[int, float]:
-        """Returns the true magnitude of each result that overflowed in this call, or 0."""
-        call, site, magnitudes = pending.call, pending.site, {}
-        not_finite = [index for index, span in spans.items() if not span.is_finite]
-        if not not_finite:
-            self._faults.note_finite(call, list(results.values()))
-        for index, x in results.items():
-            is_at_end = x.element_size() == 1 and spans[index].largest == torch.finfo(x.dtype).max
-            if is_at_end and (magnitude := self._faults.find_clipped(call, site, index, x)):
-                magnitudes[index] = magnitude
-        for index in not_finite:
-            x = results[index]
-            source, own = self._faults.trace(call, site, index, x, spans[index], sides[index])
-            if own and own.cause is Cause.OVERFLOW and not source.is_mask:
-                magnitudes[index] = own.magnitude or 0.0
-            if site.pass_ is Pass.OPTIMIZER and self._sites.owner_of(x) is not None:
-                self._faults.note_harm(source, to_weight=True)
-        return magnitudes
+    def _trace_faults(self, call: Call, results: list[Result]) -> None:
+        if all(each.span.is_finite for each in results):
+            self._faults.note_finite(call, [each.x for each in results])
+        for result in results:
+            x = result.x
+            if not result.span.is_finite:
+                source = self._faults.trace(call, result)
+                if call.site.pass_ is Pass.OPTIMIZER and self._sites.owner_of(x) is not None:
+                    self._faults.note_harm(source, to_weight=True)
+            elif x.element_size() == 1 and result.span.largest == torch.finfo(x.dtype).max:
+                self._faults.find_clipped(call, result)
 
-    def _true_results(
-        self, pending: Pending, results: dict[int, Any], has_overflowed: bool
-    ) -> list[Any] | None:
-        """The results in fp32, where the op's own may have lost values that count."""
-        call, wide = pending.call, None
-        narrow = [x for x in results.values() if is_narrow(x.dtype)]
-        if pending.site.pass_ is not Pass.BACKWARD:
+    def _true_results(self, call: Call, results: list[Result], has_overflowed: bool) -> Any:
+        """The results in fp32, where the op's own may have lost values that count, or None."""
+        wide, narrow = None, [each.x for each in results if is_narrow(each.x.dtype)]
+        if call.site.pass_ is not Pass.BACKWARD:
             # A result without zeros has lost nothing.
-            is_wanted = pending.weight and not pending.samples and narrow and call.inputs
+            is_wanted = call.weight and not call.samples and narrow and call.inputs
             if is_wanted and (has_overflowed or any(0 in to_numpy(sampled(x)) for x in narrow)):
                 wide = rerun(call, torch.float32)
-        elif (narrow and (pending.weight or has_overflowed)) or self._wide.touch(call):
-            wide = self._wide.follow(call)
-            if wide:
-                for index, x in results.items():
-                    self._wide.keep(x, wide[index])
+        elif (narrow and (call.weight or has_overflowed)) or self._wide.touch(call):
+            if wide := self._wide.follow(call):
+                for result in results:
+                    self._wide.keep(result.x, wide[result.index])
                 return wide
             self.record.notes.add(_NO_WIDE_COPY)
         self._wide.drop(call.written)

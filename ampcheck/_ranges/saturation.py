@@ -13,8 +13,7 @@ import torch
 
 from ampcheck._ranges.calls import Call
 from ampcheck._ranges.record import Site
-from ampcheck._ranges.rerun import rerun
-from ampcheck._ranges.wide_copies import WideCopies
+from ampcheck._ranges.rerun import WideCopies, rerun
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "clone", "_to_copy"}
 # A clamp gives the same result too, but it is there to hide the overflow.
@@ -42,10 +41,10 @@ class Saturation:
     def harmless(self) -> set[Site]:
         return {site for site, count in self._unread.items() if not count} - self._escaped
 
-    def start(self, call: Call, site: Site, results: list[Any]) -> None:
+    def start(self, call: Call, results: list[Any]) -> None:
         """Begins to follow the results of a call that overflowed."""
-        if site not in self._escaped and not self._extend(call, site, results):
-            self._escaped.add(site)
+        if call.site not in self._escaped and not self._extend(call, call.site, results):
+            self._escaped.add(call.site)
 
     def follow(self, call: Call, results: list[Any]) -> bool:
         """Returns whether the call only carries on with an earlier overflow."""
@@ -58,7 +57,8 @@ class Saturation:
         if len(starts) == 1 and not starts & self._escaped:
             if name in _ARITHMETIC and self._extend(call, carriers[0].start, results):
                 return True
-            if name in _SATURATING and self._has_saturated(call):
+            both = name in _SATURATING and self._both(call)
+            if both and torch.allclose(*both, rtol=1e-6, atol=1e-8):
                 for x in call.written:
                     self._carriers.pop(x.untyped_storage(), None)
                 return True
@@ -75,10 +75,6 @@ class Saturation:
         self._carriers[x.untyped_storage()] = _Overflowed(start)
         self._unread[start] += 1
         return bool(true.isfinite().all())
-
-    def _has_saturated(self, call: Call) -> bool:
-        both = self._both(call)
-        return bool(both and torch.allclose(*both, rtol=1e-6, atol=1e-8))
 
     def _both(self, call: Call) -> tuple[Any, Any] | None:
         true = rerun(call, torch.float32, self._true.of)

@@ -1,11 +1,11 @@
-"""Says where an op runs: its module, its pass and the user's line."""
+"""Says where an op runs: its module, its pass, the user's line, and whether under a loss scale."""
 
 import functools
 import itertools
 import sysconfig
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -16,14 +16,14 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ampcheck._ranges.calls import Call
-from ampcheck._ranges.record import Pass, Site
+from ampcheck._ranges.record import NOWHERE, Pass, Site
 from ampcheck._ranges.tensors import has_floats
-from ampcheck._script.module_names import ModuleNames
+from ampcheck._script.modes import ModuleNames
 from ampcheck._torch import autograd
 from ampcheck._torch.autograd import BACKWARD, MODULE_CALL, OPTIMIZER_STEP, frames
+from ampcheck._torch.tensors import tensors_in
 
 _NODES = 2**18  # the latest nodes of autograd's graphs, whose forward lines are remembered
-_UNKNOWN = Site("", "", Pass.FORWARD)
 
 
 class _Code(Enum):
@@ -87,7 +87,7 @@ class _Nodes:
     """The forward site of each autograd node. Each thread numbers the nodes that it makes."""
 
     def __init__(self) -> None:
-        self._sites = [_UNKNOWN] * _NODES
+        self._sites = [NOWHERE] * _NODES
         self.count = 0
 
     def extend(self, count: int, site: Site) -> None:
@@ -98,7 +98,7 @@ class _Nodes:
         self.count = count
 
     def site_of(self, number: int) -> Site:
-        return self._sites[number % _NODES] if 0 < self.count - number <= _NODES else _UNKNOWN
+        return self._sites[number % _NODES] if 0 < self.count - number <= _NODES else NOWHERE
 
 
 class Sites:
@@ -112,7 +112,7 @@ class Sites:
         self._gradients: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._thread = threading.local()
         self._main_nodes = self._nodes
-        self._last_forward = _UNKNOWN  # of the node that ran last
+        self._last_forward = NOWHERE  # of the node that ran last
         self._interned: dict[Site, Site] = {}
 
     @property
@@ -127,7 +127,7 @@ class Sites:
         if in_backward and not (stack.module or stack.in_checkpoint):
             site = self._backward(call, stack)
         else:
-            site = self._forward(call, stack, self._last_forward if in_backward else _UNKNOWN)
+            site = self._forward(call, stack, self._last_forward if in_backward else NOWHERE)
         site = self._interned.setdefault(site, site)
         if self.has_new_node():
             self._nodes.extend(autograd.nodes_made(), site)
@@ -197,6 +197,30 @@ class Sites:
     def owner_of(self, x: Any) -> str | None:
         """The module, if `x` lies in a parameter that has had a gradient."""
         return self._trained.get(x.untyped_storage()) if has_floats(x) else None
+
+
+class Unscaled:
+    """The tensors that are known not to grow with the loss scale.
+
+    Backward has such ops too. That of rsqrt cubes the forward result, and no scale changes that.
+    """
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._task = -1
+
+    def note(self, tensors: Iterable[Any], is_scaled: bool) -> None:
+        for x in tensors:
+            (self._storages.discard if is_scaled else self._storages.add)(x.untyped_storage())
+
+    def feed(self, call: Call) -> bool:
+        """Whether a call in backward reads only such tensors."""
+        if self._task != (task := autograd.backward_number()):
+            self._task = task
+            self.note(filter(has_floats, tensors_in(autograd.incoming_gradients())), is_scaled=True)
+        floats = [x for x in call.read if x.is_floating_point()]
+        known = (has_floats(x) and x.untyped_storage() in self._storages for x in floats)
+        return bool(floats) and all(known)
 
 
 def _is_scalar_product(call: Call) -> bool:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,8 +15,7 @@ from ampcheck._formats import Format
 from ampcheck._ranges.calls import Call, op_of
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
-from ampcheck._ranges.tensors import is_readable
-from ampcheck._ranges.uninitialised import ALLOCATES, EmptyTensors
+from ampcheck._ranges.tensors import extremes, has_floats, is_readable
 from ampcheck._script.modes import entered, isolated
 from ampcheck._torch import modes, ops
 from ampcheck._torch.compiler import in_cuda_graph
@@ -26,6 +27,8 @@ _COMPILED = (
 )
 _GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
 _NESTED = "The ops inside {} were not watched."
+_ALLOCATES = ("empty", "new_empty")
+_COPIES = ("_to_copy", "clone")
 
 
 @contextlib.contextmanager
@@ -50,7 +53,7 @@ class _Watch(modes.DispatchMode):
     def __init__(self, record: Record, recorder: Recorder) -> None:
         super().__init__()
         self._record, self._recorder, self._process = record, recorder, os.getpid()
-        self._empty = EmptyTensors(record)
+        self._empty = _EmptyTensors(record)
         self.lock, self.is_stopped = threading.RLock(), False  # autograd has a thread for each GPU
 
     @classmethod
@@ -66,18 +69,21 @@ class _Watch(modes.DispatchMode):
         if device := _opened_on(function, args):
             with modes.on_this_thread(self):
                 return ops.run_parts(function, device, args, kwargs)
-        call, pending = Call.of(op_of(function), args, kwargs), None
+        op = op_of(function)
+        call = Call(op, dict(zip(op.parameters, args, strict=False)) | kwargs)
+        allocates, is_prepared = op.name.startswith(_ALLOCATES), False
         with self.lock, isolated(self._note_error):
-            if call.op.is_view:
+            if op.is_view:
                 self._recorder.view(call)
-            elif not call.op.name.startswith(ALLOCATES):
-                pending = self._recorder.before(call)
+            elif not allocates:
+                self._recorder.before(call)
+                is_prepared = True
         returned = function(*args, **kwargs)
-        if pending and not self.is_stopped:
+        if is_prepared and not self.is_stopped:
             with self.lock, isolated(self._note_error):
-                self._empty.follow(call, pending.site, returned)
-                self._recorder.after(pending, returned)
-        elif call.op.name.startswith(ALLOCATES):
+                self._empty.follow(call, returned)
+                self._recorder.after(call, returned)
+        elif allocates:
             with self.lock, isolated(self._note_error):
                 self._empty.add(returned)
         return returned
@@ -111,3 +117,34 @@ def _opened_on(op: Any, args: Any) -> str | None:
     device = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
     is_plain = (is_readable(x) and (x.is_cpu or x.is_cuda) for x in tensors)
     return device if ops.is_composite(op, device) and all(is_plain) else None
+
+
+class _EmptyTensors:
+    """Memory from `torch.empty`. It is zeroed, or its garbage would be findings by chance."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def add(self, x: Any) -> None:
+        if has_floats(x):
+            self._storages.add(x.zero_().untyped_storage())
+
+    def follow(self, call: Call, returned: Any) -> None:
+        """Notes a computation on memory that nothing has written, since the zeros hide that."""
+        if not self._storages:
+            return
+        for x in filter(has_floats, call.written):
+            self._storages.discard(x.untyped_storage())
+        for x in (x for x in call.inputs if x.untyped_storage() in self._storages):
+            if extremes(x).largest != 0:  # a kernel that is not watched has written it
+                self._storages.discard(x.untyped_storage())
+            elif call.op.name in _COPIES:
+                self.add(returned)
+            elif not call.op.name.startswith("copy"):
+                self._storages.discard(x.untyped_storage())
+                site = call.site
+                self._record.notes.add(
+                    f"{site.op} at {Path(site.file or '?').name}:{site.line} reads a tensor from "
+                    "torch.empty that was never written. Here it held zeros, but it may hold NaN."
+                )

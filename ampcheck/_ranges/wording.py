@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ampcheck._errors import printable
 from ampcheck._formats import FP32, SPELLINGS
+from ampcheck._ranges.histogram import MOST_LOST, Window
 from ampcheck._ranges.record import Cause, Fault, Pass, Site
 from ampcheck._ranges.report import Report
-from ampcheck._ranges.window import MOST_LOST, Window
 from ampcheck._reports.text import counted
 
 UNWATCHED = "Not watched: other processes, and the inside of a fused kernel."
@@ -47,14 +47,14 @@ def title(report: Report) -> str:
     what = f"Ranges of the {judged or 'float'} tensors"
     if report.is_prediction:
         what = f"Ranges in {report.fmt.name}, predicted from the {judged} tensors"
-    passes = report.backward_passes
+    passes = report.record.backward_passes
     backward = f"{passes:,} backward pass{'' if passes == 1 else 'es'}"
-    return f"{what}: {counted(report.ops, 'op')}, {backward}."
+    return f"{what}: {counted(report.record.ops, 'op')}, {backward}."
 
 
 def overflow_lines(report: Report, folder: Path) -> list[str]:
     if not report.faults:
-        skipped = report.scaler and report.scaler.skipped
+        skipped = report.record.scaler and report.record.scaler.skipped
         verb = "would overflow" if report.is_prediction else "overflowed"
         return [f"No watched value {verb}{', but in steps that were skipped' if skipped else ''}."]
     fault = report.faults[0]
@@ -98,13 +98,14 @@ def _cause(fault: Fault) -> str:
 
 def summary_lines(report: Report, folder: Path) -> list[str]:
     lines = []
-    if scaler := report.scaler:
+    if scaler := report.record.scaler:
         lines.append(
             f"GradScaler skipped {scaler.skipped:,} of {counted(scaler.steps, 'step')}. "
             f"Gradients are shown at its last scale, {scaler.scale:.6g}."
         )
     if window := report.scale_by:
-        lines.append(f"Loss scale: the present one times {_span(window)} works.")
+        span = " to ".join(dict.fromkeys(map(power, window)))
+        lines.append(f"Loss scale: the present one times {span} works.")
     elif report.window and not report.incurable:
         least, most = map(power, report.window)
         lines.append(
@@ -125,26 +126,22 @@ def summary_lines(report: Report, folder: Path) -> list[str]:
         lines.append(_CASTS_UNSEEN)
     if report.script_status:
         lines.append(f"The script ended with status {report.script_status}. This covers what ran.")
-    return [*lines, *report.notes, UNWATCHED]
-
-
-def _span(window: Window) -> str:
-    return " to ".join(dict.fromkeys(map(power, window)))
+    return [*lines, *sorted(report.record.notes), UNWATCHED]
 
 
 def advice(report: Report) -> str:
     """One sentence, on the gravest matter."""
-    if not report.ops:
+    if not report.record.ops:
         return "The script made no float tensor that ampcheck could watch."
     if report.incurable:
         return _for_fault(report, report.incurable[0])
-    window, lost = report.window, report.lost_updates or 0
+    window, scaler, lost = report.window, report.record.scaler, report.lost_updates or 0
     if window and not window.is_open:
         return _for_no_window(report, window)
-    if window and report.scaler and report.faults:
-        scale = report.scaler.scale * window.advised
+    if window and scaler and report.faults:
+        scale = scaler.scale * window.advised
         return f"GradScaler has not found a scale that works: give it init_scale={scale:.6g}."
-    if window and not window.min <= 1 <= window.max and not (report.scaler and window.max < 1):
+    if window and not window.min <= 1 <= window.max and not (scaler and window.max < 1):
         harm = "overflow" if window.max < 1 else "are lost to zero"
         return f"Gradients {harm}: multiply the loss scale by {power(window.advised)}."
     if report.faults:
