@@ -1,0 +1,69 @@
+"""The judge runs twins in full only for a kernel that needs them. That changes no status."""
+
+import functools
+
+import pytest
+import torch
+from expressions import nearest
+from judging import BF16, FP16, FP32, by_formula, compared, in_fp32, randn, status, with_value
+from kernel_families import exactly, uniform
+from scipy import special
+
+from ampcheck._judge.judge import Judge
+
+OPS = {
+    "gate": (lambda x, y: x * x.sigmoid() * y, lambda x, y: x * special.expit(x) * y),
+    "softmax": (lambda x, y: (x + y).softmax(-1), lambda x, y: special.softmax(x + y, -1)),
+    "product": (lambda x, y: (x * y) @ y.T @ x,) * 2,
+}
+
+
+def answers(function, *args):
+    """Sound, noisy, biased and faulty ones, several of them near a limit."""
+    dtype, exact, eager = args[0].dtype, exactly(function, *args), function(*args).double()
+    rounding = exact * torch.finfo(dtype).eps / 2 * (32 if dtype is FP32 else 1)
+    found = {
+        "exact": exact,
+        "in fp32": in_fp32(function)(*args).double(),
+        "eager": eager,
+        "noisy": exact + 0.2 * rounding * uniform(exact),
+        "noisier": exact + 2.5 * (eager - exact),
+        "biased": exact + 0.2 * rounding,
+        "truncated": exact - rounding,
+        "one row off": with_value(exact, 3, (exact + 2 * rounding)[3]),
+        "one element lost": with_value(exact, (3, 5), 0),
+    }
+    return {name: nearest(x, dtype) for name, x in found.items()}
+
+
+@pytest.mark.parametrize("oracle", ["pytorch", "numpy"])
+@pytest.mark.parametrize(
+    ("op", "dtype", "rows"),
+    [
+        ("gate", BF16, 12),
+        ("gate", FP16, 48),
+        ("softmax", FP32, 12),
+        ("softmax", BF16, 48),
+        ("product", FP16, 12),
+        ("product", BF16, 48),
+    ],
+    ids=str,
+)
+def test_shortcuts_change_no_status(op, dtype, rows, oracle, monkeypatch):
+    (function, formula), args = OPS[op], [randn(rows, 32, dtype=dtype, seed=n) for n in range(2)]
+
+    def statuses():
+        return {
+            name: status(
+                by_formula(got, formula, *args)
+                if oracle == "numpy"
+                else compared(lambda *_, got=got: got, in_fp32(function), *args)
+            )
+            for name, got in answers(function, *args).items()
+        }
+
+    with_shortcuts = statuses()
+    assert {"pass", "fail"} <= set(with_shortcuts.values())
+    in_full = functools.partialmethod(Judge.__init__, takes_shortcuts=False)
+    monkeypatch.setattr(Judge, "__init__", in_full)
+    assert statuses() == with_shortcuts
