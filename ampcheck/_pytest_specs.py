@@ -18,6 +18,7 @@ from ampcheck._gate.baseline import as_recorded, read_baseline
 from ampcheck._gate.coverage import unplanned
 from ampcheck._gate.outcome import unavailable, unproven
 from ampcheck._gate.review import require_seed, review
+from ampcheck._reports.faults import baseline_lists
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Result, Run, Status
 from ampcheck._results.file import as_row, dumps, results_from
@@ -80,8 +81,9 @@ class SpecPlugin:
         scopes = dataclasses.replace(self.selection, names=list(map(str, specs))).scopes
         run = Run(self.environment, [], scopes=scopes)
         lost = unplanned(checks, run, self.baseline) if self.baseline else {}
-        text = as_text(Review(run, lost=lost))
-        return [LostItem.from_parent(parent, name="baseline", text=text)] if lost else []
+        lists = baseline_lists(Review(run, lost=lost)).items()
+        texts = ("\n".join([title, *lines]) for title, lines in lists)
+        return [LostItem.from_parent(parent, name="baseline", text=text) for text in texts]
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -28,10 +28,10 @@ def main() -> None:
     with contextlib.suppress(OSError):
         # Out of memory, Linux should end this process and not the one with the results.
         Path("/proc/self/oom_score_adj").write_text("800")
-    with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
+    with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError, MemoryError):
         while True:
             send(_result(*pickle.load(requests)), replies)
-    kill_family(os.getpid())  # the parent is gone
+    kill_family(os.getpid())  # the parent is gone, or a message was too large to hold
 
 
 if __name__ == "__main__":
