@@ -1,10 +1,13 @@
 """Ways to be off that are common practice, whatever the oracle. Each is a `warn`."""
 
+import dataclasses
+
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
-from ampcheck._oracle.evidence import Evidence, Excuses, is_right_for
+from ampcheck._oracle.evidence import Evidence, Excuses, TwinRuns
+from ampcheck._oracle.reference import Reference
 from ampcheck._results.reasons import Reason
 
 
@@ -17,10 +20,22 @@ def conventions(evidence: Evidence, got: Array) -> Excuses:
     }
 
 
+def _is_right_for(evidence: Evidence, other: Reference, got: Array) -> Array:
+    """Where the kernel is right for other inputs or attributes."""
+    theirs = type(evidence)(other, evidence.tensor)
+    if theirs.estimate.value.shape != evidence.judged.shape:
+        return np.zeros(got.shape, bool)
+    budget = evidence.budget_of(theirs.estimate)
+    if not evidence.is_bound:  # the twins' errors are about the same for both
+        budget = dataclasses.replace(budget, error=next(evidence.budgets(TwinRuns())).error)
+    moves = evidence.is_bound | (budget.nearest != evidence.tight.nearest)
+    return np.asarray(((budget.used(got) <= 1) & moves) | (evidence.pick(theirs.defined()) == 0))
+
+
 def _flushed(evidence: Evidence, got: Array) -> Array:
     reference, fmt, covered = evidence.reference, evidence.format, np.zeros(got.shape, bool)
     if flushed := reference.with_flushed_inputs:
-        covered = is_right_for(evidence, flushed, got)
+        covered = _is_right_for(evidence, flushed, got)
     if fmt.is_quantized and evidence.tensor not in reference.op.scales:
         return covered  # no hardware flushes those, and they are a large part of the format
     if fmt.smallest_normal <= reference.precision.accumulator.smallest_normal:
@@ -48,7 +63,7 @@ def _floored(evidence: Evidence, got: Array) -> Array:
 def _scalar_rounded(evidence: Evidence, got: Array) -> Array:
     # Rounding a scalar changes every element, so a few that happen to match show nothing.
     other = evidence.reference.with_rounded_scalars
-    return np.full(got.shape, bool(other and is_right_for(evidence, other, got).all()))
+    return np.full(got.shape, bool(other and _is_right_for(evidence, other, got).all()))
 
 
 def _cancellation(evidence: Evidence, got: Array) -> Array:

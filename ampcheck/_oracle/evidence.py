@@ -15,7 +15,7 @@ import numpy as np
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array, Format, widen
-from ampcheck._oracle.distances import DerivedBudget, same
+from ampcheck._oracle.distances import DerivedBudget
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
 from ampcheck._oracle.reference import Reference
@@ -166,10 +166,6 @@ class Evidence(abc.ABC):
         expected, room = self.pick(self.estimate.value), self.pick(self.estimate.error)
         return self.pick(got), expected, np.abs(self.pick(got) - expected) > room
 
-    def of(self, other: Reference) -> "Evidence":
-        """The same tensor's evidence from other inputs or attributes."""
-        return type(self)(other, self.tensor)
-
     @property
     def format(self) -> Format:
         return self.reference.format_of(self.tensor)
@@ -263,16 +259,3 @@ class Evidence(abc.ABC):
         if not self.is_float or is_gradient(self.tensor) or np.isfinite(value).all():
             return None
         return special_values(self.reference, self.tensor)
-
-
-def is_right_for(evidence: Evidence, other: Reference, got: Array) -> Array:
-    """Where the kernel is right for other inputs or attributes."""
-    theirs = evidence.of(other)
-    if theirs.estimate.value.shape != evidence.judged.shape:
-        return np.zeros(got.shape, bool)
-    values = theirs.pick(evidence.spread(got))
-    budget = next(theirs.budgets(TwinRuns()))
-    right = evidence.pick(theirs.spread((budget.used(values) <= 1) | same(values, budget.nearest)))
-    unjudged = evidence.pick(~theirs.judged) > 0
-    exact = same(got, evidence.format.nearest(evidence.pick(theirs.estimate.value)))
-    return np.asarray((right > 0) | (unjudged & (exact | is_gradient(evidence.tensor))))
