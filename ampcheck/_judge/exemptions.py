@@ -40,8 +40,7 @@ class Excused:
 def excused(evidence: Evidence, got: Array, outside: Array) -> Excused:
     """Tries each excuse on the elements still outside, from the mildest."""
     unpooled, last = np.zeros(got.shape, bool), None
-    # Where there are several right answers, each has its room already.
-    strict = unpooled if evidence.undecided is None else outside & evidence.undecided
+    strict = unpooled if (tied := evidence.shares_a_gradient) is None else outside & tied
     pending = outside & ~strict
     if evidence.is_float and pending.any() and (known := evidence.shortcut(got, pending)):
         return Excused(known, strict, unpooled)

@@ -97,8 +97,8 @@ def _tested(evidence: Evidence, got: Array, budgets: Iterable[Budget]) -> _Teste
         used = budget.used(got, gap)
         if (most := float(used.max())) > 1 and (overflowed := np.isinf(got) & (used > 1)).any():
             used[overflowed] = most = np.inf
-        if found and evidence.undecided is not None:  # a wider budget is not for those
-            used = np.where(evidence.undecided, found.used, used)
+        if found and (tied := evidence.shares_a_gradient) is not None:
+            used = np.where(tied, found.used, used)
             most = float(used.max())
         first = (found.first, found.of_first) if found else (budget, _for_baseline(used, most))
         found = _Tested(got, gap, *first, budget, used, most)

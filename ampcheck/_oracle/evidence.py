@@ -196,9 +196,14 @@ class Evidence(abc.ABC):
             judged = judged & np.isfinite(self.estimate.error)  # an infinite budget passes all
         return np.asarray(judged & ~self._special.unknown if self._special else judged)
 
-    @lazy
+    @property
+    def shares_a_gradient(self) -> Array | None:
+        """The tied elements for which only the first budget tells right shares from wrong ones."""
+        return None
+
+    @property
     def undecided(self) -> Array | None:
-        """The elements that follow from a near tie. They are judged one by one, and not pooled."""
+        """The elements at whose near ties twins choose otherwise. They are judged one by one."""
         mask = self.tie_breaks.changed.get(self.tensor) if self.tie_breaks else None
         return None if mask is None else self.pick(mask) > 0
 

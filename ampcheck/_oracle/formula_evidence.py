@@ -61,6 +61,10 @@ class FormulaEvidence(Evidence):
         )
         return found.but(value=value, error=error)
 
+    @property
+    def shares_a_gradient(self) -> Array | None:
+        return self.undecided if Provenance.TIE in self.estimate.provenance else None
+
     def budgets(self, runs: TwinRuns) -> Iterator[DerivedBudget]:
         yield self.tight
         if self._sound is not self.tight:

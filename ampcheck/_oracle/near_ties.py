@@ -127,7 +127,7 @@ class TieBreaks:
             # Tied elements may also share a gradient among them.
             between = np.full(plain.shape, is_gradient(tensor))
             between[outside] |= mixed
-            inside = np.clip(got, low - reach, high + reach)
+            inside = np.fmin(np.fmax(got, low - reach), high + reach)
             best = np.where(between & (_distance(got, inside, fmt) < gap), inside, best)
         is_tied = (low < high) | self.changed.get(tensor, False)
         return best, room_of(best), np.asarray(is_tied & ~refused)

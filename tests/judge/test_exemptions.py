@@ -137,6 +137,7 @@ def test_a_top_k_takes_no_tied_index_twice(indices, right):
         ([0, 0, 0], FAIL),
         ([2, -1, 0], FAIL),
         ([0, 0, 1], FAIL),
+        ([1, nan, 0], FAIL),
     ],
     ids=str,
 )
@@ -172,6 +173,15 @@ def test_a_router_is_judged_at_its_near_ties_too():
     for wrong in (0 * right[tied], 1.5 * right[tied], right[tied - 1], nan):
         got = with_value(right, tied, wrong)
         assert status(compared(lambda *_, got=got: got, mixture, *args)) == "fail"
+
+
+def test_an_ill_conditioned_router_does_not_fail_against_itself():
+    def routed(x, router, experts):
+        weights, chosen = (x @ router).softmax(-1).topk(2)
+        return (weights[..., None] * experts[chosen]).sum(1)
+
+    args = (32 * randn(128, 32)).requires_grad_(), randn(32, 8, grad=True), randn(8, 8, grad=True)
+    assert status(compared(routed, routed, *args)) != "fail"
 
 
 def test_a_count_over_rows_may_mix_the_choices_of_its_ties():

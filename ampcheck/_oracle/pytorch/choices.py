@@ -5,6 +5,7 @@ A twin records the operand of each. Its error says which are near, and exact run
 
 import enum
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -59,90 +60,113 @@ class Recorder(Choices):
         return function(*args, **kwargs)
 
 
-class _Turning(Choices):
-    """Makes the choices of some `kinds` on another operand than the true one."""
-
-    def __init__(self, twins: Operands, kinds: Sequence[Kind]) -> None:
-        self._twins, self._kinds = iter(twins), kinds
-
-    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        kind = _kind_of(function, args, kwargs)
-        twins = next(self._twins, (None, None))[1] if kind else None
-        if kind is None or kind not in self._kinds:
-            return function(*args, **kwargs)
-        (x, *rest), name = args, _NAMES[function][1]
-        # After a turn, shapes that depend on the data differ. Then bf16's rounding stands in.
-        error = x * 2.0**-8 if twins is None or twins.shape != x.shape else twins.double() - x
-        choice = _Choice(kind, x, error.detach().abs().nan_to_num(0, 0, 0), name, args, kwargs)
-        choice.make = lambda operand: function(operand, *rest, **kwargs)
-        result = self._chosen(choice, choice.make(x.clone()))
-        return (
-            x.copy_(result)
-            if name.endswith("_") != name.endswith("__") or kwargs.get("inplace")
-            else result
-        )
-
-    def _chosen(self, choice: "_Choice", result: Any) -> Any:
-        raise NotImplementedError
-
-
+@dataclass
 class _Choice:
-    make: Callable[[Any], Any]
+    kind: Kind
+    x: Any
+    other: Any  # the operand in the run that was recorded, if it has the same shape
+    make: Callable[[Any], Any]  # the result for another operand
+    axis: int | None
+    is_stable: bool
+    most_tied: int = 2
 
-    def __init__(self, kind: Kind, x: Any, error: Any, name: str, args: Any, kwargs: Any) -> None:
-        self.kind, self.x, self.error = kind, x, error
-        self.axis = _axis(name, args, kwargs) if kind is Kind.RANK else None
-        self.is_stable, self.most_tied = bool(kwargs.get("stable")), 2
+    @property
+    def error(self) -> Any:
+        """A twin's. After a turn, shapes may differ, and then bf16's rounding stands in."""
+        error = self.x * 2.0**-8 if self.other is None else self.other.double() - self.x
+        return error.detach().abs().nan_to_num(0, 0, 0)
 
     def in_order(self, order: Order) -> Any:
         """The result with near ties broken in that order."""
-        x = self.x.detach()
+        x, error = self.x.detach(), self.error
         if self.kind is Kind.ROUND:
             side = 1 if order.turn % 2 else -1
             if order.seed:
                 random = torch.Generator().manual_seed(order.seed)
                 side = (2 * torch.randint(2, x.shape, generator=random) - 1).to(x.device)
-            is_computed = bool(self.error.any() and x.frac().any())
+            is_computed = bool(error.any() and x.frac().any())
             return self.make(self.x + x * side * thresholds.FP32_FLOOR * is_computed)
-        error = self.error
         if self.kind is Kind.POOL:
             # A window's near ties count as kinks. Its equal values lie among all the others.
             error, order = 0 * error, Order(seed=order.seed or order.turn % 97)
         scores, errors = x.numpy(force=True), error.numpy(force=True)
         found, most_tied = ranks(scores, errors, self.axis, order, self.is_stable)
         self.most_tied = most_tied if self.kind is Kind.RANK else 3
-        return self.make(torch.tensor(found, device=x.device) + _only_gradient(self.x))
+        return self.by_scores(torch.tensor(found, device=x.device))
+
+    def by_scores(self, scores: Any) -> Any:
+        return self.make(scores + _only_gradient(self.x.double()))
+
+
+class _Turning(Recorder):
+    """Makes the choices of some `kinds` on another operand than the true one."""
+
+    kinds: Sequence[Kind] = (Kind.RANK, Kind.POOL, Kind.ROUND)
+
+    def __init__(self, recorded: Operands) -> None:
+        super().__init__()
+        self._recorded = iter(recorded)
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        if not (kind := _kind_of(function, args, kwargs)):
+            return function(*args, **kwargs)
+        (x, *rest), name, (_, other) = args, _NAMES[function][1], next(self._recorded, (0, None))
+        self.operands.append((kind, x.detach().clone() if kind is Kind.RANK else None))
+        if kind not in self.kinds:
+            return function(*args, **kwargs)
+        choice = _Choice(
+            kind,
+            x,
+            other if other is not None and other.shape == x.shape else None,
+            lambda operand: function(operand, *rest, **kwargs),
+            _axis(name, args, kwargs) if kind is Kind.RANK else None,
+            bool(kwargs.get("stable")),
+        )
+        result = self._chosen(choice, choice.make(x.clone()))
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        return x.copy_(result) if is_in_place or kwargs.get("inplace") else result
+
+    def _chosen(self, choice: _Choice, result: Any) -> Any:
+        raise NotImplementedError
 
 
 class TieFinder(_Turning):
     """Changes nothing, and notes which near ties would change a result."""
 
-    def __init__(self, twins: Operands) -> None:
-        super().__init__(twins, (Kind.RANK, Kind.POOL, Kind.ROUND))
-        self.most_tied, self.changes_values = 1, False
+    most_tied, changes_values, is_in_a_rounding = 1, False, False
 
     def _chosen(self, choice: _Choice, result: Any) -> Any:
         picks_values = choice.kind is not Kind.ROUND and torch.is_tensor(result)
         picks_values = picks_values and result.is_floating_point()
-        if picks_values and not result.requires_grad:
-            return result
-        for turn in (0, 1):
+        for turn in (0, 1) if not picks_values or result.requires_grad else ():
             other = choice.in_order(Order(turn))
             # The value is the same wherever it is picked from, but its gradient goes there.
             if choice.most_tied > 1 and (picks_values or _differ(result, other)):
                 self.most_tied = max(self.most_tied, choice.most_tied)
                 self.changes_values |= not picks_values
+                self.is_in_a_rounding |= choice.kind is Kind.ROUND
                 break
         return result
 
 
 class TieBreaker(_Turning):
     def __init__(self, twins: Operands, order: Order) -> None:
-        super().__init__(twins, (Kind.RANK, Kind.POOL, Kind.ROUND))
+        super().__init__(twins)
         self._order = order
 
     def _chosen(self, choice: _Choice, result: Any) -> Any:
         return _with_true_values(choice.in_order(self._order), result, choice.kind)
+
+
+class Follower(_Turning):
+    """Has a twin rank scores as the exact run did, so that its errors are rounding alone."""
+
+    kinds = (Kind.RANK,)
+
+    def _chosen(self, choice: _Choice, result: Any) -> Any:
+        if choice.other is None:
+            return result
+        return _with_true_values(choice.by_scores(choice.other), result, choice.kind)
 
 
 class Crossing(enum.Enum):
@@ -155,8 +179,9 @@ class Crossing(enum.Enum):
 
 class KinkCrosser(_Turning):
     def __init__(self, twins: Operands, crossing: Crossing, side: int) -> None:
+        super().__init__(twins)
         other = {Crossing.NEAR: [Kind.POOL], Crossing.ALL_NEAR: [Kind.ROUND]}.get(crossing, [])
-        super().__init__(twins, [Kind.KINK, *other])
+        self.kinds = [Kind.KINK, *other]
         self._crossing, self._side = crossing, side
 
     def _chosen(self, choice: _Choice, result: Any) -> Any:
@@ -214,5 +239,5 @@ def _with_true_values(turned: Any, result: Any, kind: Kind) -> Any:
         parts = [_with_true_values(turned[0], result[0], kind), turned[1]]
         return type(turned)(parts)
     if kind is not Kind.ROUND and turned.is_floating_point():
-        return result.detach() + _only_gradient(turned)
+        return result.detach() + _only_gradient(turned).to(result.dtype)
     return turned

@@ -60,6 +60,11 @@ class TorchEvidence(Evidence):
         reference = self.reference
         return reference.tie_breaks if is_gradient(self.tensor) else reference.output_tie_breaks
 
+    @property
+    def undecided(self) -> Array | None:
+        """The twins rank scores as the exact run does, but they may round the other way."""
+        return super().undecided if self.reference.has_ties_in_a_rounding else None
+
     def defined(self) -> Array:
         reference, value = self.reference, self.estimate.value
         if not is_gradient(self.tensor):

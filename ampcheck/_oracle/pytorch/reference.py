@@ -19,6 +19,7 @@ from ampcheck._oracle.near_ties import Order, TieBreaks
 from ampcheck._oracle.pytorch.choices import (
     Choices,
     Crossing,
+    Follower,
     Kind,
     KinkCrosser,
     Recorder,
@@ -75,10 +76,13 @@ class TorchReference(Reference):
 
     def twin(self, seed: int) -> Values:
         """The code as written. A seed other than 0 gives other roundings, √2 times as large."""
-        if seed == 0 and not self._is_redrawn:
-            self._twins[0] = self._first[0]
         if seed not in self._twins:
-            self._twins[seed] = self._later.twin(seed, Choices(), self._drawn)
+            ties = self._plain[1]
+            choices = Follower(ties.operands) if ties.most_tied > 1 else Choices()
+            is_known = seed == 0 and ties.most_tied == 1
+            self._twins[seed] = (
+                self._first[0] if is_known else self._later.twin(seed, choices, self._drawn)
+            )
         return self._twins[seed]
 
     def with_rounded_operands(self, seed: int) -> Arrays:
@@ -91,6 +95,10 @@ class TorchReference(Reference):
         if seed not in self._with_operands:
             self._with_operands[seed] = self._later.exact(Choices(), self.cotangents, seed)
         return self._with_operands[seed]
+
+    @property
+    def has_ties_in_a_rounding(self) -> bool:
+        return self._plain[1].is_in_a_rounding
 
     @property
     def choices(self) -> Recorder:
@@ -304,13 +312,8 @@ class TorchReference(Reference):
         ties = TieFinder(self.choices.operands)
         return self._later.exact(ties, self._first[0].cotangents), ties
 
-    @property
-    def _is_redrawn(self) -> bool:
-        return bool(self.cotangents and self.output_tie_breaks and self.output_tie_breaks.changed)
-
     @lazy
     def _exact(self) -> Arrays:
-        is_redrawn = self._is_redrawn
-        return (
-            self._later.exact(Choices(), self.cotangents) if is_redrawn else self._plain[0]
-        ).tensors
+        if self.cotangents and self.output_tie_breaks and self.output_tie_breaks.changed:
+            return self._later.exact(Choices(), self.cotangents).tensors
+        return self._plain[0].tensors
