@@ -103,9 +103,7 @@ def _gain_limits(
     if len(twins) > len(pool.sound):
         # In a narrow range of values, all that stepwise rounding loses can go one way.
         energy = np.max([each.energy.mean(axis=0) for each in twins], axis=0)
-        share = np.sqrt(energy / np.maximum(pool.signal, 1e-150))
-        # A part whose terms cancel has no gain to speak of. Its L2 error is still limited.
-        room[2:] = np.where(share > thresholds.GROSS_ERROR, np.inf, np.maximum(room, share))[2:]
+        room[2:] = np.maximum(room, np.sqrt(energy / np.maximum(pool.signal, 1e-150)))[2:]
 
     def most(means: Array) -> Array:
         # What sound kernels share, such as the rounding of a constant result, is no fault. An

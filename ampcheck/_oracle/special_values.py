@@ -26,6 +26,7 @@ class Special:
     unknown: Array  # those in which even float64 overflows, so that their true value is not known
 
 
+@np.errstate(all="ignore")
 def special_values(reference: Reference, tensor: str) -> Special | None:
     op, exact = reference.op, reference.tight[tensor].value
     inputs = [x for x in reference.wide_inputs.values() if x.dtype.kind == "f"]
@@ -43,7 +44,7 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
         given = {
             n: change(x) if x.dtype.kind == "f" else x for n, x in reference.wide_inputs.items()
         }
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # it may refuse them
+        with contextlib.suppress(Exception):  # it may refuse them
             if (found := reference.outputs_for(given)[tensor]).shape == exact.shape:
                 return found
         return exact

@@ -20,7 +20,7 @@ from ampcheck._oracle.evidence import (
 )
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
-from ampcheck._oracle.pytorch.averages import by_row, energy, norm, signs, typical_of
+from ampcheck._oracle.pytorch.averages import by_row, energy, norm, typical_of
 from ampcheck._oracle.pytorch.choices import Crossing
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.twin_errors import CANCELS, Sound, TwinErrors
@@ -202,12 +202,12 @@ class TorchEvidence(Evidence):
 
     def _with_rounded_operands(self, noisier: Twins, own: Sound) -> Twins:
         """Another algorithm has other sums, so half of its error need not lie where these do."""
-        errors, factor = self._errors, thresholds.ROUNDED_OPERANDS / math.sqrt(2)
+        errors, factor = self._errors, thresholds.ROUNDED_OPERANDS / 2
         runs = errors.of([self.reference.with_rounded_operands(n) for n in range(_OPERAND_RUNS)])
         trace = self._spread_out(energy(*runs))
         inner = [
-            base + factor * (each + trace * signs(each.shape, seed))
-            for seed, (base, each) in enumerate(zip(own.runs, runs, strict=False))
+            base + factor * (each + np.copysign(trace, each))
+            for base, each in zip(own.runs, runs, strict=False)
         ]
         eager = [[errors.rounded(each) / thresholds.WARN_NOISE[0] for each in inner]]
         scale = self._scale(errors.deviation(inner) + trace)
