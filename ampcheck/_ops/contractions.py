@@ -20,6 +20,7 @@ from ampcheck._rounded import rounded
 
 Causal = bool | Literal["bottom_right"]
 EmptyRows = Literal["zero"] | None
+Softmax = Callable[[Tensor], Tensor]
 
 
 def _dot_shape(x: Operand, y: Operand) -> Shape:
@@ -145,22 +146,16 @@ def _causal_mask(queries: int, keys: int, causal: Causal) -> Tensor:
     return sliding_window_view(np.arange(queries + keys - 1) < diagonals, keys)[::-1]
 
 
-def _weights(
-    softmax_of: Callable[[Tensor], Tensor],
-    q: Tensor,
-    k: Tensor,
-    scale: float | None,
-    causal: Causal = False,
-    mask: Tensor = None,
-    empty_rows: EmptyRows = None,
-) -> Tensor:
+def _weights(softmax_of: Softmax, q: Tensor, k: Tensor, **attrs: Any) -> Tensor:
+    """`attrs` has the scale, and those of `causal`, `mask` and `empty_rows` that the case has."""
+    scale, causal, mask = attrs["scale"], attrs.get("causal"), attrs.get("mask")
     scores = (q @ _per_query_head(k, q).mT) * _scale(q, scale)
     mask = _causal_mask(q.shape[-2], k.shape[-2], causal) if causal else mask
     if mask is None:
         return softmax_of(scores)
     is_added = mask.dtype.kind == "f"
     scores = scores + mask if is_added else np.where(mask, scores, -np.inf)
-    if empty_rows is None:
+    if not attrs.get("empty_rows"):
         return softmax_of(scores)
     sees = np.any(np.atleast_1d(mask != (-np.inf if is_added else 0)), axis=-1, keepdims=True)
     return np.where(sees, softmax_of(np.where(sees, scores, 0.0)), 0.0)
@@ -172,14 +167,7 @@ def _from_log_sum_exp(scores: Tensor) -> Tensor:
 
 
 def _attention_from_output(
-    softmax_of: Callable[[Tensor], Tensor],
-    g: Tensor,
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grouped: bool = False,
-    **rest: Any,
+    softmax_of: Softmax, g: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, **rest: Any
 ) -> Any:
     """Tiled kernels get the softmax's row sums from the saved output."""
     weights = _weights(softmax_of, q, k, **rest)
@@ -262,7 +250,7 @@ def attention(
     With `"bottom_right"` the last query sees every key, as with a cache. With `grouped`, k and v
     have fewer heads than q, on axis -3, and neighbouring heads of q share one. `empty_rows` is as
     in `masked_attention`."""
-    weights = _weights(softmax, q, k, scale, causal, empty_rows=empty_rows)
+    weights = _weights(softmax, q, k, scale=scale, causal=causal, empty_rows=empty_rows)
     return rounded(weights) @ _per_query_head(v, q)
 
 
@@ -280,7 +268,7 @@ def masked_attention(
     """Attention where a bool mask is true, or with a float mask added to the scores.
     The mask broadcasts to the scores. A query that sees no key may give NaN or 0, unless
     `empty_rows="zero"`: then it gives zeros, and adds nothing to any gradient."""
-    weights = _weights(softmax, q, k, scale, mask=mask, empty_rows=empty_rows)
+    weights = _weights(softmax, q, k, scale=scale, mask=mask, empty_rows=empty_rows)
     return rounded(weights) @ _per_query_head(v, q)
 
 

@@ -71,14 +71,9 @@ def nll_loss(
 
 
 def _from_log_softmax(
-    g: Tensor,
-    out: Tensor,
-    x: Tensor,
-    target: Index,
-    reduction: str,
-    ignore_index: int | None = None,
+    g: Tensor, out: Tensor, x: Tensor, target: Index, reduction: Reduction, **optional: int
 ) -> Tensor:
-    counted = target != ignore_index
+    counted = target != optional.get("ignore_index")
     each = np.reshape(g / int(counted.sum()) if reduction == "mean" else g, (-1, 1))
     each = np.where(counted[:, None], each, 0.0)
     return np.exp(log_softmax(x)) * each - (np.arange(x.shape[1]) == target[:, None]) * each

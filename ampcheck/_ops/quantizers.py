@@ -53,9 +53,8 @@ def cast(x: Tensor, *, to: DtypeName | None = None, saturate: bool = False) -> T
 
 
 def _quantize_shape(x: Operand, to: str, block: Block = None, scale: Recipe = "amax") -> Shape:
-    require(
-        FORMATS[to].is_quantized and FORMATS[to].signed, "to", "to must be an fp8 or fp4 format"
-    )
+    fmt = FORMATS[to]
+    require(fmt.is_quantized and fmt.signed, "to", "to must be an fp8 or fp4 format")
     require(x.shape and all(x.shape), x.name, f"{x.name} must have axes, and elements")
     lengths = () if block in (None, "row") else np.atleast_1d(block)
     require(all(n > 0 for n in lengths), "block", "a block must have elements")

@@ -179,13 +179,9 @@ def apply_rule(
     rule: Callable[..., Result], op: Op, shapes: Shapes, attrs: Attrs, spans: Spans | None = None
 ) -> Result:
     """Calls a shape rule or a cut rule. An input without a shape is among the attributes."""
-    operands = (
-        Operand(name, shapes.get(name, ()), (spans or {}).get(name))
-        if attrs.get(name, 0) is not None
-        else None
-        for name in op.inputs
-    )
-    return rule(*operands, **{key: attrs[key] for key in attrs if key not in op.inputs})
+    given = [name for name in op.inputs if attrs.get(name, 0) is not None]
+    found = {name: Operand(name, shapes.get(name, ()), (spans or {}).get(name)) for name in given}
+    return rule(*map(found.get, op.inputs), **{k: attrs[k] for k in attrs if k not in op.inputs})
 
 
 def spans_of(arrays: Inputs) -> Spans:

@@ -54,9 +54,7 @@ def _positions(
     strides, gaps = _require_sizes(len(size), 1, stride=stride, dilation=dilation)
     (margins,) = _require_sizes(len(size), 0, padding=padding)
     axes = zip(x.shape[2:], size, strides, margins, gaps, strict=True)
-    counts = tuple(
-        (n + 2 * margin - gap * (k - 1) - 1) // step + 1 for n, k, step, margin, gap in axes
-    )
+    counts = tuple((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes)
     require(min(counts) > 0 and min(size) > 0, x.name, f"the window does not fit {x.name}")
     return counts
 

@@ -12,15 +12,7 @@ from ampcheck._oracle import partial_sums
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Method, Reference, directly
-from ampcheck._oracle.regions import (
-    Cuts,
-    Region,
-    axes_of,
-    block_extent,
-    part_of,
-    region_of,
-    regions,
-)
+from ampcheck._oracle.regions import Cuts, Region, part_of
 from ampcheck._tensors import OUT, input_name, is_gradient
 
 BLOCK = 2**18
@@ -44,61 +36,58 @@ def blocks_of(
     if cuts.fold:
         yield from _of_fold(whole, cuts, tensors, size)
         return
-    every_axis = axes_of(cuts, cuts.inputs)
+
+    def held(axes: frozenset[int]) -> int:
+        return cuts.block_extent(axes, size)[1]
 
     def is_summed(axes: frozenset[int]) -> bool:
-        held = block_extent(cuts, axes, size)[1]
-        oversized = not axes or held > (size if cuts.scratch else _OVERSIZED * size)
-        return oversized and 2 * block_extent(cuts, every_axis, size)[1] <= held
+        oversized = not axes or held(axes) > (size if cuts.scratch else _OVERSIZED * size)
+        return oversized and 2 * held(cuts.axes) <= held(axes)
 
     # A gradient can be cut only along its input's axes. Along others, blocks give partial sums.
     by_axes: dict[frozenset[int], list[str]] = {}
     for name in filter(is_gradient, tensors):
-        by_axes.setdefault(axes_of(cuts, [input_name(name)]), []).append(name)
+        by_axes.setdefault(cuts.axes_of(input_name(name)), []).append(name)
     if outputs := [name for name in tensors if not is_gradient(name)]:
         # Every block computes the outputs anyway, so they go with the finest cut.
-        finest = min(
-            (axes for axes in by_axes if axes and not is_summed(axes)),
-            key=lambda axes: block_extent(cuts, axes, size)[1],
-            default=every_axis,
-        )
+        unsummed = (axes for axes in by_axes if axes and not is_summed(axes))
+        finest = min(unsummed, key=held, default=cuts.axes)
         by_axes.setdefault(finest, []).extend(outputs)
     # If an intermediate is far larger than the tensors, compute them all in one summed pass.
     coarsest = min(by_axes, key=len)
     if cuts.scratch and is_summed(coarsest) and all(coarsest <= axes for axes in by_axes):
-        held = block_extent(dataclasses.replace(cuts, scratch=0), coarsest, size)[1]
-        by_axes = {coarsest: list(tensors)} if held <= _OVERSIZED * size else by_axes
+        kept = dataclasses.replace(cuts, scratch=0).block_extent(coarsest, size)[1]
+        by_axes = {coarsest: list(tensors)} if kept <= _OVERSIZED * size else by_axes
     for axes, names in by_axes.items():
         wrt = tuple(input_name(name) for name in names if is_gradient(name))
         method = usual
         if is_summed(axes):
-            method = functools.partial(partial_sums.summed, cuts, every_axis - axes, size, names)
-        for region in regions(cuts, axes, size):
+            method = functools.partial(partial_sums.summed, cuts, cuts.axes - axes, size, names)
+        for region in cuts.regions(axes, size):
             make = functools.partial(partial_sums.part, whole, cuts, region, wrt=wrt, method=method)
-            yield Block(names, {name: region_of(cuts, name, region) for name in names}, make)
+            yield Block(names, {name: cuts.region_of(name, region) for name in names}, make)
 
 
 def _of_fold(whole: Reference, cuts: Cuts, tensors: Sequence[str], size: int) -> Iterator[Block]:
     """A full reduction. Its one result comes from all parts, and each gradient block needs it."""
-    cut = axes_of(cuts, cuts.inputs)
     wrt = tuple(input_name(name) for name in tensors if is_gradient(name))
-    shared = tuple(name for name in wrt if not axes_of(cuts, [name]))
+    shared = tuple(name for name in wrt if not cuts.axes_of(name))
     method = functools.partial(partial_sums.folded, cuts, size)
     top = whole.but(wrt=wrt, method=functools.partial(method, shared))
     if names := [name for name in tensors if input_name(name) in (OUT, *shared)]:
         yield Block(names, dict.fromkeys(names, ()), lambda: top)
     own = [name for name in tensors if name not in names]
     own_inputs = tuple(map(input_name, own))
-    for number, region in enumerate(regions(cuts, cut, size) if own else ()):
+    for number, region in enumerate(cuts.regions(cuts.axes, size) if own else ()):
         make = functools.partial(partial_sums.term, top, cuts, region, number, own_inputs)
-        yield Block(own, {name: region_of(cuts, name, region) for name in own}, make)
+        yield Block(own, {name: cuts.region_of(name, region) for name in own}, make)
 
 
 def sample_of(whole: Reference) -> Reference:
     """A small case as it is, or the first block of a large one, without gradients."""
     if not (whole.is_large and (cuts := whole.cuts)):
         return whole
-    region = next(regions(cuts, axes_of(cuts, cuts.inputs), BLOCK))
+    region = next(cuts.regions(cuts.axes, BLOCK))
     return partial_sums.part(whole, cuts, region, wrt=())
 
 

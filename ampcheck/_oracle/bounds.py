@@ -98,9 +98,8 @@ class Bounds:
         if step.jumps and any(map(np.any, parts)):
             parts, provenance = [] if self.smooth else parts, provenance | Provenance.JUMP
         products = _products(step, operands, result)
-        if Provenance.NARROW | Provenance.WIDE in provenance and _sums_products(
-            step, operands, products
-        ):
+        is_promoted = Provenance.NARROW | Provenance.WIDE in provenance
+        if is_promoted and _sums_products(step, operands, products):
             provenance |= Provenance.OPERAND
         truncation = max(x.truncation for x in operands)
         least = 0.0

@@ -83,10 +83,8 @@ def near_a_jump(reference: Reference, tensor: str, stepwise_too: bool = False) -
     if Provenance.JUMP not in found.provenance:
         return None
     bounds = dataclasses.replace(bounds, likely=Provenance.SUM in found.provenance)
-    either, smooth = (
-        reference.run(dataclasses.replace(bounds, smooth=each))[tensor].error
-        for each in (False, True)
-    )
+    either = reference.run(bounds)[tensor].error
+    smooth = reference.run(dataclasses.replace(bounds, smooth=True))[tensor].error
     return np.asarray(~(either <= 2 * smooth))
 
 

@@ -39,11 +39,8 @@ class Evaluation:
     ) -> None:
         self._arithmetic, self._backward = arithmetic, backward
         self._inputs, self._attrs = inputs, attrs
-        self._leaves = {
-            name: Node(data, differentiable=True)
-            for name, data in inputs.items()
-            if data.dtype.kind == "f"
-        }
+        floats = {name: data for name, data in inputs.items() if data.dtype.kind == "f"}
+        self._leaves = {name: Node(data, differentiable=True) for name, data in floats.items()}
         with np.errstate(all="ignore"), tracing_in(arithmetic):
             arguments = self._arguments()
             returned = named_outputs(with_substitutes(formula)(**arguments))
@@ -100,10 +97,7 @@ class Evaluation:
             else:
                 pairs = [(self._outputs[name], seed) for name, seed in seeds.items()]
                 found = _backpropagate(pairs, list(leaves.values()))
-        return {
-            gradient_name(name): gradient.node.data
-            for name, gradient in zip(leaves, found, strict=True)
-        }
+        return {gradient_name(name): x.node.data for name, x in zip(leaves, found, strict=True)}
 
 
 def _backpropagate(seeds: Sequence[tuple[Traced, Traced]], inputs: Sequence[Node]) -> list[Traced]:
@@ -134,10 +128,9 @@ def _backpropagate(seeds: Sequence[tuple[Traced, Traced]], inputs: Sequence[Node
                 partly_unused.add(operand)
             share = _unbroadcast(share, operand.data.shape)
             pending[operand] = pending[operand] + share if operand in pending else share
-    return [
-        pending[node] if node in pending else constant(arithmetic, np.zeros(node.data.shape))
-        for node in inputs
-    ]
+    unreached = (node for node in inputs if node not in pending)
+    pending |= {node: constant(arithmetic, np.zeros(node.data.shape)) for node in unreached}
+    return [pending[node] for node in inputs]
 
 
 def _ancestors(*outputs: Node) -> list[Node]:

@@ -1,7 +1,6 @@
 """Methods for tensors that depend on all of a large case: they run it a part at a time."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,17 +12,7 @@ from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Arithmetic, Part
 from ampcheck._oracle.evaluate import Evaluation
 from ampcheck._oracle.reference import Reference, Tensors, directly
-from ampcheck._oracle.regions import (
-    Cuts,
-    Region,
-    axes_of,
-    part_of,
-    placeholder,
-    region_of,
-    regions,
-    shape_within,
-    share_of,
-)
+from ampcheck._oracle.regions import Cuts, Region, part_of
 from ampcheck._oracle.values import Estimate, Value, joint_provenance
 from ampcheck._tensors import OUT, gradient_name, input_name
 
@@ -35,15 +24,11 @@ def part(whole: Reference, cuts: Cuts, region: Region, **changes: Any) -> Refere
 
     def draw_cotangent(name: str, _: Shape, fmt: Format) -> Array | None:
         drawn = whole.draw_cotangent(name, cuts.outputs[name].shape, fmt)
-        return None if drawn is None else part_of(drawn, region_of(cuts, name, region))
+        return None if drawn is None else part_of(drawn, cuts.region_of(name, region))
 
-    return whole.but(
-        op=dataclasses.replace(cuts.op, differentiable=whole.op.differentiable),
-        inputs=_inputs(cuts, region),
-        attrs=cuts.attrs,
-        draw_cotangent=draw_cotangent,
-        **changes,
-    )
+    op = dataclasses.replace(cuts.op, differentiable=whole.op.differentiable)
+    changes |= {"inputs": cuts.inputs_in(region), "attrs": cuts.attrs}
+    return whole.but(op=op, draw_cotangent=draw_cotangent, **changes)
 
 
 def summed(
@@ -58,14 +43,14 @@ def summed(
     """Cuts a block further along `axes`. What its parts share is added up, and the rest joined."""
     cuts = _of_block(of_whole, block)
     shapes = {name: {**cuts.inputs, **cuts.outputs}[input_name(name)].shape for name in tensors}
-    shared = (name for name in tensors if axes_of(cuts, [input_name(name)]).isdisjoint(axes))
+    shared = (name for name in tensors if cuts.axes_of(input_name(name)).isdisjoint(axes))
     totals = {name: _zeros(shape) for name, shape in shapes.items()}
     whole = Part({math.prod(shapes[name]) for name in shared})
-    for region in regions(cuts, axes, size):
-        within = _for_part(arithmetic, whole, share_of(cuts, region))
+    for region in cuts.regions(axes, size):
+        within = _for_part(arithmetic, whole, cuts.share_of(region))
         found = directly(part(block, cuts, region), within, variant)
         for name in found.keys() & tensors:
-            totals[name] = _added(totals[name], region_of(cuts, name, region), found[name])
+            totals[name] = _added(totals[name], cuts.region_of(name, region), found[name])
     return totals
 
 
@@ -80,8 +65,8 @@ def folded(
     """A full reduction's result, and the gradients of the inputs that all its parts share."""
     cuts = dataclasses.replace(of_whole, inputs=whole.inputs)
     assert cuts.fold
-    parts = list(regions(cuts, axes_of(cuts, cuts.inputs), size))
-    shares = np.array([share_of(cuts, region) for region in parts])
+    parts = list(cuts.regions(cuts.axes, size))
+    shares = np.array([cuts.share_of(region) for region in parts])
 
     def evaluations(sums: Part) -> Iterator[Evaluation]:
         for region, share in zip(parts, shares, strict=True):
@@ -89,17 +74,10 @@ def folded(
             yield _term(whole, cuts, region).evaluation(within, _variant_for_part(cuts, variant))
 
     terms = [arithmetic.estimate(run.outputs[OUT]) for run in evaluations(Part([1]))]
-    stacked = Value(
-        np.stack([each.value for each in terms]),
-        np.stack([each.error for each in terms]),
-        joint_provenance(terms),
-        max(each.truncation for each in terms),
-    )
-    combine = functools.partial(cuts.fold.combine, shares=shares)
-    shape = cuts.outputs[OUT].shape
-    top = Evaluation(
-        lambda parts: combine(parts).reshape(shape), arithmetic, {"parts": stacked}, {}
-    )
+    values, errors = np.stack([x.value for x in terms]), np.stack([x.error for x in terms])
+    stacked = Value(values, errors, joint_provenance(terms), max(x.truncation for x in terms))
+    combine, shape = cuts.fold.combine, cuts.outputs[OUT].shape
+    top = Evaluation(lambda x: combine(x, shares).reshape(shape), arithmetic, {"x": stacked}, {})
     found = {OUT: arithmetic.estimate(top.outputs[OUT])}
     if not (whole.wants_gradients and (seeds := whole.incoming(arithmetic, top.outputs))):
         return found
@@ -130,7 +108,7 @@ def term(
 
 def _term(whole: Reference, cuts: Cuts, region: Region) -> Reference:
     assert cuts.fold
-    return whole.but(op=cuts.fold.op, inputs=_inputs(cuts, region), attrs=cuts.fold.attrs)
+    return whole.but(op=cuts.fold.op, inputs=cuts.inputs_in(region), attrs=cuts.fold.attrs)
 
 
 def _variant_for_part(cuts: Cuts, variant: Variant) -> Variant:
@@ -146,25 +124,13 @@ def _cotangent_at(cotangents: Estimate, number: int) -> dict[str, Value]:
     return {OUT: Value(value, bound, cotangents.provenance, cotangents.truncation)}
 
 
-def _inputs(cuts: Cuts, region: Region) -> dict[str, Array]:
-    return {name: part_of(x, region_of(cuts, name, region)) for name, x in cuts.inputs.items()}
-
-
 def _of_block(cuts: Cuts, block: Reference) -> Cuts:
     """The whole's cuts, for a block that is to be cut further."""
-    lengths = {
-        at: n
-        for name, x in block.inputs.items()
-        for n, at in zip(x.shape, cuts.follows[name], strict=True)
-    }
-    extent = tuple(lengths.get(at, n) for at, n in enumerate(cuts.extent))
-    outputs = {
-        name: placeholder(shape_within(extent, x.shape, cuts.follows[name]))
-        for name, x in cuts.outputs.items()
-    }
-    scratch = cuts.scratch * math.prod(extent) // math.prod(cuts.extent)
-    changes: dict[str, Any] = {"inputs": block.inputs, "attrs": block.attrs, "scratch": scratch}
-    return dataclasses.replace(cuts, extent=extent, outputs=outputs, **changes)
+    lengths: dict[int | None, int] = {}
+    for name, x in block.inputs.items():
+        lengths |= zip(cuts.follows[name], x.shape, strict=True)
+    resized = cuts.with_extent(tuple(lengths.get(at, n) for at, n in enumerate(cuts.extent)))
+    return dataclasses.replace(resized, inputs=block.inputs, attrs=block.attrs)
 
 
 def _for_part(arithmetic: Any, whole: Part, share: float) -> Any:

@@ -41,10 +41,8 @@ def by_probing(step: "Primitive", result: Array, values: Sequence[Array], errors
 
 def linear(step: "Primitive", result: Array, values: Sequence[Array], errors: Errors) -> Any:
     """Copies and sums treat errors as they treat values."""
-    filled = (
-        np.zeros_like(v, dtype=np.float64) if e is None else e
-        for v, e in zip(values, errors, strict=True)
-    )
+    pairs = zip(values, errors, strict=True)
+    filled = (np.zeros_like(x, dtype=np.float64) if error is None else error for x, error in pairs)
     return step.compute(module_of(result), *filled)
 
 
@@ -60,9 +58,8 @@ def bilinear(step: "Primitive", result: Array, values: Sequence[Array], errors: 
     if right_error is not None:
         pairs.append((np.abs(left), right_error))
     # fmax drops the NaN of 0·inf: an exact zero cancels even an unbounded error.
-    return functools.reduce(
-        np.add, (np.fmax(step.compute(module_of(result), *pair), 0) for pair in pairs)
-    )
+    products = (np.fmax(step.compute(module_of(result), *pair), 0) for pair in pairs)
+    return functools.reduce(np.add, products)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ampcheck._formats import Array, format_of, widen
 from ampcheck._ops import Fold, Op
 from ampcheck._ops.cuts import Follows
 from ampcheck._oracle.evaluate import plain_outputs
-from ampcheck._oracle.regions import Cuts, placeholder, shape_within
+from ampcheck._oracle.regions import Cuts
 from ampcheck._tensors import OUT
 
 _LENGTH, _FIRST_PART = 7, 3  # uneven, so that a formula that pairs rows up fails the trial
@@ -41,11 +41,7 @@ def probe_cuts(op: Op, inputs: Mapping[str, Array], attrs: Mapping[str, Any]) ->
     if not found:
         return None
     follows = _follows(found, {**inputs, **outputs})
-    outputs = {
-        name: placeholder(shape_within(extent, x.shape, follows[name]), x.dtype)
-        for name, x in outputs.items()
-    }
-    return Cuts(op, inputs, attrs, extent, follows, outputs)
+    return Cuts(op, inputs, attrs, extent, follows, outputs).with_extent(extent)
 
 
 def _candidates(inputs: Mapping[str, Array], largest: str, axis: int) -> Iterator[Axes]:
@@ -75,13 +71,10 @@ def _trial_runs(
     """The outputs for all rows, the first few and the rest. Empty if the formula raises."""
     random = np.random.default_rng(0)
     # On constant data, rows that depend on each other might not show it.
-    varied = {
-        name: np.nan_to_num(widen(x), nan=1, posinf=1, neginf=-1) * random.uniform(0.5, 1, x.shape)
-        + random.uniform(0, 2**-6, x.shape)
-        if format_of(x) and axes[name] is not None
-        else x
-        for name, x in inputs.items()
-    }
+    varied = dict(inputs)
+    for name in (name for name, x in inputs.items() if format_of(x) and axes[name] is not None):
+        x = np.nan_to_num(widen(inputs[name]), nan=1, posinf=1, neginf=-1)
+        varied[name] = x * random.uniform(0.5, 1, x.shape) + random.uniform(0, 2**-6, x.shape)
     spans = slice(None), slice(split), slice(split, None)
     try:
         return [plain_outputs(op, _part(varied, axes, span), attrs) for span in spans]
@@ -125,11 +118,6 @@ def nearly_equal(one: Array, other: Array) -> bool:
     return bool(fits and np.allclose(one, other, 1e-10, 1e-13 * size, equal_nan=True))
 
 
-def _follows(found: Mapping[int, Axes], tensors: Mapping[str, Array]) -> dict[str, Follows]:
-    return {
-        name: tuple(
-            next((axis for axis, axes in found.items() if axes[name] == at), None)
-            for at in range(x.ndim)
-        )
-        for name, x in tensors.items()
-    }
+def _follows(found: dict[int, Axes], tensors: Mapping[str, Array]) -> dict[str, Follows]:
+    cut = {(name, at): axis for axis, axes in reversed(found.items()) for name, at in axes.items()}
+    return {key: tuple(cut.get((key, at)) for at in range(x.ndim)) for key, x in tensors.items()}

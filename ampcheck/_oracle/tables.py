@@ -24,10 +24,8 @@ class Table:
         assert fmt
 
         def for_cotangent(size: float) -> Reference:
-            inputs = {name: fmt.patterns()}
-            return whole.but(
-                inputs=inputs, draw_cotangent=lambda _, shape, __: np.full(shape, size)
-            )
+            constant = whole.but(draw_cotangent=lambda _, shape, __: np.full(shape, size))
+            return constant.but(inputs={name: fmt.patterns()})
 
         every = for_cotangent(1.0)
         self._attrs, self._estimates = whole.attrs, every.tight

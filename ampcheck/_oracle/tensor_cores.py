@@ -37,10 +37,9 @@ class TensorCore:
         products = _in_blocks(a * b.astype(np.float64), self.block, 0.0)
         # A product is not normalised, and a subnormal has the format's least exponent.
         exponents = sum(np.maximum(_exponent(x), least_exponent) for x in (a, b))
-        exponents = _in_blocks(
-            np.where((a == 0) | (b == 0), _NO_EXPONENT, exponents), self.block, _NO_EXPONENT
-        )
-        largest = np.maximum(exponents.max(axis=-1), _LEAST_SHARED_EXPONENT)
+        exponents = np.where((a == 0) | (b == 0), _NO_EXPONENT, exponents)
+        largest = _in_blocks(exponents, self.block, _NO_EXPONENT).max(axis=-1)
+        largest = np.maximum(largest, _LEAST_SHARED_EXPONENT)
         total, kept = start.astype(np.float64), min(self.fraction_bits, 23) + 1
         for terms, exponent in zip(products, largest, strict=True):
             shift = self.fraction_bits - np.maximum(exponent, _exponent(total))

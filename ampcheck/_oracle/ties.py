@@ -10,7 +10,7 @@ from ampcheck._ops import Variant
 from ampcheck._oracle.arithmetic import Arithmetic, Float32
 from ampcheck._oracle.bounds import FP32_ROUNDING, Bounds
 from ampcheck._oracle.reference import Reference, Tensors
-from ampcheck._oracle.values import Provenance
+from ampcheck._oracle.values import Estimate, Provenance
 from ampcheck._tensors import OUT, gradient_name, is_gradient
 
 
@@ -19,6 +19,12 @@ class _Shares:
     tied: Array
     value: Array
     mass: Array  # the group's sum of |cotangent| times its size, for the error of summing it
+
+    def put_into(self, gradient: Estimate, unit: float) -> Estimate:
+        own = unit * np.abs(self.value) + FP32_ROUNDING * self.mass
+        value = np.where(self.tied, self.value, gradient.value)
+        error, provenance = np.where(self.tied, own, gradient.error), gradient.provenance
+        return gradient.but(value=value, error=error, provenance=provenance & ~Provenance.TIE)
 
 
 def with_ties_like(reference: Reference, got: Mapping[str, Array]) -> Reference:
@@ -39,18 +45,7 @@ def with_ties_like(reference: Reference, got: Mapping[str, Array]) -> Reference:
         unit = 0.0
         if isinstance(arithmetic, Bounds) and arithmetic.rounds.rounds_after(Provenance.NARROW):
             unit = 3 * base.precision.working.unit_roundoff  # a count, its reciprocal, a product
-        return found | {
-            name: found[name].but(
-                value=np.where(share.tied, share.value, found[name].value),
-                error=np.where(
-                    share.tied,
-                    unit * np.abs(share.value) + FP32_ROUNDING * share.mass,
-                    found[name].error,
-                ),
-                provenance=found[name].provenance & ~Provenance.TIE,
-            )
-            for name, share in shares[asking].items()
-        }
+        return found | {name: x.put_into(found[name], unit) for name, x in shares[asking].items()}
 
     return reference.but(method=method)
 

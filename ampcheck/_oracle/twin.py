@@ -77,13 +77,11 @@ class Twin:
         if result.dtype.kind != "f":
             return Value(result, provenance=provenance)
         if self.watches_range and (lost := _out_of_range(step, result, values, provenance)).any():
-            return Value(
-                np.where(lost, np.float32(np.nan), result),
-                provenance=provenance | Provenance.OUT_OF_RANGE,
-            )
+            marked = np.where(lost, np.float32(np.nan), result)
+            return Value(marked, provenance=provenance | Provenance.OUT_OF_RANGE)
         continues = bool(self.part and self.part.continues(step, result))
         if step.roundings and step.sequential and self.sums is not Sums.PAIRWISE:
-            result = self._accumulate(step, operands, values, result, continues)
+            result = self._accumulate(step, operands, values, result)
         if step.roundings and self.spare_bits:
             # Library functions are less exact than arithmetic, as the bounds allow too.
             floor = np.copysign(np.float32(step.fp32_scale), result) if step.fp32_scale else 0
@@ -133,16 +131,12 @@ class Twin:
         return np.where(np.isfinite(split), coarse / self._grid if self.seed else coarse, x)
 
     def _accumulate(
-        self,
-        step: Primitive,
-        operands: Sequence[Value],
-        values: list[Array],
-        result: Array,
-        continues: bool,
+        self, step: Primitive, operands: Sequence[Value], values: list[Array], result: Array
     ) -> Array:
         """The result of an accumulation, with the error of this twin's way to make it."""
         assert step.sequential
         start, grid = np.zeros((), np.float32), self._grid
+        continues = bool(self.part and self.part.continues(step, result))
         if self.part and continues:
             start = self.part.accumulators.get(result.shape, start)
             self.part.accumulators[result.shape] = start + result
@@ -154,9 +148,8 @@ class Twin:
         if Provenance.PRODUCT not in step.marks:
             error = step.sequential(start * grid, first * grid) if sequential else 0.0
         elif dots := step.sequential if sequential else self._core(operands, values):
-            error, scatter = product_error(
-                dots, first * grid, values[1], result * grid, start * grid
-            )
+            left, right = first * grid, values[1]
+            error, scatter = product_error(dots, left, right, result * grid, start * grid)
             if scatter is not None:
                 random = np.random.default_rng(self.seed)
                 error = error + scatter * random.standard_normal(result.shape, np.float32)

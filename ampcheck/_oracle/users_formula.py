@@ -73,9 +73,8 @@ def untraced(reference: Reference, with_gradients: bool) -> Reference:
 def _evaluate(with_gradients: bool, reference: Reference, _: Arithmetic, __: Variant) -> Tensors:
     outputs = plain_outputs(reference.op, reference.inputs, reference.attrs)
     tensors = {name: Estimate(value, np.zeros(value.shape)) for name, value in outputs.items()}
-    cotangents = (
-        reference.cotangents_of(outputs) if with_gradients and reference.wants_gradients else {}
-    )
+    is_wanted = with_gradients and reference.wants_gradients
+    cotangents = reference.cotangents_of(outputs) if is_wanted else {}
     for name, x in reference.wide_inputs.items():
         if cotangents and x.dtype.kind == "f" and x.size <= DIFFERENCED_ELEMENTS:
             tensors[gradient_name(name)] = _central_differences(reference, name, cotangents)

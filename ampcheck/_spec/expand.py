@@ -32,8 +32,9 @@ def cases_of(
         for name, parameter in op.inputs.items()
         if name in written.inputs or parameter.default is not None
     }
-    found = written.captured
-    origin = found and Origin(found.calls, (*found.modules,), (*found.statistics,), found.witness)
+    origin = None
+    if found := written.captured:
+        origin = Origin(found.calls, tuple(found.modules), tuple(found.statistics), found.witness)
     if written.sets:
         # In a user's op, `integers` makes an index input. Those from a case set must stay floats.
         roles |= {name: "float" for name in unset_floats(written, roles) if roles[name] == "any"}
@@ -54,9 +55,8 @@ def cases_of(
                     shape = op.shape(*operands, **attrs)
                 except KeyProblem as error:
                     where = written_at.get(str(error.where[0]), ("inputs", *error.where))
-                    raise KeyProblem(
-                        str(error) + f" (in {name})" * bool(entry.sets), *where
-                    ) from None
+                    among = f" (in {name})" if entry.sets else ""
+                    raise KeyProblem(f"{error}{among}", *where) from None
                 checks.size(shape, "the result")
                 with within("cotangent"):
                     require_fills(cotangent, shape)

@@ -50,12 +50,9 @@ def is_bundled(path: Path) -> bool:
 
 def _inside(folder: Path) -> list[Path]:
     """The specs in a folder. Hidden files are skipped, since editors leave such files behind."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    found = (path.relative_to(folder) for path in folder.rglob("*"))
+    shown = (path for path in found if not any(part.startswith(".") for part in path.parts))
+    return sorted(folder / path for path in shown if path.suffix.lower() in _SUFFIXES)
 
 
 def _named(name: str, folder: Path) -> list[Path]:

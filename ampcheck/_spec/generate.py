@@ -27,9 +27,7 @@ def read_tensor(path: str) -> Array:
 
 
 def make_inputs(case: Case, fmt: Format, seed: int) -> dict[str, Array]:
-    return {
-        name: _make(tensor, fmt, _rng(seed, case, name)) for name, tensor in case.inputs.items()
-    }
+    return {name: _make(x, fmt, _rng(seed, case, name)) for name, x in case.inputs.items()}
 
 
 def make_cotangent(case: Case, shape: Shape, fmt: Format, seed: int, output: str = OUT) -> Array:

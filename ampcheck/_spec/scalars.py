@@ -1,5 +1,6 @@
 """Scalar types that read YAML text as people type it."""
 
+import contextlib
 import re
 from typing import Annotated, Any, Literal
 
@@ -18,10 +19,8 @@ def number(value: Any) -> Any:
         return value
     text = _DOTTED_SPECIAL.sub(r"\1\2", value)
     for kind in (int, float):
-        try:
+        with contextlib.suppress(ValueError):
             return kind(text)
-        except ValueError:
-            continue
     return value
 
 

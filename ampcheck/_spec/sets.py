@@ -61,19 +61,15 @@ def fill_sets(
     template = {name: entry.inputs.get(name, _WHOLE_TEMPLATE) for name in roles}
     floats = unset_floats(entry, roles)
     for case in members(entry.sets).values():
-        inputs = {
-            name: _fill_input(each, name, roles[name], floats, case)
-            for name, each in template.items()
-        }
+        inputs = {key: _fill_input(x, key, roles[key], floats, case) for key, x in template.items()}
         if any(x.layout == "channels_last" and len(x.shape or ()) < 3 for x in inputs.values()):
             continue
         dtypes = case.dtypes or entry.dtypes
         own = entry.cotangent if "cotangent" in entry.model_fields_set else case.cotangent
+        by_output = entry.cotangents.items()
         shared = {
             "cotangent": _laid_out_like(own, case.cotangent),
-            "cotangents": {
-                key: x and _laid_out_like(x, case.cotangent) for key, x in entry.cotangents.items()
-            },
+            "cotangents": {key: x and _laid_out_like(x, case.cotangent) for key, x in by_output},
             "dtypes": dtypes and [each for each in dtypes if each in (entry.dtypes or dtypes)],
         }
         for name, changed in _with_layouts(case, inputs, floats, has_gradients):
@@ -84,11 +80,8 @@ def fill_sets(
 
 def _laid_out_like(own: Cotangent, of_set: Cotangent) -> Cotangent:
     """The template's cotangent in the set's layout, or the set's own if that is expanded."""
-    if of_set.layout == "expanded":
-        return of_set
-    return (
-        own if of_set.layout == "contiguous" else own.model_copy(update={"layout": of_set.layout})
-    )
+    laid_out = own.model_copy(update={"layout": of_set.layout})
+    return {"contiguous": own, "expanded": of_set}.get(of_set.layout, laid_out)
 
 
 def _with_layouts(

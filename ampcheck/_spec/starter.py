@@ -52,12 +52,9 @@ def starter_files(name: str, path: Path, own: bool) -> dict[Path, str]:
     source = path.with_name(f"{name}_reference.py")
     reference = f"reference: {source.name}:{name}   # this code runs when the spec is loaded\n"
     case = "    inputs:\n      x: {shape: [16, 256], normal: [0, 1]}\n    attrs: {scale: 0.5}\n"
-    return {
-        path: _SPEC.format(name=name, reference=reference, dtypes="[fp16, bf16]", case=case)
-        + _SETS
-        + "  - sets: [ordinary, tails, long_rows]\n",
-        source: _REFERENCE.format(name=name),
-    }
+    text = _SPEC.format(name=name, reference=reference, dtypes="[fp16, bf16]", case=case)
+    text += f"{_SETS}  - sets: [ordinary, tails, long_rows]\n"
+    return {path: text, source: _REFERENCE.format(name=name)}
 
 
 def _written_out(case: Case) -> str:

@@ -148,9 +148,8 @@ def _require_structure_fits(source: Values, shape: Shape) -> None:
         require(range(shape[axis])[scaled.span], "scaled", message)
     if hide := source.hide:
         by_query = bool(hide.causal or hide.window or hide.documents)
-        require(
-            rank > by_query, "hide", f"hide needs the shape [..., {'queries, ' * by_query}keys]"
-        )
+        axes = "queries, keys" if by_query else "keys"
+        require(rank > by_query, "hide", f"hide needs the shape [..., {axes}]")
         length, total = shape[-1], sum(hide.documents)
         for key, counts in (("left", hide.left), ("right", hide.right)):
             message = f"{key} needs one count, or one for each row of axis 0 of {written}"

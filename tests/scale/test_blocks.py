@@ -17,7 +17,6 @@ from ampcheck._ops import OPS
 from ampcheck._oracle.arithmetic import Float32
 from ampcheck._oracle.blocks import blocks_of
 from ampcheck._oracle.reference import directly
-from ampcheck._oracle.regions import axes_of, regions
 from ampcheck._oracle.tables import Table
 from ampcheck._oracle.tuning import keep_freed_memory
 from ampcheck._oracle.values import Provenance
@@ -65,7 +64,7 @@ def assert_same(plain, fast, where, in_parts):
 
 
 def cut_axes(cuts):
-    return [at for at in axes_of(cuts, cuts.inputs) if cuts.extent[at] > 1] if cuts else []
+    return [at for at in cuts.axes if cuts.extent[at] > 1] if cuts else []
 
 
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.cut or op.fold])
@@ -88,7 +87,7 @@ def test_blocks_give_the_figures_of_the_whole(op):
         fast = Judge(ref, large=0, block_size=ref.size // 3, threads=2).verdicts(answers)
         blocks = list(blocks_of(ref, list(good), ref.size // 3))
         # A fold's result is one block, which is computed from the parts that `regions` gives.
-        parts = list(regions(ref.cuts, cut_axes(ref.cuts), ref.size // 3))
+        parts = list(ref.cuts.regions(cut_axes(ref.cuts), ref.size // 3))
         assert min(len(blocks), len(parts)) > 1, check.case.name
         in_parts = {name for b in blocks if b.make().method is not directly for name in b.tensors}
         for one, other in zip(Judge(ref).verdicts(answers), fast, strict=True):

@@ -84,15 +84,12 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
     terms = written.split(",")
     ranks = [a.ndim - len(term.replace("...", "")) for a, term in zip(arrays, terms, strict=True)]
-    terms = [
-        term.replace("...", spare[:rank][::-1]) for term, rank in zip(terms, ranks, strict=True)
-    ]
+    terms = [term.replace("...", spare[:n][::-1]) for term, n in zip(terms, ranks, strict=True)]
     if any(len(set(term)) < len(term) for term in terms):
         raise Untraceable("einsum() with a label twice in one operand cannot be traced")
     if not arrow:
-        result = "..." + "".join(
-            sorted(c for c in written if c.isalpha() and written.count(c) == 1)
-        )
+        once = sorted(label for label in written if label.isalpha() and written.count(label) == 1)
+        result = "..." + "".join(once)
     result = result.replace("...", spare[: max(ranks)][::-1])
     total, labels = arrays[0], terms[0]
     for index in range(1, len(arrays)):

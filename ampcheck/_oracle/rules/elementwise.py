@@ -89,9 +89,8 @@ def _with_another_rounding(g: Any, shared: Shape) -> Any:
     along = tuple(axis for axis, length in enumerate(padded) if length == 1)
     usual = np.sqrt(np.mean(np.square(values), axis=along, keepdims=True))
     offset = np.copysign(1.5 * np.nan_to_num(usual, posinf=0), values).astype(np.float32)
-    return (
-        call("rounded", g + offset) if Provenance.ROUNDED in _provenance_of(g) else g + offset
-    ) - offset
+    is_rounded = Provenance.ROUNDED in _provenance_of(g)
+    return (call("rounded", g + offset) if is_rounded else g + offset) - offset
 
 
 def _quotient_spread(_: Primitive, y: Array, values: Sequence[Array], errors: Errors) -> Any:
