@@ -29,7 +29,8 @@ def _is_right_for(evidence: Evidence, other: Reference, got: Array) -> Array:
     if not evidence.is_bound:  # the twins' errors are about the same for both
         budget = dataclasses.replace(budget, error=next(evidence.budgets(TwinRuns())).error)
     moves = evidence.is_bound | (budget.nearest != evidence.tight.nearest)
-    return np.asarray(((budget.used(got) <= 1) & moves) | (evidence.pick(theirs.defined()) == 0))
+    has_none = (evidence.pick(theirs.defined()) == 0) & (~np.isfinite(got) | (got == 0))
+    return np.asarray(((budget.used(got) <= 1) & moves) | has_none)
 
 
 def _flushed(evidence: Evidence, got: Array) -> Array:

@@ -100,7 +100,8 @@ class TieBreaks:
         best, low, high = plain.copy(), plain.copy(), plain.copy()
         sums, values, mixed = _Sums(plain), [plain[outside]], np.zeros(outside.sum(), bool)
         gap, pending = _distance(got, plain, fmt), outside
-        turns = _MOST_TURNS if self._plain[tensor].dtype.kind == "f" else _MOST_TURNS_FOR_INDICES
+        is_integer = self._plain[tensor].dtype.kind != "f"
+        turns = _MOST_TURNS_FOR_INDICES if is_integer else _MOST_TURNS
 
         for order, run in self._runs(tensor, plain, turns):
             if order.seed:
@@ -112,21 +113,19 @@ class TieBreaks:
             low, high = np.fmin(low, run), np.fmax(high, run)
             room = room_of(best)
             sums.add(run)
-            refused = sums.broken_by(got, low, high, room)
+            refused = sums.broken_by(got, low, high, room, slack=0 if is_integer else 1 / 8)
             if not (pending := outside & ((gap > room) | refused)).any():
                 break
         if pending.any():
-            reach = np.zeros(plain.shape)
-            # The sampled mixtures do not span all there are. An index is no mixture.
-            ordered = np.sort(values[1:], axis=0)
-            is_index = np.diff(ordered, axis=0).all(axis=0) & (turns < self._most_tied)
+            # Tied elements may share a gradient, and the sampled mixtures are not all there are.
+            between, reach = np.full(plain.shape, is_gradient(tensor)), np.zeros(plain.shape)
+            is_index = np.diff(np.sort(values[1:], axis=0), axis=0).all(axis=0)
+            is_index &= is_integer and turns < self._most_tied
+            between[outside] |= mixed | is_index
             reach[outside] = (high - low)[outside] * (mixed & ~is_index)
             if is_index.any():  # of more tied scores than were tried
                 tied = low < high
                 low[tied], high[tied] = low[tied].min(), high[tied].max()
-            # Tied elements may also share a gradient among them.
-            between = np.full(plain.shape, is_gradient(tensor))
-            between[outside] |= mixed
             inside = np.fmin(np.fmax(got, low - reach), high + reach)
             best = np.where(between & (_distance(got, inside, fmt) < gap), inside, best)
         is_tied = (low < high) | self.changed.get(tensor, False)
@@ -173,12 +172,12 @@ class _Sums:
             total, size = (x.sum(axis, keepdims=True) for x in (change, np.abs(change)))
             self._steady[at] &= np.abs(total) <= 1e-9 * size
 
-    def broken_by(self, got: Array, low: Array, high: Array, room: Array) -> Array:
+    def broken_by(self, got: Array, low: Array, high: Array, room: Array, slack: float) -> Array:
         span = np.abs(_countable(high) - _countable(low))
         change, room = (np.where(span > 0, x, 0) for x in (_countable(got) - self._plain, room))
         broken = np.zeros(got.shape, bool)
         for steady, axis in zip(self._steady, self._axes, strict=True):
-            most = span.max(axis, keepdims=True, initial=0) / 8 + room.sum(axis, keepdims=True)
+            most = span.max(axis, keepdims=True, initial=0) * slack + room.sum(axis, keepdims=True)
             broken |= steady & (np.abs(change.sum(axis, keepdims=True)) > most)
         return broken
 

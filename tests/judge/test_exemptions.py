@@ -95,6 +95,23 @@ def test_an_untied_index_among_many_tied_ones_fails():
     assert [both(tensor([index]), *functions, x) for index in (29, 30, 31)] == [PASS, FAIL, PASS]
 
 
+@pytest.mark.parametrize("length", [40, 300])
+def test_a_sort_may_order_its_ties_freely_but_lists_each_once(length):
+    x = with_value(torch.zeros(1, length, dtype=FP16), (0, 0), 1)
+    functions = lambda x: x.argsort(-1), lambda x: np.argsort(x, -1)
+    backwards = torch.arange(length).flip(0)[None]
+    assert both(backwards, *functions, x) == PASS
+    assert both(with_value(backwards, (0, 5), backwards[0, 6]), *functions, x) == FAIL
+
+
+def test_a_flush_excuses_no_garbage_in_a_gradient():
+    x = with_value(randn(64, dtype=FP16).abs() + 1, 0, 1e-5).requires_grad_()
+    kernel = with_gradient(
+        torch.sqrt, lambda g, x: with_value((g.float() / 2 / x.float().sqrt()).half(), 0, 30000)
+    )
+    assert status(compared(kernel, torch.sqrt, x)) == "fail"
+
+
 def test_a_row_with_a_nan_may_give_any_index_and_spoils_no_other_row():
     x = tensor([[nan, 1, 0], [0, 2, 1]], dtype=BF16)
     functions = lambda x: x.argmax(-1), lambda x: np.argmax(x, -1)

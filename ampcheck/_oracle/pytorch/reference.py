@@ -1,6 +1,5 @@
 """A Reference whose formula is in PyTorch. Each run is made once, when it is first needed."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -48,6 +47,14 @@ def _by_running(reference: Reference, arithmetic: Arithmetic, _: Variant) -> Ten
         return reference.exact
     found = reference.twin(arithmetic.seed).tensors
     return {name: Estimate(x, np.broadcast_to(0.0, x.shape)) for name, x in found.items()}
+
+
+def _tried(problem: Problem, choices: Choices, cotangents: Mapping[str, Array]) -> Arrays:
+    """An exact run on other inputs or choices. It is empty if the code refuses them."""
+    try:
+        return problem.exact(choices, cotangents).tensors
+    except InputError:
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +133,7 @@ class TorchReference(Reference):
 
     def _tie_breaks(self, plain: Arrays, cotangents: Mapping[str, Array]) -> TieBreaks:
         def run(order: Order) -> Arrays:
-            return self._later.exact(TieBreaker(self.choices.operands, order), cotangents).tensors
+            return _tried(self._later, TieBreaker(self.choices.operands, order), cotangents)
 
         return TieBreaks(plain, run, self._plain[1].most_tied, self.format_of)
 
@@ -135,9 +142,7 @@ class TorchReference(Reference):
         if crossing not in self._across:
             sides = (1, -1) if self.choices.has(Kind.KINK, Kind.POOL, Kind.ROUND) else ()
             crossers = (KinkCrosser(self.choices.operands, crossing, side) for side in sides)
-            self._across[crossing] = [
-                self._later.exact(x, self.cotangents).tensors for x in crossers
-            ]
+            self._across[crossing] = [_tried(self._later, x, self.cotangents) for x in crossers]
         return self._across[crossing]
 
     @lazy
@@ -204,11 +209,9 @@ class TorchReference(Reference):
             }
 
         problem = dataclasses.replace(self._later, inputs=scaled(self.inputs), layouts={})
-        with contextlib.suppress(InputError):  # the code may insist on something in its inputs
-            found = problem.exact(Choices(), scaled(self.cotangents)).tensors
-            floats = {name: x.shape for name, x in self._exact.items() if x.dtype.kind == "f"}
-            return {name: x for name, x in found.items() if floats.get(name) == x.shape}
-        return {}
+        found = _tried(problem, Choices(), scaled(self.cotangents))
+        floats = {name: x.shape for name, x in self._exact.items() if x.dtype.kind == "f"}
+        return {name: x for name, x in found.items() if floats.get(name) == x.shape}
 
     @lazy
     def overflows(self) -> bool:
