@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._script.watched import EndScript
-
 
 @dataclass(frozen=True)
 class Options:
@@ -25,10 +23,6 @@ class NoFormula(Exception):
     """No bundled op stands for this call, so the call itself must be its reference."""
 
 
-class CallLimitReached(EndScript):
-    """Ends the script after --max-calls."""
-
-
 @dataclass
 class Entry:
     """A case that is being recorded. Its tensors are described in the spec format."""
@@ -40,13 +34,14 @@ class Entry:
     inputs: dict[str, dict[str, Any]]
     attrs: dict[str, Any]
     statistics: list[str]
+    expression: str | None = None  # the call in Python, if it is its own reference
+    mutates: tuple[str, ...] = ()
+    out_shape: Any = None  # a bundled op's, which may have fewer axes than the call's
     calls: int = 0
     modules: list[str] = field(default_factory=list)
     # By differentiable output. None until a gradient has come.
     cotangents: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     gradients: set[str] = field(default_factory=set)
-    expression: str | None = None  # the call in Python, if it is its own reference
-    mutates: tuple[str, ...] = ()
 
 
 @dataclass

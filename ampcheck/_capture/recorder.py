@@ -3,33 +3,24 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ampcheck._capture import compute, gradients
-from ampcheck._capture.callers import Callers, in_optimizer
-from ampcheck._capture.fit import (
-    DTYPES,
-    FLOATS,
-    layout_of,
-    normalise,
-    require_fit,
-    require_storable,
-    strides_for,
-)
-from ampcheck._capture.record import CallLimitReached, Entry, NoFormula, NotCovered, Options, Record
-from ampcheck._capture.replay import copy_inputs, replayed, replayed_verbatim
+from ampcheck._capture import fit
+from ampcheck._capture.calls import Call, caller, in_optimizer
+from ampcheck._capture.record import Entry, NoFormula, NotCovered, Options, Record
+from ampcheck._capture.replay import copy_inputs, replayed
 from ampcheck._capture.store import Store
 from ampcheck._capture.translate import Draft, translate
 from ampcheck._capture.validation import drop_invalid
 from ampcheck._capture.verbatim import verbatim
 from ampcheck._errors import described
 from ampcheck._ops import OPS
-from ampcheck._script.modes import isolated
+from ampcheck._script.modes import ModuleNames, isolated
+from ampcheck._script.watched import EndScript
 from ampcheck._tensors import OUT, named_outputs
-from ampcheck._torch.autograd import in_backward
+from ampcheck._torch.autograd import in_backward, node_of, on_gradient, will_run
 from ampcheck._torch.compiler import in_cuda_graph
 from ampcheck._torch.tensors import tensors_in
 
@@ -40,34 +31,12 @@ _GRACE_CALLS = 100_000  # calls beyond --max-calls, for a backward that may neve
 _GRAPHED = "A CUDA graph's replays are neither recorded nor counted. Its warm-up calls are."
 
 
-@dataclass
-class _Call:
-    """What is known before the call runs."""
-
-    name: str
-    in_place: bool
-    dtypes: list[Any]  # those among its arguments
-    tensors: list[Any]
-    refusal: str | None = None
-    caller: str = ""
-    key: str = ""
-    copy: Draft | None = None  # for the first call of its kind
-    inputs: list[Any] = field(default_factory=list)  # the model's own, of which `copy` is made
-    nodes: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Signature:
-    entry: Entry
-    out_shape: Any = None  # a bundled op's, which may have fewer axes than the call's
-
-
 class Recorder:
     def __init__(self, record: Record, options: Options) -> None:
         self.record, self._options = record, options
-        self._store, self._callers = Store(record.files, options), Callers()
+        self._store, self._names = Store(record.files, options), ModuleNames()
         # Several signatures, as the script calls them, can be one entry after autocast.
-        self._signatures: dict[str, _Signature | str] = {}
+        self._signatures: dict[str, Entry | str] = {}  # or why no case covers it
         self._entries: dict[str, Entry] = {}
         self._counts_per_op: Counter[str] = Counter()
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -76,7 +45,7 @@ class Recorder:
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = None
         with isolated(self._note_error):
-            call = self._before(function, args, kwargs)
+            call = self._before(Call(function, args, kwargs))
         returned = function(*args, **kwargs)
         if call:
             with isolated(self._note_error):
@@ -85,20 +54,16 @@ class Recorder:
 
     def finish(self) -> None:
         # Ctrl-C may have come between the making of a case and its first count.
-        self.record.entries = [entry for entry in self.record.entries if entry.modules]
+        self.record.entries = [entry for entry in self._entries.values() if entry.modules]
         drop_invalid(self.record, self._options.max_elements)
 
     def _note_error(self, error: Exception) -> None:
         if len(self.record.notes) < 10:
             self.record.notes.add(f"The counts or gradients may be short. {_reason(error)}")
 
-    def _before(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Call | None:
-        name, in_place = compute.name_of(function)
-        tensors = list(tensors_in([*args, *kwargs.values()]))
-        if not compute.may_compute(name, args, tensors) or self._is_full():
+    def _before(self, call: Call) -> Call | None:
+        if not call.may_compute() or self._is_full():
             return None
-        dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
-        call = _Call(name, in_place or kwargs.get("out") is not None, dtypes, tensors)
         if in_optimizer():
             return call
         try:
@@ -106,19 +71,14 @@ class Recorder:
                 self.record.notes.add(_GRAPHED)
                 raise NotCovered("a CUDA graph is being captured")
             try:
-                self._prepare(call, normalise(translate(name, args, kwargs)))
+                self._prepare(call, fit.normalise(translate(call.name, call.args, call.kwargs)))
             except NoFormula:
-                self._prepare(call, self._verbatim(call, function, args, kwargs))
+                draft = verbatim(call)
+                fit.require_storable(draft.inputs.values(), "takes", self._options.max_elements)
+                self._prepare(call, draft)
         except Exception as error:
             call.refusal = _reason(error)
         return call
-
-    def _verbatim(self, call: _Call, function: Any, args: Any, kwargs: dict[str, Any]) -> Draft:
-        trained = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
-        clone = trained and call.in_place and bool(args) and torch.is_tensor(args[0])
-        draft = verbatim(function, call.name, args, kwargs, clone)
-        require_storable(draft.inputs.values(), "takes", self._options.max_elements)
-        return draft
 
     def _is_full(self) -> bool:
         """Whether --max-calls is reached. It ends the script once the gradients have come."""
@@ -130,14 +90,14 @@ class Recorder:
         self.record.notes.add(f"Recording stopped at --max-calls {limit}.")
         if not (self._options.keep_running or waiting or in_backward()):
             self.record.notes.add("The script was ended early. --keep-running lets it finish.")
-            raise CallLimitReached
+            raise EndScript
         return True
 
-    def _prepare(self, call: _Call, draft: Draft) -> None:
+    def _prepare(self, call: Call, draft: Draft) -> None:
         op = None if draft.expression else OPS[draft.op]
-        call.caller = self._callers.current()
+        call.caller = caller(self._names)
         call.nodes = {
-            name: gradients.node_of(x, overwritten=call.in_place and x is call.tensors[0])
+            name: node_of(x, overwritten=call.in_place and x is call.tensors[0])
             for name, x in draft.inputs.items()
             if torch.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()
             if not op or (op.differentiable and name not in op.buffers)
@@ -151,20 +111,22 @@ class Recorder:
             if self._counts_per_op[draft.op] >= CASES_PER_OP:
                 raise NotCovered(f"over {CASES_PER_OP} different calls of this op")
             if op:
-                require_fit(draft, self._options.max_elements)
+                fit.require_fit(draft, self._options.max_elements)
             with torch.no_grad():
                 call.copy, call.inputs = copy_inputs(draft), list(draft.inputs.values())
 
-    def _key(self, call: _Call, draft: Draft) -> str:
+    def _key(self, call: Call, draft: Draft) -> str:
         inputs = [
-            (tuple(x.shape), strides_for(x), x.dtype, x.device.type) if torch.is_tensor(x) else x
+            (tuple(x.shape), fit.strides_for(x), x.dtype, x.device.type)
+            if torch.is_tensor(x)
+            else x
             for x in draft.inputs.values()
         ]
         module = self._options.per_module and call.caller
         return repr((draft.op, draft.expression, inputs, draft.attrs, list(call.nodes), module))
 
-    def _after(self, call: _Call, returned: Any) -> None:
-        if not compute.computed(call.name, call.in_place, call.tensors, returned):
+    def _after(self, call: Call, returned: Any) -> None:
+        if not call.computed(returned):
             return
         if not (call.key or call.refusal):
             self.record.optimizer_calls += 1
@@ -174,53 +136,44 @@ class Recorder:
             self._counts_per_op[call.copy.op] += 1
             try:
                 with torch.no_grad():
-                    self._signatures[call.key] = self._new_signature(call, call.copy, returned)
+                    self._signatures[call.key] = self._entry_for(call, call.copy, returned)
             except Exception as error:
                 self._signatures[call.key] = _reason(error)
-        signature = call.refusal or self._signatures[call.key]
-        if isinstance(signature, str):
-            self.record.missed[call.name, signature] += 1
+        entry = call.refusal or self._signatures[call.key]
+        if isinstance(entry, str):
+            self.record.missed[call.name, entry] += 1
             return
-        entry = signature.entry
         entry.calls += 1
         if call.caller not in entry.modules and len(entry.modules) < MODULES_PER_CASE:
             entry.modules.append(call.caller)
         if call.nodes and entry.gradients != set(call.nodes):
             for name, out in named_outputs(returned).items():
                 if getattr(out, "requires_grad", False) and (entry.expression or name == OUT):
-                    self._await_gradient(signature, call.nodes, name, out)
+                    self._await_gradient(entry, call.nodes, name, out)
 
-    def _new_signature(self, call: _Call, draft: Draft, returned: Any) -> _Signature:
-        outputs = list(tensors_in(returned))
-        require_storable(outputs, "returns", self._options.max_elements)
-        shape, mutates = None, tuple[str, ...]()
-        if draft.expression:
-            draft, mutates = replayed_verbatim(draft, call.name, returned, call.inputs)
-        else:
-            draft, again = replayed(draft, call.name, outputs[0], bool(call.dtypes))
-            shape = again.shape
-        key = self._key(call, draft)
+    def _entry_for(self, call: Call, draft: Draft, returned: Any) -> Entry:
+        fit.require_storable(tensors_in(returned), "returns", self._options.max_elements)
+        key = self._key(call, draft := replayed(call, draft, returned))
         if key not in self._entries:
-            self._entries[key] = self._entry(draft, returned, mutates)
-            self.record.entries.append(self._entries[key])
-        return _Signature(self._entries[key], shape)
+            self._entries[key] = self._new_entry(draft, returned)
+        return self._entries[key]
 
-    def _entry(self, draft: Draft, returned: Any, mutates: tuple[str, ...]) -> Entry:
+    def _new_entry(self, draft: Draft, returned: Any) -> Entry:
         tensors = {name: x for name, x in draft.inputs.items() if torch.is_tensor(x)}
-        formats = [FLOATS[x.dtype] for x in tensors.values() if x.dtype in FLOATS]
+        formats = [fit.FLOATS[x.dtype] for x in tensors.values() if x.dtype in fit.FLOATS]
         dtype = next((each for each in formats if each != "fp32"), "fp32")
         inputs, statistics = {}, []
         for name, x in draft.inputs.items():
             if name in tensors:
-                own = DTYPES[x.dtype]
+                own = fit.DTYPES[x.dtype]
                 form = {"shape": list(x.shape), **({} if own == dtype else {"dtype": own})}
                 real = self._store.real(x)
-                inputs[name] = form | layout_of(x) | (real or self._store.statistics(x))
+                inputs[name] = form | fit.layout_of(x) | (real or self._store.statistics(x))
                 statistics += [] if real else [name]
             elif x is not None:
                 inputs[name] = {"scalar": x}
         outputs = {
-            name: FLOATS.get(getattr(x, "dtype", None))
+            name: fit.FLOATS.get(getattr(x, "dtype", None))
             for name, x in named_outputs(returned).items()
         }
         # Of a call that is its own reference, validation drops those that the reference has too.
@@ -229,17 +182,14 @@ class Recorder:
         }
         place = "cuda" if any(x.is_cuda for x in tensors.values()) else "cpu"
         given = draft.op, dtype, out_dtypes, place, inputs, draft.attrs, statistics
-        return Entry(*given, expression=draft.expression, mutates=mutates)
+        return Entry(*given, draft.expression, draft.mutates, draft.out_shape)
 
-    def _await_gradient(
-        self, signature: _Signature, nodes: dict[str, Any], name: str, out: Any
-    ) -> None:
+    def _await_gradient(self, entry: Entry, nodes: dict[str, Any], name: str, out: Any) -> None:
         """Stores the cotangent of `out` when backward sends it.
 
         The first call's belongs to the stored inputs. If it never comes, as in a warm-up, the
         statistics of a later call's stand in.
         """
-        entry = signature.entry
         is_first = entry.calls == 1
         entry.cotangents.setdefault(name, None)
         label = "cotangent" if name == OUT else f"cotangent of {name}"
@@ -252,17 +202,17 @@ class Recorder:
                 return
             self._awaited.clear()
             with isolated(self._note_error), torch.no_grad():
-                entry.gradients |= gradients.wanted(nodes)
+                entry.gradients |= {key for key, node in nodes.items() if will_run(node)}
                 if is_first or entry.cotangents[name] is None:
                     values = cotangent()
-                    values = values if entry.expression else values.reshape(signature.out_shape)
+                    values = values if entry.expression else values.reshape(entry.out_shape)
                     real = self._store.real(values) if is_first else None
                     entry.cotangents[name] = real or statistics(values)
                     entry.statistics = [each for each in entry.statistics if each != label]
                     entry.statistics += [] if real else [label]
             is_first = False
 
-        gradients.on_gradient(out, receive)
+        on_gradient(out, receive)
         self._awaited.add(receive)
 
 

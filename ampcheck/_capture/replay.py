@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ampcheck._backends.bindings.pytorch import bindings
+from ampcheck._capture.calls import Call
 from ampcheck._capture.fit import strides_for
 from ampcheck._capture.record import NotCovered
 from ampcheck._capture.translate import Draft
@@ -17,17 +19,12 @@ from ampcheck._torch.modes import no_autocast
 from ampcheck._torch.ops import has_autocast_rule
 from ampcheck._torch.tensors import tensors_in, writes_to
 
-_OTHER_BITS = "its replay gives other bits than the model's call"
 _REPEATS = 4  # of a replay that gave other bits, to see whether it varies
 _SPREADS = 3  # how much further from a replay the model's result may lie than the others do
 _MOST_SCATTER = 0.1  # of the result. More is no matter of order, but memory that was never written
 
-
-@dataclass(frozen=True)
-class _Replay:
-    ours: list[Any]
-    theirs: list[Any]  # the model's own, in the same order
-    mutates: tuple[str, ...] = ()
+# The call with what its replay showed, the replay's tensors, and the model's own in the same order.
+_Replay = tuple[Draft, list[Any], list[Any]]
 
 
 def copy_inputs(draft: Draft) -> Draft:
@@ -35,44 +32,32 @@ def copy_inputs(draft: Draft) -> Draft:
     return draft.map_tensors(lambda x: x.new_empty_strided(x.shape, strides_for(x)).copy_(x))
 
 
-def replayed(draft: Draft, name: str, out: Any, told_dtype: bool) -> tuple[Draft, Any]:
-    """The call as its kernel got it, and the replay's result.
+def replayed(call: Call, draft: Draft, returned: Any) -> Draft:
+    """The call as its kernel got it. Capture sees the inputs before autocast casts them.
 
-    Capture sees the inputs before autocast casts them. If autocast or a `dtype` argument applies
-    to the op, its kernel gets all inputs in the dtype of the result.
-    """
-    device = out.device.type
-    autocast, cast = torch.is_autocast_enabled(device), functools.partial(_cast, like=out)
-    if told_dtype or (autocast and has_autocast_rule(name, device)):
-        candidates = [draft.map_tensors(cast)]
-    else:
-        # Most kernels get a 0-d tensor rounded to the result's dtype, and some get it as it is.
-        candidates = [draft.map_tensors(lambda x: x if x.ndim else cast(x)), draft]
-        candidates += [draft.map_tensors(cast)] if autocast else []  # an inner op may autocast
-
-    def replay(each: Draft) -> _Replay:
-        again = named_outputs(bindings()[each.op](*each.inputs.values(), **each.attrs))[OUT]
-        return _Replay([again], [out])
-
-    chosen, found = _faithful(candidates, replay)
-    return chosen, found.ours[0]
-
-
-def replayed_verbatim(
-    draft: Draft, name: str, returned: Any, after: Sequence[Any]
-) -> tuple[Draft, tuple[str, ...]]:
-    """The call as its kernel got it, and the inputs that it changes.
-
-    `after` holds the model's own inputs, as its call has left them.
+    If autocast or a `dtype` argument applies to a bundled op, its kernel gets all inputs in the
+    dtype of the result.
     """
     outputs = list(tensors_in(returned))
-    first = (outputs or after)[0]
-    candidates = [draft]
-    if torch.is_autocast_enabled(first.device.type):
-        cast = draft.map_tensors(functools.partial(_cast, like=first))
-        candidates = [cast, draft] if has_autocast_rule(name, first.device.type) else [draft, cast]
+    first = (outputs or call.inputs)[0]
+    autocast, cast = torch.is_autocast_enabled(first.device.type), functools.partial(_cast, first)
+    has_rule = autocast and has_autocast_rule(call.name, first.device.type)
+    is_told = bool(call.dtypes) and not draft.expression  # an expression has the argument itself
+    all_cast = [draft.map_tensors(cast)] if autocast or is_told else []
+    if draft.expression:
+        candidates = [*all_cast, draft] if has_rule else [draft, *all_cast]
+    elif has_rule or is_told:
+        candidates = all_cast
+    else:
+        # Most kernels get a 0-d tensor rounded to the result's dtype, and some get it as it is.
+        # An inner op may autocast.
+        candidates = [draft.map_tensors(lambda x: x if x.ndim else cast(x)), draft, *all_cast]
 
-    def replay(each: Draft) -> _Replay:
+    def by_binding(each: Draft) -> _Replay:
+        again = named_outputs(bindings()[each.op](*each.inputs.values(), **each.attrs))[OUT]
+        return replace(each, out_shape=again.shape), [again], [first]
+
+    def by_expression(each: Draft) -> _Replay:
         inputs = copy_inputs(each).inputs
         versions = {key: writes_to(x) for key, x in inputs.items()}
         with _no_draws(first):
@@ -85,30 +70,22 @@ def replayed_verbatim(
             for key, x in inputs.items()
             if writes_to(x) != versions[key] or not _same(x, each.inputs[key])
         )
-        theirs = dict(zip(inputs, after, strict=True))
-        return _Replay(
-            [*again, *map(inputs.get, mutates)], [*outputs, *map(theirs.get, mutates)], mutates
-        )
+        models = dict(zip(inputs, call.inputs, strict=True))  # as its call has left them
+        ours, theirs = [*again, *map(inputs.get, mutates)], [*outputs, *map(models.get, mutates)]
+        return replace(each, mutates=mutates), ours, theirs
 
-    chosen, found = _faithful(candidates, replay)
-    return chosen, found.mutates
+    return _faithful(candidates, by_expression if draft.expression else by_binding)
 
 
-def _faithful(
-    candidates: Sequence[Draft], replay: Callable[[Draft], _Replay]
-) -> tuple[Draft, _Replay]:
+def _faithful(candidates: Sequence[Draft], replay: Callable[[Draft], _Replay]) -> Draft:
     """The candidate that gives the model's bits, or else one that varies around them."""
     with no_autocast():
-        for each in candidates:
+        for count, each in itertools.product((1, _REPEATS), candidates):
             with contextlib.suppress(RuntimeError):
-                if all(map(_same, (found := replay(each)).ours, found.theirs)):
-                    return each, found
-        for each in candidates:
-            with contextlib.suppress(RuntimeError):
-                runs = [replay(each) for _ in range(_REPEATS)]
-                if all(map(_is_among, runs[0].theirs, zip(*(x.ours for x in runs), strict=False))):
-                    return each, runs[0]
-    raise NotCovered(_OTHER_BITS)
+                drafts, ours, theirs = zip(*(replay(each) for _ in range(count)), strict=True)
+                if all(map(_is_among, theirs[0], zip(*ours, strict=False))):
+                    return drafts[0]  # type: ignore[no-any-return]
+    raise NotCovered("its replay gives other bits than the model's call")
 
 
 def _is_among(x: Any, runs: Sequence[Any]) -> bool:
@@ -146,13 +123,10 @@ def _no_draws(x: Any) -> Iterator[None]:
         raise NotCovered("it draws random numbers")
 
 
-def _cast(x: Any, like: Any) -> Any:
+def _cast(like: Any, x: Any) -> Any:
     return x.to(like.dtype) if x.is_floating_point() and like.is_floating_point() else x
 
 
 def _same(x: Any, y: Any) -> bool:
-    return x.dtype == y.dtype and bool(torch.equal(_bits(x), _bits(y)))
-
-
-def _bits(x: Any) -> Any:
-    return x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    dense = (each.flatten().clone(memory_format=torch.contiguous_format) for each in (x, y))
+    return x.dtype == y.dtype and bool(torch.equal(*(each.view(torch.uint8) for each in dense)))

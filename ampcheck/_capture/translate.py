@@ -59,6 +59,9 @@ class Draft:
     attrs: dict[str, Any]
     row_axes: int = 1  # the last axes that the kernel treats as one
     expression: str | None = None  # the call in Python, if `op` is not in the catalogue
+    # The replay finds these out.
+    mutates: tuple[str, ...] = ()
+    out_shape: Any = None
 
     def map_tensors(self, function: Callable[[Any], Any]) -> "Draft":
         inputs = {name: function(x) if torch.is_tensor(x) else x for name, x in self.inputs.items()}

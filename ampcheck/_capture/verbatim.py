@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ampcheck._capture.calls import Call
 from ampcheck._capture.record import NotCovered
 from ampcheck._capture.translate import Draft
 from ampcheck._torch import ops
@@ -23,20 +24,23 @@ _NAMESPACES = """
 _LONGEST = 10_000  # characters
 
 
-def verbatim(function: Any, name: str, args: Any, kwargs: dict[str, Any], clone: bool) -> Draft:
-    """The call as an expression. With `clone` it keeps its first argument, for the gradient."""
+def verbatim(call: Call) -> Draft:
+    """The call as an expression. One in place keeps its first argument, for the gradient."""
+    name, args, kwargs = call.name, call.args, call.kwargs
     if _defined_by_dtype(name, args, kwargs):
         raise NotCovered("its result is defined by the dtype, so float64 is no reference")
-    path, inputs = _path(function), dict[str, Any]()
+    path, inputs = _path(call.function), dict[str, Any]()
     words = [_literal(each, inputs) for each in args]
-    if clone:
+    is_on_tensor = args and torch.is_tensor(args[0])
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
+    if is_trained and call.in_place and is_on_tensor:
         words[0] += ".clone()"
     for key, value in kwargs.items():
         if not (key.isascii() and key.isidentifier()) or keyword.iskeyword(key):
             raise NotCovered("a keyword that Python cannot spell")
         if key != "out":
             words.append(f"{str.__str__(key)}={_literal(value, inputs)}")
-    if path.startswith("torch.Tensor.") and args and torch.is_tensor(args[0]):
+    if path.startswith("torch.Tensor.") and is_on_tensor:
         path = words.pop(0) + path.removeprefix("torch.Tensor")
     expression = f"{path}({', '.join(words)})"
     if len(expression) > _LONGEST:

@@ -1,11 +1,13 @@
 """What autograd's engine is doing, and the code by which PyTorch's frames are known on a stack."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+
+from ampcheck._torch.tensors import base_of
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # a user's optimizer's too
@@ -62,3 +64,28 @@ class _Intermediate(torch.autograd.Function):  # type: ignore[misc]
 def as_intermediate(x: Any) -> Any:
     """The same memory as the result of an earlier op. Unlike a leaf, that may change in place."""
     return _Intermediate.apply(x) if x.requires_grad else x
+
+
+def node_of(x: Any, overwritten: bool) -> Any:
+    """The autograd node that gets x's gradient. Ask before the call, which may overwrite x."""
+    x = base_of(x) if overwritten else x
+    return x.grad_fn or x.view_as(x).grad_fn.next_functions[0][0]
+
+
+def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:
+    """Calls `receive` in backward, with a function that returns the cotangent of `out`."""
+    # An op in place on a view cuts the view's own node out of the graph, but never its base's.
+    holder = base_of(out)
+    position, is_view = holder.output_nr, holder is not out
+    whole = holder.shape, holder.stride()
+    part = out.shape, out.stride(), out.storage_offset() - holder.storage_offset()
+
+    def own_part(gradient: Any) -> Any:
+        return gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part)
+
+    def hook(gradients: Any) -> None:
+        if (gradient := gradients[position]) is not None:
+            receive(lambda: own_part(gradient) if is_view else gradient)
+
+    # A hook on the node runs after the script's own tensor hooks, and so sees their changes.
+    holder.grad_fn.register_prehook(hook)

@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 import pytest
 
-from ampcheck._capture.record import CallLimitReached
 from ampcheck._formats import widen
+from ampcheck._script.watched import EndScript
 from ampcheck._spec.generate import make_inputs
 
 pytestmark = pytest.mark.needs("torch")
@@ -201,7 +201,7 @@ def test_max_calls_waits_for_the_backward_and_then_ends_the_script(capturing):
             x.sin().cos().exp().sum().backward()
             steps.append(step)
 
-    with capturing(max_calls=2) as found, pytest.raises(CallLimitReached):
+    with capturing(max_calls=2) as found, pytest.raises(EndScript):
         train()
     assert steps == [0]
     assert {op: case.gradients for op, case in by_op(found).items()} == {
@@ -213,7 +213,7 @@ def test_max_calls_waits_for_the_backward_and_then_ends_the_script(capturing):
     assert (len(steps), found.record.calls) == (6, 2)
 
 
-@pytest.mark.parametrize("part", ["translate", "replayed", "compute.computed", "gradients.wanted"])
+@pytest.mark.parametrize("part", ["translate", "replayed", "Call.computed", "will_run"])
 def test_a_fault_of_ours_is_reported_and_does_not_reach_the_script(capturing, monkeypatch, part):
     monkeypatch.setattr(f"ampcheck._capture.recorder.{part}", lambda *_: 1 / 0)
     x = torch.zeros(3, requires_grad=True)
