@@ -19,7 +19,7 @@ from published.faults import is_proven
 
 import ampcheck
 from ampcheck._backends.triton_ import Triton
-from ampcheck._triton.launches import Launches
+from ampcheck._triton import Launches
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # The rest run in bf16. Triton's own interpreter can confirm a fault of rounding only in fp16.

@@ -2,31 +2,29 @@
 
 import contextlib
 import functools
-import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ampcheck._backends import kernel_named
+from ampcheck._backends import Bundled, Context, Function, Shortcut
 from ampcheck._backends.bindings import numpy_like
 from ampcheck._backends.cuda import cupys_shortcuts, describe_cupy, open_cupy
-from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._errors import described
 from ampcheck._formats import EVERY_DTYPE, Array, Shape
 from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
-_NO_KERNEL = re.compile(
-    r"ufunc '(\w+)' (?:not supported|did not contain a loop)"  # NumPy
-    r"|Wrong type .* of arguments for (\w+)|([\w.]+) only supports"  # CuPy
-    r"|Sorting arrays with dtype '\w+' is not supported"
-    r"|Unsupported dtype|data type '\w' not understood|invalid data type for (einsum)"
-)
 
-
-class ArrayTransport(WithShortcuts):
+class ArrayTransport(Bundled):
     """NumPy on cpu, CuPy on cuda."""
+
+    no_kernel = (
+        r"ufunc '(\w+)' (?:not supported|did not contain a loop)"  # NumPy
+        r"|Wrong type .* of arguments for (\w+)|([\w.]+) only supports"  # CuPy
+        r"|Sorting arrays with dtype '\w+' is not supported"
+        r"|Unsupported dtype|data type '\w' not understood|invalid data type for (einsum)"
+    )
+    refusals = TypeError, ValueError, NotImplementedError
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -37,7 +35,7 @@ class ArrayTransport(WithShortcuts):
     def describe(self) -> dict[str, Any]:
         return {"numpy": np.__version__} if self.xp is np else describe_cupy(self.xp, self.index)
 
-    def selected(self) -> contextlib.AbstractContextManager[object]:
+    def selected(self) -> Context:
         return contextlib.nullcontext() if self.xp is np else self.xp.cuda.Device(self.index)
 
     def shortcuts(self) -> dict[str, Shortcut]:
@@ -62,9 +60,7 @@ class ArrayTransport(WithShortcuts):
         in_bytes = tuple(stride * flat.itemsize for stride in strides)
         return self.xp.lib.stride_tricks.as_strided(bits, shape, in_bytes).view(flat.dtype)
 
-    def filled_allocations(
-        self, byte: int, most: float
-    ) -> contextlib.AbstractContextManager[object]:
+    def filled_allocations(self, byte: int, most: float) -> Context:
         if self.xp is np:  # NumPy's arrays are filled on every backend
             return contextlib.nullcontext()
         allocate = self.xp.cuda.get_allocator()
@@ -80,20 +76,16 @@ class ArrayTransport(WithShortcuts):
         tensor[...] = self.xp.asarray(array)
         return True
 
-    def run(self, function: Callable[..., Any], inputs: Any) -> Any:
+    def run(self, function: Function, inputs: Any) -> Any:
         with np.errstate(all="ignore"):
             return function(*inputs)
-
-    def missing_kernel(self, error: Exception) -> str | None:
-        is_refusal = isinstance(error, TypeError | ValueError | NotImplementedError)
-        return kernel_named(_NO_KERNEL, error) if is_refusal else None
 
 
 class NumPy(ArrayTransport):
     places = ("cpu",)
 
     @functools.cached_property
-    def ops(self) -> dict[str, Callable[..., Any]]:  # type: ignore[override]
+    def ops(self) -> dict[str, Function]:  # type: ignore[override]
         return numpy_like.bindings(self.xp)
 
 
@@ -101,12 +93,12 @@ class CuPy(NumPy):
     places = ("cuda",)
 
     @functools.cached_property
-    def ops(self) -> dict[str, Callable[..., Any]]:  # type: ignore[override]
+    def ops(self) -> dict[str, Function]:  # type: ignore[override]
         own = numpy_like.bindings(self.xp)
         return {name: functools.partial(_if_it_compiles, each) for name, each in own.items()}
 
 
-def _if_it_compiles(function: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
+def _if_it_compiles(function: Function, *inputs: Any, **attrs: Any) -> Any:
     """Calls one of CuPy's own ops, which is unsupported if it does not compile for bfloat16.
 
     That type lacks some operators. A user's kernel that does not compile is an error.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._backends.shortcuts import TF32, Shortcut, switched
+from ampcheck._backends import TF32, Shortcut, switched
 from ampcheck._errors import described
 from ampcheck._results import Reason
 from ampcheck.backend import Unavailable

@@ -1,7 +1,5 @@
 """JAX's transport and autodiff, eager and compiled."""
 
-import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,21 +7,13 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from ampcheck._backends import Function, kernel_named
+from ampcheck._backends import TF32, Bundled, Context, Function, Shortcut
 from ampcheck._backends.bindings.jax_ import bindings
 from ampcheck._backends.cuda import require_device
-from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts
 from ampcheck._formats import EVERY_DTYPE, Array
 from ampcheck._results import Reason
 from ampcheck.backend import Unavailable
 
-_NO_KERNEL = re.compile(
-    r"Unsupported dtype|is not supported by (\w+) on"
-    r"|Differentiation rule for '(\w+)' not implemented"
-    r"|(Pure callback|IO callback)s? do(?:es)? not support JVP"
-    r"|(\w+) does not accept dtype b?float"
-    r"|have no available implicit dtype (promotion) path"
-)
 _TF32 = Shortcut(
     "JAX's default precision for fp32 products, which is TF32",
     'jax.config.update("jax_default_matmul_precision", "highest")',
@@ -31,10 +21,17 @@ _TF32 = Shortcut(
 )
 
 
-class Jax(WithShortcuts):
+class Jax(Bundled):
     places = ("cpu", "cuda")
     ops = bindings()
     dtypes = EVERY_DTYPE
+    no_kernel = (
+        r"Unsupported dtype|is not supported by (\w+) on"
+        r"|Differentiation rule for '(\w+)' not implemented"
+        r"|(Pure callback|IO callback)s? do(?:es)? not support JVP"
+        r"|(\w+) does not accept dtype b?float"
+        r"|have no available implicit dtype (promotion) path"
+    )
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -57,7 +54,7 @@ class Jax(WithShortcuts):
             "matmul_precision": str(jax.config.jax_default_matmul_precision),
         }
 
-    def selected(self) -> contextlib.AbstractContextManager[object]:
+    def selected(self) -> Context:
         return jax.default_device(self.device)  # type: ignore[no-any-return]
 
     def shortcuts(self) -> dict[str, Shortcut]:
@@ -113,9 +110,6 @@ class Jax(WithShortcuts):
             return pullback(tuple(g.astype(output.dtype) for g, output in pairs))
 
         return self.run(backward, [cotangents, *inputs]), reached
-
-    def missing_kernel(self, error: Exception) -> str | None:
-        return kernel_named(_NO_KERNEL, error)
 
 
 class JaxJit(Jax):

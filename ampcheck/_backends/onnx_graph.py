@@ -49,16 +49,11 @@ class Graph:
         return self.constant(np.array(values, np.int64, ndmin=1))
 
     def node(self, kind: str, *inputs: Value | float, **attrs: Any) -> Value:
-        return self.several(1, kind, *inputs, **attrs)[0]
-
-    def several(
-        self, count: int, kind: str, *inputs: Value | float, **attrs: Any
-    ) -> tuple[Value, ...]:
-        """A node with `count` outputs. ONNX has no scalars, so a float becomes a constant."""
+        """A node's output. ONNX has no scalars, so a float becomes a constant."""
         given = [(each if isinstance(each, Value) else self.scalar(each)).name for each in inputs]
-        names = [f"value{len(self.nodes)}_{number}" for number in range(count)]
-        self.nodes.append(helper.make_node(kind, given, names, **attrs))
-        return tuple(map(Value, names))
+        name = f"value{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, given, [name], **attrs))
+        return Value(name)
 
     def __getattr__(self, kind: str) -> "functools.partial[Value]":
         return functools.partial(self.node, kind)

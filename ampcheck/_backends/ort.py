@@ -1,44 +1,43 @@
 """ONNX Runtime's transport. It has no backward."""
 
-import contextlib
 import ctypes
 import functools
-import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from ampcheck._backends import kernel_named
+from ampcheck._backends import Bundled, Context, switched
 from ampcheck._backends.bindings.ort import GRAPHS
 from ampcheck._backends.onnx_graph import Graph
-from ampcheck._backends.shortcuts import WithShortcuts, switched
 from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array
 from ampcheck._machine import threads_in_environment
 from ampcheck._results import Reason
 from ampcheck.backend import Fallback, Unavailable
 
 _CUDA = "CUDAExecutionProvider"
-_NO_KERNEL = re.compile(
-    r"Could not find an implementation for (\w+)|Type Error: Type '.*?' .* of operator \((\w+)\)"
-    r"|data type is not supported with (\w+)|fallback to CPU EP has been explicitly disabled"
-)
 
 # ONNX Runtime has no current device, and a tensor on the host does not tell the place.
-SELECTED: ContextVar["OnnxRuntime"] = ContextVar("selected")
+SELECTED: ContextVar[Any] = ContextVar("selected", default=None)
 
 
-class OnnxRuntime(WithShortcuts):
+class OnnxRuntime(Bundled):
     """A backend whose tensors stay on the host. A CUDA session copies them, as in ordinary use."""
 
     places = ("cpu", "cuda")
     dtypes = tuple(fmt.numpy_name for fmt in FORMATS.values() if fmt.bits >= 8)
+    no_kernel = (
+        r"Could not find an implementation for (\w+)"
+        r"|Type Error: Type '.*?' .* of operator \((\w+)\)"
+        r"|data type is not supported with (\w+)|fallback to CPU EP has been explicitly disabled"
+    )
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -64,16 +63,11 @@ class OnnxRuntime(WithShortcuts):
     def describe(self) -> dict[str, Any]:
         return {"onnxruntime": onnxruntime.__version__, "onnx": onnx.__version__}
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        token = SELECTED.set(self)
-        try:
-            yield
-        finally:
-            SELECTED.reset(token)
+    def selected(self) -> Context:
+        return switched(SELECTED.get, SELECTED.set, self)
 
-    def with_tf32(self) -> contextlib.AbstractContextManager[object]:
-        return switched(lambda: self._tf32, functools.partial(setattr, self, "_tf32"), True)
+    def with_tf32(self) -> Context:
+        return patch.object(self, "_tf32", True)
 
     def upload(self, array: Array) -> Any:
         return self.borrow(array.copy(order="C"))  # it would misread any other order
@@ -94,9 +88,6 @@ class OnnxRuntime(WithShortcuts):
         if not isinstance(tensor, onnxruntime.OrtValue):
             raise TypeError(f"the kernel returned {type(tensor).__name__}, not an OrtValue")
         return self.place  # `_session` lets no node run anywhere else
-
-    def missing_kernel(self, error: Exception) -> str | None:
-        return kernel_named(_NO_KERNEL, error)
 
     def run_graph(self, build: Callable[..., Any], *inputs: Any, **attrs: Any) -> Any:
         tensors = [each for each in inputs if not isinstance(each, float | None)]

@@ -1,7 +1,6 @@
 """Paddle's transport and autodiff."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -10,24 +9,22 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from ampcheck._backends import Function, kernel_named
+from ampcheck._backends import TF32, Bundled, Context, Function, Shortcut, switched
 from ampcheck._backends.bindings.paddle_ import bindings
 from ampcheck._backends.cuda import require_device
-from ampcheck._backends.shortcuts import TF32, Shortcut, WithShortcuts, switched
 from ampcheck._formats import EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._results import Reason
 from ampcheck.backend import Unavailable, Unsupported
 
-_NO_KERNEL = re.compile(
-    r"kernel `(\w+)` is not\s+registered|Check data type error for op: (\w+)"
-    r"|The data type of '\w+' in (\w+) must be"
-)
 
-
-class Paddle(WithShortcuts):
+class Paddle(Bundled):
     places = ("cpu", "cuda")
     ops = bindings()
     dtypes = tuple(name for name in EVERY_DTYPE if hasattr(paddle, name))
+    no_kernel = (
+        r"kernel `(\w+)` is not\s+registered|Check data type error for op: (\w+)"
+        r"|The data type of '\w+' in (\w+) must be"
+    )
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
@@ -95,7 +92,7 @@ class Paddle(WithShortcuts):
             inputs[position].stop_gradient = False
         return function(*inputs)
 
-    def without_gradients(self) -> contextlib.AbstractContextManager[object]:
+    def without_gradients(self) -> Context:
         return paddle.no_grad()  # type: ignore[no-any-return]
 
     def joint_gradients(
@@ -111,9 +108,6 @@ class Paddle(WithShortcuts):
         outputs, cotangents = (list(compress(each, reached)) for each in (outputs, cotangents))
         return list(paddle.grad(outputs, leaves, cotangents, allow_unused=True)), reached
 
-    def missing_kernel(self, error: Exception) -> str | None:
-        return kernel_named(_NO_KERNEL, error)
-
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
@@ -127,5 +121,5 @@ def _without_tf32() -> Iterator[None]:
         yield
 
 
-def _flags_off(names: list[str]) -> contextlib.AbstractContextManager[None]:
+def _flags_off(names: list[str]) -> Context:
     return switched(lambda: paddle.get_flags(names), paddle.set_flags, dict.fromkeys(names, False))

@@ -1,23 +1,25 @@
-"""PyTorch's transport and autodiff."""
+"""PyTorch's transport, its autodiff and its precision flags."""
 
 import contextlib
+import functools
 import math
-import re
+import operator
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.backends import cuda, cudnn
 
-from ampcheck._backends import Function, kernel_named, pytorch_flags
+from ampcheck._backends import TF32, Bundled, Context, Function, Shortcut
 from ampcheck._backends.bindings.pytorch import bindings
 from ampcheck._backends.cuda import require_device
-from ampcheck._backends.shortcuts import Shortcut, WithShortcuts
 from ampcheck._formats import BF16, EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._layouts import ALIGNMENT, extent
 from ampcheck._results import Reason
 from ampcheck._torch.compiler import recompile_limit, stance
+from ampcheck._torch.flags import changed, full_fp32
 from ampcheck._torch.memory import filled_tensors
 from ampcheck._torch.tensors import (
     as_stored,
@@ -29,20 +31,28 @@ from ampcheck._torch.tensors import (
 )
 from ampcheck.backend import Unavailable, Unsupported
 
-_NO_KERNEL = re.compile(
-    r"\"(.+?)\" not implemented for '\w+'|([\w.]+): Low precision dtypes not supported"
-    r"|Could not run '(.+?)' with arguments from|derivative for '?([\w:.]+)'? is not implemented"
-    r"|Trying to backward through (\S+) but no autograd formula|Unsupported dtype \w+"
-    r"|(Promotion) for Float8 Types is not supported"
-)
-
 _COMPILATIONS = 64  # of one function: each layout is another variant of it
+_PRODUCTS = {"cpu": ("mkldnn.matmul", "mkldnn.conv"), "cuda": ("cuda.matmul", "cudnn.conv")}
+# Each is `torch.backends.cuda.matmul.allow_NAME`.
+_CUBLAS = {
+    "fp16_reduced_precision_reduction": "cuBLAS's split-K reduction in fp16",
+    "bf16_reduced_precision_reduction": "cuBLAS's split-K reduction in bf16",
+    "fp16_accumulation": "cuBLAS's fp16 accumulator",
+}
 
 
-class Torch(WithShortcuts):
+class Torch(Bundled):
     places = ("cpu", "cuda")
     ops = bindings()
     dtypes = EVERY_DTYPE
+    no_kernel = (
+        r"\"(.+?)\" not implemented for '\w+'|([\w.]+): Low precision dtypes not supported"
+        r"|Could not run '(.+?)' with arguments from|Unsupported dtype \w+"
+        r"|derivative for '?([\w:.]+)'? is not implemented"
+        r"|Trying to backward through (\S+) but no autograd formula"
+        r"|(Promotion) for Float8 Types is not supported"
+    )
+    refusals = (RuntimeError,)
     _bf16: Any = None  # bf16 is downloaded as it was uploaded: as ml_dtypes has it, or as bits
 
     def __init__(self, place: str) -> None:
@@ -69,17 +79,18 @@ class Torch(WithShortcuts):
             found["device"] = torch.backends.cpu.get_cpu_capability()
         else:
             found["device"] = torch.cuda.get_device_name(self.device)
-        return found | pytorch_flags.flags(self.kind)
+        return found | precision_flags(self.kind)
 
-    def selected(self) -> contextlib.AbstractContextManager[object]:
+    def selected(self) -> Context:
         # Triton launches on the current device.
         return contextlib.nullcontext() if self.kind == "cpu" else torch.cuda.device(self.device)
 
     def shortcuts(self) -> dict[str, Shortcut]:
-        return pytorch_flags.shortcuts(self.kind)
+        return shortcuts_on(self.kind)
 
-    def with_tf32(self) -> contextlib.AbstractContextManager[object]:
-        return pytorch_flags.with_tf32(self.kind)
+    def with_tf32(self) -> Context:
+        owners = (cuda.matmul, cudnn.conv) if self.kind == "cuda" else ()
+        return changed(owners, "fp32_precision", "tf32")
 
     def upload(self, array: Array) -> Any:
         return self._made(array, lambda x: torch.tensor(x, device=self.device))
@@ -110,9 +121,7 @@ class Torch(WithShortcuts):
         # To autograd this is no view, so it is a leaf and may be changed in place as usual.
         return flat.new_empty(0).set_(storage, offset, shape, strides)
 
-    def filled_allocations(
-        self, byte: int, most: float
-    ) -> contextlib.AbstractContextManager[object]:
+    def filled_allocations(self, byte: int, most: float) -> Context:
         return filled_tensors(byte, most)
 
     def creation_keywords(self, dtype: np.dtype[Any]) -> dict[str, Any]:
@@ -137,10 +146,10 @@ class Torch(WithShortcuts):
             inputs[position].requires_grad_()
         return self.run(function, inputs)
 
-    def without_gradients(self) -> contextlib.AbstractContextManager[object]:
+    def without_gradients(self) -> Context:
         return torch.no_grad()  # type: ignore[no-any-return]
 
-    def without_compiling(self) -> contextlib.AbstractContextManager[object]:
+    def without_compiling(self) -> Context:
         return stance("fail_on_recompile")
 
     def joint_gradients(
@@ -154,5 +163,31 @@ class Torch(WithShortcuts):
         found = torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
         return [each.to_dense() if each is not None else None for each in found], reached
 
-    def missing_kernel(self, error: Exception) -> str | None:
-        return kernel_named(_NO_KERNEL, error) if isinstance(error, RuntimeError) else None
+
+def precision_flags(kind: str) -> dict[str, Any]:
+    """The flags as the results record them."""
+    narrow = _narrow_products(kind)
+    if kind == "cpu":
+        return {f"{name.replace('.', '_')}_fp32_precision": x for name, x in narrow.items()}
+    found = {"matmul_tf32": "cuda.matmul" in narrow, "cudnn_tf32": "cudnn.conv" in narrow}
+    return found | {name: getattr(cuda.matmul, f"allow_{name}") for name in _CUBLAS}
+
+
+def shortcuts_on(kind: str) -> dict[str, Shortcut]:
+    found = {}
+    if narrow := _narrow_products(kind):
+        operands = " or ".join(dict.fromkeys(narrow.values())).replace("tf32", "TF32")
+        remedy = " and ".join(f'torch.backends.{name}.fp32_precision = "ieee"' for name in narrow)
+        found[TF32] = Shortcut(f"PyTorch's use of {operands} in fp32 products", remedy, full_fp32)
+    for name, what in _CUBLAS.items() if kind == "cuda" else ():
+        if getattr(cuda.matmul, flag := f"allow_{name}"):
+            off = functools.partial(changed, [cuda.matmul], flag, False)
+            found[name] = Shortcut(what, f"torch.backends.cuda.matmul.{flag} = False", off)
+    return found
+
+
+def _narrow_products(kind: str) -> dict[str, str]:
+    """The format of the operands, for each kind of fp32 product that does not keep them whole."""
+    owners = {name: operator.attrgetter(name)(torch.backends) for name in _PRODUCTS[kind]}
+    precisions = {name: owner.fp32_precision for name, owner in owners.items()}
+    return {name: x for name, x in precisions.items() if x not in ("ieee", "none")}

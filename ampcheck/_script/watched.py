@@ -110,18 +110,16 @@ def _after_import(name: str, then: Callable[[], None]) -> None:
         then()
         return
 
-    class Loader(importlib.machinery.SourceFileLoader):
-        def exec_module(self, module: types.ModuleType) -> None:
-            super().exec_module(module)
-            sys.meta_path.remove(finder)
-            then()
-
-    class Finder:
+    class Hook(importlib.machinery.SourceFileLoader):
         def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
-            if wanted == name and found and found.origin:
-                loader = Loader(name, found.origin)
-                return importlib.util.spec_from_file_location(name, found.origin, loader=loader)
+            if wanted == name:
+                return importlib.util.spec_from_file_location(name, self.path, loader=self)
             return None
 
-    found, finder = importlib.util.find_spec(name), Finder()
-    sys.meta_path.insert(0, finder)
+        def exec_module(self, module: types.ModuleType) -> None:
+            super().exec_module(module)
+            sys.meta_path.remove(self)
+            then()
+
+    if (found := importlib.util.find_spec(name)) and found.origin:
+        sys.meta_path.insert(0, Hook(name, found.origin))

@@ -3,15 +3,22 @@
 Kernels are interpreted on the CPU, from the IR that Triton's own compiler makes of them.
 """
 
+import contextlib
 import os
 import sys
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
+
+from ampcheck._layouts import extent
+from ampcheck._results import Verdict
 
 Function = Callable[..., Any]
 
 _TESTED = "3.7"  # its IR is read from text, which may mean something else in another version
+_REACH = "_ampcheck_reach"
 
 
 def untested_triton(version: str) -> str | None:
@@ -35,3 +42,52 @@ def uses_tritons_interpreter() -> bool:
     is_on = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
     module = sys.modules.get("triton.runtime.interpreter")
     return bool(is_on and module and module.InterpretedFunction.rewritten_fn)
+
+
+def confine(tensor: Any) -> None:
+    """Says that the rest of this tensor's storage is only its guards."""
+    start, size = tensor.data_ptr(), extent(tuple(tensor.shape), tensor.stride())
+    setattr(tensor.untyped_storage(), _REACH, (start, start + size * tensor.element_size()))
+
+
+def reach_of(tensor: Any) -> tuple[int, int]:
+    """The addresses that a kernel may use. With a view, it may use the tensor behind it."""
+    storage = tensor.untyped_storage()
+    whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return getattr(storage, _REACH, whole)
+
+
+class TooLarge(Exception):
+    """The interpreter would take too long."""
+
+
+@dataclass
+class Launches:
+    """One series of calls: how a worker wants its kernels launched, and what that showed."""
+
+    tuning: int = 0  # which choice of autotune configurations to take; 0 is the usual one
+    seconds: float = float("inf")  # of estimated work, for each call
+    spent: float = 0.0  # of those, in the present call
+    interpreted: bool | None = None  # None until a Triton kernel is launched
+    fault: Verdict | None = None
+    race: str | None = None  # in words. It is no fault if the element is never read
+    # It is raised again after the call, so that a fallback in the user's code cannot hide it.
+    refusal: Exception | None = None
+    # For each autotuned kernel, its configuration in words under each `tuning`.
+    configurations: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def tunings(self) -> tuple[str, ...]:
+        """Each tuning in words: as many as give every kernel each of its configurations."""
+        kernels = self.configurations.items()
+        count = max((len(each) for _, each in kernels), default=0)
+        return tuple(
+            " and ".join(f"{name}({each[n % len(each)]})" for name, each in kernels)
+            for n in range(count)
+        )
+
+
+class Launcher(ABC):
+    @abstractmethod
+    def launching(self, launches: Launches) -> contextlib.AbstractContextManager[object]:
+        """While it is entered, kernels are launched as `launches` says, and are noted there."""

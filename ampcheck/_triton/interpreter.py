@@ -14,9 +14,8 @@ import numpy as np
 
 from ampcheck._errors import shortened, shown_path
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._triton import Function
+from ampcheck._triton import Function, Launches, TooLarge
 from ampcheck._triton.casts import to_float, unsigned
-from ampcheck._triton.launches import Launches, TooLarge
 from ampcheck._triton.memory import ATOMICS, Memory, Span
 from ampcheck._triton.operations import Uninterpretable, function_for
 from ampcheck._triton.ttir import DTYPES, Module, Operation, Region, symbol_of, values_in
@@ -29,18 +28,6 @@ _VIEWS = ("arith.constant", "tt.make_range", "tt.splat", "tt.broadcast", "tt.exp
 
 _WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.print")
 _RETURNS = ("scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return")
-
-
-@dataclass(frozen=True)
-class Pointer:
-    address: int
-    span: Span
-
-
-@dataclass
-class Meter:
-    limit: float
-    spent: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -65,27 +52,21 @@ class Interpreter:
         }
         self._values: dict[str, Any] = {}
 
-    def launch(
-        self,
-        grid: Sequence[int],
-        arguments: Sequence[Any],
-        meter: Meter,
-        launches: Launches,
-    ) -> None:
+    def launch(self, grid: Sequence[int], arguments: Sequence[Any], launches: Launches) -> None:
         symbol, kernel = next(iter(self._module.functions.items()))
-        self._meter, self._launches, self._grid = meter, launches, [*map(np.int32, grid)]
+        self._launches, self._grid = launches, [*map(np.int32, grid)]
         self._memory = Memory(self._report_stray, self._report_race)
         values = [
             self._argument(x, kind.dtype) for x, kind in zip(arguments, kernel.types, strict=True)
         ]
-        start, count = meter.spent, math.prod(grid)
+        start, count = launches.spent, math.prod(grid)
         try:
             with np.errstate(all="ignore"):
                 for done, (z, y, x) in enumerate(_programs(*grid), 1):
                     self._program, self._number = (x, y, z), done
                     self._functions[symbol](*values)
                     # Programs may differ, so only a forecast that is far too high ends it early.
-                    if (meter.spent - start) / done * count > 2 * meter.limit:
+                    if (launches.spent - start) / done * count > 2 * launches.seconds:
                         raise TooLarge
         except Uninterpretable as what:
             detail = f"Only --place cuda can run {what}. It is at {self._where()}."
@@ -94,8 +75,8 @@ class Interpreter:
             self._values.clear()
 
     def _argument(self, x: Any, dtype: np.dtype[Any]) -> Any:
-        if isinstance(x, Pointer):
-            return self._memory.pointer(x.address, x.span)
+        if isinstance(x, Span):
+            return self._memory.pointer(x)
         return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
 
     def _body(self, region: Region, arguments: list[str] | None = None) -> _Body:
@@ -118,10 +99,10 @@ class Interpreter:
         return _Block(arguments, steps, end, end.values if end else [], seconds)
 
     def _run(self, blocks: dict[str, _Block], block: _Block, *given: Any) -> list[Any]:
-        values, meter = self._values, self._meter
+        values, launches = self._values, self._launches
         while True:
-            meter.spent += block.seconds
-            if meter.spent > meter.limit:
+            launches.spent += block.seconds
+            if launches.spent > launches.seconds:
                 raise TooLarge
             values.update(zip(block.arguments, given, strict=False))
             for function, operands, results, self._operation in block.steps:

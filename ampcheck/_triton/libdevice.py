@@ -3,9 +3,7 @@
 Rounded to fp32 they are as exact as can be, where a GPU's are a few ULPs off.
 """
 
-import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -87,8 +85,4 @@ def math_function(name: str, dtype: DType) -> Function | None:
     spellings = [name, bare, *[bare[:-1]] * (bare[-1] in "fd"), *[bare[1:]] * name.endswith("_rn")]
     known = next((_IN_FLOAT64[each] for each in spellings if each in _IN_FLOAT64), None)
     rounded = float_to_integer if dtype.kind == "i" else to_float
-    return known and functools.partial(_evaluated, known, rounded, dtype)
-
-
-def _evaluated(function: Function, rounded: Callable[..., Any], dtype: DType, *xs: Any) -> Any:
-    return rounded(function(*(x.astype(np.float64) for x in xs)), dtype)
+    return known and (lambda *xs: rounded(known(*(x.astype(np.float64) for x in xs)), dtype))

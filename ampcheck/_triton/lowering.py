@@ -7,11 +7,11 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
@@ -19,11 +19,21 @@ from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import DependenciesFinder, JITFunction, create_function_from_signature
+from triton.runtime.jit import (
+    DependenciesFinder,
+    JITFunction,
+    TensorWrapper,
+    create_function_from_signature,
+)
 
 from ampcheck._errors import shortened
+from ampcheck._numpy_memory import filled_numpy_arrays
+from ampcheck._results import Reason
+from ampcheck._triton import Launches, TooLarge, reach_of
 from ampcheck._triton.interpreter import Interpreter
+from ampcheck._triton.memory import Span
 from ampcheck._triton.ttir import parse
+from ampcheck.backend import Unsupported
 
 # The one NVIDIA target that has fp8, and turns tensor descriptors into plain pointers.
 _TARGET = GPUTarget("cuda", 89, 32)
@@ -32,25 +42,49 @@ _REPLACED = (
     "associative_scan max_constancy max_contiguous multiple_of range reduce static_assert "
     "static_print static_range"
 )
+_MOST_PROGRAMS = 2**31 - 1, 65535, 65535  # along each axis of CUDA's grid
 
 
 class DoesNotCompile(Exception):
     """A compiler error in one line. Triton's own has a dozen, and may bury its cause."""
 
 
-@dataclass
 class Lowering:
-    """Compiles kernels to IR, with caches of its own that leave theirs alone."""
+    """Compiles kernels to IR and interprets that, with caches that leave the kernels' own alone."""
 
-    allows_tf32: bool = True  # False shows whether TF32 is the cause of a finding
-    has_seen_tf32: bool = False
-    _backend: Any = field(default_factory=lambda: make_backend(_TARGET))
-    _binders: dict[Any, Any] = field(default_factory=dict)
-    _lowered: dict[Any, tuple[Interpreter, Any]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.allows_tf32 = True  # False shows whether TF32 is the cause of a finding
+        self.has_seen_tf32, self._backend = False, make_backend(_TARGET)
+        self._binders: dict[Any, Any] = {}
+        self._lowered: dict[Any, tuple[Interpreter, Any]] = {}
 
-    def lower(
+    def launch(self, launches: Launches, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Takes the place of Triton's launcher, for tensors on the CPU."""
+        launches.interpreted = True
+        try:
+            with filled_numpy_arrays(None):  # the interpreter's own arrays are not the kernel's
+                self._launch(launches, kernel, args, kwargs)
+        except (Unsupported, TooLarge) as refusal:
+            launches.refusal = launches.refusal or refusal
+            raise
+
+    def _launch(self, launches: Launches, kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        grid, name = kwargs.pop("grid"), kernel.__name__
+        if kwargs.pop("warmup"):
+            detail = f"{name}.warmup() asks for a compiled kernel. It needs --place cuda."
+            raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+        interpreter, bound, types = self._lower(kernel, args, kwargs)
+        sizes = [int(each) for each in (*(grid(bound) if callable(grid) else grid), 1, 1)][:3]
+        if not all(0 <= size <= most for size, most in zip(sizes, _MOST_PROGRAMS, strict=True)):
+            raise ValueError(f"CUDA cannot launch {name} on the grid {sizes}")
+        arguments = [x for key in bound for x in _flat(key, bound[key], types[key])]
+        interpreter.launch(sizes, arguments, launches)
+
+    def _lower(
         self, kernel: Any, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Interpreter, dict[str, Any], dict[str, Any]]:
+    ) -> tuple[Interpreter, Any, Any]:
         """The kernel's interpreter for this launch, and its arguments and their types by name."""
         kernel = _compilable(kernel)
         kwargs = {"debug": kernel.debug or triton.knobs.runtime.debug} | kwargs
@@ -150,3 +184,22 @@ def _originals() -> dict[str, Any]:
 
 def _has_interpreted_library() -> bool:
     return isinstance(triton.language.sum, InterpretedFunction)
+
+
+def _flat(name: str, x: Any, kind: Any) -> list[Any]:
+    """An argument as the parameters that the compiler has made of it."""
+    if isinstance(kind, tuple):
+        parts = enumerate(zip(x, kind, strict=True))
+        return [each for n, part in parts for each in _flat(f"{name}[{n}]", *part)]
+    if kind.startswith("tensordesc"):
+        layout, flags = [*x.shape, *x.strides], [x.padding == "nan", x.round_f32_to_tf32]
+        return [_pointer(name, x.base), *layout, *flags, *layout]
+    return [] if kind == "constexpr" else [_pointer(name, x) if kind.startswith("*") else x]
+
+
+def _pointer(name: str, x: Any) -> Span:
+    tensor = x.base if isinstance(x, TensorWrapper) else x
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
+        detail = f"The kernel's {name} is not a PyTorch tensor on the CPU. It needs --place cuda."
+        raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
+    return Span(name, tensor.data_ptr(), *reach_of(tensor))

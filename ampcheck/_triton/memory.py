@@ -37,9 +37,10 @@ ATOMICS: dict[str, Function] = {
 
 @dataclass
 class Span:
-    """The memory that an argument may reach."""
+    """A pointer argument, and the memory that it may reach."""
 
     name: str
+    address: int
     start: int
     end: int
     _views: dict[DType, Array] = field(default_factory=dict)
@@ -64,9 +65,9 @@ class Memory:
         self._writers: dict[tuple[int, int, int], Array] = {}
         self._may_lock = False  # with atomics, programs can take turns
 
-    def pointer(self, address: int, span: Span) -> Any:
+    def pointer(self, span: Span) -> Any:
         self._spans[number := len(self._spans) + 1] = span
-        return np.int64((number << _TAG) + address)
+        return np.int64((number << _TAG) + span.address)
 
     def address_of(self, pointers: Any) -> Any:
         return pointers - (_number(pointers) << _TAG)

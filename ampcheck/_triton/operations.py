@@ -1,6 +1,7 @@
 """The operations of Triton IR that only compute, each as a function of NumPy arrays."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -54,24 +55,18 @@ _PLAIN: dict[str, Function] = {
     "tt.split": lambda x: (x[..., 0], x[..., 1]),
     "tt.unsplat": lambda x: x.reshape(()),
 }
-_ON_SIGNED: dict[str, Function] = {
-    "arith.addi": np.add,
-    "arith.subi": np.subtract,
-    "arith.muli": np.multiply,
-    "arith.divsi": lambda x, y: (x - np.fmod(x, y)) // y,
-    "arith.remsi": np.fmod,
-    "arith.maxsi": np.maximum,
-    "arith.minsi": np.minimum,
-    "arith.shli": np.left_shift,
-    "arith.shrsi": np.right_shift,
-}
-_ON_UNSIGNED: dict[str, Function] = {
-    "arith.divui": np.floor_divide,
-    "arith.remui": np.remainder,
-    "arith.maxui": np.maximum,
-    "arith.minui": np.minimum,
-    "arith.shrui": np.right_shift,
-    "tt.mulhiui": lambda x, y: _high_half(x, y).astype(np.uint64),
+# Each serves NAMEi and NAMEsi, which read their operands as signed, and NAMEui, which does not.
+_ON_INTEGERS: dict[str, Function] = {
+    "arith.add": np.add,
+    "arith.sub": np.subtract,
+    "arith.mul": np.multiply,
+    "arith.div": lambda x, y: (x - np.fmod(x, y)) // y,
+    "arith.rem": np.fmod,
+    "arith.max": np.maximum,
+    "arith.min": np.minimum,
+    "arith.shl": np.left_shift,
+    "arith.shr": np.right_shift,
+    "tt.mulhi": lambda x, y: _high_half(x, y).astype(np.uint64),
 }
 _CASTS: dict[str, Callable[[Any, DType], Any]] = {
     "arith.extf": to_float,
@@ -86,14 +81,6 @@ _CASTS: dict[str, Callable[[Any, DType], Any]] = {
     "arith.bitcast": lambda x, dtype: x.view(dtype),
     "tt.bitcast": lambda x, dtype: x.view(dtype),
     "tt.fp_to_fp": to_float,
-}
-_COMPARISONS: dict[str, Function] = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
 }
 # For each `input_precision`: the bits of fp32 that a part of an operand keeps, and how many parts.
 _PARTS = {"tf32": (19, 1), "tf32x3": (19, 2), "bf16x3": (16, 2), "bf16x6": (16, 3)}
@@ -114,10 +101,10 @@ def function_for(operation: Operation) -> Function:
     if not types or name in _NAMES:
         raise Uninterpretable(_NAMES.get(name, f"the operation {name}"))
     shape, dtype = types[-1].shape, types[-1].dtype
-    if name in _ON_SIGNED and dtype.kind != "b":
-        return _ON_SIGNED[name]
-    if function := _ON_SIGNED.get(name) or _ON_UNSIGNED.get(name):
-        read = signed if name in _ON_SIGNED else unsigned
+    if function := _ON_INTEGERS.get(re.sub("[su]?i$", "", name)):
+        read = unsigned if name.endswith("ui") else signed
+        if read is signed and dtype.kind != "b":
+            return function
         return lambda x, y: to_integer(function(read(x), read(y)), dtype)
     if name in _CASTS:
         cast = to_float_toward_zero if operation.attribute("rounding") == "rtz" else _CASTS[name]
@@ -185,7 +172,7 @@ def _always(value: Any, shape: Shape) -> Function:
 def _comparison(name: str, predicate: str) -> Function:
     if predicate in ("ord", "uno"):
         return lambda x, y: (np.isnan(x) | np.isnan(y)) ^ (predicate == "ord")
-    compare = _COMPARISONS[predicate[-2:]]
+    compare: Function = getattr(operator, predicate[-2:])
     if name == "arith.cmpi":
         read = unsigned if predicate[0] == "u" else signed
         return lambda x, y: compare(read(x), read(y))

@@ -13,8 +13,7 @@ from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._results import Finding, Reason
 from ampcheck._results.wording import worded
-from ampcheck._triton import raised_in_launch, untested_triton
-from ampcheck._triton.launches import Launcher
+from ampcheck._triton import Launcher, raised_in_launch, untested_triton
 from ampcheck._worker.allocations import has_huge_strides
 from ampcheck._worker.messages import OTHER_DTYPES, Call
 from ampcheck.backend import Backend

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._backends import TF32, Bundled, shortcuts_of
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
-from ampcheck._backends.shortcuts import TF32, WithShortcuts, shortcuts_of
 from ampcheck._errors import is_device_fault
 from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
@@ -20,8 +20,7 @@ from ampcheck._places import same_place
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import OUT, by_position, cotangent_name, gradient_name, named_outputs
-from ampcheck._triton import uses_tritons_interpreter
-from ampcheck._triton.launches import Launcher, Launches, TooLarge
+from ampcheck._triton import Launcher, Launches, TooLarge, uses_tritons_interpreter
 from ampcheck._usercode import load_with_seed
 from ampcheck._worker.allocations import filled_allocations
 from ampcheck._worker.diagnosis import diagnosis
@@ -101,7 +100,7 @@ def _precision_flags(backend: Backend, call: Call) -> Iterator[None]:
     wants_tf32 = FORMATS[call.dtype].rounds_operands
     needs_fp32 = has_fp32 and not (call.code or wants_tf32)
     with contextlib.ExitStack() as stack:
-        if not call.code and wants_tf32 and isinstance(backend, WithShortcuts):
+        if not call.code and wants_tf32 and isinstance(backend, Bundled):
             stack.enter_context(backend.with_tf32())
         for name, shortcut in shortcuts_of(backend).items():
             if name in call.without or (name == TF32 and needs_fp32):

@@ -36,9 +36,9 @@ def torch():
 
 @pytest.fixture
 def as_on_cuda(torch, monkeypatch):
-    from ampcheck._backends import pytorch, pytorch_flags
+    from ampcheck._backends import pytorch
 
-    monkeypatch.setattr(pytorch.Torch, "shortcuts", lambda _: pytorch_flags.shortcuts("cuda"))
+    monkeypatch.setattr(pytorch.Torch, "shortcuts", lambda _: pytorch.shortcuts_on("cuda"))
 
 
 def small_call(op, dtype, place="cpu", backward=False):
@@ -49,7 +49,7 @@ def small_call(op, dtype, place="cpu", backward=False):
 
 @needs_torch
 def test_flags_can_be_read_whichever_way_they_were_set(torch):
-    from ampcheck._backends.pytorch_flags import flags
+    from ampcheck._backends.pytorch import precision_flags as flags
 
     assert (flags("cuda")["matmul_tf32"], flags("cuda")["cudnn_tf32"]) == (False, True)
     torch.backends.cuda.matmul.fp32_precision = "tf32"

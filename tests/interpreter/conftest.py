@@ -29,7 +29,7 @@ def kernels():
 def launches():
     """Until the test ends, Triton kernels run in the interpreter."""
     from ampcheck._backends.triton_ import Triton
-    from ampcheck._triton.launches import Launches
+    from ampcheck._triton import Launches
 
     with Triton("cpu").launching(found := Launches()):
         yield found

@@ -157,12 +157,12 @@ def test_the_autotuners_trial_shows_a_missing_reset_to_zero(kernels):
 
 
 def test_on_a_gpu_the_autotuners_own_choice_comes_first_and_then_every_configuration(kernels):
-    from ampcheck._triton.autotuning import Autotuning
-    from ampcheck._triton.launches import Launches
+    from ampcheck._triton import Launches
+    from ampcheck._triton.launchers import Autotuning
 
     def offered(tuning):
         launches = Launches(tuning)
-        choose = Autotuning(lambda tuner: tuner.configs, launches, {}, None)
+        choose = Autotuning(lambda tuner: tuner.configs, launches, {}, is_interpreted=False)
         return choose.launch(kernels.tuned), len(launches.tunings)
 
     assert offered(0) == (kernels.CONFIGS, 9)

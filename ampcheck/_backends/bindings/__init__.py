@@ -9,19 +9,49 @@ from ampcheck._formats import FORMATS
 from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
-# As operators, these take a Python scalar on either side.
-OPERATORS: dict[str, Function] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
+_SAME_NAME = """
+    abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp expm1 log log2 log10
+    log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma
+    logit clip isnan isinf isfinite isclose where lerp trace dot matmul addmm baddbmm
+"""
+_FUNCTIONAL = """
+    relu leaky_relu prelu elu selu silu mish softplus hardswish conv1d conv2d max_pool2d max_pool3d
+    adaptive_avg_pool2d adaptive_avg_pool3d mse_loss kl_div
+"""
+_OF_TENSORS = "maximum minimum fmax fmin atan2 hypot logaddexp"
+
+
+def torch_like(xp: Any, functional: Any, concat: Function) -> dict[str, Function]:
+    """The ops that PyTorch and Paddle spell alike."""
+    return {
+        **same_names(xp, _SAME_NAME),
+        **same_names(functional, _FUNCTIONAL),
+        **same_names(xp, _OF_TENSORS, _of_tensors),
+        # As operators, these take a Python scalar on either side.
+        "add": operator.add,
+        "subtract": operator.sub,
+        "multiply": operator.mul,
+        "divide": operator.truediv,
+        "equal": operator.eq,
+        "not_equal": operator.ne,
+        "less": operator.lt,
+        "less_equal": operator.le,
+        "greater": operator.gt,
+        "greater_equal": operator.ge,
+        "has_nan": lambda x: xp.isnan(x).any(),
+        "has_inf": lambda x: xp.isinf(x).any(),
+        "all_finite": lambda x: xp.isfinite(x).all(),
+        "layer_norm": lambda x, *affine, eps: functional.layer_norm(x, x.shape[-1:], *affine, eps),
+        "rms_norm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], weight, eps),
+        "rope": rope(concat),
+        "concat": lambda x, y, axis: concat([x, y], axis),
+        "tile": lambda x, repetitions: xp.tile(x, repetitions),
+        "bce_with_logits": functional.binary_cross_entropy_with_logits,
+    }
+
+
+def same_names(module: Any, names: str, adapt: Function = lambda f: f) -> dict[str, Function]:
+    return {name: adapt(getattr(module, name)) for name in names.split()}
 
 
 def require(condition: object, limit: str) -> None:
@@ -30,26 +60,10 @@ def require(condition: object, limit: str) -> None:
         raise Unsupported(Reason.NO_BINDING, f"ampcheck has no binding for this case: {limit}.")
 
 
-def of_tensors(function: Function) -> Function:
+def _of_tensors(function: Function) -> Function:
     def bound(x: Any, y: Any) -> Any:
         require(float not in (type(x), type(y)), "this library's op takes no Python scalar")
         return function(x, y)
-
-    return bound
-
-
-def only_axis(x: Any, axis: Any) -> tuple[Any, int]:
-    """The tensor and one axis, for a library whose op takes just one."""
-    require(not isinstance(axis, tuple) or len(axis) == 1, "this library's op takes one axis")
-    return (x.reshape([-1]), 0) if axis is None else (x, axis if isinstance(axis, int) else axis[0])
-
-
-def over_one_axis(function: Function) -> Function:
-    """Adapts function(x, axis, keepdims) to `axis=None`."""
-
-    def bound(x: Any, axis: Any, keepdims: bool) -> Any:
-        out = function(*only_axis(x, axis), keepdims)
-        return out.reshape([1] * x.ndim) if axis is None and keepdims else out
 
     return bound
 

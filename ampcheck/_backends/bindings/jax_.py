@@ -8,7 +8,7 @@ from jax import lax, nn
 from jax.scipy import special
 
 from ampcheck._backends import Function
-from ampcheck._backends.bindings import attention_by_position, numpy_like, require, rope
+from ampcheck._backends.bindings import attention_by_position, numpy_like, require, rope, same_names
 from ampcheck._ops.windows import per_axis
 
 _NN = "relu leaky_relu elu selu silu mish sigmoid log_sigmoid softmax log_softmax logsumexp"
@@ -36,9 +36,8 @@ def _pool(combine: Any, start: float, x: Any, kernel_size: Any, stride: Any, pad
 
 
 def _avg_pool(x: Any, kernel_size: Any, **rest: Any) -> Any:
-    return _pool(lax.add, 0.0, x, kernel_size, **rest) / math.prod(
-        per_axis(kernel_size, x.ndim - 2)
-    )
+    total = _pool(lax.add, 0.0, x, kernel_size, **rest)
+    return total / math.prod(per_axis(kernel_size, x.ndim - 2))
 
 
 def _max_pool(x: Any, **attrs: Any) -> Any:
@@ -81,8 +80,8 @@ def _scaled_matmul(x: Any, y: Any, x_scale: Any, y_scale: Any, dtype: Any) -> An
 def bindings() -> dict[str, Function]:
     return {
         **numpy_like.bindings(jnp),
-        **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "digamma", "logit")},
-        **{name: getattr(nn, name) for name in _NN.split()},
+        **same_names(special, "erf erfc erfinv digamma logit"),
+        **same_names(nn, _NN),
         "rsqrt": lax.rsqrt,
         "lgamma": special.gammaln,
         "gelu": lambda x, approximate: nn.gelu(x, approximate == "tanh"),

@@ -54,9 +54,7 @@ def bindings(xp: Any) -> dict[str, Function]:
         "concat": lambda x, y, axis: xp.concatenate([x, y], axis),
         "tile": lambda x, repetitions: xp.tile(x, repetitions),
         "pad": pad,
-        "linspace": lambda start, stop, num, dtype, device: xp.linspace(
-            start, stop, num, dtype=dtype
-        ),
+        "linspace": lambda device, **attrs: xp.linspace(**attrs),
         "logspace": lambda device, **attrs: xp.logspace(**attrs),
         "arange": lambda start, stop, step, dtype, device: xp.arange(
             start, stop, step, dtype=dtype

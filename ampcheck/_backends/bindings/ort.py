@@ -77,13 +77,8 @@ def _conv(
     g: Graph, x: Value, *rest: Value | None, dilation: Any, groups: int, **attrs: Any
 ) -> Value:
     rank = len(x.shape) - 2
-    return g.Conv(
-        x,
-        *filter(None, rest),
-        dilations=per_axis(dilation, rank),
-        group=groups,
-        **_windows(rank, **attrs),
-    )
+    windows = _windows(rank, **attrs) | {"dilations": per_axis(dilation, rank)}
+    return g.Conv(x, *filter(None, rest), group=groups, **windows)
 
 
 def _linear(g: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
@@ -117,24 +112,14 @@ def _as_heads(g: Graph, x: Value) -> Value:
     return g.Reshape(x, g.integers([1, -1, *x.shape[-2:]]))
 
 
-def _attention(
-    g: Graph,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None = None,
-    *,
-    scale: float | None,
-    causal: Any = False,
-    **_: Any,
-) -> Value:
+def _attention(g: Graph, *given: Value, scale: Any, causal: Any = False, **_: Any) -> Value:
     """Attention. ONNX groups heads by their counts, and gives zeros where no key is seen."""
-    inputs, scores = [q, k, v], (*q.shape[:-1], k.shape[-2])
+    q, k, v, *masks = given
+    scores = (*q.shape[:-1], k.shape[-2])
     if causal == "bottom_right":
         ones = g.Expand(g.scalar(1, "bool"), g.integers(scores[-2:]))
-        mask, causal = g.Trilu(ones, g.scalar(scores[-1] - scores[-2], "int64"), upper=0), False
-    if mask:
-        inputs.append(Value(g.Expand(mask, g.integers(scores)).name, scores))
+        masks, causal = [g.Trilu(ones, g.scalar(scores[-1] - scores[-2], "int64"), upper=0)], False
+    inputs = [q, k, v, *(Value(g.Expand(x, g.integers(scores)).name, scores) for x in masks)]
     out = g.Attention(*(_as_heads(g, each) for each in inputs), is_causal=int(causal), scale=scale)
     return g.Reshape(out, g.integers([*q.shape[:-1], v.shape[-1]]))
 
@@ -158,6 +143,12 @@ def _flip(g: Graph, x: Value, axis: Any) -> Value:
     axes = range(len(x.shape)) if axis is None else per_axis(axis, 1)
     starts, ends, steps = (g.integers([each] * len(axes)) for each in (-1, -(2**62), -1))
     return g.Slice(x, starts, ends, g.integers(list(axes)), steps)
+
+
+def _top(g: Graph, x: Value, k: int, **attrs: Any) -> tuple[Value, Value]:
+    values = g.TopK(x, g.integers(k), **attrs)
+    g.nodes[-1].output.append("indices")
+    return values, Value("indices")
 
 
 def _cast(g: Graph, x: Value, dtype: Any, device: Any, to: Any = None, saturate: Any = 0) -> Value:
@@ -237,14 +228,13 @@ def _weight_only_matmul(
     return g.MatMulNBits(x, codes, g.Transpose(scales), *points, domain="com.microsoft", **sizes)
 
 
-_CAPITALISED = """
-    abs sign floor ceil round sqrt reciprocal exp log sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh erf relu elu selu mish sigmoid add pow where equal less greater softmax concat
+_SAME_NAME = """
+    Abs Sign Floor Ceil Round Sqrt Reciprocal Exp Log Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh
+    Asinh Acosh Atanh Erf Relu Elu Selu Gelu Mish HardSwish Sigmoid Add Pow Where Equal Less Greater
+    IsNaN IsInf Softmax Concat MatMul
 """
-_NODES = {name: name.capitalize() for name in _CAPITALISED.split()} | {
+_NODES = {kind.lower(): kind for kind in _SAME_NAME.split()} | {
     "negative": "Neg",
-    "hardswish": "HardSwish",
-    "gelu": "Gelu",
     "subtract": "Sub",
     "multiply": "Mul",
     "divide": "Div",
@@ -252,11 +242,8 @@ _NODES = {name: name.capitalize() for name in _CAPITALISED.split()} | {
     "minimum": "Min",
     "less_equal": "LessOrEqual",
     "greater_equal": "GreaterOrEqual",
-    "isnan": "IsNaN",
-    "isinf": "IsInf",
     "log_softmax": "LogSoftmax",
     "dot": "MatMul",
-    "matmul": "MatMul",
     "index_select": "Gather",
     "embedding": "Gather",
     "take_along_axis": "GatherElements",
@@ -310,10 +297,8 @@ GRAPHS: dict[str, Function] = {
     "tile": lambda g, x, repetitions: g.Tile(x, g.integers(repetitions)),
     "pad": _pad,
     "flip": _flip,
-    "sort": lambda g, x, axis: g.several(
-        2, "TopK", x, g.integers(x.shape[axis]), axis=axis, largest=0
-    ),
-    "topk": lambda g, x, k, axis: g.several(2, "TopK", x, g.integers(k), axis=axis),
+    "sort": lambda g, x, axis: _top(g, x, x.shape[axis], axis=axis, largest=0),
+    "topk": _top,
     "cast": _cast,
     "quantize": _quantize,
     "scaled_matmul": _scaled_matmul,

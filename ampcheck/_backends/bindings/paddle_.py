@@ -8,28 +8,17 @@ from paddle.nn import functional
 
 from ampcheck._backends import Function
 from ampcheck._backends.bindings import (
-    OPERATORS,
     attention_by_position,
     casting,
     classifying,
-    of_tensors,
     require,
-    rope,
+    same_names,
+    torch_like,
 )
 from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
-_SAME_NAME = """
-    abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp expm1 log log2 log10
-    log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv lgamma digamma
-    logit clip isnan isinf isfinite isclose where lerp trace dot matmul addmm baddbmm cumsum
-    logcumsumexp index_select
-"""
-_FUNCTIONAL = """
-    relu leaky_relu prelu elu selu silu mish sigmoid log_sigmoid softplus hardtanh hardswish softmax
-    log_softmax conv1d conv2d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
-    cosine_similarity mse_loss kl_div
-"""
+_FUNCTIONAL = "sigmoid log_sigmoid hardtanh swiglu softmax log_softmax cosine_similarity"
 _REDUCTIONS = "sum mean var prod argmax argmin median nansum nanmean logsumexp"
 
 
@@ -77,23 +66,15 @@ def _pad(x: Any, before: int, after: int, mode: str, value: float) -> Any:
 
 def bindings() -> dict[str, Function]:
     return {
-        **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
-        **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
-        **OPERATORS,
+        **torch_like(paddle, functional, paddle.concat),
+        **same_names(paddle, "cumsum logcumsumexp index_select topk"),
+        **same_names(functional, _FUNCTIONAL),
+        **same_names(paddle, _REDUCTIONS, _reduction),
         "floor_divide": operator.floordiv,
         "remainder": operator.mod,
         "pow": operator.pow,
-        **{name: _reduction(getattr(paddle, name)) for name in _REDUCTIONS.split()},
-        **{
-            name: of_tensors(getattr(paddle, name))
-            for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
-        },
         "nan_to_num": _nan_to_num,
         "gelu": lambda x, approximate: functional.gelu(x, approximate == "tanh"),
-        "swiglu": functional.swiglu,
-        "has_nan": lambda x: paddle.isnan(x).any(),
-        "has_inf": lambda x: paddle.isinf(x).any(),
-        "all_finite": lambda x: paddle.isfinite(x).all(),
         "std": _std,
         "max": _reduction(paddle.amax),
         "min": _reduction(paddle.amin),
@@ -101,10 +82,6 @@ def bindings() -> dict[str, Function]:
             x, ord, axis, keepdims
         ),
         "cumprod": lambda x, axis: paddle.cumprod(x, axis),
-        "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
-            x, x.shape[-1:], weight, bias, eps
-        ),
-        "rms_norm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], weight, eps),
         "group_norm": lambda x, weight, bias, groups, eps: functional.group_norm(
             x, groups, eps, weight, bias
         ),
@@ -121,22 +98,17 @@ def bindings() -> dict[str, Function]:
         "avg_pool3d": lambda x, **attrs: functional.avg_pool3d(x, exclusive=False, **attrs),
         "attention": attention_by_position(paddle, _attend),
         "masked_attention": attention_by_position(paddle, _attend),
-        "rope": rope(paddle.concat),
         "embedding": lambda weight, index: functional.embedding(index, weight),
         "take_along_axis": lambda x, index, axis: paddle.take_along_axis(x, index, axis),
         "index_add": lambda x, index, source, axis: paddle.index_add(x, index, axis, source),
         "scatter_add": lambda x, index, source, axis: paddle.put_along_axis(
             x, index, source, axis, "add"
         ),
-        "concat": lambda x, y, axis: paddle.concat([x, y], axis),
-        "tile": lambda x, repetitions: paddle.tile(x, repetitions),
         "pad": _pad,
         "flip": lambda x, axis: paddle.flip(x, list(range(x.ndim)) if axis is None else axis),
         "sort": lambda x, axis: (paddle.sort(x, axis), paddle.argsort(x, axis)),
-        "topk": paddle.topk,
         "cross_entropy": classifying(_cross_entropy),
         # No nll_loss: Paddle's hangs or crashes on a row of class `ignore_index`.
-        "bce_with_logits": functional.binary_cross_entropy_with_logits,
         "huber_loss": functional.smooth_l1_loss,
         "linspace": lambda start, stop, num, dtype, device: paddle.linspace(
             start, stop, num, dtype

@@ -6,27 +6,10 @@ import torch
 from torch.nn import functional
 
 from ampcheck._backends import Function
-from ampcheck._backends.bindings import (
-    OPERATORS,
-    casting,
-    classifying,
-    of_tensors,
-    over_one_axis,
-    require,
-    rope,
-)
+from ampcheck._backends.bindings import casting, classifying, require, same_names, torch_like
 from ampcheck._torch.ops import int4_mm, int8_mm, scaled_mm
 
-_SAME_NAME = """
-    abs negative sign floor ceil round trunc square sqrt rsqrt reciprocal exp exp2 expm1 log log2
-    log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma
-    digamma logit nan_to_num clip sigmoid isnan isinf isfinite remainder pow floor_divide isclose
-    where lerp trace dot matmul addmm baddbmm
-"""
-_FUNCTIONAL = """
-    relu leaky_relu prelu elu selu gelu silu mish softplus hardswish linear conv1d conv2d avg_pool2d
-    avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d mse_loss huber_loss
-"""
+_REDUCTIONS = "sum mean var std nansum nanmean argmax argmin"
 _ALONG_AN_AXIS = "cumsum cumprod logcumsumexp softmax log_softmax sort topk"
 
 
@@ -38,6 +21,17 @@ def _over_named_axes(function: Function) -> Function:
     return lambda x, axis, keepdims: function(
         x, tuple(range(x.ndim)) if axis is None else axis, keepdims
     )
+
+
+def _over_one_axis(function: Function) -> Function:
+    def bound(x: Any, axis: Any, keepdims: bool) -> Any:
+        if axis is None:
+            out = function(x.reshape([-1]), 0, keepdims)
+            return out.reshape([1] * x.ndim) if keepdims else out
+        require(isinstance(axis, int) or len(axis) == 1, "this library's op takes one axis")
+        return function(x, axis if isinstance(axis, int) else axis[0], keepdims)
+
+    return bound
 
 
 def _along(function: Function) -> Function:
@@ -140,58 +134,35 @@ def _weight_only_matmul(
 
 def bindings() -> dict[str, Function]:
     return {
-        **{name: getattr(torch, name) for name in _SAME_NAME.split()},
-        **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
-        **OPERATORS,
-        **{
-            name: of_tensors(getattr(torch, name))
-            for name in ("maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "logaddexp")
-        },
-        **{
-            name: _reduction(getattr(torch, name))
-            for name in ("sum", "mean", "var", "std", "nansum", "nanmean", "argmax", "argmin")
-        },
-        **{name: _along(getattr(torch, name)) for name in _ALONG_AN_AXIS.split()},
+        **torch_like(torch, functional, torch.cat),
+        **same_names(torch, "exp2 erfc nan_to_num sigmoid remainder pow floor_divide"),
+        **same_names(functional, "gelu linear avg_pool2d avg_pool3d huber_loss"),
+        **same_names(torch, _REDUCTIONS, _reduction),
+        **same_names(torch, _ALONG_AN_AXIS, _along),
+        **same_names(torch, "index_select index_add scatter_add", _indexed),
+        **same_names(functional, "normalize cosine_similarity", _along),
+        **same_names(functional, "cross_entropy nll_loss", _class_loss),
         "log_sigmoid": functional.logsigmoid,
         "hardtanh": lambda x, min, max: functional.hardtanh(x, min, max),
         "swiglu": lambda x, y: functional.silu(x) * y,
-        "has_nan": lambda x: torch.isnan(x).any(),
-        "has_inf": lambda x: torch.isinf(x).any(),
-        "all_finite": lambda x: torch.isfinite(x).all(),
-        "prod": over_one_axis(torch.prod),
+        "prod": _over_one_axis(torch.prod),
         "max": _over_named_axes(torch.amax),
         "min": _over_named_axes(torch.amin),
-        "median": over_one_axis(_median),
+        "median": _over_one_axis(_median),
         "logsumexp": _over_named_axes(torch.logsumexp),
         "vector_norm": _reduction(torch.linalg.vector_norm),
-        "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(
-            x, x.shape[-1:], weight, bias, eps
-        ),
-        "rms_norm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], weight, eps),
         "group_norm": lambda x, weight, bias, groups, eps: torch.group_norm(
             x, groups, weight, bias, eps
         ),
         "batch_norm": _batch_norm,
         "batch_norm_eval": functional.batch_norm,
         "instance_norm": _instance_norm,
-        "normalize": _along(functional.normalize),
-        "cosine_similarity": _along(functional.cosine_similarity),
         "attention": _attention,
         "masked_attention": _attention,
-        "rope": rope(torch.cat),
-        "index_select": _indexed(torch.index_select),
         "take_along_axis": _indexed(torch.gather),
-        "index_add": _indexed(torch.index_add),
-        "scatter_add": _indexed(torch.scatter_add),
         "embedding": lambda weight, i: functional.embedding(_from_front(i, len(weight)), weight),
-        "concat": lambda x, y, axis: torch.cat([x, y], axis),
-        "tile": lambda x, repetitions: torch.tile(x, repetitions),
         "pad": _pad,
         "flip": lambda x, axis: x.flip(tuple(range(x.ndim)) if axis is None else axis),
-        "cross_entropy": _class_loss(functional.cross_entropy),
-        "nll_loss": _class_loss(functional.nll_loss),
-        "bce_with_logits": functional.binary_cross_entropy_with_logits,
-        "kl_div": functional.kl_div,
         "linspace": lambda start, stop, num, **rest: torch.linspace(start, stop, num, **rest),
         "logspace": lambda start, stop, num, **rest: torch.logspace(start, stop, num, **rest),
         "arange": lambda start, stop, step, **rest: torch.arange(start, stop, step, **rest),

@@ -1,6 +1,5 @@
 """PyTorch's tensors for Triton kernels, which are interpreted on the CPU and compiled on a GPU."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +7,11 @@ from unittest.mock import patch
 
 import triton
 
-from ampcheck._backends import Function
+from ampcheck._backends import Context, Function, Shortcut
 from ampcheck._backends.pytorch import Torch
-from ampcheck._backends.shortcuts import Shortcut
 from ampcheck._formats import Shape
 from ampcheck._results import Reason
-from ampcheck._triton import untested_triton
-from ampcheck._triton.launches import Launcher, Launches
-from ampcheck._triton.tensors import confine
+from ampcheck._triton import Launcher, Launches, confine, untested_triton
 from ampcheck.backend import Unavailable
 
 
@@ -44,7 +40,7 @@ class Triton(Torch, Launcher):
         confine(view := super().strided(flat, shape, strides, offset))
         return view
 
-    def launching(self, launches: Launches) -> contextlib.AbstractContextManager[object]:
+    def launching(self, launches: Launches) -> Context:
         from ampcheck._triton.launchers import replaced_launchers
 
         return replaced_launchers(launches, self._tuned, self._lowering)

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ampcheck._backends.triton_ import Triton
-from ampcheck._triton.launches import Launches
-from ampcheck._triton.tensors import confine
+from ampcheck._triton import Launches, confine
 
 
 def launch_as_audited(place: str, tuning: int, tensors: Iterable[Any]) -> Launches:
