@@ -51,6 +51,10 @@ def jitter(exact, error, size):
     return exact * (1 + size * 2.0**-8 * uniform(exact))
 
 
+def in_one_row(fault):
+    return lambda exact, error, size: with_value(exact, 3, fault(exact, error, size)[3])
+
+
 def projected(oracle, fault, rows=64, columns=64, terms=256):
     """`oracle` is the formula, the reference in bf16, or the reference in fp32."""
 
@@ -66,13 +70,19 @@ def projected(oracle, fault, rows=64, columns=64, terms=256):
     return family
 
 
-def waves(count):
+def gain_in_one_long_row(size):
+    args = [randn(4, 4096, seed=seed) for seed in range(3)]
+    got = in_one_row(gain)(exactly(lambda x, y, z: x * y * z, *args), None, size)
+    return fixed(nearest(got, BF16), lambda x, y, z: x * y * z, *args)
+
+
+def waves(*shape, fault=gain):
     """A sum of sines, which rounding after each step puts several roundings off."""
 
     def family(size):
-        x, frequency = randn(count, 64, seed=1), 8 * randn(64, seed=2)
+        x, frequency = randn(*shape, 64, seed=1), 8 * randn(64, seed=2)
         exact = exactly(lambda x, frequency: (x * frequency).sin().sum(-1), x, frequency)
-        got = nearest(gain(exact, None, size), BF16)
+        got = nearest(fault(exact, None, size), BF16)
         return by_formula(got, lambda x, frequency: np.sin(x * frequency).sum(-1), x, frequency)
 
     return family

@@ -118,6 +118,9 @@ def test_garbage_in_one_element_fails(seed, oracle):
     if any(missed.values()):
         rows = with_garbage(missed)
     for name, row in rows.items():
-        assert row["status"] == "fail" or len(spoiled[name]) <= row["unjudged"], (
+        # Where flushed inputs have no gradient, NaN and inf are that convention's answer.
+        is_flushed = row["reason"] == "flushed_subnormals" and name != "out" and "far" not in kind
+        is_unjudged = row["status"] == "pass" and len(spoiled[name]) <= row["unjudged"]
+        assert row["status"] == "fail" or is_unjudged or is_flushed, (
             f"{name} is {row['status']} {row['reason']} with {kind} at {spoiled[name][:3]}: {given}"
         )
