@@ -1,5 +1,6 @@
 """Ops that pick, place and move elements."""
 
+import functools
 from typing import Any, Literal
 
 import numpy as np
@@ -73,23 +74,19 @@ def _add_at(x: Tensor, key: Any, source: Tensor) -> Tensor:
     return out
 
 
-def _index_add_shape(x: Operand, index: Operand, source: Operand, axis: int) -> Shape:
-    require_shape(source, _select_shape(x, index, axis))
+def _added_shape(taken: Any, x: Operand, index: Operand, source: Operand, axis: int) -> Shape:
+    """`source` must have the shape of what the rule `taken` would take from x."""
+    require_shape(source, taken(x, index, axis))
     return x.shape
 
 
-@op(_index_add_shape, cut=by_other_axes)
+@op(functools.partial(_added_shape, _select_shape), cut=by_other_axes)
 def index_add(x: Tensor, index: Index, source: Tensor, *, axis: int = 0) -> Tensor:
     """x with source's slices added at `index`."""
     return _add_at(x, slices_at(index, x, axis), source)
 
 
-def _scatter_shape(x: Operand, index: Operand, source: Operand, axis: int) -> Shape:
-    require_shape(source, _gather_shape(x, index, axis))
-    return x.shape
-
-
-@op(_scatter_shape, cut=by_other_axes)
+@op(functools.partial(_added_shape, _gather_shape), cut=by_other_axes)
 def scatter_add(x: Tensor, index: Index, source: Tensor, *, axis: int = 0) -> Tensor:
     """x with each element of source added at its own index along the axis."""
     return _add_at(x, elements_at(index, axis), source)

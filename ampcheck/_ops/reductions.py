@@ -160,20 +160,8 @@ def trace(x: Tensor) -> Tensor:
     return np.trace(x)
 
 
-@_axis_op(along_axis)
-def cumsum(x: Tensor, *, axis: int = -1) -> Tensor:
-    """Running sum."""
-    return np.cumsum(x, axis=axis)
-
-
 def _cumprod_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
     return np.flip(np.cumsum(np.flip(g * out, axis), axis=axis), axis) / x
-
-
-@_axis_op(along_axis, variants=(Variant(backward=_cumprod_from_output),))
-def cumprod(x: Tensor, *, axis: int = -1) -> Tensor:
-    """Running product."""
-    return np.cumprod(x, axis=axis)
 
 
 def _logcumsumexp_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -> Tensor:
@@ -184,7 +172,12 @@ def _logcumsumexp_from_output(g: Tensor, out: Tensor, x: Tensor, *, axis: int) -
     return part(g) - part(-g)
 
 
-@_axis_op(along_axis, variants=(Variant(backward=_logcumsumexp_from_output),))
-def logcumsumexp(x: Tensor, *, axis: int = -1) -> Tensor:
-    """Running logsumexp."""
-    return np.logaddexp.accumulate(x, axis=axis)
+def _scan(name: str, function: Callable[..., Any], doc: str, *backward: Any) -> None:
+    @_axis_op(along_axis, name, doc, variants=tuple(Variant(backward=each) for each in backward))
+    def formula(x: Tensor, *, axis: int = -1) -> Tensor:
+        return function(x, axis=axis)
+
+
+_scan("cumsum", np.cumsum, "Running sum.")
+_scan("cumprod", np.cumprod, "Running product.", _cumprod_from_output)
+_scan("logcumsumexp", np.logaddexp.accumulate, "Running logsumexp.", _logcumsumexp_from_output)

@@ -28,12 +28,10 @@ def tracing_in(arithmetic: Arithmetic) -> Iterator[None]:
     def rounded(x: Any) -> Any:
         return call("rounded", x if isinstance(x, Traced) else constant(arithmetic, x))
 
-    token, rounding = _ARITHMETIC.set(arithmetic), ROUNDING.set(rounded)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_ARITHMETIC.reset, _ARITHMETIC.set(arithmetic))
+        stack.callback(ROUNDING.reset, ROUNDING.set(rounded))
         yield
-    finally:
-        ROUNDING.reset(rounding)
-        _ARITHMETIC.reset(token)
 
 
 def traceable(function: Callable[..., Any]) -> Callable[..., Any]:

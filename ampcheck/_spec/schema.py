@@ -40,6 +40,11 @@ def _many(item: Any) -> Any:
     return BeforeValidator(as_list, json_schema_input_type=list[item] | item)
 
 
+def _key(description: str, default: Any = None, **limits: Any) -> Any:
+    """A key that may be left out, with the description that editors show."""
+    return Field(default, description=description, **limits)
+
+
 class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -107,8 +112,8 @@ _Tolerance = Annotated[Tolerance, PlainValidator(_tolerance, json_schema_input_t
 
 
 class Directions(Model):
-    forward: _Tolerance | None = Field(default=None, description="For the outputs.")
-    grad: _Tolerance | None = Field(default=None, description="For the gradients.")
+    forward: _Tolerance | None = _key("For the outputs.")
+    grad: _Tolerance | None = _key("For the gradients.")
 
 
 _BY_DTYPE: dict[str, Any] = dict.fromkeys(FORMATS, (Directions | None, None))
@@ -150,23 +155,23 @@ def _nesting(value: Any) -> list[int]:
     return [len(value), *(inner[0] if inner else [])]
 
 
-_Count = Annotated[Whole, Field(ge=0, le=2**40)]
+_Nested = Annotated[list[Element] | None, BeforeValidator(_flat, json_schema_input_type=list[Any])]
+_Words = Annotated[list[str], _many(str)]
+_Counts = Annotated[list[Annotated[Whole, Field(ge=0, le=2**40)]], _many(Whole)]
 _Length = Annotated[Whole, Field(ge=1, le=2**40)]
 
 
 class Hide(Model):
     """Positions on the last axis that a mask hides. The axis before it holds the queries."""
 
-    left: Annotated[list[_Count], _many(Whole)] = Field(
-        default=[], description="Padding at the start: one count, or one for each row of axis 0."
+    left: _Counts = _key("Padding at the start: one count, or one for each row of axis 0.", [])
+    right: _Counts = _key("At the end.", [])
+    causal: bool = _key("Later keys. Aligned at the bottom right.", False)
+    window: _Length | None = _key("Keys this far away, or further.")
+    documents: Annotated[list[_Length], _many(Whole)] = _key(
+        "The lengths of packed documents, which do not see each other.", []
     )
-    right: Annotated[list[_Count], _many(Whole)] = Field(default=[], description="At the end.")
-    causal: bool = Field(default=False, description="Later keys. Aligned at the bottom right.")
-    window: _Length | None = Field(default=None, description="Keys this far away, or further.")
-    documents: Annotated[list[_Length], _many(Whole)] = Field(
-        default=[], description="The lengths of packed documents, which do not see each other."
-    )
-    fill: Element | None = Field(default=None, description="Default: -inf, false or 0.")
+    fill: Element | None = _key("Default: -inf, false or 0.")
 
     @model_validator(mode="after")
     def _validate(self) -> Self:
@@ -192,30 +197,22 @@ class Scaled(Model):
 class Values(Model):
     """Where a tensor's values come from. With no source named, they are normal: [0, 1]."""
 
-    uniform: tuple[Real, Real] | None = Field(default=None, description="[low, high]")
-    normal: tuple[Real, Real] | None = Field(default=None, description="[mean, standard deviation]")
+    uniform: tuple[Real, Real] | None = _key("[low, high]")
+    normal: tuple[Real, Real] | None = _key("[mean, standard deviation]")
     constant: Element | None = None
-    values: Annotated[
-        list[Element] | None, BeforeValidator(_flat, json_schema_input_type=list[Any])
-    ] = Field(default=None, description="Repeated to fill the shape.")
-    integers: tuple[Size, Size] | None = Field(
-        default=None, description="[low, high], high excluded"
+    values: _Nested = _key("Repeated to fill the shape.")
+    integers: tuple[Size, Size] | None = _key("[low, high], high excluded")
+    exhaustive: bool = _key("Every bit pattern of the dtype.", False)
+    quiet_nans: bool = _key("With exhaustive: no signalling NaNs.", False)
+    shuffle: bool = _key("Put the values in a random order.", False)
+    file: str | None = _key("A .npy file, relative to the spec.")
+    quantiles: list[Real] | None = _key("Ascending; each stands for an equal share.", min_length=1)
+    special: Annotated[list[Real], _many(Real)] = _key("Planted among the others.", [])
+    special_at: Annotated[list[Position], _many(Position)] = _key(
+        "The flat position of each special value; random if left out.", []
     )
-    exhaustive: bool = Field(default=False, description="Every bit pattern of the dtype.")
-    quiet_nans: bool = Field(default=False, description="With exhaustive: no signalling NaNs.")
-    shuffle: bool = Field(default=False, description="Put the values in a random order.")
-    file: str | None = Field(default=None, description="A .npy file, relative to the spec.")
-    quantiles: list[Real] | None = Field(
-        default=None, min_length=1, description="Ascending; each stands for an equal share."
-    )
-    special: Annotated[list[Real], _many(Real)] = Field(
-        default=[], description="Planted among the others."
-    )
-    special_at: Annotated[list[Position], _many(Position)] = Field(
-        default=[], description="The flat position of each special value; random if left out."
-    )
-    scaled: Scaled | None = Field(default=None, description="Outlier channels, or rows of zeros.")
-    hide: Hide | None = Field(default=None, description="Padding, a window or packed documents.")
+    scaled: Scaled | None = _key("Outlier channels, or rows of zeros.")
+    hide: Hide | None = _key("Padding, a window or packed documents.")
 
     @property
     def source(self) -> str:
@@ -273,13 +270,13 @@ class Input(Values):
     """An input tensor. `shape` may be left out beside `values`, `exhaustive` and `file`."""
 
     shape: Annotated[list[Size] | None, _many(Size)] = Field(default=None, max_length=limits.RANK)
-    dtype: InputDtype | None = Field(default=None, description="If not the dtype under test.")
+    dtype: InputDtype | None = _key("If not the dtype under test.")
     layout: InputLayout = "contiguous"
-    strides: Annotated[list[Whole] | None, _many(Whole)] = Field(
-        default=None, description="In elements, for a layout that has no name."
+    strides: Annotated[list[Whole] | None, _many(Whole)] = _key(
+        "In elements, for a layout that has no name."
     )
 
-    scalar: Real | None = Field(default=None, description="A Python float in place of a tensor.")
+    scalar: Real | None = _key("A Python float in place of a tensor.")
 
     @property
     def is_unset(self) -> bool:
@@ -301,41 +298,35 @@ class Input(Values):
 class Captured(Model):
     """Where `ampcheck capture` found the case."""
 
-    calls: Whole = Field(default=1, ge=1, description="How many calls the case stands for.")
-    modules: Annotated[list[Name], _many(Name)] = Field(
-        default=[], description="What made them. The values are from the first."
+    calls: Whole = _key("How many calls the case stands for.", 1, ge=1)
+    modules: Annotated[list[Name], _many(Name)] = _key(
+        "What made them. The values are from the first.", []
     )
-    statistics: Annotated[list[str], _many(str)] = Field(
-        default=[], description="The tensors that are drawn from statistics: not the model's data."
+    statistics: _Words = _key(
+        "The tensors that are drawn from statistics: not the model's data.", []
     )
-    witness: bool = Field(
-        default=True, description="false: the reference is the captured call itself, in float64."
-    )
+    witness: bool = _key("false: the reference is the captured call itself, in float64.", True)
 
 
 class CaseEntry(Model):
-    name: Name | None = Field(default=None, description="Optional beside `sets`.")
-    sets: Annotated[list[str], _many(str)] = Field(
-        default=[], description="Case sets that fill in `batch`, `length` and the inputs' values."
-    )
+    name: Name | None = _key("Optional beside `sets`.")
+    sets: _Words = _key("Case sets that fill in `batch`, `length` and the inputs' values.", [])
     inputs: dict[str, Input] = {}
     attrs: dict[str, Any] = {}
-    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
-        default={}, description="Attributes with several values each: one case per combination."
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = _key(
+        "Attributes with several values each: one case per combination.", {}
     )
-    cotangent: Cotangent = Field(
-        default=Cotangent(), description="The gradient that flows into each float output."
+    cotangent: Cotangent = _key("The gradient that flows into each float output.", Cotangent())
+    cotangents: dict[str, Cotangent | None] = _key(
+        "The same by output. null: that output has no gradient.", {}
     )
-    cotangents: dict[str, Cotangent | None] = Field(
-        default={}, description="The same by output. null: that output has no gradient."
-    )
-    gradients: Annotated[list[str] | None, _many(str)] = Field(
-        default=None, description="The inputs whose gradients are audited. Default: all."
+    gradients: Annotated[list[str] | None, _many(str)] = _key(
+        "The inputs whose gradients are audited. Default: all."
     )
     captured: Captured | None = None
     tolerance: Tolerances = Tolerances()
-    dtypes: Annotated[list[Dtype] | None, _many(Dtype)] = Field(
-        default=None, min_length=1, description="Run this case in these dtypes only."
+    dtypes: Annotated[list[Dtype] | None, _many(Dtype)] = _key(
+        "Run this case in these dtypes only.", min_length=1
     )
     out_dtype: Annotated[
         dict[str, Dtype],
@@ -343,9 +334,7 @@ class CaseEntry(Model):
             lambda value: {OUT: value} if isinstance(value, str) else value,
             json_schema_input_type=dict[str, Dtype] | Dtype,
         ),
-    ] = Field(
-        default={}, description="The result's, if not the dtype under test; by name for several."
-    )
+    ] = _key("The result's, if not the dtype under test; by name for several.", {})
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -364,28 +353,18 @@ class SpecFile(Model):
         title="ampcheck spec", json_schema_extra={"patternProperties": {"^(x-|[._])": {}}}
     )
 
-    format: Whole = Field(default=FORMAT, description="The version of this format.")
+    format: Whole = _key("The version of this format.", FORMAT)
     op: Name
-    reference: str | None = Field(
-        default=None, description="FILE.py:FUNC, your own op in plain NumPy."
-    )
-    torch_reference: str | None = Field(
-        default=None, description="FILE.py:NAME, your own op in PyTorch."
-    )
-    mutates: Annotated[list[str], _many(str)] = Field(
-        default=[], description="The inputs that the op changes in place."
-    )
-    kernel: str | None = Field(
-        default=None, description="FILE.py:FUNC, audited in place of the op."
-    )
-    kernel_grad: str | None = Field(
-        default=None, description="FILE.py:FUNC, the kernel's backward."
-    )
+    reference: str | None = _key("FILE.py:FUNC, your own op in plain NumPy.")
+    torch_reference: str | None = _key("FILE.py:NAME, your own op in PyTorch.")
+    mutates: _Words = _key("The inputs that the op changes in place.", [])
+    kernel: str | None = _key("FILE.py:FUNC, audited in place of the op.")
+    kernel_grad: str | None = _key("FILE.py:FUNC, the kernel's backward.")
     dtypes: Annotated[list[Dtype], _many(Dtype)] = Field(default=["fp16", "bf16"], min_length=1)
-    require: Annotated[list[Property], _many(Property)] = Field(
-        default=[], description="What the kernel must be, besides accurate."
+    require: Annotated[list[Property], _many(Property)] = _key(
+        "What the kernel must be, besides accurate.", []
     )
-    places: Annotated[list[str], _many(str)] = Field(default=["cpu", "cuda"], min_length=1)
+    places: _Words = Field(default=["cpu", "cuda"], min_length=1)
     tolerance: Tolerances = Tolerances()
     cases: list[CaseEntry] = Field(min_length=1)
 

@@ -147,10 +147,6 @@ def _diff(x: Any, n: int = 1, axis: int = -1) -> Any:
     return x
 
 
-def _triangle(x: Any, k: int) -> Any:
-    return np.tri(*x.shape[-2:], k=k, dtype=bool)  # type: ignore[call-overload]
-
-
 def _bitwise(name: str, logical: str, *operands: Any) -> Any:
     if all(np.result_type(getattr(each, "dtype", each)).kind == "b" for each in operands):
         return call(logical, *operands)
@@ -183,8 +179,8 @@ HANDLERS.update(
     trace=lambda x, offset=0, axis1=0, axis2=1: np.diagonal(x, offset, axis1, axis2).sum(-1),
     diag=lambda x: np.diagonal(x) if x.ndim == 2 else np.where(np.eye(x.size) > 0, x, 0.0),
     minimum=lambda a, b: -np.maximum(np.negative(a), np.negative(b)),
-    tril=lambda x, k=0: np.where(_triangle(x, k), x, 0.0),
-    triu=lambda x, k=0: np.where(_triangle(x, k - 1), 0.0, x),
+    tril=lambda x, k=0: np.where(np.tril(np.ones(x.shape[-2:], bool), k), x, 0.0),
+    triu=lambda x, k=0: np.where(np.tril(np.ones(x.shape[-2:], bool), k - 1), 0.0, x),
     vecdot=lambda a, b, axis=-1: np.sum(a * b, axis=axis),
     matrix_transpose=lambda x: x.mT,
     append=lambda x, values, axis=None: np.concatenate([x, values], axis),

@@ -264,9 +264,8 @@ exact(
     spread=_where_spread,
     selects=True,
 )
-for _name in ("sign", "floor", "ceil", "trunc", "rint", "signbit"):
-    exact(_name, jumps=True)
-for _name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"):
+_COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
+for _name in ("sign", "floor", "ceil", "trunc", "rint", "signbit", *_COMPARISONS):
     exact(_name, jumps=True)
 for _name in ("isnan", "isinf", "isfinite"):
     exact(_name, spread=lambda *_: 0.0)

@@ -39,19 +39,6 @@ def transpose(x: Traced, axes: Any = None) -> Traced:
     return apply(_move(lambda xp, a: a.transpose(order), [lambda g, y, a: transpose(g, back)]), x)
 
 
-@handles("moveaxis")
-def _moveaxis(x: Traced, source: Any, destination: Any) -> Traced:
-    numbered = np.empty(range(x.ndim), dtype=np.dtype([]))  # each axis is as long as its number
-    return transpose(x, np.moveaxis(numbered, source, destination).shape)
-
-
-@handles("swapaxes")
-def _swapaxes(x: Traced, axis1: int, axis2: int) -> Traced:
-    order = list(range(x.ndim))
-    order[axis1], order[axis2] = order[axis2], order[axis1]
-    return transpose(x, order)
-
-
 @handles("broadcast_to")
 def _broadcast_to(x: Traced, shape: Shape) -> Traced:
     return apply(_move(lambda xp, a: xp.broadcast_to(a, shape), [lambda g, y, a: g]), x)
@@ -141,6 +128,11 @@ def _through_shape(function: Callable[..., Any], x: Traced, *args: Any, **kwargs
     return reshape(x, function(_shape_only(x), *args, **kwargs).shape)
 
 
+def _through_axes(function: Callable[..., Any], x: Traced, *args: Any, **kwargs: Any) -> Traced:
+    numbered = np.empty(range(x.ndim), dtype=np.dtype([]))  # each axis is as long as its number
+    return transpose(x, function(numbered, *args, **kwargs).shape)
+
+
 def _through_joined(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
     parts = as_traced(*arrays)
     starts = [0, *itertools.accumulate(part.size for part in parts)]
@@ -153,6 +145,7 @@ def _register(route: Callable[..., Any], *functions: Callable[..., Any]) -> None
 
 
 _register(_through_shape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d)
+_register(_through_axes, np.moveaxis, np.swapaxes)
 _register(_through_joined, np.stack, np.hstack, np.vstack, np.column_stack)
 _register(_through_positions, np.take, np.take_along_axis, np.repeat, np.tile, np.roll, np.delete)
 _register(_through_positions, np.flip, np.fliplr, np.flipud, np.diagonal, np.split, np.array_split)

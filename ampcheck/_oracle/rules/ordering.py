@@ -63,21 +63,11 @@ def _max(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
     return top.reshape(shape)
 
 
-@handles("min", "amin")
-def _min(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
-    return -_max(-x, axis, keepdims)
-
-
 @handles("any")
 def _any(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
     rows, shape = as_rows(truth(x), axis, keepdims)
     step = Primitive(lambda xp, a: xp.any(a, axis=-1), spread=lambda *_: 0.0, roundings=0)
     return apply(step, rows).reshape(shape)
-
-
-@handles("all")
-def _all(x: Traced, axis: Any = None, keepdims: bool = False) -> Any:
-    return ~_any(~truth(x), axis, keepdims)
 
 
 def _swappable_pullback(g: Any, y: Any, rows: Any) -> Any:
@@ -132,6 +122,8 @@ _AXES: dict[Any, tuple[int, int | None]] = {
     np.argpartition: (1, -1),
 }
 
+HANDLERS["min"] = HANDLERS["amin"] = lambda x, *args, **kwargs: -_max(-x, *args, **kwargs)
+HANDLERS["all"] = lambda x, *args, **kwargs: ~_any(~truth(x), *args, **kwargs)
 # Their results are indices and counts, which have neither gradient nor rounding.
 for _function in _AXES:
     HANDLERS[_function.__name__] = functools.partial(_choose, _function)
