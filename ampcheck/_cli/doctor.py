@@ -32,7 +32,7 @@ def doctor(ops: tuple[str, ...], self_test: bool, strict: bool, **chosen: Any) -
     from ampcheck._audit.self_test import checks_for, trials_of
     from ampcheck._audit.survey import probes, survey
     from ampcheck._cli.collect import collect
-    from ampcheck._gate.health import health_of
+    from ampcheck._gate.outcome import health_of
     from ampcheck._reports.support import print_machine, print_support, print_trials
     from ampcheck._reports.text import make_console, print_wrapped
 

@@ -1,14 +1,25 @@
-"""What a run amounts to: its exit code, and the reason in words."""
+"""What a run amounts to, or for `doctor` a machine: an exit code, and the reason in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ampcheck._results import Reason, Result, Run, Status, Verdict
 from ampcheck._results.properties import unmeasured
 from ampcheck._results.review import Exit, Outcome, Review
+from ampcheck._results.self_test import Trial, is_trusted
 from ampcheck._results.wording import listed
 
 NO_CASES = Outcome(Exit.NOT_MEASURED, "Nothing was measured: each case names other `dtypes`.")
 _NO_CHECKS = "This baseline does not say which cases and kernels ran. --update-baseline adds that."
+
+Target = tuple[str, str]  # a backend and a place
+
+# The library or the card is there, and does not work.
+_BROKEN = (
+    Reason.IMPORT_FAILED,
+    Reason.DRIVER_TOO_OLD,
+    Reason.TOOLKIT_MISSING,
+    Reason.CUDA_UNUSABLE,
+)
 
 
 def outcome_of(
@@ -75,11 +86,9 @@ def _lack_of_shards(run: Run, is_a_shard: bool) -> str | None:
 
 
 def unavailable(
-    refusals: Mapping[tuple[str, str], Verdict | None],
-    backends: Sequence[str],
-    places: Sequence[str],
+    refusals: Mapping[Target, Verdict | None], backends: Sequence[str], places: Sequence[str]
 ) -> list[str]:
-    """Which of the named backends and places did not run. `refusals` is by backend and place."""
+    """Which of the named backends and places did not run."""
     ran = [target for target, refusal in refusals.items() if refusal is None]
     missing = [name for name in backends if all(name != backend for backend, _ in ran)]
     missing += [name for name in places if all(name != place for _, place in ran)]
@@ -90,3 +99,50 @@ def unavailable(
         if refusal and refusal.reason != Reason.OTHER_PLACE and place in places
         if backend not in missing and place not in missing
     ]
+
+
+def health_of(
+    refusals: Mapping[Target, Verdict | None],
+    probed: Sequence[Result],
+    trials: Mapping[Target, Sequence[Trial]] | None,
+    backends: Sequence[str],
+    places: Sequence[str],
+    strict: bool,
+) -> Outcome:
+    """`trials` is None without --self-test. `backends` and `places` are those that were named."""
+    broken = [
+        target
+        for target, no in refusals.items()
+        if no and (no.status is Status.ERROR or no.reason in _BROKEN)
+    ]
+    ran = (each for each in probed if (each.backend, each.place) not in broken)
+    errors = dict.fromkeys(each.op for each in ran if each.verdict.status is Status.ERROR)
+    # Without --backend, a named place has only to be there for one of them.
+    asked = refusals if backends else {k: v for k, v in refusals.items() if not v}
+    missing = unavailable(asked, backends, places)
+    trust = Outcome(Exit.OK) if trials is None else _trust(trials, broken)
+    faults = [f"Installed but not working: {_named(broken)}."] * bool(broken)
+    faults += [f"An error in: {', '.join(errors)}."] * bool(errors)
+    faults += ["With --strict, that would exit 1."] * bool(faults and not strict and trials is None)
+    absent = f"Asked for but not available: {', '.join(missing)}." * bool(missing)
+    code = Exit.FINDINGS if faults and strict else trust.code
+    message = " ".join(filter(None, [*faults, trust.message, absent]))
+    return Outcome(code or (Exit.NOT_MEASURED if missing else Exit.OK), message)
+
+
+def _trust(trials: Mapping[Target, Sequence[Trial]], broken: Sequence[Target]) -> Outcome:
+    trusted = [target for target, own in trials.items() if is_trusted(own)]
+    untested = [target for target, own in trials.items() if not own]
+    if wrong := [target for target in trials if target not in (*trusted, *untested)]:
+        message = f"ampcheck's verdicts cannot be trusted on this machine for: {_named(wrong)}."
+        return Outcome(Exit.FINDINGS, message)
+    if not trusted:
+        return Outcome(Exit.NOT_MEASURED, "Nothing was tested, so no verdict is known to be right.")
+    message = f"ampcheck's verdicts can be trusted for: {_named(trusted)}."
+    if gaps := _named([*untested, *broken]):
+        message += f" Nothing is known of: {gaps}. --backend and --place leave those out."
+    return Outcome(Exit.NOT_MEASURED if gaps else Exit.OK, message)
+
+
+def _named(targets: Iterable[Target]) -> str:
+    return ", ".join(f"{backend} on {place}" for backend, place in targets)

@@ -28,10 +28,6 @@ class Fault:
         return f"{counted(len(self.results), 'result')} in {dtypes}"
 
     @property
-    def commands(self) -> list[str]:
-        return commands_for(self.worst)
-
-    @property
     def lines(self) -> list[str]:
         verdict = self.worst.verdict
         lines = [f"Changed: {self.change}."] if self.change else []
@@ -111,13 +107,6 @@ def _follows(group: list[Result], bug: list[list[Result]], review: Review) -> bo
     cases = {(each.case, each.dtype) for results in bug for each in results}
     shared = sum((each.case, each.dtype) in cases for each in group)
     return 2 * shared >= len(group) and (old.id in review.red or new.id not in review.red)
-
-
-def commands_for(result: Result) -> list[str]:
-    """One that repeats the result, and one that looks for its cause."""
-    run = result.command
-    explain = run.replace("ampcheck run", "ampcheck explain", 1)
-    return list(dict.fromkeys([run, explain])) if run else []
 
 
 def baseline_totals(review: Review) -> str:

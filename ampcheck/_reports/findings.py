@@ -47,7 +47,7 @@ def _print_fault(console: Console, fault: Fault) -> None:
     console.print(styled(fault.worst.verdict) + plain(f" {fault.worst.id}{more}"), soft_wrap=True)
     for line in fault.lines:
         print_wrapped(console, line)
-    for command in fault.commands:  # never wrapped, so that it can be copied
+    for command in fault.worst.commands:  # never wrapped, so that it can be copied
         console.print(plain(f"  {command}", "dim"), soft_wrap=True)
     console.print()
 
@@ -130,7 +130,7 @@ def as_text(found: Review, with_expected: bool = True) -> str:
     lines = []
     for fault in faults_of(found):
         lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
-        lines += [f"  {line}" for line in (*fault.lines, *fault.commands)]
+        lines += [f"  {line}" for line in (*fault.lines, *fault.worst.commands)]
     for title, news in baseline_lists(replace(found, fixed=[], stale=[])).items():
         lines += [title, *(f"  {line}" for line in news)]
     for verdict, what, why in gaps_of(found.run.results):

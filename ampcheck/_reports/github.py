@@ -46,7 +46,7 @@ def _annotation(level: str, fault: Fault) -> str:
         f"{key}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}"
         for key, value in properties.items()
     )
-    message = _escaped("\n".join([*fault.lines, *fault.commands]))
+    message = _escaped("\n".join([*fault.lines, *fault.worst.commands]))
     return f"::{level} {written}::{message}"
 
 

@@ -53,7 +53,7 @@ def _section(title: str, items: Iterable[str]) -> list[str]:
 
 def _entry(fault: Fault) -> str:
     heading = f"- **{fault.worst.verdict.status}** {_code(fault.worst.id)} ({_code(fault.scope)})"
-    return "\n".join([heading, *(f"  - {_code(x)}" for x in (*fault.lines, *fault.commands))])
+    return "\n".join([heading, *(f"  - {_code(x)}" for x in (*fault.lines, *fault.worst.commands))])
 
 
 def _row(cells: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The tables of `ampcheck run`: one line per case."""
+"""The tables of `ampcheck run`: one line per case, and a captured model's ops by their error."""
 
 from collections.abc import Sequence
 
@@ -12,19 +12,24 @@ from ampcheck._reports.text import (
     new_table,
     plain,
     print_table,
+    print_wrapped,
     scientific,
     styled,
     times,
 )
-from ampcheck._results import Reason, Result, Status, grouped
+from ampcheck._results import Reason, Result, Status, grouped, worst_of
 from ampcheck._tensors import is_gradient
 
-STATISTICS_MARK = " [stats]"
+_DRAWN_MARK = " [stats]"
 WITNESS_MARK = " [self]"
 NO_WITNESS = (
     "The reference is the same call in float64. That shows rounding error, and not a formula "
     "that is wrong in every dtype."
 )
+_LEGEND = {
+    WITNESS_MARK: "{} cases have no independent witness. " + NO_WITNESS,
+    _DRAWN_MARK: "In {} cases, tensors are drawn from statistics and are not the model's data.",
+}
 _BACKENDS_PER_TABLE = 3  # what fits 80 columns
 
 
@@ -45,8 +50,40 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             print_table(console, f"{op}, {dtype}, on {place}: noise (out, grad) and verdict", table)
     if any(result.coverage == "exhaustive" and result.verdict.measured for result in shown):
         console.print("[all]: exhaustive, over every input. The rest is sampled.\n")
-    if largest(shown, "quantization_error") and len({result.backend for result in shown}) == 1:
+    if _largest(shown, "quantization_error") and len({result.backend for result in shown}) == 1:
         console.print("quant error: the rel L2 that quantising the inputs costs. Not judged.\n")
+
+
+def print_ranking(console: Console, results: Sequence[Result]) -> None:
+    captured = [result for result in results if result.captured and is_about_the_op(result)]
+    for (backend, place), group in grouped(captured, lambda r: (r.backend, r.place)).items():
+        print_table(console, f"Captured ops, worst first: {backend} on {place}", _ranking(group))
+    marks = {(result.op, result.case): _marks_of(result) for result in captured}
+    for mark, words in _LEGEND.items():
+        if count := sum(mark in each for each in marks.values()):
+            share = f"{count:,} of {len(marks):,}"
+            print_wrapped(console, f"{mark.strip()}: {words.format(share)}", "")
+            console.print()
+
+
+def _ranking(results: Sequence[Result]) -> Table:
+    table = new_table("op", "dtype", "calls", "noise", "verdict", "worst case", numbers=3)
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    ops = grouped(results, lambda r: (r.op, r.dtype)).values()
+    for rows in sorted(ops, key=lambda rows: worst_of(rows).verdict.badness, reverse=True):
+        # An op that ran in some cases shows its figures for those.
+        worst = worst_of([row for row in rows if row.verdict.status != "unsupported"] or rows)
+        calls = {row.case: row.captured.calls for row in rows if row.captured}
+        table.add_row(
+            plain(worst.op),
+            worst.dtype,
+            f"{sum(calls.values()):,}",
+            times(worst.verdict.noise),
+            _verdict_of(sorted(rows, key=lambda row: row is not worst)),
+            plain(worst.case) + plain(_marks_of(worst), "bold"),
+        )
+    return table
 
 
 def is_about_the_op(result: Result) -> bool:
@@ -56,16 +93,16 @@ def is_about_the_op(result: Result) -> bool:
     return not (verdict.is_absent or verdict.is_left_out or lacks_backward)
 
 
-def marks_of(result: Result) -> str:
+def _marks_of(result: Result) -> str:
     """For a captured case: if it has statistics in place of data, or is its own reference."""
     if not (origin := result.captured):
         return ""
-    return STATISTICS_MARK * bool(origin.statistics) + WITNESS_MARK * (not origin.witness)
+    return _DRAWN_MARK * bool(origin.statistics) + WITNESS_MARK * (not origin.witness)
 
 
 def _in_full(results: Sequence[Result]) -> Table:
     # Ops with a quantisation error have no gradients, so it takes their column.
-    is_quantized = largest(results, "quantization_error") is not None
+    is_quantized = _largest(results, "quantization_error") is not None
     last = "quant error" if is_quantized else "grad error"
     table = new_table("case", "max error", "rel L2", "noise", last, "verdict", numbers=4)
     for column in table.columns[1:]:
@@ -74,11 +111,11 @@ def _in_full(results: Sequence[Result]) -> Table:
         outputs, gradients = _split(rows)
         table.add_row(
             _name(case, rows),
-            scientific(largest(outputs, "max_abs")),
-            scientific(largest(outputs, "rel_l2")),
-            times(largest(outputs, "noise")),
-            scientific(largest(outputs, "quantization_error") or largest(gradients, "rel_l2")),
-            verdict_of(rows),
+            scientific(_largest(outputs, "max_abs")),
+            scientific(_largest(outputs, "rel_l2")),
+            times(_largest(outputs, "noise")),
+            scientific(_largest(outputs, "quantization_error") or _largest(gradients, "rel_l2")),
+            _verdict_of(rows),
         )
     return table
 
@@ -88,16 +125,16 @@ def _side_by_side(results: Sequence[Result], backends: Sequence[str]) -> Table:
     for case, rows in grouped(results, lambda r: r.case).items():
         cells = []
         for own in map(grouped(rows, lambda r: r.backend).__getitem__, backends):
-            noise = [largest(part, "noise") for part in _split(own)]
+            noise = [_largest(part, "noise") for part in _split(own)]
             figures = "".join(f"{times(each):>4} " for each in noise if noise != [None, None])
-            cells.append(Text(figures) + verdict_of(own) if own else Text("-"))
+            cells.append(Text(figures) + _verdict_of(own) if own else Text("-"))
         table.add_row(_name(case, rows), *cells)
     return table
 
 
 def _name(case: str, rows: Sequence[Result]) -> Text:
     mark = " [all]" if rows[0].coverage == "exhaustive" else ""
-    return plain(case) + Text(mark + marks_of(rows[0]), "bold")
+    return plain(case) + Text(mark + _marks_of(rows[0]), "bold")
 
 
 def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:
@@ -105,12 +142,12 @@ def _split(rows: Sequence[Result]) -> tuple[list[Result], list[Result]]:
     return [row for row in rows if not is_gradient(row.tensor)], gradients
 
 
-def largest(rows: Sequence[Result], figure: str) -> float | None:
+def _largest(rows: Sequence[Result], figure: str) -> float | None:
     figures = [getattr(row.verdict, figure) for row in rows]
     return max((each for each in figures if each is not None), default=None)
 
 
-def verdict_of(rows: Sequence[Result]) -> Text:
+def _verdict_of(rows: Sequence[Result]) -> Text:
     """The worst verdict, marked `grad` if the outputs do not share it."""
     worst = max(rows, key=lambda r: (r.verdict.status.severity, is_qualified(r.verdict)))
     if worst.verdict.status is Status.PASS:  # it must not stand for what was skipped

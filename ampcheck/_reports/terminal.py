@@ -4,9 +4,8 @@ from rich.console import Console
 
 from ampcheck._reports.findings import print_baseline, print_diagnostics, print_findings, totals
 from ampcheck._reports.properties import interpreted_lines, property_lines
-from ampcheck._reports.ranking import print_ranking
 from ampcheck._reports.summary import print_summary
-from ampcheck._reports.tables import print_tables
+from ampcheck._reports.tables import print_ranking, print_tables
 from ampcheck._reports.text import print_wrapped
 from ampcheck._results.review import Review
 

@@ -196,6 +196,12 @@ class Result:
         return "grad" if is_gradient(self.tensor) else "forward"
 
     @property
+    def commands(self) -> list[str]:
+        """One that repeats the result, and one that looks for its cause."""
+        explain = self.command.replace("ampcheck run", "ampcheck explain", 1)
+        return list(dict.fromkeys(filter(None, [self.command, explain])))
+
+    @property
     def spec_file(self) -> str | None:
         """None for a bundled spec."""
         file = self.source.rpartition(":")[0]

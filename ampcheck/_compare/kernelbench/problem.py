@@ -1,5 +1,6 @@
 """A problem's model and inputs, made once and then cast to each dtype."""
 
+import contextlib
 import copy
 import pickle
 from collections.abc import Callable
@@ -9,10 +10,11 @@ from typing import Any, Self
 import torch
 
 from ampcheck._compare.flatten import Arguments, Flat
-from ampcheck._compare.kernelbench.sizes import SizeLimit
 from ampcheck._compare.kernelbench.source import Source, seed_all
 from ampcheck._errors import InputError
 from ampcheck._formats import Format
+from ampcheck._torch.modes import DispatchMode
+from ampcheck._torch.ops import schema_of
 from ampcheck._torch.tensors import pytree
 
 
@@ -28,7 +30,7 @@ class Problem:
     def load(cls, source: Source, seed: int, max_elements: int) -> Self:
         names = ", ".join(dict.fromkeys(source.names()))
         hint = f"Make it smaller with --set NAME=VALUE ({names}), or raise --max-elements."
-        with SizeLimit(max_elements, hint), torch.no_grad():
+        with _SizeLimit(max_elements, hint), torch.no_grad():
             seed_all(seed)
             found = source.run("Model", "get_init_inputs", "get_inputs")
             with source.blamed("get_init_inputs() fails"):
@@ -91,3 +93,36 @@ def _draws(model: Any, inputs: list[Any]) -> bool:
     before = torch.get_rng_state()
     model(*inputs)
     return not torch.equal(before, torch.get_rng_state())
+
+
+class _SizeLimit(DispatchMode):
+    """Refuses a tensor that is too large before it is allocated."""
+
+    def __init__(self, elements: int, hint: str) -> None:
+        super().__init__()
+        self._elements, self._hint = elements, hint
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not op.is_view:
+            self._require_small(_planned(op, args, kwargs))
+        return self._require_small(op(*args, **kwargs))
+
+    def _require_small(self, result: Any) -> Any:
+        for x in pytree.tree_leaves(result):
+            if isinstance(x, torch.Tensor) and x.numel() > self._elements:
+                raise InputError(
+                    f"a tensor of shape {list(x.shape)} has {x.numel():,} elements, over "
+                    f"the limit of {self._elements:,}. {self._hint}"
+                )
+        return result
+
+
+def _planned(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result without its memory. None where its shape depends on the data."""
+    with contextlib.suppress(Exception):
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        if "device" in schema_of(op).parameters:
+            kwargs = kwargs | {"device": torch.device("meta")}
+        return op(*args, **kwargs)
+    return None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampcheck._reports.faults import baseline_lists, baseline_totals, commands_for
+from ampcheck._reports.faults import baseline_lists, baseline_totals
 from ampcheck._reports.findings import gaps_of, totals
 from ampcheck._reports.html.render import render_page
 from ampcheck._reports.properties import interpreted_lines
@@ -63,7 +63,7 @@ def _row(group: list[Result], review: Review) -> list[Any]:
             "change": review.red.get(result.id),
             "known": result.id in review.known and f"Known. {review.known[result.id]}",
             "elements": [[e.index, f"{e.got:.8g}", f"{e.expected:.8g}"] for e in elements],
-            "command": "\n".join(commands_for(result)),
+            "command": "\n".join(result.commands),
         }
     case = result.case + (f" and {len(group) - 1} more" if len(group) > 1 else "")
     measured = verdict.max_abs, verdict.rel_l2, verdict.noise, verdict.gain, verdict.detects
