@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ampcheck.backend import Backend
 
@@ -26,6 +26,7 @@ class Shortcut:
 class Bundled(Backend):
     """The base of the backends that come with ampcheck."""
 
+    places: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
     # How the library says that it lacks a kernel. The first group that takes part names that.
     no_kernel: str
     refusals: tuple[type[Exception], ...] = (Exception,)

@@ -83,13 +83,10 @@ class ArrayTransport(Bundled):
 
 class NumPy(ArrayTransport):
     places = ("cpu",)
-
-    @functools.cached_property
-    def ops(self) -> dict[str, Function]:  # type: ignore[override]
-        return numpy_like.bindings(self.xp)
+    ops = numpy_like.bindings(np)
 
 
-class CuPy(NumPy):
+class CuPy(ArrayTransport):
     places = ("cuda",)
 
     @functools.cached_property

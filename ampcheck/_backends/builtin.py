@@ -14,8 +14,6 @@ from ampcheck._tensors import mutated_name, output_label
 
 
 class Builtin(ArrayTransport):
-    places = ("cpu", "cuda")
-
     def kernels(
         self, op: Op, out: Callable[[str], Format]
     ) -> tuple[Callable[..., Any], Callable[..., Any]]:

@@ -22,7 +22,6 @@ _TF32 = Shortcut(
 
 
 class Jax(Bundled):
-    places = ("cpu", "cuda")
     ops = bindings()
     dtypes = EVERY_DTYPE
     no_kernel = (

@@ -15,8 +15,7 @@ import onnx
 import onnxruntime
 
 from ampcheck._backends import Bundled, Context, switched
-from ampcheck._backends.bindings.ort import GRAPHS
-from ampcheck._backends.onnx_graph import Graph
+from ampcheck._backends.bindings.ort import GRAPHS, Graph
 from ampcheck._formats import FORMATS, FP32, SPELLINGS, Array
 from ampcheck._machine import threads_in_environment
 from ampcheck._results import Reason
@@ -31,7 +30,6 @@ SELECTED: ContextVar[Any] = ContextVar("selected", default=None)
 class OnnxRuntime(Bundled):
     """A backend whose tensors stay on the host. A CUDA session copies them, as in ordinary use."""
 
-    places = ("cpu", "cuda")
     dtypes = tuple(fmt.numpy_name for fmt in FORMATS.values() if fmt.bits >= 8)
     no_kernel = (
         r"Could not find an implementation for (\w+)"

@@ -18,7 +18,6 @@ from ampcheck.backend import Unavailable, Unsupported
 
 
 class Paddle(Bundled):
-    places = ("cpu", "cuda")
     ops = bindings()
     dtypes = tuple(name for name in EVERY_DTYPE if hasattr(paddle, name))
     no_kernel = (

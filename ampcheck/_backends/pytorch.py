@@ -42,7 +42,6 @@ _CUBLAS = {
 
 
 class Torch(Bundled):
-    places = ("cpu", "cuda")
     ops = bindings()
     dtypes = EVERY_DTYPE
     no_kernel = (

@@ -1,11 +1,17 @@
 """Counts calls, merges those that are alike into one case, and keeps the first one's tensors."""
 
+import contextlib
+import functools
+import inspect
+import os
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import overrides
 
 from ampcheck._capture import fit
 from ampcheck._capture.calls import Call, caller, in_optimizer
@@ -13,17 +19,22 @@ from ampcheck._capture.record import Entry, NoFormula, NotCovered, Options, Reco
 from ampcheck._capture.replay import copy_inputs, replayed
 from ampcheck._capture.store import Store
 from ampcheck._capture.translate import Draft, translate
-from ampcheck._capture.validation import drop_invalid
 from ampcheck._capture.verbatim import verbatim
 from ampcheck._errors import described
 from ampcheck._ops import OPS
-from ampcheck._script.modes import ModuleNames, isolated
+from ampcheck._script.modes import ModuleNames, entered, isolated
 from ampcheck._script.watched import EndScript
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._torch.autograd import in_backward, node_of, on_gradient, will_run
 from ampcheck._torch.compiler import in_cuda_graph
+from ampcheck._torch.modes import hidden_from_layers
 from ampcheck._torch.tensors import tensors_in
 
+_COMPILED = (
+    "Kernels that torch.compile generates are neither recorded nor counted. "
+    "To capture them, set TORCH_COMPILE_DISABLE=1."
+)
+_NOT_THE_MODELS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # they compute, to print
 # Only a loop whose shapes, scalars or modules keep changing reaches these two limits.
 CASES_PER_OP = 500
 MODULES_PER_CASE = 64
@@ -31,8 +42,24 @@ _GRACE_CALLS = 100_000  # calls beyond --max-calls, for a backward that may neve
 _GRAPHED = "A CUDA graph's replays are neither recorded nor counted. Its warm-up calls are."
 
 
-class Recorder:
+@contextlib.contextmanager
+def watching(record: Record, options: Options) -> Iterator[None]:
+    """A context whose calls go into `record`."""
+    recorder, note = Recorder(record, options), functools.partial(record.notes.add, _COMPILED)
+    with hidden_from_layers(recorder), entered(recorder, recorder.__torch_function__, note):
+        yield
+    recorder.finish()
+
+
+class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Sees each call from Python into PyTorch, and leaves the call itself as it is.
+
+    A dispatch mode would see more, but PyTorch takes other paths under one, which changes results.
+    """
+
     def __init__(self, record: Record, options: Options) -> None:
+        super().__init__()
+        self._process, self._inside = os.getpid(), threading.local()
         self.record, self._options = record, options
         self._store, self._names = Store(record.files, options), ModuleNames()
         # Several signatures, as the script calls them, can be one entry after autocast.
@@ -42,7 +69,29 @@ class Recorder:
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
         self._calls = 0
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or os.getpid() != self._process:
+            return function(*args, **kwargs)
+        outer = getattr(self._inside, "function", None)
+        # A Python method that calls its C++ namesake arrives twice.
+        composite = inspect.isfunction(function) and function is not outer
+        if (
+            not composite
+            or function in _NOT_THE_MODELS
+            or any(each is not torch.Tensor for each in types)
+        ):
+            return self._recorded(function, args, kwargs)
+        self._inside.function = function
+        try:
+            with self:
+                return overrides.redispatch_function(function, types, args, kwargs)
+        finally:
+            self._inside.function = outer
+
+    def _recorded(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = None
         with isolated(self._note_error):
             call = self._before(Call(function, args, kwargs))
@@ -55,7 +104,7 @@ class Recorder:
     def finish(self) -> None:
         # Ctrl-C may have come between the making of a case and its first count.
         self.record.entries = [entry for entry in self._entries.values() if entry.modules]
-        drop_invalid(self.record, self._options.max_elements)
+        fit.drop_invalid(self.record, self._options.max_elements)
 
     def _note_error(self, error: Exception) -> None:
         if len(self.record.notes) < 10:
@@ -116,12 +165,8 @@ class Recorder:
                 call.copy, call.inputs = copy_inputs(draft), list(draft.inputs.values())
 
     def _key(self, call: Call, draft: Draft) -> str:
-        inputs = [
-            (tuple(x.shape), fit.strides_for(x), x.dtype, x.device.type)
-            if torch.is_tensor(x)
-            else x
-            for x in draft.inputs.values()
-        ]
+        layouts = draft.map_tensors(lambda x: (x.shape, fit.strides_for(x), x.dtype, x.device.type))
+        inputs = list(layouts.inputs.values())
         module = self._options.per_module and call.caller
         return repr((draft.op, draft.expression, inputs, draft.attrs, list(call.nodes), module))
 

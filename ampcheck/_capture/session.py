@@ -29,7 +29,7 @@ def capture(
     folder.require_outside(target, script)
     folder.prepare(target, overwrite)
     record = Record()
-    status = run_watched(script, arguments, "ampcheck._capture.watch", record, options)
+    status = run_watched(script, arguments, "ampcheck._capture.recorder", record, options)
     # Only now, so that the script finds none of its libraries loaded.
     from ampcheck._capture.specs import spec_texts
 

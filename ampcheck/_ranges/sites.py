@@ -6,7 +6,6 @@ import sysconfig
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
@@ -45,42 +44,33 @@ def _kind_of(file: str) -> _Code:
     return _Code.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else _Code.USER
 
 
-def _is_generated(frame: FrameType) -> bool:
-    """Whether it is torch.compile's code, whose temporary file looks like a user's."""
-    return str(frame.f_globals.get("__name__")).startswith("torch.")
-
-
-@dataclass
 class _Stack:
     """The innermost frame of each kind, inside the script and inside any backward pass."""
 
     module: FrameType | None = None
     user: FrameType | None = None
     library: FrameType | None = None
-    in_optimizer: bool = False
-    in_checkpoint: bool = False
-    in_engine: bool = False  # this thread called backward. On a GPU, another one runs it
+    in_optimizer = in_checkpoint = False
+    in_engine = False  # this thread called backward. On a GPU, another one runs it
 
-    @classmethod
-    def read(cls) -> "_Stack":
-        stack = cls()
+    def __init__(self) -> None:
         for frame in frames():
             code = frame.f_code
             if code is BACKWARD:
-                stack.in_engine = True
+                self.in_engine = True
                 break
-            kind = _kind_of(code.co_filename)
+            kind, package = _kind_of(code.co_filename), str(frame.f_globals.get("__name__"))
             if code is MODULE_CALL:
-                stack.module = stack.module or frame
-            elif kind is _Code.USER and not _is_generated(frame):
-                stack.user = stack.user or frame
-            elif kind is _Code.LIBRARY and not stack.user:
-                stack.library = stack.library or frame
-            stack.in_optimizer |= code is OPTIMIZER_STEP
-            stack.in_checkpoint |= kind is _Code.CHECKPOINT
-            if code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                self.module = self.module or frame
+            # The temporary file of torch.compile's code looks like a user's.
+            elif kind is _Code.USER and not package.startswith("torch."):
+                self.user = self.user or frame
+            elif kind is _Code.LIBRARY and not self.user:
+                self.library = self.library or frame
+            self.in_optimizer |= code is OPTIMIZER_STEP
+            self.in_checkpoint |= kind is _Code.CHECKPOINT
+            if code.co_name == "<module>" and package == "__main__":
                 break
-        return stack
 
 
 class _Nodes:
@@ -122,7 +112,7 @@ class Sites:
         return cast(_Nodes, self._thread.nodes)
 
     def current(self, call: Call) -> Site:
-        stack = _Stack.read()
+        stack = _Stack()
         in_backward = autograd.in_backward()
         if in_backward and not (stack.module or stack.in_checkpoint):
             site = self._backward(call, stack)

@@ -33,7 +33,7 @@ def capturing(tmp_path):
 
     @contextlib.contextmanager
     def block(**options):
-        from ampcheck._capture.watch import watching
+        from ampcheck._capture.recorder import watching
 
         found = Found(Record(), tmp_path / f"captured{next(numbers)}")
         limits = {"tensor_bytes": 2**20, "disk_bytes": 2**24, "max_elements": 2**27}

@@ -2,8 +2,7 @@
 
 import onnx
 
-from ampcheck._backends.bindings.ort import GRAPHS
-from ampcheck._backends.onnx_graph import Graph
+from ampcheck._backends.bindings.ort import GRAPHS, Graph
 from ampcheck._explain.script.tensors import variable
 from ampcheck._tensors import OUT
 from ampcheck._worker.messages import Call

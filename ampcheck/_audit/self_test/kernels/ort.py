@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampcheck._backends.onnx_graph import Graph, Value
+from ampcheck._backends.bindings.ort import Graph, Value
 from ampcheck._backends.ort import SELECTED
 
 
