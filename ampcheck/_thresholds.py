@@ -1,4 +1,4 @@
-"""Every number that a verdict turns on, with its reason.
+"""The thresholds between verdicts, each with its reason.
 
 For each, tests/judge/test_thresholds.py has a pair of kernels that it separates. A *rounding* is
 the working format's largest relative rounding error. A pair of numbers is for the whole tensor,
@@ -47,6 +47,8 @@ FEW_STEPS = 16
 FP32_FLOOR = 2.0**-20
 # and all of them in one direction by this share, as from a constant or a library function.
 FP32_GAIN = 2.0**-19
+# A result cancels if its terms are this many times its size. It is then as exact as they are.
+CANCELS = 64.0
 
 # A kernel that is noisier than its PyTorch reference
 
@@ -73,6 +75,8 @@ NEAR_TIE = 4.0
 NEAR_TIE_IN_FP32 = 2.0**-16
 # How many roundings of its row an answer may be off, where it follows from another choice.
 ALTERNATIVE_ROUNDINGS = 8.0
+# In fp32 a rounding counts as this much there, since such an answer may come from a long sum.
+LEAST_ROUNDING = 2.0**-17
 
 # Conventions, which are a `warn`
 

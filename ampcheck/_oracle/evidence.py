@@ -24,9 +24,6 @@ from ampcheck._oracle.values import Estimate, Provenance
 from ampcheck._results.reasons import Reason
 from ampcheck._tensors import is_gradient
 
-# No fp32 answer is held to less than this many bits, where no twin says how exact it can be.
-_LEAST_ROUNDING = 2.0**-17
-
 
 @dataclass(frozen=True)
 class TwinRuns:
@@ -255,7 +252,7 @@ class Evidence(abc.ABC):
         if not self.is_rounded:
             return room
         rows = np.sqrt(np.mean(np.square(size), axis=-1 if size.ndim else None, keepdims=True))
-        rounding = max(self.reference.precision.working.unit_roundoff, _LEAST_ROUNDING)
+        rounding = max(self.reference.precision.working.unit_roundoff, thresholds.LEAST_ROUNDING)
         return np.asarray(room + thresholds.ALTERNATIVE_ROUNDINGS * rounding * np.fmax(size, rows))
 
     @lazy

@@ -238,3 +238,22 @@ def floored_scale(floor):
     scales = (x.float().abs().amax(-1, keepdim=True) / 448).clamp(min=floor)
     got = (x / scales).to(torch.float8_e4m3fn), scales
     return by_formula(got, "quantize", x, to="fp8_e4m3", block=(1, 32))[1:]
+
+
+def other_expert_in_fp32(excess):
+    """Of two tied experts it takes the other one, and makes it too large by this share."""
+    scores, experts = torch.ones(1, 2), randn(2, 64, dtype=FP32)
+    return compared(
+        lambda scores, experts: experts[1:].exp() * (1 + excess),
+        lambda scores, experts: experts[scores.argmax(-1)].exp(),
+        scores,
+        experts,
+    )
+
+
+def left_of_pairs(left):
+    """A sum of terms that cancel in pairs and leave this much. It is 6e-6 off."""
+    x = randn(32, 64, dtype=FP32)
+    x = torch.stack([x, -x], -1)
+    error = 6e-6 * randn(32, dtype=FP32).sign()
+    return compared(lambda x: left + error, lambda x: x.sum(-1).sum(-1) + left, x)

@@ -23,7 +23,7 @@ from ampcheck._oracle.near_ties import TieBreaks
 from ampcheck._oracle.pytorch.averages import by_row, energy, norm, typical_of
 from ampcheck._oracle.pytorch.choices import Crossing
 from ampcheck._oracle.pytorch.reference import TorchReference
-from ampcheck._oracle.pytorch.twin_errors import CANCELS, Sound, TwinErrors
+from ampcheck._oracle.pytorch.twin_errors import Sound, TwinErrors
 from ampcheck._results.reasons import Reason
 from ampcheck._tensors import is_gradient
 
@@ -180,7 +180,7 @@ class TorchEvidence(Evidence):
         is_few = len(np.unique(sample)) < thresholds.MIN_ELEMENTS and self.is_rounded
         least = energy(self.tight.ulp) / 12 * is_few
         # Where all of the result cancels, the roundings that count are those of its terms.
-        cancels = self.is_rounded and norm(errors.terms) > CANCELS * norm(errors.exact)
+        cancels = self.is_rounded and norm(errors.terms) > thresholds.CANCELS * norm(errors.exact)
         of_terms = errors.terms * self.format.unit_roundoff * factor * cancels
         growth = factor**2 * max(usual, least) - min(energy(self.ideal), usual)
         growth = math.sqrt(growth / (energy(*own.runs) or 1))

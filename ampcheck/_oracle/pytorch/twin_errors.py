@@ -14,8 +14,6 @@ from ampcheck._oracle.pytorch.choices import Kind
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._tensors import is_gradient, output_label
 
-CANCELS = 64  # a result cancels if its terms are this many times its size
-
 
 @dataclass(frozen=True)
 class Sound:
@@ -102,7 +100,8 @@ class TwinErrors:
         gain *= min(size / (norm(exact) or 1), 1)
         if count > 1:
             # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
-            roundings = 2 if is_short else most / spare * (self.terms > CANCELS * np.abs(exact))
+            cancels = self.terms > thresholds.CANCELS * np.abs(exact)
+            roundings = 2 if is_short else most / spare * cancels
             floor += roundings * unit * self.terms
         if reference.extreme:
             fmt = precision.working if evidence.format.is_quantized else evidence.format
@@ -137,7 +136,9 @@ class TwinErrors:
         reference, errors = self._reference, self.as_written()
         gross = thresholds.GROSS_GRADIENT if is_gradient(self._tensor) else thresholds.GROSS_ERROR
         # A result may be 0 whatever the inputs, as the gradient of a bias before a norm is.
-        if norm(errors) > (CANCELS / 16 if is_gradient(self._tensor) else CANCELS) * norm(size):
+        if norm(errors) > thresholds.CANCELS / (16 if is_gradient(self._tensor) else 1) * norm(
+            size
+        ):
             return None
         if norm(errors) > gross * norm(size):
             return np.ones(size.shape, bool)
