@@ -1,10 +1,8 @@
 """Runs a command's checks with a progress bar, and keeps their results whatever ends the run."""
 
-import contextlib
 import dataclasses
 import signal
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ampcheck._audit.executors import executor_for
@@ -15,34 +13,26 @@ from ampcheck._audit.shards import take_shard
 from ampcheck._cli.output import autosave
 from ampcheck._cli.progress import progress_of
 from ampcheck._errors import InputError
-from ampcheck._results import Run
+from ampcheck._results import Run, Status
 from ampcheck._results.file import to_json
 from ampcheck._results.review import Exit, Outcome
 
 _AUTOSAVE_SECONDS = 30
 
 
-@dataclass
-class Ending:
-    cut_short: Outcome | None = None
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[Ending]:
-    """Turns Ctrl-C, or a mistake that shows only in the run, into an outcome."""
-    ending = Ending()
+def interruptibly(work: Callable[[], None]) -> Outcome | None:
+    """Does the work, and turns Ctrl-C, or a mistake that shows only in the run, into an outcome."""
     # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield ending
+        work()
     except KeyboardInterrupt:
-        ending.cut_short = Outcome(
-            Exit.INTERRUPTED, "Interrupted: these are the results so far.", True
-        )
+        return Outcome(Exit.INTERRUPTED, "Interrupted: these are the results so far.", True)
     except InputError as error:
-        ending.cut_short = Outcome(Exit.BAD_USAGE, str(error), True)
+        return Outcome(Exit.BAD_USAGE, str(error), True)
     finally:
         signal.signal(signal.SIGTERM, previous)
+    return None
 
 
 def collect(
@@ -61,14 +51,30 @@ def collect(
         shards = (dataclasses.replace(own, modules=modules),) if own else ()
         return dataclasses.replace(gather(selection, done), complete=complete, shards=shards)
 
+    def work() -> None:
+        with progress_of(len(checks), "checks") as advance:
+            for checked in run(checks, executor):
+                done.append(checked)
+                check = checks[checked.position]
+                advance(f"{check.spec.op} {check.format.name}")
+                save()
+
     save = autosave(json_path, lambda: to_json(so_far()), _AUTOSAVE_SECONDS)
-    with (
-        executor_for(selection, (p for check in checks for _, p in check.targets)) as executor,
-        interruptible() as ending,
-        progress_of(len(checks), "checks") as advance,
-    ):
-        for checked in run(checks, executor):
-            done.append(checked)
-            advance(f"{checks[checked.position].spec.op} {checks[checked.position].format.name}")
-            save()
-    return so_far(complete=not ending.cut_short), ending.cut_short
+    with executor_for(selection, (p for check in checks for _, p in check.targets)) as executor:
+        cut_short = interruptibly(work)
+    return so_far(complete=not cut_short), cut_short
+
+
+def collect_examples_first(
+    selection: Selection, checks: Sequence[Check]
+) -> tuple[Run, Outcome | None]:
+    """For a comparison. Where its own inputs cannot run, a dozen more hangs add nothing."""
+    found, trouble = collect(selection, [check for check in checks if not check.case.is_variation])
+    rows = [row for row in found.results if row.direction == "forward"]
+    ran = [row for row in rows if row.verdict.status in (Status.PASS, Status.WARN, Status.FAIL)]
+    stuck = {row.dtype for row in rows} - {row.dtype for row in ran}
+    rest = [check for check in checks if check.case.is_variation and check.format.name not in stuck]
+    if rest and not trouble:
+        later, trouble = collect(selection, rest)
+        found = dataclasses.replace(later, results=found.results + later.results)
+    return dataclasses.replace(found, all_cases=found.all_cases and not stuck), trouble

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -14,12 +14,6 @@ from ampcheck._cli import options
 from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
 from ampcheck._errors import InputError
-
-if TYPE_CHECKING:
-    from ampcheck._audit.plan import Check
-    from ampcheck._audit.selection import Selection
-    from ampcheck._results import Run
-    from ampcheck._results.review import Outcome
 
 # Less than a spec may have: here every intermediate tensor is also kept in float64.
 _ELEMENTS = 2**24
@@ -53,12 +47,8 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
 @options.seed
 @options.threads
 @options.timeout
-@click.option(
-    "--max-elements",
-    type=click.IntRange(1, 2**48),
-    default=_ELEMENTS,
-    metavar="N",
-    help=f"The largest tensor that the problem may make. Default: {_ELEMENTS}",
+@options.number(
+    "--max-elements", (1, 2**48), "The largest tensor that the problem may make.", _ELEMENTS
 )
 @options.strict
 @options.json_path
@@ -87,6 +77,7 @@ def compare(
     backends = chosen["backends"] or [TORCH_BACKEND]
     start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
     from ampcheck._audit.selection import Selection
+    from ampcheck._cli.collect import collect_examples_first
     from ampcheck._cli.output import finish, require_outputs, save_results
     from ampcheck._compare.kernelbench.plan import Request, plan_files
     from ampcheck._gate.outcome import outcome_of
@@ -99,7 +90,7 @@ def compare(
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
         repeated = _repeated(settings, grad, may_overwrite, chosen)
         planned, notes = plan_files(Request(*sources, selection, grad, may_overwrite, repeated))
-        results, trouble = _collect(selection, planned.checks)
+        results, trouble = collect_examples_first(selection, planned.checks)
     results = dataclasses.replace(
         results,
         environment=results.environment | {"notes": notes},
@@ -128,22 +119,3 @@ def _repeated(
         if source(name) is click.core.ParameterSource.COMMANDLINE:
             pairs.append((name.replace("_", "-"), str(chosen[name])))
     return [word for name, value in pairs for word in (f"--{name}", value)] + ["--grad"] * grad
-
-
-def _collect(selection: "Selection", checks: Sequence["Check"]) -> tuple["Run", "Outcome | None"]:
-    """The problem's own inputs first. Where they cannot run, a dozen more hangs add nothing."""
-    from ampcheck._cli.collect import collect
-    from ampcheck._results import Status
-
-    first, trouble = collect(selection, [check for check in checks if not check.case.is_variation])
-    rows = [row for row in first.results if row.direction == "forward"]
-    stuck = {row.dtype for row in rows} - {
-        row.dtype for row in rows if row.verdict.status in (Status.PASS, Status.WARN, Status.FAIL)
-    }
-    rest = [check for check in checks if check.case.is_variation and check.format.name not in stuck]
-    if trouble or not rest:
-        return dataclasses.replace(first, all_cases=first.all_cases and not stuck), trouble
-    later, trouble = collect(selection, rest)
-    merged = first.results + later.results
-    all_cases = later.all_cases and not stuck
-    return dataclasses.replace(later, results=merged, all_cases=all_cases), trouble

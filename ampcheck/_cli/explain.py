@@ -13,12 +13,10 @@ from ampcheck._files import require_apart
 
 
 @click.command()
-@options.selection_options("[RESULT_ID] [OP | SPEC.yaml | DIR]...")
+@click.argument("names", nargs=-1, metavar="[RESULT_ID] [OP | SPEC.yaml | DIR]...")
+@options.selection
 @click.option(
-    "--script",
-    type=options.FILE,
-    metavar="FILE.py",
-    help="Write a standalone reproducer.",
+    "--script", type=options.FILE, metavar="FILE.py", help="Write a standalone reproducer."
 )
 def explain(script: Path | None, **chosen: Any) -> None:
     """Find the cause of a finding, and its smallest input.
@@ -49,8 +47,7 @@ def explain(script: Path | None, **chosen: Any) -> None:
         sys.exit(cut_short.code)
     results = target.chosen(run.results, tensor)
     if result := target.worst_finding(results):
-        key = result.op, result.case, result.dtype
-        check = next(each for each in checks if each.key == key)
+        check = next(x for x in checks if x.key == (result.op, result.case, result.dtype))
         sys.exit(explain_result(result, check, script))
     console = make_console()
     print_diagnostics(console, results)

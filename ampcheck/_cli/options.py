@@ -1,15 +1,16 @@
-"""The options that select what to audit."""
+"""The options that several commands share."""
 
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ampcheck._spec import limits
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
@@ -24,16 +25,24 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[Any, Any, Any], Any]:
     return callback
 
 
-def repeatable(kind: str, metavar: str, text: str) -> Callable[[Command], Command]:
+def together(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda f, option: option(f), options[::-1], command)
+
+
+def number(flag: str, bounds: tuple[int, int | None], text: str, default: Any = None) -> Decorator:
+    text += "" if default is None else f" Default: {default}"
+    return click.option(flag, type=click.IntRange(*bounds), default=default, metavar="N", help=text)
+
+
+def repeatable(kind: str, metavar: str, text: str) -> Decorator:
     @parsed_by
-    def names(texts: tuple[str, ...]) -> list[str]:
+    def parse(texts: tuple[str, ...]) -> list[str]:
         from ampcheck._audit.selection import names_of
 
         return names_of(kind, texts)
 
-    return click.option(
-        f"--{kind}", f"{kind}s", multiple=True, metavar=metavar, callback=names, help=text
-    )
+    flags = f"--{kind}", f"{kind}s"
+    return click.option(*flags, multiple=True, metavar=metavar, callback=parse, help=text)
 
 
 def _seconds(_: Any, __: Any, value: float) -> float:
@@ -59,9 +68,8 @@ def _shard(text: str) -> tuple[int, int]:
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 FILE_OR_STDOUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
-_NAMES = "[OP | SPEC.yaml | DIR]..."
 
-names = click.argument("names", nargs=-1, metavar=_NAMES)
+names = click.argument("names", nargs=-1, metavar="[OP | SPEC.yaml | DIR]...")
 dtypes = repeatable(
     "dtype",
     "DTYPE",
@@ -81,12 +89,8 @@ specs_dir = click.option(
     metavar="DIR",
     help="Look here before the bundled specs. Default: ./specs",
 )
-max_elements = click.option(
-    "--max-elements",
-    type=click.IntRange(1, 2**48),
-    default=limits.ELEMENTS,
-    metavar="N",
-    help=f"The largest tensor a spec may ask for. Default: {limits.ELEMENTS}",
+max_elements = number(
+    "--max-elements", (1, 2**48), "The largest tensor a spec may ask for.", limits.ELEMENTS
 )
 timeout = click.option(
     "--timeout",
@@ -106,17 +110,13 @@ require = click.option(
     callback=_properties,
     help="Fail unless the kernel is deterministic, or batch_invariant; repeatable.",
 )
-jobs = click.option(
-    "--jobs",
-    type=click.IntRange(1, 256),
-    metavar="N",
-    help="Processes to share the work among. Default: 1, or more for a long run.",
+jobs = number(
+    "--jobs", (1, 256), "Processes to share the work among. Default: 1, or more for a long run."
 )
-threads = click.option(
+threads = number(
     "--threads",
-    type=click.IntRange(0, 1024),
-    metavar="N",
-    help="CPU threads for a kernel; 0 leaves it to the library. Default: 1, or 0 for --kernel.",
+    (0, 1024),
+    "CPU threads for a kernel; 0 leaves it to the library. Default: 1, or 0 for --kernel.",
 )
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 cases = click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases.")
@@ -124,52 +124,20 @@ seed = click.option("--seed", type=int, default=0, metavar="N", help="Seeds the 
 json_path = click.option(
     "--json", "json_path", type=FILE_OR_STDOUT, help="Save the results; - is standard output."
 )
+kernel_grad = click.option(
+    "--kernel-grad", metavar="FILE.py:FUNC", help="Its backward, in place of autodiff."
+)
+shard = click.option(
+    "--shard", metavar="I/N", callback=_shard, help="Run the Ith of N parts, from 1."
+)
 
-_SELECTION = [
-    dtypes,
-    places,
-    backends,
-    kernel,
-    click.option(
-        "--kernel-grad", metavar="FILE.py:FUNC", help="Its backward, in place of autodiff."
-    ),
-    require,
-    cases,
-    seed,
-    specs_dir,
-    jobs,
-    threads,
-    scheduler,
-    timeout,
-    max_elements,
-]
-_GATING = [
-    click.option("--shard", metavar="I/N", callback=_shard, help="Run the Ith of N parts, from 1."),
-    strict,
-    json_path,
-]
-
-
-def selection_options(metavar: str = _NAMES) -> Callable[[Command], Command]:
-    """One option for each field of a Selection."""
-    return _all_of(click.argument("names", nargs=-1, metavar=metavar), *_SELECTION)
-
-
-def audit_options(command: Command) -> Command:
-    return _all_of(selection_options(), *_GATING)(command)
-
-
-def script_arguments(command: Command) -> Command:
-    return _all_of(
-        click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
-        click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
-    )(command)
-
-
-def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+specs = together(names, specs_dir, max_elements)
+targets = together(dtypes, places, backends, kernel)
+execution = together(jobs, threads, scheduler, timeout)
+# One for each field of a Selection but its names.
+selection = together(targets, kernel_grad, require, cases, seed, specs_dir, execution, max_elements)
+audit = together(names, selection, shard, strict, json_path)
+script_arguments = together(
+    click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+    click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
+)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ampcheck._cli.options import FILE, audit_options
+from ampcheck._cli.options import FILE, audit
 from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
 from ampcheck._errors import InputError
@@ -16,7 +16,7 @@ _DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
 
 @click.command()
-@audit_options
+@audit
 def run(**given: Any) -> None:
     """Audit ops and print each case's errors.
 
@@ -28,7 +28,7 @@ def run(**given: Any) -> None:
 
 
 @click.command()
-@audit_options
+@audit
 @click.option(
     "--from",
     "saved",

@@ -10,9 +10,7 @@ from ampcheck._errors import InputError, shown_path
 
 
 @click.command("list")
-@options.names
-@options.specs_dir
-@options.max_elements
+@options.specs
 @click.option("--sets", is_flag=True, help="List the case sets that a spec can pull in.")
 def list_(names: tuple[str, ...], specs_dir: Path | None, max_elements: int, sets: bool) -> None:
     """List the specs, or the cases of those you name."""
@@ -29,9 +27,7 @@ def list_(names: tuple[str, ...], specs_dir: Path | None, max_elements: int, set
 
 
 @click.command()
-@options.names
-@options.specs_dir
-@options.max_elements
+@options.specs
 def validate(names: tuple[str, ...], specs_dir: Path | None, max_elements: int) -> None:
     """Check specs without running a kernel.
 

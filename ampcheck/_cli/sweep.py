@@ -15,14 +15,8 @@ from ampcheck._usercode import CodeRef
 
 @click.command()
 @click.argument("op")
-@options.dtypes
-@options.places
-@options.backends
-@options.kernel
-@options.jobs
-@options.threads
-@options.scheduler
-@options.timeout
+@options.targets
+@options.execution
 @options.strict
 @click.option(
     "--json",
@@ -38,7 +32,7 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     the same command goes on where it stopped. The exit codes are those of `run`.
     """
     from ampcheck._audit.selection import Selection
-    from ampcheck._cli.collect import interruptible
+    from ampcheck._cli.collect import interruptibly
     from ampcheck._cli.output import STDOUT, autosave, require_outputs, save
     from ampcheck._cli.progress import progress_of
     from ampcheck._gate.outcome import outcome_of
@@ -61,7 +55,8 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     # From the first moment, an earlier result must not pass for this command's.
     save_progress = autosave(file, lambda: text_with(sweeps, file), seconds=1)
     save_progress(now=True)
-    with interruptible() as ending:
+
+    def work() -> None:
         for position, begun in enumerate(sweeps):
             if (left := begun.slabs - len(begun.found.slabs)) < begun.slabs:
                 message = f"Resuming {begun.dtype} with {left} of {begun.slabs} parts to go."
@@ -70,7 +65,8 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
                 for sweeps[position] in run_sweep(begun, selection, kernel, file):
                     advance(f"{op} {begun.dtype}")
                     save_progress()
-    if not (cut_short := ending.cut_short):
+
+    if not (cut_short := interruptibly(work)):
         sweeps = [dataclasses.replace(each, in_progress=not each.is_complete) for each in sweeps]
     elif cut_short.code is Exit.INTERRUPTED:
         message = f"Interrupted. The same command goes on from {file}."

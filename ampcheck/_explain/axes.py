@@ -1,17 +1,20 @@
-"""Finds the lengths that a case can vary, without knowing the op, and cuts or rolls along them."""
+"""Finds the lengths that a case can vary, without knowing the op, and cuts along them."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from ampcheck._explain.trial import Trial
+from ampcheck._explain.judged_call import JudgedCall
 from ampcheck._formats import Array, Shape
 from ampcheck._ops.registry import result_shape, spans_of
 from ampcheck._ops.scaling import block_length
 from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._tensors import OUT, cotangent_name
+
+AnyCall = TypeVar("AnyCall", bound=JudgedCall)
 
 
 @dataclass(frozen=True)
@@ -24,30 +27,22 @@ class Axis:
         name, axis = self.members[0]
         return f"axis {axis} of {name}"
 
-    def length(self, trial: Trial) -> int:
+    def length(self, trial: JudgedCall) -> int:
         name, axis = self.members[0]
         return int(trial.arrays[name].shape[axis])
 
-    def cut(self, trial: Trial, start: int, stop: int) -> Trial | None:
+    def cut(self, trial: AnyCall, start: int, stop: int) -> AnyCall | None:
         """The trial with a slice of this axis. None if the op takes no such case."""
-        shorter = self._taken(trial, np.arange(start, stop))
+        shorter = self.take(trial, np.arange(start, stop))
         if _fits(shorter):
             return shorter
         # Indices into this axis have to follow it.
-        arrays = {
-            name: (x - x.dtype.type(start)).clip(0, stop - start - 1) if x.dtype.kind in "iu" else x
-            for name, x in shorter.arrays.items()
-        }
-        shorter = shorter.but(arrays=arrays)
+        indices = ((name, x) for name, x in shorter.arrays.items() if x.dtype.kind in "iu")
+        moved = {name: (x - x.dtype.type(start)).clip(0, stop - start - 1) for name, x in indices}
+        shorter = shorter.with_arrays(moved)
         return shorter if _fits(shorter) else None
 
-    def rolled(self, trial: Trial, shift: int) -> Trial:
-        return self._taken(trial, np.roll(np.arange(self.length(trial)), shift))
-
-    def shuffled(self, trial: Trial, seed: int) -> Trial:
-        return self._taken(trial, np.random.default_rng(seed).permutation(self.length(trial)))
-
-    def _taken(self, trial: Trial, positions: Array) -> Trial:
+    def take(self, trial: AnyCall, positions: Array) -> AnyCall:
         arrays = dict(trial.arrays)
         for name, axis in self.members:
             arrays[name] = np.take(arrays[name], positions, axis)
@@ -60,22 +55,22 @@ class Count:
 
     name: str
 
-    def length(self, trial: Trial) -> int:
+    def length(self, trial: JudgedCall) -> int:
         return int(trial.attrs[self.name])
 
-    def cut(self, trial: Trial, start: int, stop: int) -> Trial | None:
+    def cut(self, trial: AnyCall, start: int, stop: int) -> AnyCall | None:
         shorter = trial.but(attrs={**trial.attrs, self.name: stop})
         return shorter if not start and _fits(shorter) else None
 
 
-def counts_of(trial: Trial) -> list[Count]:
+def counts_of(trial: JudgedCall) -> list[Count]:
     counts = (Count(name) for name, value in trial.attrs.items() if type(value) is int)
     return [] if trial.arrays else [each for each in counts if each.length(trial) > 1]
 
 
-def axes_of(trial: Trial) -> list[Axis]:
+def axes_of(trial: JudgedCall) -> list[Axis]:
     """The case's lengths, longest first: each the fewest axes that the op takes doubled."""
-    shapes = {name: x.shape for name, x in trial.inputs.items()}
+    shapes = _shapes(trial.inputs)
     free = [(name, at) for name, shape in shapes.items() for at, n in enumerate(shape) if n > 1]
     before, found = _result_shapes(trial, shapes), []
     while free and before is not None:
@@ -117,36 +112,33 @@ def _groups(
     return (((name, at), *group) for group in itertools.islice(groups, 64))
 
 
-def _fits(trial: Trial) -> bool:
-    return _result_shapes(trial, {name: x.shape for name, x in trial.inputs.items()}) is not None
+def _fits(trial: JudgedCall) -> bool:
+    return _result_shapes(trial, _shapes(trial.inputs)) is not None
 
 
-def _keeps_blocks(trial: Trial, shapes: Mapping[str, Shape]) -> bool:
+def _shapes(arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: x.shape for name, x in arrays.items()}
+
+
+def _keeps_blocks(trial: JudgedCall, shapes: Mapping[str, Shape]) -> bool:
     """Whether the blocks keep their length, which a kernel has built in and the op has not."""
-    blocks, original = trial.original.op.blocks, trial.original.inputs
-    assert blocks
-    pairs = zip(
-        blocks({name: x.shape for name, x in original.items()}), blocks(shapes), strict=True
-    )
-    return all(
+    blocks, original = trial.op.blocks, _shapes(trial.original.inputs)
+    return not blocks or all(
         new == (1 if count == 1 else -(-length // (block_length(before, count) or 1)))
-        for (before, count), (length, new) in pairs
+        for (before, count), (length, new) in zip(blocks(original), blocks(shapes), strict=True)
     )
 
 
-def _result_shapes(trial: Trial, shapes: Mapping[str, Shape]) -> dict[str, Shape] | None:
-    op, inputs = trial.original.op, trial.inputs
+def _result_shapes(trial: JudgedCall, shapes: Mapping[str, Shape]) -> dict[str, Shape] | None:
     try:
-        if op.blocks and not _keeps_blocks(trial, shapes):
+        if not _keeps_blocks(trial, shapes):
             return None
-        if op.shape:
-            return {OUT: result_shape(op, shapes, trial.attrs, spans_of(inputs))}
+        if trial.op.shape:
+            return {OUT: result_shape(trial.op, shapes, trial.attrs, spans_of(trial.inputs))}
         # A user's op has no shape rule, so its formula has to be tried.
-        arrays = {name: np.resize(x, shapes[name]) for name, x in inputs.items()}
-        if trial.original.op.in_pytorch:
-            return trial.but(arrays=arrays, tensor=OUT).output_shapes
-        return {
-            name: x.shape for name, x in plain_outputs(op, arrays, trial.original.attrs).items()
-        }
+        arrays = {name: np.resize(x, shapes[name]) for name, x in trial.inputs.items()}
+        if trial.op.in_pytorch:
+            return _shapes(trial.but(arrays=arrays, tensor=OUT).own_reference.outputs)
+        return _shapes(plain_outputs(trial.op, arrays, trial.original.attrs))
     except Exception:
         return None

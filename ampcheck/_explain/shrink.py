@@ -1,11 +1,11 @@
 """Makes a failing input smaller and plainer for as long as it fails in the same way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._explain.axes import Axis, Count, axes_of, counts_of
+from ampcheck._explain.axes import Axis, Count, counts_of
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import Array, format_of, widen
 from ampcheck._results import Reason, Status, Verdict
@@ -40,18 +40,18 @@ class Shrinker:
     def halved(self, limit: int) -> Trial:
         """The case with at most `limit` elements, if cutting it costs little of its error."""
         error = self.best.verdict.budget_used or 0
-        for axis in axes_of(self.best):
-            self._halve(axis, lambda: self.best.size > limit, error / 2)
+        for axis in self.best.axes:
+            self._halve(axis, limit, error / 2)
         return self.best
 
     def smallest(self) -> Trial:
-        for name in [name for name, each in self.best.layouts.items() if each != "contiguous"]:
-            self._keeps(self.best.but(layouts={**self.best.layouts, name: "contiguous"}))
+        for name in self.best.odd_layouts:
+            self._keeps(self.best.laid_out([name]))
         before = None
         while self.best is not before:
             before = self.best
             for axis in self._lengths():
-                self._halve(axis, lambda: True)
+                self._halve(axis)
             self._simplify()
             for axis in self._lengths():
                 self._trim(axis)
@@ -73,7 +73,7 @@ class Shrinker:
                 yield from self._value_threshold(name, x)
 
     def _lengths(self) -> list[Axis | Count]:
-        return [*axes_of(self.best), *counts_of(self.best)]
+        return [*self.best.axes, *counts_of(self.best)]
 
     def _fails(self, trial: Trial) -> bool:
         self._trials -= 1
@@ -94,8 +94,8 @@ class Shrinker:
             self.best = trial
         return kept
 
-    def _halve(self, axis: Axis | Count, wanted: Callable[[], bool], least: float = 0) -> None:
-        while wanted() and (length := axis.length(self.best)) > 1:
+    def _halve(self, axis: Axis | Count, limit: int = -1, least: float = 0) -> None:
+        while self.best.size > limit and (length := axis.length(self.best)) > 1:
             halves = (0, length // 2), (length // 2, length)
             if not any(self._keeps(axis.cut(self.best, *half), least) for half in halves):
                 return
@@ -111,25 +111,20 @@ class Shrinker:
                     too_short = keep
 
     def _simplify(self) -> None:
-        for name in self.best.arrays:
-            x = self.best.arrays[name]
+        for name, x in self.best.arrays.items():
             period = period_of(x)
             if len(period) <= 1 and (not is_cotangent(name) or (widen(period) == 1).all()):
                 continue
-            patterns = [np.ones(1, x.dtype)]
-            if len(period) > 1:
-                patterns += [
-                    np.zeros(1, x.dtype),
-                    *(period[:n] for n in range(1, 5)[: len(period) - 1]),
-                ]
-            for pattern in patterns:
-                plainer = self.best.but(
-                    arrays={**self.best.arrays, name: np.resize(pattern, x.shape)}
-                )
+            starts = [period[:n] for n in range(1, min(len(period), 5))]
+            constants = [np.ones(1, x.dtype), np.zeros(1, x.dtype)][: len(period)]
+            for pattern in constants + starts:
                 # The ones and zeros might be no valid indices.
                 valid = x.dtype.kind not in "iu" or pattern.max() <= x.max()
-                if valid and self._keeps(plainer):
+                if valid and self._keeps(self._filled(name, pattern)):
                     break
+
+    def _filled(self, name: str, pattern: Array) -> Trial:
+        return self.best.with_arrays({name: np.resize(pattern, self.best.arrays[name].shape)})
 
     def _value_threshold(self, name: str, x: Array) -> Iterator[Threshold]:
         """Bisects over the bit patterns between the failing value and 1."""
@@ -142,8 +137,7 @@ class Shrinker:
             return np.array([pattern % 256**x.itemsize], bits).view(x.dtype)
 
         def at(pattern: int) -> Trial:
-            filled = np.resize(number(pattern), x.shape)
-            return self.best.but(arrays={**self.best.arrays, name: filled})
+            return self._filled(name, number(pattern))
 
         bad = int(value.view(bits)[0])
         good = int(np.sign(widen(value)).astype(x.dtype).view(bits)[0])

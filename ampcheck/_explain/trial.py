@@ -1,231 +1,196 @@
-"""One experiment: the kernel under suspicion, on inputs of our choosing."""
+"""What experiments ask about a call: how wrong it is, and how its kernel fares on other inputs."""
 
-import dataclasses
 import math
-import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ampcheck._audit.calls import call_for
-from ampcheck._audit.plan import Check
-from ampcheck._audit.references import reference_for
-from ampcheck._audit.verdicts import judge_for, left_out_of, verdicts_on
-from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
-from ampcheck._judge.scope import as_judged, in_due_format, wrong_dtype
-from ampcheck._machine import cores
-from ampcheck._oracle.blocks import blocks_of
-from ampcheck._oracle.budgets import sound_bound
-from ampcheck._oracle.evidence import Evidence, TwinRuns
+from ampcheck._explain.axes import Axis, axes_of
+from ampcheck._explain.judged_call import JudgedCall
+from ampcheck._formats import BF16, FP16, FP32, Array, format_of
+from ampcheck._oracle.distances import DerivedBudget, distance, same
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.oracles import evidence_for
 from ampcheck._oracle.reference import Reference
-from ampcheck._oracle.ties import with_ties_like
-from ampcheck._oracle.values import Estimate
-from ampcheck._precision import Precision
-from ampcheck._results import Reason, Verdict
-from ampcheck._tensors import cotangent_name, input_name, is_cotangent, is_gradient
-from ampcheck._worker.execute import execute
-from ampcheck._worker.messages import Answer, Call
+from ampcheck._oracle.twins import TwinKind, eager_twins, result_of
+from ampcheck._results import Element, Reason, Verdict
+from ampcheck._tensors import is_cotangent
+from ampcheck._worker.messages import Answer
 
-_TWIN_RUNS = TwinRuns(sound=4)
-_NO_REFERENCE = Verdict.of(Reason.REFUSED_INPUT, "The reference takes no such inputs.")
+Observations = Iterator[str]  # what an experiment yields: sentences that point to its cause
+
+_RERUNS = 6
+RUNS_IF_VARYING = 100
 
 
-@dataclass(frozen=True)
-class Trial:
-    check: Check
-    backend: str
-    place: str
-    tensor: str
-    original: Reference
-    format: Format
-    arrays: Mapping[str, Array]  # the inputs, and for a gradient the cotangents
-    attrs: Mapping[str, Any]
-    layouts: Mapping[str, str | Shape]
-    tuning: int = 0  # the choice of autotune configurations
+class Cause(NamedTuple):
+    title: str
+    evidence: str
 
-    @classmethod
-    def of(cls, check: Check, backend: str, place: str, tensor: str) -> Self:
-        """The case as the audit ran it."""
-        check.worker(backend).start(check.format.name)
-        reference = reference_for(check)
-        arrays = dict(reference.inputs)
-        if is_gradient(tensor):
-            arrays |= {cotangent_name(name): x for name, x in reference.cotangents.items()}
-        layouts = check.case.layouts(reference.cotangents if is_gradient(tensor) else ())
-        fields = (check.format, arrays, check.case.attrs, layouts)
-        return cls(check, backend, place, tensor, reference, *fields)
 
-    def but(self, **changes: Any) -> "Trial":
-        return dataclasses.replace(self, **changes)
-
-    def with_values(self, change: Callable[[str, Array], Any]) -> "Trial":
-        """The trial with each float array replaced by `change(name, values in float64)`."""
-        changed = {
-            name: fmt.as_input(change(name, widen(x)))
-            for name, x in self.arrays.items()
-            if (fmt := format_of(x))
-        }
-        return self.but(arrays={**self.arrays, **changed})
-
-    def in_format(self, fmt: Format) -> "Trial":
-        """The trial in another format. What is in fp32 already stays there."""
-        arrays = {
-            name: x if format_of(x) in (None, FP32) else fmt.round(x)
-            for name, x in self.arrays.items()
-        }
-        return self.but(format=fmt, arrays=arrays)
-
-    @property
-    def inputs(self) -> dict[str, Array]:
-        return {name: x for name, x in self.arrays.items() if not is_cotangent(name)}
+class Trial(JudgedCall):
+    """A call, and the further ones around it. Each is made once, when it is first needed."""
 
     @lazy
-    def _reference(self) -> Reference:
-        def draw_cotangent(output: str, shape: Shape, _: Format) -> Array | None:
-            given = self.arrays.get(cotangent_name(output))
-            return None if given is None else np.resize(given, shape)
+    def axes(self) -> list[Axis]:
+        return axes_of(self)
 
-        given = self.original
-        is_same = self.format is given.precision.tested
-        outputs = {
-            name: fmt if fmt is FP32 or is_same or self.attrs.get("to") else self.format
-            for name, fmt in given.precision.outputs.items()
-        }
-        return given.but(
-            op=dataclasses.replace(given.op, differentiable=is_gradient(self.tensor)),
-            inputs=self.inputs,
-            attrs=self.attrs,
-            precision=Precision.of(self.format, self.inputs, outputs),
-            draw_cotangent=draw_cotangent,
+    def cut_to(self, length: int) -> "Trial":
+        trial = self
+        for axis in self.axes:
+            trial = axis.cut(trial, 0, min(axis.length(trial), length)) or trial
+        return trial
+
+    def scaled(self, factor: float) -> "Trial":
+        return self.with_values(lambda name, x: x if is_cotangent(name) else x * factor)
+
+    @lazy
+    def ordinary(self) -> "Trial":
+        return self.drawn()
+
+    def drawn(self, positive: bool = False, seed: int = 0) -> "Trial":
+        """The same shapes, filled with random values of order 1."""
+        rng = np.random.default_rng(seed)
+        return self.with_values(
+            lambda _, x: rng.uniform(0.5, 1.5, x.shape) if positive else rng.normal(0, 1, x.shape)
         )
 
-    @lazy
-    def reference(self) -> Reference:
-        if is_gradient(self.tensor) and isinstance(self.answer, Answer):
-            left_out = left_out_of(self.answer, self.check.case)
-            own = self._reference.without_cotangents(left_out) if left_out else self._reference
-            return with_ties_like(own, self.answer.tensors)
-        if self.original.op.scales and isinstance(self.answer, Answer):
-            return self._reference.with_scales_like(self.answer.tensors)
-        return self._reference
+    def draws(self, positive: bool = False) -> list["Trial"]:
+        """Trials on ordinary values: several, if one has too few results to say anything."""
+        count = 1 if math.prod(self.shape) >= 64 else 8
+        return [self.drawn(positive, seed) for seed in range(count)]
+
+    @property
+    def worst_elements(self) -> list[Element]:
+        return [self.verdict.worst, *self.verdict.next_worst] if self.verdict.worst else []
+
+    @property
+    def worst(self) -> Element:
+        return self.worst_elements[0]
 
     @lazy
-    def has_reference(self) -> bool:
-        """Whether the reference runs on these inputs. It may insist on a dtype or a length."""
-        try:
-            return not self.original.op.in_pytorch or bool(self._reference.tight)
-        except Exception:
+    def tight_budget(self) -> Array:
+        assert self.got is not None
+        return DerivedBudget(self.expected, self.bound.error, self.result_format).budget(self.got)
+
+    @lazy
+    def outside(self) -> Array:
+        """The elements beyond their budget."""
+        assert self.got is not None
+        value, error = self.bound.value.ravel(), self.bound.error.ravel()
+        used = DerivedBudget(value, error, self.result_format).used(self.got.ravel())
+        return np.asarray((used.reshape(self.got.shape) > 1) & self.evidence.judged)
+
+    @lazy
+    def wrong(self) -> Array:
+        """The elements beyond their budget. If only the pool objects, those not rounded rightly."""
+        if self.outside.any() or self.verdict.reason == Reason.OVER_TOLERANCE:
+            return self.outside
+        rounded = self.result_format.nearest(self.expected)
+        return np.asarray(self.evidence.judged & (self.got != rounded))
+
+    def error_norm(self, got: Array | None = None) -> float:
+        """The L2 error over that of the result, where there is one. NaN if the kernel gave none."""
+        got, fmt = self.got if got is None else got, self.result_format
+        if got is None:
+            return np.nan
+        counted = self.evidence.defined() & (np.abs(self.expected) <= fmt.largest)
+        gaps = np.nan_to_num(np.abs(got - self.expected)[counted], nan=np.inf, posinf=np.inf)
+        size = max(float(np.linalg.norm(self.expected[counted])), fmt.smallest_normal)
+        return float(np.linalg.norm(gaps) / size)
+
+    def twin_errors(self, kinds: Callable[[Reference, str], list[TwinKind]]) -> list[float]:
+        twins = [] if self.reference.approximate else kinds(self.reference, self.tensor)
+        return [self.error_norm(result_of(kind, self.reference, self.tensor)) for kind in twins]
+
+    @lazy
+    def excess(self) -> float:
+        """The kernel's error as a multiple of what rounding after each step costs."""
+        if self.got is None:
+            return np.nan
+        errors = self.twin_errors(eager_twins)
+        errors.append(self.error_norm(self.expected + self.tight_budget / 2))
+        return self.error_norm() / max([x for x in errors if 0 < x < np.inf], default=1e-300)
+
+    def relative_error(self, element: Element) -> float:
+        """One element's relative error, which is infinite where there is no finite result."""
+        if self.got is None:
+            return np.inf
+        got, expected = self.got[element.index], self.expected[element.index]
+        error = 0.0 if got == expected else abs(got - expected) / abs(expected)
+        return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
+
+    @lazy
+    def reruns(self) -> list[Array]:
+        runs = [self.got, *(self.but().got for _ in range(_RERUNS))]
+        return [run for run in runs if run is not None]
+
+    @lazy
+    def varies(self) -> bool:
+        """Whether runs on the same bits differ by enough of the error to be its cause."""
+        if self.got is None or not self.worst_elements or not self.wrong.any():
             return False
-
-    @lazy
-    def bound(self) -> Estimate:
-        """The true values, and how far a sound kernel may be from each."""
-        evidence = self.evidence
-        if evidence.is_bound or not evidence.is_float:
-            return sound_bound(self.reference, self.tensor)
-        with np.errstate(all="ignore"):
-            error = evidence.spread(next(evidence.budgets(_TWIN_RUNS)).error)
-        return evidence.estimate.but(error=np.where(evidence.judged, error, np.inf))
-
-    @lazy
-    def evidence(self) -> Evidence:
-        return evidence_for(self.reference, self.tensor)
-
-    @lazy
-    def call(self) -> Call:
-        case = dataclasses.replace(self.check.case, attrs=dict(self.attrs))
-        check = dataclasses.replace(self.check, case=case, format=self.format)
-        return dataclasses.replace(
-            call_for(check, self._reference, self.place),
-            layouts=dict(self.layouts),
-            tuning=self.tuning,
-            inference=call_for(self.check, self.original, self.place).inference,
-            cotangents=dict(self._reference.cotangents) if is_gradient(self.tensor) else {},
-        )
+        values = np.array([run[self.wrong] for run in self.reruns])
+        error = np.abs(values[0] - self.expected[self.wrong])
+        moved = ~same(values, values[0]).all(axis=0) & ~(np.ptp(values, axis=0) < error / 2)
+        return bool(moved.mean() >= 0.25)
 
     @property
-    def output_shapes(self) -> dict[str, Shape]:
-        return {name: x.shape for name, x in self._reference.outputs.items()}
-
-    def ask_kernel(self, **changes: Any) -> Answer | Verdict:
-        call = dataclasses.replace(self.call, **changes)
-        return self.check.worker(self.backend).run(execute, call)
+    def can_widen(self) -> bool:
+        """Whether a run in fp32 makes sense: not where the operands or results are quantised."""
+        formats = [self.format, *self.original.precision.outputs.values()]
+        return self.format.stored is not FP32 and not any(f.is_quantized for f in formats)
 
     @lazy
-    def answer(self) -> Answer | Verdict:
-        return self.ask_kernel() if self.has_reference else _NO_REFERENCE
+    def wide(self) -> "Trial":
+        return self.in_format(FP32) if self.can_widen else self
 
     @lazy
-    def verdict(self) -> Verdict:
-        return self.verdict_on(self.answer)
+    def in_fp32(self) -> Verdict | None:
+        """The verdict on the kernel's fp32 result, rounded once. None if it has no such result."""
+        is_known = self.can_widen and not self.hangs and not self._stays_narrow()
+        return self.rounded_once(self.varies) if is_known else None
 
-    def verdict_on(self, answer: Answer | Verdict) -> Verdict:
-        if isinstance(answer, Verdict):
-            return answer
-        check = dataclasses.replace(self.check, format=self.format)
-        judge = dataclasses.replace(judge_for(check, self._reference, cores()), profiled=False)
-        # Tied gradients are judged together, and so are values and their scales.
-        names = answer.tensors if self.original.op.tie_groups or self.original.op.scales else ()
-        return verdicts_on(judge, check.case, [dict.fromkeys([self.tensor, *names], answer)])[0][
-            self.tensor
-        ]
+    def rounded_once(self, varies: bool) -> Verdict | None:
+        """The verdict on `wide`, rounded once. For a kernel that varies, the worst of many runs."""
+        verdicts = []
+        for run in [self.wide, *(self.wide.but() for _ in range((RUNS_IF_VARYING - 1) * varies))]:
+            tensors, fault = run.returned.tensors, run.returned.fault
+            if self.tensor in tensors and format_of(tensors[self.tensor]) in (None, FP32):
+                rounded = {
+                    name: self.own_reference.format_of(name).round(x) if format_of(x) else x
+                    for name, x in tensors.items()
+                }
+                verdicts.append(self.verdict_on(Answer(rounded, fault.findings if fault else ())))
+        return max(verdicts, key=lambda verdict: verdict.badness, default=None)
+
+    def _stays_narrow(self) -> bool:
+        """Whether the kernel takes fp32 only to cast it down, as its results' few digits show."""
+        if self.wide.ordinary.got is None or self.wide.ordinary.expected.dtype.kind != "f":
+            return False
+        trials = [self.wide.ordinary, *self.wide.draws()[1:]]
+        pairs = [(t.got.ravel(), t.expected.ravel()) for t in trials if t.got is not None]
+        got, expected = (np.concatenate(each) for each in zip(*pairs, strict=True))
+        for fmt in (FP16, BF16) if self.result_format is not FP32 else ():
+            inexact = np.isfinite(got) & (fmt.nearest(expected) != FP32.nearest(expected))
+            telling = np.unique(got[inexact & (np.abs(got) > 0)])
+            if len(telling) > 3 and (fmt.nearest(telling) == telling).all():
+                return True
+        return False
+
+    @property
+    def cured_by_fp32(self) -> bool:
+        return bool(self.in_fp32 and self.in_fp32.measured) and not self.shared_by_fp32
 
     @lazy
-    def got(self) -> Array | None:
-        """The kernel's tensor in float64. None unless it returned one that can be compared."""
-        tensor = self.answer.tensors.get(self.tensor) if isinstance(self.answer, Answer) else None
-        if tensor is None or tensor.shape != self.expected.shape:
-            return None
-        tensor = in_due_format(tensor, self.reference, self.tensor)
-        if wrong_dtype(tensor, self.expected, self.result_format):
-            return None
-        return as_judged(widen(tensor), self.evidence)
-
-    @property
-    def expected(self) -> Array:
-        return self.reference.tight[self.tensor].value
-
-    @property
-    def result_format(self) -> Format:
-        return self.format_of(self.tensor)
-
-    def format_of(self, tensor: str) -> Format:
-        return self._reference.format_of(tensor)
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the tensor in question."""
-        if is_gradient(self.tensor):
-            return self.arrays[input_name(self.tensor)].shape
-        reference = self._reference
-        is_ruled = reference.op.shape and self.tensor in reference.op.outputs
-        return reference.out_shape if is_ruled else reference.outputs[self.tensor].shape
-
-    def estimate_at(self, index: tuple[int, ...]) -> Estimate:
-        """One element's value and bound. Of a large case, only its block is computed."""
-        reference, corner = self.reference, [0] * len(index)
-        if reference.is_large and reference.cuts and not reference.op.tie_groups:
-            for block in blocks_of(reference, [self.tensor]):
-                region = block.regions[self.tensor] or (slice(None),) * len(index)
-                spans = [range(n)[s] for n, s in zip(self.shape, region, strict=True)]
-                if all(map(operator.contains, spans, index)):
-                    reference, corner = block.make(), [each.start for each in spans]
-                    break
-        estimate = (
-            self.bound if reference is self.reference else sound_bound(reference, self.tensor)
-        )
-        at = tuple(map(operator.sub, index, corner))
-        return Estimate(np.array([estimate.value[at]]), np.array([estimate.error[at]]))
-
-    @property
-    def size(self) -> int:
-        result = math.prod(self._reference.out_shape) if self.has_reference else 0
-        return max([result, *(x.size for x in self.arrays.values())])
-
-
-def layout_name(layout: str | Shape) -> str:
-    return layout if isinstance(layout, str) else f"with strides {list(layout)}"
+    def shared_by_fp32(self) -> bool:
+        """Whether the fault is there with no 16-bit number involved."""
+        if self.in_fp32 is None or not self.in_fp32.is_finding:
+            return self.format.stored is FP32
+        if self.varies or self.wide.got is None or not self.worst_elements or self.op.values_at:
+            return True
+        # fp32 may have a lesser fault of its own, in other elements.
+        worst, fmt = self.worst, self.result_format
+        results = np.array([worst.got, fmt.nearest(self.wide.got[worst.index])])
+        narrow, wide = distance(results, np.full(2, worst.expected), fmt)
+        return bool(wide > 0 and wide >= narrow / 2)

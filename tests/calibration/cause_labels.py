@@ -3,6 +3,18 @@
 Where a 16-bit intermediate can both round and overflow, the label is what its worst error is.
 """
 
+# By the title that `explain` prints.
+LABELS = {
+    "a 16-bit accumulator": "accumulator",
+    "intermediate overflow or underflow": "range",
+    "cancellation": "cancellation",
+    "truncation or double rounding": "rounding",
+    "backward from a rounded output": "rounded_output",
+    "a logic error that fp32 shares": "logic",
+    "flushed subnormals": "flush",
+    "dependence on layout or position": "layout",
+    "non-determinism": "nondeterminism",
+}
 _BY_CAUSE = {
     "accumulator": """
         16-bit accumulator | 16-bit accumulator per lane | 16-bit partial sums per block
@@ -48,3 +60,8 @@ CAUSES = {
     for cause, names in _BY_CAUSE.items()
     for name in names.strip().replace("\n", "|").split("|")
 }
+
+
+def label_of(causes):
+    """The label of the first cause that `explain` names."""
+    return LABELS.get(causes[0].title, causes[0].title) if causes else "unknown"

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 from calibrate import kernels_for, result_of
-from cause_labels import CAUSES
+from cause_labels import CAUSES, label_of
 from corpus_tools import F
 from faulty_kernels import FAULTY
 from held_out_kernels import HELD_OUT
@@ -20,7 +20,6 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.run import run
 from ampcheck._audit.selection import Selection
 from ampcheck._explain.causes import causes_of
-from ampcheck._explain.shared_runs import SharedRuns
 from ampcheck._explain.target import worst_finding
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import FP32, SPELLINGS, format_of
@@ -72,7 +71,7 @@ def named_causes(kernels, seed):
     for kernel, check in worst_checks(kernels, seed).items():
         finding = Trial.of(as_users_kernel(kernel, check), "builtin", "cpu", kernel.tensor)
         assert finding.verdict.is_finding, kernel.name
-        yield kernel, causes_of(SharedRuns(finding))
+        yield kernel, causes_of(finding)
 
 
 def held_out_causes(seed):
@@ -84,13 +83,13 @@ def held_out_causes(seed):
         check = checks[worst.op, worst.case, worst.dtype]
         runs = (Trial.of(check, "builtin", "cpu", worst.tensor) for _ in range(100))
         finding = next(each for each in runs if each.verdict.is_finding)
-        yield function.__name__, label, causes_of(SharedRuns(finding))
+        yield function.__name__, label, causes_of(finding)
 
 
 def tabulate(found):
     right, total = Counter(), Counter()
     for name, label, causes in found:
-        named = causes[0].code if causes else "unknown"
+        named = label_of(causes)
         total[label] += 1
         right[label] += named == label
         if named != label:

@@ -2,7 +2,7 @@
 
 import pytest
 from calibrate import alarms
-from cause_labels import CAUSES
+from cause_labels import CAUSES, label_of
 from causes import named_causes
 from correct_kernels import CORRECT
 from faulty_kernels import FAULTY
@@ -37,5 +37,5 @@ def test_every_faulty_kernel_has_one_cause():
 @pytest.mark.slow
 def test_causes_are_named(op):
     found = named_causes([kernel for kernel in FAULTY if kernel.op == op], seed=0)
-    named = {kernel.name: causes[0].code for kernel, causes in found}
+    named = {kernel.name: label_of(causes) for kernel, causes in found}
     assert named == {kernel.name: CAUSES[kernel.name] for kernel in FAULTY if kernel.op == op}

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from cause_labels import LABELS
 from test_known_faults import PASS, ROWS
 
 from ampcheck._audit.plan import plan
@@ -90,7 +91,7 @@ def test_known_faults_are_explained_and_reproduced(backend, tmp_path):
         else:
             assert any(said in end for said in ("not implemented", "NOT_IMPL", "registered")), key
         assert len(scripts[key].splitlines()) < 60, key
-    named = {key: [cause.code for cause in each.causes] for key, each in found.items()}
+    named = {key: [LABELS.get(cause.title) for cause in each.causes] for key, each in found.items()}
     assert {key: named[key] for key in named.keys() & CAUSES if CAUSES[key] not in named[key]} == {}
     if backend == "torch":
         (threshold,) = found["torch log_softmax/zeros70000"].thresholds

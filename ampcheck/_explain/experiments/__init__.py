@@ -1,1 +1,1 @@
-"""Each experiment takes the shared runs, and returns its evidence in words, or None."""
+"""Each experiment yields what it observes of one cause. Only its first observation is asked for."""

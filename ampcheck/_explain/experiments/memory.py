@@ -4,76 +4,90 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ampcheck._explain.shared_runs import SharedRuns
-from ampcheck._explain.trial import Trial, layout_name
-from ampcheck._formats import bits_of, format_of, same_bits, widen
-from ampcheck._layouts import INT32_RANGE, extent, far_rows, placement, view_of
-from ampcheck._results import Reason, Verdict
+from ampcheck._explain.trial import Observations, Trial
+from ampcheck._formats import Array, bits_of, same_bits, widen
+from ampcheck._layouts import INT32_RANGE, extent, far_rows, view_of
+from ampcheck._results import Reason, Status, Verdict
 from ampcheck._worker.messages import ALLOCATIONS, Answer
 
-
-def reads_uninitialised(runs: SharedRuns) -> str | None:
-    if not depends_on(runs.finding, [ALLOCATIONS]):
-        return None
-    return (
-        "The result changes when the memory that the kernel allocates holds zeros in place of NaN, "
-        f"and is then a {_with_zeros(runs.finding, [ALLOCATIONS]).status}. Part of an `empty` "
-        "tensor is never written, or is read before it is."
-    )
+_GROSS = 8  # times the budget: a smaller error may pass elsewhere by luck
 
 
-def wraps_offsets(runs: SharedRuns) -> str | None:
-    finding = runs.finding
-    spans = {name: extent(x.shape, strides_in(finding, name)) for name, x in finding.arrays.items()}
+def reads_uninitialised(finding: Trial) -> Observations:
+    if depends_on(finding, [ALLOCATIONS]):
+        yield (
+            "The result changes when the memory that the kernel allocates holds zeros in place of "
+            f"NaN, and is then a {_with_zeros(finding, [ALLOCATIONS]).status}. Part of an `empty` "
+            "tensor is never written, or is read before it is."
+        )
+
+
+def wraps_offsets(finding: Trial) -> Observations:
+    spans = {name: extent(x.shape, finding.strides(name)) for name, x in finding.arrays.items()}
     far = [name for name, x in finding.arrays.items() if spans[name] * x.itemsize > INT32_RANGE]
-    if not far or not _is_milder(_laid_out(finding, far, "sliced").verdict, finding.verdict):
-        return None
-    culprits = [
-        name
-        for name in far
-        if _laid_out(finding, set(far) - {name}, "sliced").verdict.status is finding.verdict.status
-    ]
-    name = (culprits or far)[0]
-    return (
-        f"The last element of {name} lies {spans[name] - 1:,} elements after its first. With the "
-        "same values in rows that are strided but near each other, the kernel does better. "
-        "Compute row * stride in 64 bits."
-    )
+    if far and _is_milder(finding.laid_out(far, "sliced").verdict, finding.verdict):
+        alone = ((name, finding.laid_out(set(far) - {name}, "sliced")) for name in far)
+        name = next((n for n, t in alone if t.verdict.status is finding.verdict.status), far[0])
+        yield (
+            f"The last element of {name} lies {spans[name] - 1:,} elements after its first. With "
+            "the same values in rows that are strided but near each other, the kernel does better. "
+            "Compute row * stride in 64 bits."
+        )
 
 
-def reads_outside(runs: SharedRuns) -> str | None:
-    finding = runs.finding
+def reads_outside(finding: Trial) -> Observations:
     if not depends_on(finding, finding.arrays):
-        return None
+        return
     # A kernel that ignores a layout reads the gaps too, but no value there would make it right.
     on_zeros = _with_zeros(finding, finding.arrays)
-    if not _is_milder(on_zeros, finding.verdict) and depends_on_layout(runs):
-        return None
-    names = [name for name in finding.arrays if depends_on(finding, [name])] or finding.arrays
-    return (
-        f"The result changes when the memory around {' and '.join(names)} holds zeros in place of "
-        f"NaN, and is then a {on_zeros.status}. Look for a load without a mask: a weight of 0 does "
-        "not cancel a NaN."
-    )
+    if _is_milder(on_zeros, finding.verdict) or not any(depends_on_layout(finding)):
+        names = [name for name in finding.arrays if depends_on(finding, [name])] or finding.arrays
+        yield (
+            f"The result changes when the memory around {' and '.join(names)} holds zeros in place "
+            f"of NaN, and is then a {on_zeros.status}. Look for a load without a mask: a weight of "
+            "0 does not cancel a NaN."
+        )
 
 
-def depends_on_layout(runs: SharedRuns) -> str | None:
-    finding, found = runs.finding, runs.finding.verdict
-    odd = [name for name, layout in finding.layouts.items() if layout != "contiguous"]
-    if not odd or not _is_milder(plain := _laid_out(finding, odd, "contiguous").verdict, found):
-        return None
-    error = found.budget_used
-    if error and error > 1 and error < 1.5 * (plain.budget_used or 0):
-        return None
-    alone = {name: _laid_out(finding, set(odd) - {name}, "contiguous") for name in odd}
+def depends_on_layout(finding: Trial) -> Observations:
+    found, odd = finding.verdict, finding.odd_layouts
+    plain, error = finding.laid_out(odd).verdict, found.budget_used or 0
+    if not _is_milder(plain, found) or 1 < error < 1.5 * (plain.budget_used or 0):
+        return
+    alone = {name: finding.laid_out(set(odd) - {name}) for name in odd}
     culprits = [name for name in odd if _is_milder(plain, alone[name].verdict)]
     ignored = [name for name in culprits if _reads_as_dense(alone[name], name)]
-    listed = (f"{name} {layout_name(finding.layouts[name])}" for name in culprits or odd)
-    return (
+    listed = (f"{name} {odd[name]}" for name in culprits or odd)
+    yield (
         f"The kernel ignores the layout of {' and '.join(ignored)}: it reads the memory as if it "
         "were contiguous. " * bool(ignored) + f"For {' and '.join(listed)} the verdict is "
         f"{found.status}. On the same values laid out contiguously it is {plain.status}."
     )
+
+
+def depends_on_position(finding: Trial) -> Observations:
+    if finding.op.pointwise:
+        yield from _elementwise(finding)
+    elif (finding.verdict.budget_used or 0) >= _GROSS:
+        for axis in finding.axes:
+            for shift in {1, -1, axis.length(finding) // 2}:
+                moved = axis.take(finding, np.roll(np.arange(axis.length(finding)), shift))
+                # It must be the same problem: the same results, but for their order.
+                if _alike(moved.expected, finding.expected) and moved.verdict.status is Status.PASS:
+                    yield f"The same values pass when they are rolled by {shift} along {axis}."
+
+
+def _elementwise(finding: Trial) -> Observations:
+    """Evidence that the same operands give the right result at another position, or alone."""
+    worst, shape = finding.worst, finding.expected.shape
+    if any(x.shape != shape for x in finding.arrays.values()):
+        return
+    for size, where in ((shape, "at other positions"), ((1,) * len(shape), "alone")):
+        arrays = {name: np.full(size, x[worst.index]) for name, x in finding.arrays.items()}
+        moved = finding.but(arrays=arrays)
+        if moved.got is not None and not moved.outside.all():
+            right = moved.got[~moved.outside][0]
+            yield f"The operands that give {worst.got:.6g} here give {right:.6g} {where}, rightly."
 
 
 def depends_on(trial: Trial, zeroed: Collection[str]) -> bool:
@@ -84,9 +98,10 @@ def depends_on(trial: Trial, zeroed: Collection[str]) -> bool:
     return changes and all(_same(trial, trial.ask_kernel()) for _ in range(3))
 
 
-def strides_in(trial: Trial, name: str) -> tuple[int, ...]:
-    x, position = trial.arrays[name], list(trial.arrays).index(name)
-    return placement(x, trial.layouts.get(name, "contiguous") if x.size else "", position)[0]
+def _alike(one: Array, other: Array, tolerance: float = 1e-9) -> bool:
+    """Whether they hold the same values, in any order."""
+    one, other = (np.sort(widen(x), None) for x in (one, other))
+    return one.shape == other.shape and np.allclose(one, other, tolerance, 0, equal_nan=True)
 
 
 def _same(trial: Trial, other: Answer | Verdict) -> bool:
@@ -100,25 +115,21 @@ def _with_zeros(trial: Trial, zeroed: Collection[str]) -> Verdict:
     return trial.verdict_on(trial.ask_kernel(zeroed=tuple(zeroed)))
 
 
-def _laid_out(trial: Trial, names: Collection[str], layout: str) -> Trial:
-    return trial.but(layouts={**trial.layouts, **dict.fromkeys(names, layout)}) if names else trial
-
-
 def _is_milder(one: Verdict, other: Verdict) -> bool:
     return one.measured and one.status.severity < other.status.severity
 
 
 def _reads_as_dense(trial: Trial, name: str) -> bool:
     """Whether the results are those for a contiguous tensor of what lies first in that memory."""
-    x, strides = trial.arrays[name], strides_in(trial, name)
+    x, strides = trial.arrays[name], trial.strides(name)
     if far_rows(x.shape, strides):
         return False
     memory = np.zeros(max(extent(x.shape, strides), x.size), bits_of(x).dtype)
     view_of(memory, x.shape, strides, 0)[...] = bits_of(x)
     misread = memory[: x.size].view(x.dtype).reshape(x.shape)
-    dense = _laid_out(trial, [name], "contiguous").but(arrays={**trial.arrays, name: misread})
-    answers = trial.ask_kernel(zeroed=(name,)), dense.answer
-    found = [each.tensors.get(trial.tensor) for each in answers if isinstance(each, Answer)]
+    dense = trial.laid_out([name]).with_arrays({name: misread}).returned.tensors
+    answer = trial.ask_kernel(zeroed=(name,))
+    if not isinstance(answer, Answer) or trial.tensor not in dense.keys() & answer.tensors:
+        return False
     # The result may itself be laid out like that tensor, and so have its elements in other places.
-    values = [np.sort(widen(y) if format_of(y) else y, None) for y in found if y is not None]
-    return len(values) == 2 and np.array_equal(values[0], values[1], equal_nan=True)
+    return _alike(answer.tensors[trial.tensor], dense[trial.tensor], tolerance=0)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ampcheck._explain.shared_runs import SharedRuns, error_norm, with_ordinary_values
-from ampcheck._explain.trial import Trial
+from ampcheck._explain.trial import Observations, Trial
 from ampcheck._formats import Array, format_of, widen
 from ampcheck._oracle.tensor_cores import CARDS, PROMOTION
 from ampcheck._oracle.twins import result_of, tensor_core_twins
@@ -14,52 +13,52 @@ from ampcheck._oracle.values import Provenance
 from ampcheck._results import Status
 from ampcheck._worker.messages import Answer
 
+_MENDED = (Status.PASS, Status.WARN)
 
-def never_promotes(runs: SharedRuns) -> str | None:
+
+def never_promotes(finding: Trial) -> Observations:
     """Evidence that it errs like unpromoted fp8 sums, on signed and on positive values alike."""
-    finding = runs.finding
-    if finding.reference.op.in_pytorch or Provenance.QUANTIZED not in finding.bound.provenance:
-        return None
-    trials = [finding, *(with_ordinary_values(finding, positive) for positive in (False, True))]
-    errors = list(map(error_norm, trials))
+    if finding.op.in_pytorch or Provenance.QUANTIZED not in finding.bound.provenance:
+        return
+    trials = [finding, finding.ordinary, finding.drawn(positive=True)]
+    errors = [trial.error_norm() for trial in trials]
     for card in ("H100", "Ada"):
         simulated = [_error_on(card, trial) for trial in trials]
         if all(0.6 * s < error < 1.5 * s for s, error in zip(simulated, errors, strict=True)):
-            return (
+            yield (
                 f"The relative error is {errors[0]:.2g} here, {errors[1]:.2g} on values of both "
                 f"signs and {errors[2]:.2g} on positive ones. A simulated {card} that keeps the "
                 f"whole sum in its 14-bit accumulator has {simulated[0]:.2g}, {simulated[1]:.2g} "
                 f"and {simulated[2]:.2g}. Add the sum into fp32 every {PROMOTION} terms: "
                 "use_fast_accum=False in PyTorch, max_num_imprecise_acc in Triton."
             )
-    return None
 
 
 def _error_on(card: str, trial: Trial) -> float:
     reference, tensor = trial.reference, trial.tensor
     for twin, variant in tensor_core_twins(reference, tensor):
         own = dataclasses.replace(twin, fp8_core=CARDS[card]["fp8"], margin=1.0)
-        return error_norm(trial, result_of((own, variant), reference, tensor))
+        return trial.error_norm(result_of((own, variant), reference, tensor))
     return np.nan
 
 
-def misplaces_scales(runs: SharedRuns) -> str | None:
-    finding = runs.finding
+def misplaces_scales(finding: Trial) -> Observations:
     names = [name for name in finding.inputs if "scale" in name or "zero" in name]
     for name in names:
         for words, scales in _misread(finding.arrays[name], name, finding, names):
             if _is_right_for(finding, scales):
-                return f"The kernel computes as if {words}."
+                yield f"The kernel computes as if {words}."
     # However a kernel finds a scale, it finds the right one if all are equal.
     varied = [name for name in names if finding.arrays[name].size > 1]
     for chosen in [*([name] for name in varied), *[varied] * (len(varied) > 1)]:
         equal = {n: np.full_like(x := finding.arrays[n], x.flat[0]) for n in chosen}
-        if _recovers(finding.but(arrays={**finding.arrays, **equal}), finding):
-            return (
+        trial = finding.with_arrays(equal)
+        is_mended = finding.verdict.status is Status.FAIL and trial.verdict.status in _MENDED
+        if is_mended and trial.error_norm() < finding.error_norm() / 2:
+            yield (
                 f"The error is gone when all of {' and '.join(chosen)} are equal, so some "
                 "elements are given those of another block."
             )
-    return None
 
 
 def _misread(
@@ -93,18 +92,15 @@ def _misread(
             yield from ((words, {name: x.take(order, axis)}) for order in orders)
 
 
-def swaps_nibbles(runs: SharedRuns) -> str | None:
-    finding = runs.finding
+def swaps_nibbles(finding: Trial) -> Observations:
     for name, x in finding.inputs.items():
         for swapped in _with_halves_swapped(x):
             if _is_right_for(finding, {name: swapped}):
-                return f"The kernel computes as if each byte of {name} had its halves swapped."
-    assert isinstance(finding.answer, Answer)
-    tensors = finding.answer.tensors
+                yield f"The kernel computes as if each byte of {name} had its halves swapped."
+    tensors = finding.returned.tensors
     for swapped in _with_halves_swapped(tensors[finding.tensor]):
-        if _is_mended(finding.verdict_on(Answer(tensors | {finding.tensor: swapped})).status):
-            return "The result is right once the two halves of each of its bytes are swapped."
-    return None
+        if finding.verdict_on(Answer(tensors | {finding.tensor: swapped})).status in _MENDED:
+            yield "The result is right once the two halves of each of its bytes are swapped."
 
 
 def _with_halves_swapped(x: Array) -> Iterator[Array]:
@@ -115,16 +111,6 @@ def _with_halves_swapped(x: Array) -> Iterator[Array]:
 
 
 def _is_right_for(finding: Trial, arrays: dict[str, Array]) -> bool:
-    other = finding.but(arrays={**finding.arrays, **arrays})
-    if finding.verdict.status is not Status.FAIL or not other.has_reference:
-        return False
-    return _is_mended(other.verdict_on(finding.answer).status)
-
-
-def _recovers(trial: Trial, finding: Trial) -> bool:
-    is_gross = finding.verdict.status is Status.FAIL and _is_mended(trial.verdict.status)
-    return is_gross and error_norm(trial) < error_norm(finding) / 2
-
-
-def _is_mended(status: Status) -> bool:
-    return status in (Status.PASS, Status.WARN)
+    other = finding.with_arrays(arrays)
+    is_gross = finding.verdict.status is Status.FAIL and other.has_reference
+    return is_gross and other.verdict_on(finding.answer).status in _MENDED

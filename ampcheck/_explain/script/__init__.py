@@ -8,39 +8,23 @@ import textwrap
 from pathlib import Path
 
 from ampcheck._audit.plan import Check
-from ampcheck._backends.registry import DEFAULT_BACKEND
-from ampcheck._errors import InputError, printable, shortened
+from ampcheck._errors import printable, shortened
 from ampcheck._explain.script.calls import Reproducer
-from ampcheck._explain.script.templates import TEMPLATES
-from ampcheck._explain.script.tensors import WHOLE_WORDS, Tensors
+from ampcheck._explain.script.templates import templates_for
+from ampcheck._explain.script.tensors import WHOLE_WORDS
 from ampcheck._explain.script.verdicts import comparison
 from ampcheck._explain.trial import Trial
 from ampcheck._files import SCRIPT_MARK, require_writable
 from ampcheck._machine import limited_to
-from ampcheck._results import Reason
 from ampcheck._worker.client import STARTUP_SECONDS
 from ampcheck._worker.watchdog import run_watched
 
 
-def require_scriptable(backend: str, place: str, has_kernel: bool) -> str:
-    """The name of the backend's templates."""
-    if backend == DEFAULT_BACKEND and has_kernel:
-        return "numpy" if place == "cpu" else "cupy"
-    if backend not in TEMPLATES:
-        known = ", ".join(TEMPLATES)
-        raise InputError(
-            f"--script cannot spell a call to {backend}. It knows --kernel and {known}."
-        )
-    return backend
-
-
 def script_for(trial: Trial, result_id: str, path: Path, varies: bool = False) -> str:
-    call, verdict = trial.call, trial.verdict
-    name = require_scriptable(trial.backend, call.place, bool(call.kernel or call.kernel_grad))
-    reproducer = Reproducer(tensors := Tensors(trial, TEMPLATES[name]))
+    reproducer = Reproducer(trial)
     setup, compared = reproducer.setup(path.resolve().parent), comparison(reproducer, varies)
-    body = f"{tensors.statements}\n\n{setup}\n{compared}".lstrip()
-    about = f"{result_id}: {verdict.reason}. Exits 1 while the fault lives."
+    body = f"{reproducer.statements}\n\n{setup}\n{compared}".lstrip()
+    about = f"{result_id}: {trial.verdict.reason}. Exits 1 while the fault lives."
     comments = textwrap.wrap(printable(about), 98, **WHOLE_WORDS)
     # The first two lines are where Python would take a name's "coding:" for an encoding.
     heading = ["#!/usr/bin/env python3", SCRIPT_MARK, *(f"# {each}" for each in comments)]
@@ -49,15 +33,14 @@ def script_for(trial: Trial, result_id: str, path: Path, varies: bool = False) -
 
 def failure_to_reproduce(path: Path, trial: Trial) -> str | None:
     """Why the script does not show the fault. None if it does."""
-    hangs = trial.verdict.reason == Reason.TIMEOUT
     try:
         ran = run_watched(
             [sys.executable, "-P", str(path.absolute())],
-            timeout=trial.check.selection.timeout + (30 if hangs else STARTUP_SECONDS),
+            timeout=trial.check.selection.timeout + (30 if trial.hangs else STARTUP_SECONDS),
             env=os.environ | limited_to(trial.check.threads),
         )
     except subprocess.TimeoutExpired:
-        return None if hangs else "it did not finish"
+        return None if trial.hangs else "it did not finish"
     if ran.returncode == 0:
         return "it exits 0"
     started, compared = (re.search(f"^{word} ", ran.stdout, re.M) for word in ("running", "got"))
@@ -69,5 +52,5 @@ def failure_to_reproduce(path: Path, trial: Trial) -> str | None:
 def require_script(path: Path, checks: list[Check]) -> None:
     """Refuses before the run what could not be written after it."""
     for backend in {backend for check in checks for backend, _ in check.targets}:
-        require_scriptable(backend, "cpu", any(c.kernel or c.kernel_grad for c in checks))
+        templates_for(backend, "cpu", any(c.kernel or c.kernel_grad for c in checks))
     require_writable(path)

@@ -9,20 +9,14 @@ from typing import Any
 from ampcheck._explain.experiments.memory import depends_on
 from ampcheck._explain.script.spelling import Code, Script, source
 from ampcheck._explain.script.tensors import Tensors, variable
-from ampcheck._formats import format_of
+from ampcheck._explain.trial import Trial
 from ampcheck._tensors import OUT, cotangent_name, gradient_name, is_gradient, mutated_name
 from ampcheck._usercode import CodeRef
 from ampcheck._worker.execute import backward_takes_all, told_keywords
 from ampcheck._worker.messages import ALLOCATIONS, Answer
 
-_IMPORTS = {
-    r"\bctypes\.": "import ctypes",
-    r"\bimportlib\.": "import importlib",
-    r"\bmmap\.": "import mmap",
-    r"\bsys\.": "import sys",
-    r"\b(inf|nan)\b": "from math import inf, nan",
-    r"\bPath\(": "from pathlib import Path",
-}
+_IMPORTS = {rf"\b{name}\.": f"import {name}" for name in ("ctypes", "importlib", "mmap", "sys")}
+_IMPORTS |= {r"\b(inf|nan)\b": "from math import inf, nan", r"\bPath\(": "from pathlib import Path"}
 _OUTPUTS_OF = """
 def outputs_of(returned):
     returned = list(returned.values()) if isinstance(returned, dict) else returned
@@ -33,14 +27,14 @@ def outputs_of(returned):
 """
 
 
-class Reproducer:
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors, self.trial, self.templates = tensors, tensors.trial, tensors.templates
-        self._call = call = self.trial.call
-        self._backward = call.kernel_grad if is_gradient(self.trial.tensor) else None
+class Reproducer(Tensors):
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        call = self._call
+        self._backward = call.kernel_grad if is_gradient(trial.tensor) else None
         # The user's function, where the library's own op is not what runs.
         self._code = self._backward or call.kernel or (call.reference if call.in_pytorch else None)
-        self._variables = ", ".join(map(variable, tensors.arrays))
+        self._variables = ", ".join(map(variable, self.arrays))
 
     def imports(self, body: str) -> list[str]:
         standard = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
@@ -67,8 +61,8 @@ class Reproducer:
         if tensor in mutated:
             steps, result = [*steps, expression], mutated[tensor]
         elif is_gradient(tensor):
-            floats = [name for name, x in self._call.inputs.items() if format_of(x)]
-            floats = floats if self._backward else list(self._call.gradients or floats)
+            trained = None if self._backward else self._call.gradients
+            floats = list(trained or self._call.floats)
             steps = [*steps, self._gradients(expression, floats)]
             result = f"gradients[{list(map(gradient_name, floats)).index(tensor)}]"
         else:
@@ -85,7 +79,7 @@ class Reproducer:
                 f"gradients = {expression}\n"
                 "gradients = gradients if isinstance(gradients, (tuple, list)) else [gradients]"
             )
-        outputs = self.tensors.cotangents
+        outputs = list(self.cotangents)
         incoming = ", ".join(variable(cotangent_name(name)) for name in outputs)
         return str(self.templates.gradients).format(
             floats=", ".join(map(variable, floats)),
@@ -95,17 +89,17 @@ class Reproducer:
 
     def _spelled(self) -> tuple[list[str], str]:
         """The call as an expression, after the statements that it needs."""
-        call, made = self._call, self.tensors.statements
+        call, made = self._call, self.statements
         if not (self._code or self.templates.bindings):
             from ampcheck._explain.script.onnx_call import onnx_call
 
-            return onnx_call(call, self.tensors.device)
+            return onnx_call(call, self.device)
         script = Script("\n".join([*self.imports(made), made]))
         given = {name: Code(variable(name), script) for name in call.inputs} | call.scalars
         inputs: list[Any] = [given[name] for name in call.input_names]
         attrs = dict(call.attrs)
         if call.told_dtype and isinstance(told := self._ask_worker(told_keywords), list):
-            dtype, device = self.tensors.dtype(call.format_of(OUT).dtype), self.tensors.device
+            dtype, device = self.dtype(call.format_of(OUT).dtype), self.device
             attrs |= {name: Code(device if name == "device" else dtype, script) for name in told}
         if self._code:
             first = [Code(self._incoming(), script)] if self._backward else []
@@ -120,7 +114,7 @@ class Reproducer:
 
     def _incoming(self) -> str:
         """The first argument of the user's own backward."""
-        names = {name: variable(cotangent_name(name)) for name in self.tensors.cotangents}
+        names = {name: variable(cotangent_name(name)) for name in self.cotangents}
         if self._ask_worker(backward_takes_all) is True:
             return f"({''.join(f'{names.get(each)}, ' for each in self._call.outputs).strip()})"
         return next(iter(names.values()))
@@ -145,11 +139,9 @@ class Reproducer:
     def _loading(self, code: CodeRef, folder: Path) -> list[str]:
         module = Path(code.module).stem if code.module.endswith(".py") else code.module
         home, filling = os.path.relpath(code.folder, folder), self.templates.nan_when_empty
-        return [
-            *[filling] * bool(filling and depends_on(self.trial, [ALLOCATIONS])),
-            *[_OUTPUTS_OF] * (not self._backward),
-            f"sys.path.insert(0, str(Path(__file__).resolve().parent / {home!r}))",
-            *["torch.manual_seed(0)"]
-            * (self._call.in_pytorch and self.templates.library == "torch"),
-            f"kernel = importlib.import_module({module!r}).{code.function}",
-        ]
+        lines = [filling] if filling and depends_on(self.trial, [ALLOCATIONS]) else []
+        lines += [] if self._backward else [_OUTPUTS_OF]
+        lines.append(f"sys.path.insert(0, str(Path(__file__).resolve().parent / {home!r}))")
+        if self._call.in_pytorch and self.templates.library == "torch":
+            lines.append("torch.manual_seed(0)")
+        return [*lines, f"kernel = importlib.import_module({module!r}).{code.function}"]

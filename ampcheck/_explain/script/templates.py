@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from ampcheck._backends.registry import DEFAULT_BACKEND
+from ampcheck._errors import InputError
+
 
 @dataclass(frozen=True)
 class Templates:
@@ -104,7 +107,7 @@ def to_numpy(value):
 
 """
 
-TEMPLATES = {
+_TEMPLATES = {
     "numpy": _NUMPY,
     "cupy": replace(
         _arrays("cupy"),
@@ -166,3 +169,12 @@ TEMPLATES = {
         setup='print("torchao", torchao.__version__)',
     ),
 }
+
+
+def templates_for(backend: str, place: str, has_kernel: bool) -> Templates:
+    if backend == DEFAULT_BACKEND and has_kernel:
+        backend = "numpy" if place == "cpu" else "cupy"
+    if backend not in _TEMPLATES:
+        known = f"--kernel and {', '.join(_TEMPLATES)}"
+        raise InputError(f"--script cannot spell a call to {backend}. It knows {known}.")
+    return _TEMPLATES[backend]

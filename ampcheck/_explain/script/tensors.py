@@ -3,15 +3,14 @@
 import math
 import re
 import textwrap
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ampcheck._errors import InputError
-from ampcheck._explain.experiments.memory import depends_on, strides_in
+from ampcheck._explain.experiments.memory import depends_on
 from ampcheck._explain.script.spelling import source
-from ampcheck._explain.script.templates import Templates
+from ampcheck._explain.script.templates import templates_for
 from ampcheck._explain.shrink import period_of
 from ampcheck._explain.trial import Trial
 from ampcheck._formats import SPELLINGS, Array, format_of, widen
@@ -20,7 +19,6 @@ from ampcheck._oracle.lazy import lazy
 from ampcheck._results import Reason
 from ampcheck._tensors import OUT, cotangent_name, is_cotangent
 from ampcheck._worker.guards import guard_size
-from ampcheck._worker.messages import Answer
 
 WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 _RESERVED = "mmap.mmap(-1, {bytes}, mmap.MAP_PRIVATE | getattr(mmap, 'MAP_NORESERVE', 0x4000))"
@@ -36,26 +34,18 @@ def variable(name: str) -> str:
     return f"{name}_" if name in _TAKEN else name
 
 
-@dataclass(frozen=True)
 class Tensors:
-    trial: Trial
-    templates: Templates
-
-    @property
-    def cotangents(self) -> list[str]:
-        """The outputs whose cotangents reached the kernel's backward."""
-        answer = self.trial.answer
-        unused = (*answer.unchecked, *answer.detached) if isinstance(answer, Answer) else ()
-        return [name for name in self.trial.call.cotangents if name not in unused]
-
-    @property
-    def arrays(self) -> dict[str, Array]:
-        incoming = self.trial.call.cotangents
-        return self.trial.inputs | {cotangent_name(n): incoming[n] for n in self.cotangents}
-
-    @property
-    def device(self) -> str:
-        return self.templates.devices[self.trial.place != "cpu"].format(index=self._index)
+    def __init__(self, trial: Trial) -> None:
+        call, unused = trial.call, (*trial.returned.unchecked, *trial.returned.detached)
+        self.trial, self._call = trial, call
+        has_kernel = bool(call.kernel or call.kernel_grad)
+        self.templates = templates_for(trial.backend, trial.place, has_kernel)
+        # By output, the cotangents that reached the kernel's backward.
+        self.cotangents = {name: x for name, x in call.cotangents.items() if name not in unused}
+        self.arrays = trial.inputs | {cotangent_name(n): x for n, x in self.cotangents.items()}
+        self._index = int(trial.place.partition(":")[2] or 0)
+        self.device = self.templates.devices[trial.place != "cpu"].format(index=self._index)
+        self._shows_writes = trial.verdict.reason == Reason.WROTE_OUTSIDE
 
     def dtype(self, dtype: np.dtype[Any]) -> str:
         library = self.templates.library
@@ -86,49 +76,31 @@ class Tensors:
         """An expression for how many elements around the tensors have changed."""
         terms, count = [], f"{self.templates.library}.count_nonzero"
         for key in filter(self._needs_memory, self.arrays):
-            name, shape, strides = (
-                variable(key),
-                self.arrays[key].shape,
-                strides_in(self.trial, key),
-            )
+            name, shape, strides = variable(key), self.arrays[key].shape, self.trial.strides(key)
             own = f"{name}.flatten()[:1]" if extent(shape, strides) == 1 else name
             changed = "" if far_rows(shape, strides) else f" != {self._fill(key)}"
             terms.append(f"int({count}({name}_memory{changed})) - int({count}({own}{changed}))")
         return "sum([\n" + "".join(f"    {term},\n" for term in terms) + "])"
 
-    @property
-    def _index(self) -> int:
-        return int(self.trial.place.partition(":")[2] or 0)
-
-    @property
-    def _shows_writes(self) -> bool:
-        return self.trial.verdict.reason == Reason.WROTE_OUTSIDE
-
     def _needs_memory(self, key: str) -> bool:
         """Whether the fault may need the tensor's layout, or what lies around it."""
         if not (self.templates.full and self.arrays[key].size):
             return False
-        is_laid_out = self.trial.layouts.get(key, "contiguous") != "contiguous"
-        return is_laid_out or self._shows_writes or depends_on(self.trial, [key])
+        return key in self.trial.odd_layouts or self._shows_writes or depends_on(self.trial, [key])
 
     def _placed(self, key: str) -> str:
         """Statements that move a tensor into its layout, between guards."""
-        x, name, strides = self.arrays[key], variable(key), strides_in(self.trial, key)
-        memory, span, is_far = (
-            f"{name}_memory",
-            extent(x.shape, strides),
-            far_rows(x.shape, strides),
-        )
-        guard = guard_size(x.shape, strides)
+        x, name, strides = self.arrays[key], variable(key), self.trial.strides(key)
+        memory, span = f"{name}_memory", extent(x.shape, strides)
+        guard, is_far = guard_size(x.shape, strides), far_rows(x.shape, strides)
         start = (INT32_RANGE if is_far else guard) + (self.trial.layouts.get(key) == "offset")
         size = start + span + guard
         if is_far:
             made = f"reserved = {_RESERVED.format(bytes=size * x.itemsize)}\n"
             made += f"{memory} = {self.templates.reserved.format(x=name)}"
         else:
-            made = f"{memory} = {self.templates.full}".format(
-                x=name, size=size, fill=self._fill(key)
-            )
+            filled = str(self.templates.full).format(x=name, size=size, fill=self._fill(key))
+            made = f"{memory} = {filled}"
         view = self.templates.view.format(
             x=name,
             memory=memory,
