@@ -16,8 +16,9 @@ from ampcheck._judge.scope import in_bytes, in_due_format, wrong_dtype, wrong_sh
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
 from ampcheck._oracle.device import Device
 from ampcheck._oracle.evidence import Evidence, TwinRuns
+from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.oracles import evidence_for
-from ampcheck._oracle.reference import LARGE, Reference, directly
+from ampcheck._oracle.reference import LARGE, Method, Reference, directly
 from ampcheck._oracle.regions import part_of
 from ampcheck._oracle.tables import Table
 from ampcheck._oracle.ties import with_ties_like
@@ -69,6 +70,10 @@ class Judge:
     @property
     def _in_blocks(self) -> bool:
         return self.reference.size > self.large and self.reference.cuts is not None
+
+    @lazy
+    def _quickest(self) -> Method:
+        return Table(self.reference) if Table.suits(self.reference) else self.device or directly
 
     def _must_confirm_on_cpu(self, verdicts: Iterable[Verdict]) -> bool:
         """No finding rests on the GPU's reference, and no pass on one that was found wanting."""
@@ -156,8 +161,7 @@ class Judge:
         of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
         blocks: Iterable[Block]
         if names and self._in_blocks:
-            quickest = Table(reference) if Table.suits(reference) else self.device or directly
-            blocks = blocks_of(reference, names, self.block_size, quickest)
+            blocks = blocks_of(reference, names, self.block_size, self._quickest)
         else:
             return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
         totals: Measured = {}
