@@ -57,6 +57,22 @@ def _quick_workers():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _same_environment():
+    """Libraries set variables as they load, and each new environment would need new templates."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+
+
+@pytest.fixture
+def quick_xla(monkeypatch):
+    """JAX compiles each op for each shape. This takes two fifths of the time, for slower code."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _bundled_specs_load_once():
     """No test changes them, and dozens ask for all of them."""

@@ -25,22 +25,30 @@ from unittest import mock
 from ampcheck._worker import process
 
 _LIBRARY = "AMPCHECK_TEST_PRELOAD"  # marks the processes to fork, and names what they need
-_PER_TEST = {"PYTEST_CURRENT_TEST", "COLUMNS"}  # variables that no import reads
+# Variables that no import in a template reads.
+_PER_TEST = {"PYTEST_CURRENT_TEST", "COLUMNS", "TORCHINDUCTOR_CACHE_DIR"}
+_PER_TEST |= {"JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"}
+# PyTorch's workers must do without ml_dtypes. Their first backward imports SymPy.
+_TORCH = "ampcheck._backends.pytorch torch.fx.experimental.symbolic_shapes"
+_OTHERS = "ampcheck._backends.builtin ml_dtypes"
+_JOBS = "ampcheck._audit.run ml_dtypes"
 
 
 @contextlib.contextmanager
 def forked_workers():
-    def marked(environment, bf16_as_bits=False):
-        # PyTorch's workers must do without ml_dtypes. Their first backward imports SymPy.
-        library = "torch.fx.experimental.symbolic_shapes" if bf16_as_bits else "ml_dtypes"
-        return process.Process(environment | {_LIBRARY: library}, bf16_as_bits=bf16_as_bits)
+    def worker(environment, bf16_as_bits):
+        marked = environment | {_LIBRARY: _TORCH if bf16_as_bits else _OTHERS}
+        return process.Process(marked, bf16_as_bits=bf16_as_bits)
+
+    def job(environment):
+        return process.Process(environment | {_LIBRARY: _JOBS})
 
     templates = _Templates()
     stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": templates.popen})
     with (
         templates,
-        mock.patch("ampcheck._worker.client.Process", marked),
-        mock.patch("ampcheck._audit.executors.Process", marked),
+        mock.patch("ampcheck._worker.client.Process", worker),
+        mock.patch("ampcheck._audit.executors.Process", job),
         mock.patch.object(process, "subprocess", stand_in),
     ):
         yield
@@ -142,8 +150,9 @@ def _become_worker(folder, env):
 
 
 if __name__ == "__main__":
-    importlib.import_module("ampcheck._worker.execute")
+    needed = f"ampcheck._worker.execute ampcheck._worker.server {os.environ[_LIBRARY]}"
     with contextlib.suppress(ImportError):  # the worker meets it again, and reports it
-        importlib.import_module(os.environ[_LIBRARY])
+        for module in needed.split():
+            importlib.import_module(module)
     gc.freeze()  # or a fork's collector would touch, and so copy, all the memory
     _become_worker(*_serve())

@@ -95,7 +95,9 @@ TORCH_KERNELS = """
 
     def no_kernel(x, axis, keepdims):
         return torch.cdist(x[:2], x[:2])
-
+"""
+# Importing the compiler takes seconds, so only the test of this kernel does.
+COMPILED = """
     compiled = torch.compile(mean, backend="aot_eager")
 """
 
@@ -113,7 +115,8 @@ TORCH_KERNELS = """
 )
 @pytest.mark.slow
 def test_torch_kernels(cli, kernel, forward, backward):
-    named = f"{cli.write('k.py', TORCH_KERNELS)}:{kernel}"
+    source = TORCH_KERNELS + COMPILED * (kernel == "compiled")
+    named = f"{cli.write('k.py', source)}:{kernel}"
     ran = cli("run", "mean", "--case", "transposed", "--backend", "torch", *ONE, "--kernel", named)
     assert ran.outcomes == {"transposed/out": forward, "transposed/grad:x": backward}
 
@@ -188,9 +191,8 @@ def test_frameworks_on_a_gpu(name):
 
 @on("numpy", "torch", "jax", "paddle", "onnxruntime")
 @pytest.mark.slow
-def test_every_binding_means_what_the_formula_means(monkeypatch, name):
+def test_every_binding_means_what_the_formula_means(quick_xla, name):
     """In fp32, where nearly every kernel exists, a wrong binding cannot hide as `unsupported`."""
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it compiles each op
     chosen = Selection(backends=[name], places=["cpu"], dtypes=["fp32"])
     results = results_of(probes(chosen))
     # This looks for another meaning. A library's fp32 may well be some ULPs off.

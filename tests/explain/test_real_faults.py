@@ -17,6 +17,9 @@ from ampcheck._explain.script import script_for
 from ampcheck._explain.trial import Trial
 from ampcheck._worker import own_workers
 
+# test_known_faults.py finds the same faults with XLA's usual settings.
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 # By backend and op/case, from what is known of each library's source.
 CAUSES = {
     "numpy mean/ones": "accumulator",
