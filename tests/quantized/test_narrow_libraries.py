@@ -104,4 +104,4 @@ def test_only_formats_and_backends_know_a_narrow_formats_name():
         for path in (ROOT / "ampcheck").rglob("*.py")
         if names.search(path.read_text(encoding="utf-8"))
     }
-    assert knowing == {"_formats.py", "_backends"}
+    assert knowing == {"_formats.py", "_backends", "_triton"}
