@@ -17,7 +17,6 @@ from ampcheck._errors import (
     within,
 )
 from ampcheck._ops import OPS, Op
-from ampcheck._places import place_name
 from ampcheck._spec import limits
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.document import Document
@@ -59,11 +58,9 @@ def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
         keys = _reference_key(written), "kernel", "kernel_grad"
         reference, kernel, kernel_grad = (_code(written, key, path.parent) for key in keys)
         cases = _cases(written, reference, TensorChecks(path.parent, max_elements), document)
-        places = _places(written)
-    dtypes, required = list(dict.fromkeys(written.dtypes)), tuple(written.require)
-    return Spec(
-        path, written.op, dtypes, places, cases, reference, kernel, kernel_grad, require=required
-    )
+    dtypes, places = (list(dict.fromkeys(each)) for each in (written.dtypes, written.places))
+    code = reference, kernel, kernel_grad
+    return Spec(path, written.op, dtypes, places, cases, *code, require=tuple(written.require))
 
 
 def _cases(
@@ -92,14 +89,6 @@ def _check_case_count(written: SpecFile) -> None:
         if count > limits.CASES:
             message = f"over the limit of {limits.CASES:,} cases, with sets and sweeps expanded"
             raise KeyProblem(message, "cases", index, "sweep")
-
-
-def _places(written: SpecFile) -> list[str]:
-    places = []
-    for index, text in enumerate(written.places):
-        with within("places", index):
-            places.append(place_name(text))
-    return list(dict.fromkeys(places))
 
 
 def _code(written: SpecFile, key: str, folder: Path) -> CodeRef | None:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSc
 
 from ampcheck._errors import printable, shortened, unknown
 from ampcheck._formats import FORMATS, SPELLINGS
+from ampcheck._places import place_name
 
 _NON_FLOAT_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8")
 _DOTTED_SPECIAL = re.compile(r"([-+]?)\.(inf|nan)", re.IGNORECASE)
@@ -87,6 +88,7 @@ Position = Annotated[
     int | Literal["first", "middle", "last"], _word_or_whole("first", "middle", "last")
 ]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": ["string", "number"]})]
+Place = Annotated[str, AfterValidator(place_name)]
 Dtype = Annotated[
     str,
     AfterValidator(dtype_name),

@@ -22,6 +22,7 @@ from ampcheck._spec.scalars import (
     Element,
     InputDtype,
     Name,
+    Place,
     Position,
     Real,
     Size,
@@ -364,7 +365,7 @@ class SpecFile(Model):
     require: Annotated[list[Property], _many(Property)] = _key(
         "What the kernel must be, besides accurate.", []
     )
-    places: _Words = Field(default=["cpu", "cuda"], min_length=1)
+    places: Annotated[list[Place], _many(str)] = Field(default=["cpu", "cuda"], min_length=1)
     tolerance: Tolerances = Tolerances()
     cases: list[CaseEntry] = Field(min_length=1)
 
