@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ampcheck._formats import Array, Format, widen
 from ampcheck._oracle.arithmetic import Part, Rounds, to_float32
@@ -128,7 +129,7 @@ class Twin:
         scaled = x * self._grid if self.seed else x
         split = scaled * (2.0**self.spare_bits * roundings + 1)
         coarse = split - (split - scaled)
-        return np.where(np.isfinite(split), coarse / self._grid if self.seed else coarse, x)
+        return _finite_or(coarse / self._grid if self.seed else coarse, x)
 
     def _accumulate(
         self, step: Primitive, operands: Sequence[Value], values: list[Array], result: Array
@@ -155,7 +156,7 @@ class Twin:
                 error = error + scatter * random.standard_normal(result.shape, np.float32)
         else:
             return result
-        error = np.where(np.isfinite(error), error, 0)
+        error = _finite_or(error, 0)
         return np.asarray(to_float32(result + (self.margin or self.sums.value) / grid * error))
 
     def _core(self, operands: Sequence[Value], values: list[Array]) -> Callable[..., Array] | None:
@@ -167,6 +168,11 @@ class Twin:
         if core and all(np.array_equal(self._rounded(x, fmt), x, equal_nan=True) for x in values):
             return functools.partial(core.dot, least_exponent=fmt.min_exponent)
         return None
+
+
+def _finite_or(x: ArrayLike, other: ArrayLike) -> Array:
+    """`np.where` is slow, and seldom needed here."""
+    return np.asarray(x) if (finite := np.isfinite(x)).all() else np.where(finite, x, other)
 
 
 def _round_to_format(x: Array, fmt: Format) -> Array:
