@@ -48,7 +48,9 @@ def watching(record: Record, options: Options) -> Iterator[None]:
     recorder, note = Recorder(record, options), functools.partial(record.notes.add, _COMPILED)
     with hidden_from_layers(recorder), entered(recorder, recorder.__torch_function__, note):
         yield
-    recorder.finish()
+    # Ctrl-C may have come between the making of a case and its first count.
+    record.entries = [entry for entry in recorder.entries.values() if entry.modules]
+    fit.drop_invalid(record, options.max_elements)
 
 
 class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -64,7 +66,7 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         self._store, self._names = Store(record.files, options), ModuleNames()
         # Several signatures, as the script calls them, can be one entry after autocast.
         self._signatures: dict[str, Entry | str] = {}  # or why no case covers it
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self._counts_per_op: Counter[str] = Counter()
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
         self._calls = 0
@@ -100,11 +102,6 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
             with isolated(self._note_error):
                 self._after(call, returned)
         return returned
-
-    def finish(self) -> None:
-        # Ctrl-C may have come between the making of a case and its first count.
-        self.record.entries = [entry for entry in self._entries.values() if entry.modules]
-        fit.drop_invalid(self.record, self._options.max_elements)
 
     def _note_error(self, error: Exception) -> None:
         if len(self.record.notes) < 10:
@@ -199,9 +196,9 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
     def _entry_for(self, call: Call, draft: Draft, returned: Any) -> Entry:
         fit.require_storable(tensors_in(returned), "returns", self._options.max_elements)
         key = self._key(call, draft := replayed(call, draft, returned))
-        if key not in self._entries:
-            self._entries[key] = self._new_entry(draft, returned)
-        return self._entries[key]
+        if key not in self.entries:
+            self.entries[key] = self._new_entry(draft, returned)
+        return self.entries[key]
 
     def _new_entry(self, draft: Draft, returned: Any) -> Entry:
         tensors = {name: x for name, x in draft.inputs.items() if torch.is_tensor(x)}

@@ -49,6 +49,10 @@ class Report:
             merged[key.module, key.pass_] += histogram
         self.rows = [Row(*key, histogram, self.fmt) for key, histogram in merged.items()]
         self.window = self._window([x for key, x in histograms.items() if key.is_scaled])
+        can_scale = self.window and self.window.is_open and not self.incurable
+        self.scale_by = self.window if can_scale else None
+        in_optimizer = (row.histogram for row in self.rows if row.pass_ is Pass.OPTIMIZER)
+        self.lost_in_optimizer = sum(in_optimizer, Histogram()).lost(self.fmt)
 
     def _faults(self) -> tuple[list[Fault], list[Fault]]:
         """The findings, and the faults that were discarded or ended in a saturated function."""
@@ -72,18 +76,9 @@ class Report:
         return window
 
     @property
-    def scale_by(self) -> Window | None:
-        return self.window if self.window and self.window.is_open and not self.incurable else None
-
-    @property
     def lost_updates(self) -> float | None:
         wanted = sum(each.wanted for each in self.updates.values())
         return sum(each.lost for each in self.updates.values()) / wanted if wanted else None
-
-    @property
-    def lost_in_optimizer(self) -> float:
-        histograms = (row.histogram for row in self.rows if row.pass_ is Pass.OPTIMIZER)
-        return sum(histograms, Histogram()).lost(self.fmt)
 
     @property
     def exit_code(self) -> int:

@@ -141,7 +141,7 @@ def _as_jit_function(function: Any) -> Any:
 @contextlib.contextmanager
 def _despite_triton_interpret() -> Iterator[None]:
     """A context in which the compiler takes what `triton.jit` makes under TRITON_INTERPRET."""
-    if not triton.knobs.runtime.interpret and not _has_interpreted_library():
+    if not (triton.knobs.runtime.interpret or isinstance(triton.language.sum, InterpretedFunction)):
         yield
         return
     visit, call, generators = CodeGenerator.visit, CodeGenerator.call_JitFunction, []
@@ -180,10 +180,6 @@ def _originals() -> dict[str, Any]:
     defaults = {name: getattr(x, "__kwdefaults__", None) or {} for name, x in core.items()}
     wrapped = {name: each["member"] for name, each in defaults.items() if "member" in each}
     return wrapped | {name: public[name] for name in _REPLACED.split()}
-
-
-def _has_interpreted_library() -> bool:
-    return isinstance(triton.language.sum, InterpretedFunction)
 
 
 def _flat(name: str, x: Any, kind: Any) -> list[Any]:
