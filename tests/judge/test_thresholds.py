@@ -52,7 +52,7 @@ PAIRS = {
     "NEAR_TIE_IN_FP32": Pair(kernels.runner_up(FP32), 2**-17, 2**-15, 4),
     "ALTERNATIVE_ROUNDINGS": Pair(kernels.other_expert, 4, 16, 4),
     "LEAST_ROUNDING": Pair(kernels.other_expert_in_fp32, 3e-5, 2e-4, 8),
-    "CANCELS": Pair(kernels.left_of_pairs, 0.25, 0.8, 1 / 8),
+    "CANCELS": Pair(kernels.left_of_pairs, 0.25, 0.7, 1 / 8),
     "NEAR_ZERO": Pair(lambda share: small_sum(share=share), 1 / 32, 1 / 8, 4),
     "TRACE": Pair(lambda trace: small_sum(trace=trace), 2**-14, 2**-12, 4),
     "UNBOUNDED": Pair(kernels.near_a_pole, 2, 6, 4),
