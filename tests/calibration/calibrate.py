@@ -17,7 +17,8 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.selection import Selection
 from ampcheck._formats import format_of, widen
 from ampcheck._judge.judge import judge_tensor
-from ampcheck._oracle.budgets import defined
+from ampcheck._oracle.budgets import defined, tied
+from ampcheck._oracle.special_values import special_values
 from ampcheck._oracle.ties import with_ties_like
 
 
@@ -82,6 +83,11 @@ def assert_close_objects(**tolerance):
 
     def objects(got, reference, tensor):
         expected, judged = reference.tight[tensor].value, defined(reference, tensor)
+        # These rules know one right answer, so they are spared the elements that have several.
+        if tensor != "out":
+            judged = judged & ~tied(reference, tensor)
+        elif expected.dtype.kind == "f" and (special := special_values(reference, tensor)):
+            judged = judged & ~special.where
         dtype = getattr(torch, got.dtype.name)
         pair = (torch.tensor(widen(each[judged])).to(dtype) for each in (got, expected))
         try:
