@@ -17,7 +17,7 @@ def _generator(seed):
 
 
 @ORACLES
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(50), 302, 493])  # those two have long runs of ties
 def test_the_exact_result_passes(seed, oracle):
     given = example(seed)
     for name, row in oracle(given, lambda truth: truth.rounded).items():
@@ -96,7 +96,7 @@ def _wrong_indices(truth, kind):
 
 
 @ORACLES
-@pytest.mark.parametrize("seed", range(200, 240))
+@pytest.mark.parametrize("seed", [*range(200, 236), 989, 1240])  # a NaN at a tie, and ties of NaNs
 def test_garbage_in_one_element_fails(seed, oracle):
     given, spoiled = example(seed), {}
     kind = random.Random(-seed).choice(["nan", "inf", "-inf", "far", "-far"])
@@ -118,9 +118,7 @@ def test_garbage_in_one_element_fails(seed, oracle):
     if any(missed.values()):
         rows = with_garbage(missed)
     for name, row in rows.items():
-        # Where flushed inputs have no gradient, NaN and inf are that convention's answer.
-        is_flushed = row["reason"] == "flushed_subnormals" and name != "out" and "far" not in kind
         is_unjudged = row["status"] == "pass" and len(spoiled[name]) <= row["unjudged"]
-        assert row["status"] == "fail" or is_unjudged or is_flushed, (
+        assert row["status"] == "fail" or is_unjudged, (
             f"{name} is {row['status']} {row['reason']} with {kind} at {spoiled[name][:3]}: {given}"
         )
