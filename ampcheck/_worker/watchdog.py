@@ -15,9 +15,9 @@ from typing import Any
 def watched(pid: int) -> contextlib.ExitStack:
     """A block with which the process ends, unless this process ends first. `pid` leads a group."""
     stack, command = contextlib.ExitStack(), [sys.executable, "-P", __file__, str(pid)]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
     # A signal to the parent's group must not end the watchdog first.
-    watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    stack.enter_context(watchdog)
+    watchdog = stack.enter_context(subprocess.Popen(command, start_new_session=True, **pipes))
     stack.callback(watchdog.kill)
     stack.callback(kill_family, pid)
     return stack
