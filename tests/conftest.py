@@ -105,6 +105,21 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(client, "Worker", worker)
 
 
+@pytest.fixture
+def shared_references(monkeypatch):
+    """For a test that audits several kernels on the same cases. A reference keeps its runs."""
+    from ampcheck._audit.references import reference_for
+
+    known = {}
+
+    def once(check):
+        if (key := (check.case_digest, check.key, check.selection.seed)) not in known:
+            known[key] = reference_for(check)
+        return known[key]
+
+    monkeypatch.setattr("ampcheck._audit.check.reference_for", once)
+
+
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.needs(name)) for name in VERSIONS])
 def backend(request):
     """Each library, in the version whose faults the tests know."""

@@ -12,6 +12,7 @@ needs_toolkit = pytest.mark.needs("cupy", "nvidia")
 
 @pytest.mark.needs("torch")
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_references")
 def test_rmsnorm(cli):
     def run(kernel):
         named = f"{EXAMPLES}/rmsnorm/kernels.py:{kernel}"
@@ -100,6 +101,7 @@ HOST_CUPY = """
 @needs_toolkit
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_references")
 def test_the_cuda_kernels_arithmetic_on_the_host(cli, monkeypatch):
     """Builds the same source for the CPU and runs its threads in turn, through launch.py."""
     cli.write("host/cupy.py", HOST_CUPY)
@@ -112,6 +114,7 @@ def test_the_cuda_kernels_arithmetic_on_the_host(cli, monkeypatch):
 
 @pytest.mark.needs("torch")
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_references")
 def test_attention(cli):
     def run(kernel):
         named = f"{EXAMPLES}/attention/kernels.py:{kernel}"

@@ -220,6 +220,7 @@ TEAMS_KERNEL = """
 
 @pytest.mark.needs("torch")
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_references")
 def test_a_teams_story(cli):
     def ci(body, *more):
         cli.write("kernel.py", TEAMS_KERNEL.replace("BODY", body))

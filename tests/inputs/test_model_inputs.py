@@ -75,6 +75,7 @@ def kernels(op, fault=None):
 
 
 @pytest.mark.parametrize(("op", "fault", "case", "tensor"), [row[:4] for row in FAULTS])
+@pytest.mark.usefixtures("shared_references")
 def test_the_faulty_kernel_fails_where_the_sound_one_passes(op, fault, case, tensor):
     faulty, sound = (audited(op, *kernels(op, each), cases=[case]) for each in (fault, None))
     assert faulty[f"{case}/{tensor}"].status == "fail"
