@@ -57,7 +57,7 @@ def pool_again(got: Array, evidence: Evidence, request: Request) -> Figures:
 
 
 def _integers(values: Array, evidence: Evidence, request: Request) -> Figures:
-    seen, expected, wrong = evidence.misses(values)
+    seen, expected, wrong = evidence.misses(values, evidence.estimate)
     got, reason, marked = evidence.pick(values), None, wrong
     if wrong.any():
         moved = against_nearest(evidence, got, evidence.alternatives(got, wrong, request.others))

@@ -11,6 +11,7 @@ from ampcheck._judge.groups import Groups, groups_of
 from ampcheck._judge.pool import Moments, Pool, Pooler
 from ampcheck._judge.squares import Squares
 from ampcheck._oracle.bounds import FP32_ROUNDING
+from ampcheck._oracle.distances import energy
 from ampcheck._oracle.evidence import Evidence, Observed, Runs, TwinRuns, Twins
 
 
@@ -29,15 +30,15 @@ class Errors:
             self._leave_out(got, False if jumps is None else jumps)
 
     def _squares(self) -> Squares:
-        error, rounding, bound = map(_square, (self.kernel, self.ideal, self.bound))
+        error, rounding, bound = map(energy, (self.kernel, self.ideal, self.bound))
         ulp = self.evidence.tight.ulp if self.fits is None else self.evidence.tight.ulp[self.fits]
         return Squares(
             count=len(ulp),
             error=error,
-            exact=_square(self.exact),
+            exact=energy(self.exact),
             overlap=float(np.dot(self.kernel, self.exact)),
             rounding=rounding,
-            spacing=_square(ulp) / 12,
+            spacing=energy(ulp) / 12,
             twin=rounding,
             bound=bound,
             terms=bound / FP32_ROUNDING**2,
@@ -83,17 +84,14 @@ def _with_twins(errors: Errors, twins: Twins, counted: Array | None) -> Squares:
     """The squares, with those that only twins can give."""
     squares = errors.squares
     if not errors.evidence.is_bound:
-        bound = float(np.mean([_square(errors.within(each)) for each in twins.inner]))
+        bound = energy(*map(errors.within, twins.inner))
         squares = dataclasses.replace(squares, bound=bound, terms=bound / FP32_ROUNDING**2)
     if not twins.usual:
         return squares
     counted = (twins.scale < np.inf) & (True if counted is None else counted)
-    usual = max(
-        float(np.mean([_square(np.where(counted, each, errors.ideal)) for each in kind]))
-        for kind in twins.usual
-    )
+    usual = max(energy(*(np.where(counted, x, errors.ideal) for x in kind)) for kind in twins.usual)
     in_tf32 = twins.in_tf32() if 16 * usual < squares.error < np.inf else ()
-    gaps = [_square(errors.kernel - errors.within(each)) for each in in_tf32]
+    gaps = [energy(errors.kernel - errors.within(each)) for each in in_tf32]
     return dataclasses.replace(squares, twin=usual, from_tf32=min([squares.error, *gaps]))
 
 
@@ -130,20 +128,16 @@ def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, cor
 
 def _some_of(kinks: Moments, twins: Moments, groups: Groups) -> Moments:
     """A kernel may cross all the near kinks of one slice, but only a few in the whole tensor."""
-    energy = kinks.energy.copy()
+    squares = kinks.energy.copy()
     one_slice = min(
-        (energy[0, each.span].max() for each in groups.partitions), default=energy[0, 1]
+        (squares[0, each.span].max() for each in groups.partitions), default=squares[0, 1]
     )
-    energy[0, :2] *= min(0.1 + 2 * one_slice / (energy[0, 1] or 1), 1)
+    squares[0, :2] *= min(0.1 + 2 * one_slice / (squares[0, 1] or 1), 1)
     # Which way they move a gain is a matter of chance, so the twins' gain stays.
     overlap = twins.overlap.mean(axis=0, keepdims=True)
-    return Moments(energy + twins.energy.mean(axis=0), overlap, kinks.peak + twins.peak.max())
+    return Moments(squares + twins.energy.mean(axis=0), overlap, kinks.peak + twins.peak.max())
 
 
 def _with_gain(twin: Moments, gain: float, signal: Array) -> Moments:
-    energy = twin.energy + 2 * gain * twin.overlap + gain**2 * signal
-    return Moments(np.maximum(energy, 0), twin.overlap + gain * signal, twin.peak)
-
-
-def _square(errors: Array) -> float:
-    return float(np.dot(errors, errors))
+    squares = twin.energy + 2 * gain * twin.overlap + gain**2 * signal
+    return Moments(np.maximum(squares, 0), twin.overlap + gain * signal, twin.peak)

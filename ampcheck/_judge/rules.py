@@ -10,7 +10,7 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Format, Shape
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.findings import finding_of
-from ampcheck._judge.limits import Limits, for_pass, for_warn
+from ampcheck._judge.limits import Limits
 from ampcheck._judge.squares import Squares, ratio
 from ampcheck._results import Finding, Verdict
 from ampcheck._results.reasons import Reason, status_of
@@ -37,7 +37,7 @@ def decide(figures: Figures, info: TensorInfo) -> Verdict:
         nothing = Finding.of(Reason.NOTHING_JUDGED, empty=not figures.unjudged)
         return Verdict((nothing,), judged=0, unjudged=figures.unjudged, blind=0)
     pool, squares = figures.pool, figures.squares
-    sound = for_pass(pool, info.format) if pool else None
+    sound = Limits(pool, info.format) if pool else None
     elements = tuple(each.element for each in figures.misses.worst)
     own = {name: getattr(figures, name) for name in _COUNTS + _LARGEST}
     if squares:
@@ -68,16 +68,16 @@ def _by_tolerance(squares: Squares | None, info: TensorInfo) -> Reason | None:
 
 def _by_pools(figures: Figures, sound: Limits | None, info: TensorInfo) -> Reason | None:
     pool, squares = figures.pool, figures.squares
-    if not (sound and pool and squares) or sound.admit(pool):
+    if not (sound and pool and squares) or sound.admit:
         return None
     # A gross error fails even if rounding after each step would cause one too.
     is_gross = pool.kernel.energy[0, 0] > thresholds.GROSS_ERROR**2 * squares.exact
     is_gross &= squares.count > thresholds.TINY_GRADIENT or not info.is_gradient
-    if is_gross and not squares.cancels and sound.noisy(pool)[0]:
+    if is_gross and not squares.cancels and sound.noisy[0]:
         return Reason.OVER_BUDGET
     for each in figures.pools:
-        if each.eager and for_warn(each, info.working).admit(each):
-            return Reason.BIASED if squares.is_uniform and sound.biased(pool)[1] else each.reason
+        if each.eager and Limits(each, info.working, for_warn=True).admit:
+            return Reason.BIASED if squares.is_uniform and sound.biased[1] else each.reason
     return Reason.OVER_BUDGET
 
 

@@ -28,6 +28,11 @@ def distance(got: Array, expected: Array, fmt: Format, errors: Array | None = No
     return gap
 
 
+def energy(*runs: Array) -> float:
+    """The squared L2 norm, on average over the runs."""
+    return sum(float(np.dot(each, each)) for each in runs) / len(runs)
+
+
 def share(gap: Array, budget: Array) -> Array:
     """The share of the budget used: at most 1 where the element is within it."""
     if budget.min(initial=1) > 0 and budget.max(initial=1) < np.inf:

@@ -9,7 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -96,11 +96,8 @@ class Evidence(abc.ABC):
     reference: Reference
     tensor: str
     needs_bound: bool = True  # False under a stated tolerance, which can do without one
-
-    @property
-    @abc.abstractmethod
-    def is_bound(self) -> bool:
-        """Whether no sound kernel exceeds the budgets. If not, they only rank the elements."""
+    # Whether no sound kernel exceeds the budgets. If not, they only rank the elements.
+    is_bound: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod
@@ -158,10 +155,11 @@ class Evidence(abc.ABC):
         """Where the budgets span a jump, so that errors within them mean nothing in a pool."""
         return None
 
-    def misses(self, got: Array) -> tuple[Array, Array, Array]:
+    def misses(self, got: Array, estimate: Estimate) -> tuple[Array, Array, Array]:
         """For integers: what the kernel has, what it should have, and where it is wrong."""
-        expected, room = self.pick(self.estimate.value), self.pick(self.estimate.error)
-        return self.pick(got), expected, np.abs(self.pick(got) - expected) > room
+        seen, expected = self.pick(got), self.pick(estimate.value)
+        # A comparison of two values that rounding can swap has no wrong answer.
+        return seen, expected, np.abs(seen - expected) > self.pick(estimate.error)
 
     @property
     def format(self) -> Format:

@@ -10,7 +10,7 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
 from ampcheck._oracle import budgets, twins
 from ampcheck._oracle.bounds import FP32_ROUNDING, Bounds
-from ampcheck._oracle.distances import DerivedBudget, distance, same
+from ampcheck._oracle.distances import DerivedBudget, distance, energy, same
 from ampcheck._oracle.evidence import Evidence, Excuse, Excuses, Observed, Runs, TwinRuns, Twins
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
@@ -24,10 +24,6 @@ _MANY = 1024  # elements, for which a shortcut is worth taking
 
 @dataclass(frozen=True)
 class FormulaEvidence(Evidence):
-    @property
-    def is_bound(self) -> bool:
-        return True
-
     @property
     def is_rounded(self) -> bool:
         return bool(self.tight.error.any())
@@ -91,21 +87,14 @@ class FormulaEvidence(Evidence):
             near = budgets.tied(self.reference, self.tensor) | (False if near is None else near)
         return None if near is None else near[self.judged]
 
-    def misses(self, got: Array) -> tuple[Array, Array, Array]:
-        return self._misses(got, self.reference, self.estimate)
-
-    def _misses(
-        self, got: Array, reference: Reference, estimate: Estimate
-    ) -> tuple[Array, Array, Array]:
+    def misses(self, got: Array, estimate: Estimate) -> tuple[Array, Array, Array]:
         """A bundled op's indices are judged by the values that they select."""
-        if values_at := reference.op.values_at:
-            given = reference.wide_inputs | dict(reference.attrs)
-            seen, valid = values_at(got.astype(np.int64), **given)
-            seen, expected = self.pick(seen), self.pick(values_at(estimate.value, **given)[0])
-            return seen, expected, ~(same(seen, expected) & valid[self.judged])
-        seen, expected = self.pick(got), self.pick(estimate.value)
-        # A comparison of two values that rounding can swap has no wrong answer.
-        return seen, expected, np.abs(seen - expected) > self.pick(estimate.error)
+        if not (values_at := self.reference.op.values_at):
+            return super().misses(got, estimate)
+        given = self.reference.wide_inputs | dict(self.reference.attrs)
+        seen, valid = values_at(got.astype(np.int64), **given)
+        seen, expected = self.pick(seen), self.pick(values_at(estimate.value, **given)[0])
+        return seen, expected, ~(same(seen, expected) & valid[self.judged])
 
     def own_excuses(self, got: Array) -> Excuses:
         if self.is_float:
@@ -118,10 +107,9 @@ class FormulaEvidence(Evidence):
         def right_for(other: Reference | None, is_loose: bool = False) -> Array:
             if other is None:
                 return np.zeros(got.shape, bool)
-            bound = (
-                budgets.loose_bound(other, self.tensor) if is_loose else other.tight[self.tensor]
-            )
-            return ~self._misses(self.spread(got), other, bound)[2]
+            theirs = FormulaEvidence(other, self.tensor)
+            bound = budgets.loose_bound(other, self.tensor) if is_loose else theirs.estimate
+            return ~theirs.misses(self.spread(got), bound)[2]
 
         return {
             Reason.FLUSHED: lambda: right_for(self.reference.with_flushed_inputs),
@@ -136,7 +124,7 @@ class FormulaEvidence(Evidence):
             twin = self._result(kind)
             at = np.flatnonzero(outside & (got != twin))
             # If the twin is far off, reading a rounded output is not all that is wrong with it.
-            is_near = _square(twin - exact) < thresholds.GROSS_ERROR**2 * _square(exact)
+            is_near = energy(twin - exact) < thresholds.GROSS_ERROR**2 * energy(exact)
             if is_near and len(at) <= np.count_nonzero(outside) / 100:
                 room = 2 * self.format.ulp(twin[at]) + self.tight.error[at]
                 if (np.abs(got[at] - twin[at]) <= room).all():
@@ -196,11 +184,7 @@ class FormulaEvidence(Evidence):
             """Every block has the same number of kinds and runs, so that pools can be added."""
             plain: list[Runs] = [[self._errors(kind)] for kind in kinds]
             if not repeats:
-                return (
-                    [max(plain, key=lambda each: _square((each[0] / scale)[counted]))]
-                    if plain[1:]
-                    else plain
-                )
+                return [max(plain, key=lambda each: energy(each[0] / scale * counted))]
             again = (twins.with_other_seeds(kind, repeats) for kind in kinds)
             families = [*([kind] for kind in others), *again]
             return plain + [list(map(self._errors, family)) for family in families]
@@ -261,7 +245,3 @@ class FormulaEvidence(Evidence):
         """A twin's errors before its last rounding."""
         value = self.pick(self.reference.run(*kind)[self.tensor].value)
         return self.usable(value - self.tight.expected)
-
-
-def _square(x: Array) -> float:
-    return float(np.dot(x, x))

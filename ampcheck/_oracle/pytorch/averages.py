@@ -1,7 +1,5 @@
 """Averages over a tensor's neighbouring or similar elements."""
 
-import math
-
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
@@ -58,12 +56,3 @@ def by_row(x: Array) -> Array:
 
 def signs(shape: tuple[int, ...], seed: int = 0) -> Array:
     return np.resize(np.random.default_rng(seed).choice([-1.0, 1.0], 8191), shape)
-
-
-def energy(*runs: Array) -> float:
-    """The squared L2 norm of flat arrays, on average."""
-    return float(np.mean([np.dot(each, each) for each in runs]))
-
-
-def norm(x: Array) -> float:
-    return math.sqrt(np.dot(x, x))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array, widen
-from ampcheck._oracle.distances import DerivedBudget
+from ampcheck._oracle.distances import DerivedBudget, energy
 from ampcheck._oracle.evidence import (
     Alternative,
     Evidence,
@@ -20,7 +20,7 @@ from ampcheck._oracle.evidence import (
 )
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
-from ampcheck._oracle.pytorch.averages import by_row, energy, norm, typical_of
+from ampcheck._oracle.pytorch.averages import by_row, typical_of
 from ampcheck._oracle.pytorch.choices import Crossing
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.twin_errors import Sound, TwinErrors
@@ -34,10 +34,7 @@ _OPERAND_RUNS = 4
 @dataclass(frozen=True)
 class TorchEvidence(Evidence):
     reference: TorchReference
-
-    @property
-    def is_bound(self) -> bool:
-        return False
+    is_bound = False
 
     @lazy
     def is_rounded(self) -> bool:
@@ -180,7 +177,9 @@ class TorchEvidence(Evidence):
         is_few = len(np.unique(sample)) < thresholds.MIN_ELEMENTS and self.is_rounded
         least = energy(self.tight.ulp) / 12 * is_few
         # Where all of the result cancels, the roundings that count are those of its terms.
-        cancels = self.is_rounded and norm(errors.terms) > thresholds.CANCELS * norm(errors.exact)
+        cancels = self.is_rounded and energy(errors.terms) > thresholds.CANCELS**2 * energy(
+            errors.exact
+        )
         of_terms = errors.terms * self.format.unit_roundoff * factor * cancels
         growth = factor**2 * max(usual, least) - min(energy(self.ideal), usual)
         growth = math.sqrt(growth / (energy(*own.runs) or 1))

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.linalg import norm
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
 from ampcheck._oracle.evidence import Evidence
 from ampcheck._oracle.lazy import lazy
-from ampcheck._oracle.pytorch.averages import locally, norm, signs, smoothed, typical_of
+from ampcheck._oracle.pytorch.averages import locally, signs, smoothed, typical_of
 from ampcheck._oracle.pytorch.choices import Kind
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._tensors import is_gradient, output_label
@@ -91,13 +92,13 @@ class TwinErrors:
             raw = [np.where(self.ruined, np.clip(x, -decent, decent), x) for x in raw]
 
         spare, unit = 2.0**thresholds.SPARE_BITS, precision.accumulator.unit_roundoff
-        is_short, size = is_known and evidence.is_pointwise, norm(signal)
+        is_short, size = is_known and evidence.is_pointwise, float(norm(signal))
         most, gain = (spare, thresholds.FP32_GAIN / spare) if is_short else self._after_a_sum
         # That is for errors of fp32's size. Those of 16-bit steps count once.
         usual = float(np.mean(list(map(norm, raw))))
         factor = min(max(8 * unit * most * size / usual, 1), most) if usual else 1
         floor = spare * unit * np.abs(exact) + thresholds.FP32_FLOOR * typical_of(signal)
-        gain *= min(size / (norm(exact) or 1), 1)
+        gain *= min(size / float(norm(exact) or 1), 1)
         if count > 1:
             # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
             cancels = self.terms > thresholds.CANCELS * np.abs(exact)
