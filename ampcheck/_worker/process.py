@@ -1,14 +1,16 @@
 """A child process that calls functions. It is spawned: forking would hang PyTorch and JAX."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,8 +58,12 @@ class Process:
         """Raises Lost, or the InputError that the function raised."""
         child = self._started()
         exchange = self._thread.submit(self._exchange, child, function, *args)
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        # A signal that comes just as a wait begins does not end it, so no wait is long.
+        while not exchange.done() and (left := end - time.monotonic()) > 0:
+            wait([exchange], min(left, 1))
         try:
-            reply: Value = exchange.result(timeout)
+            reply: Value = exchange.result(0)
         except TimeoutError:
             self.kill()
             raise Lost(Finding.of(Reason.TIMEOUT, seconds=timeout)) from None
