@@ -159,11 +159,9 @@ class Judge:
             names += filter(is_gradient, (name for tensors in answers for name in tensors))
         names = list(dict.fromkeys(names))
         of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
-        blocks: Iterable[Block]
-        if names and self._in_blocks:
-            blocks = blocks_of(reference, names, self.block_size, self._quickest)
-        else:
+        if not (names and self._in_blocks):
             return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
+        blocks = blocks_of(reference, names, self.block_size, self._quickest)
         totals: Measured = {}
         threads = ThreadPoolExecutor(self.threads)
         try:
