@@ -16,7 +16,7 @@ from ampcheck._results.wording import worded
 from ampcheck._tensors import is_gradient
 
 _DOUBTS = {Reason.ONE_COTANGENT, Reason.NO_TRITON_KERNEL, Reason.CONFIGURATION_SKIPPED}
-_MOST_UNJUDGED = 0.25
+_MOST_UNJUDGED, _MOST_OF_A_GRADIENT = 0.25, 0.9  # at a mask's -inf there is no gradient to judge
 
 
 def conclude(
@@ -44,16 +44,15 @@ def conclude(
 
 
 def _largely_unjudged(run: Run) -> Iterator[str]:
-    """Outputs only: at a mask's -inf there is no gradient to judge, and that is no doubt."""
-    unjudged, sizes = Counter[str](), Counter[str]()
+    unjudged, sizes = Counter[tuple[str, float]](), Counter[tuple[str, float]]()
     for result in run.results:
-        if not is_gradient(result.tensor):
-            name = f"{result.tensor} of {result.op} in {result.dtype}"
-            unjudged[name] += result.verdict.unjudged or 0
-            sizes[name] += (result.verdict.unjudged or 0) + (result.verdict.judged or 0)
-    for name, size in sizes.items():
-        if unjudged[name] > _MOST_UNJUDGED * size:
+        name = f"{result.tensor} of {result.op} in {result.dtype}"
+        key = name, _MOST_OF_A_GRADIENT if is_gradient(result.tensor) else _MOST_UNJUDGED
+        unjudged[key] += result.verdict.unjudged or 0
+        sizes[key] += (result.verdict.unjudged or 0) + (result.verdict.judged or 0)
+    for (name, most), size in sizes.items():
+        if (share := unjudged[name, most] / (size or 1)) > most:
             yield (
-                f"{name}: {unjudged[name] / size:.0%} of its elements were not judged. Their right "
-                "value is not known, as where even float64 overflows on the way."
+                f"{name}: {share:.0%} of its elements were not judged. Their right value is not "
+                "known, as where even float64 overflows or a masked row puts NaN in a gradient."
             )

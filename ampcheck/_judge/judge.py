@@ -45,7 +45,7 @@ class Judge:
     device: Device | None = None
     large: float = LARGE
     block_size: int = BLOCK
-    # Twins run in full only for a kernel that needs them. That is to change no verdict.
+    # Twins run in full only for a kernel that needs them. That changes no clear verdict.
     takes_shortcuts: bool = True
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:

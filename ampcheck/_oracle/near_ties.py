@@ -24,6 +24,7 @@ class Order:
 
     turn: int = 0
     seed: int = 0
+    indices: bytes = b""  # or else a kernel's go first in it, or with a turn of -1 last
 
 
 def ranks(
@@ -54,6 +55,14 @@ def ranks(
     places = first + (np.arange(x.size) - first + order.turn) % count
     if order.seed:
         places = np.lexsort((np.random.default_rng(order.seed).random(x.size), group))
+    wanted = np.frombuffer(order.indices, np.int64)
+    if wanted.size and wanted.size % (x.size // x.shape[-1]) == 0:
+        at = 0 if axis is None or scores.ndim < 2 else axis % scores.ndim
+        wanted = wanted.reshape(*x.shape[:at], -1, *x.shape[at:-1]).clip(0, x.shape[-1] - 1)
+        wanted, key = np.moveaxis(wanted, at, -1), np.full(x.shape, np.inf)
+        np.put_along_axis(key, wanted, np.arange(wanted.shape[-1]), -1)
+        key = order.turn * np.take_along_axis(key, by_size, -1).ravel()
+        places = np.argsort(np.lexsort((key, group)))
     found = np.empty(x.shape)
     np.put_along_axis(found, by_size, places.reshape(x.shape) % x.shape[-1], -1)
     if axis is None or scores.ndim < 2:
@@ -102,11 +111,13 @@ class TieBreaks:
         gap, pending = _distance(got, plain, fmt), outside
         is_integer = self._plain[tensor].dtype.kind != "f"
         turns = _MOST_TURNS_FOR_INDICES if is_integer else _MOST_TURNS
+        # Thousands of scores may tie, so the kernel's own indices are tried as an order too.
+        own = [Order(turn, 0, got.astype(np.int64).tobytes()) for turn in (1, -1) if is_integer]
 
-        for order, run in self._runs(tensor, plain, turns):
+        for order, run in self._runs(tensor, plain, [*own, *self._rotations(turns)]):
             if order.seed:
                 mixed |= ~np.any(np.isclose(values, run[outside], 1e-6, 0, equal_nan=True), axis=0)
-            else:
+            elif not order.indices:
                 values.append(run[outside])
             new = _distance(got, run, fmt)
             best, gap = np.where(new < gap, run, best), np.minimum(new, gap)
@@ -120,12 +131,9 @@ class TieBreaks:
             # Tied elements may share a gradient, and the sampled mixtures are not all there are.
             between, reach = np.full(plain.shape, is_gradient(tensor)), np.zeros(plain.shape)
             is_index = np.diff(np.sort(values[1:], axis=0), axis=0).all(axis=0)
-            is_index &= is_integer and turns < self._most_tied
-            between[outside] |= mixed | is_index
-            reach[outside] = (high - low)[outside] * (mixed & ~is_index)
-            if is_index.any():  # of more tied scores than were tried
-                tied = low < high
-                low[tied], high[tied] = low[tied].min(), high[tied].max()
+            mixed &= ~(is_index & is_integer & (turns < self._most_tied))
+            between[outside] |= mixed
+            reach[outside] = (high - low)[outside] * mixed
             inside = np.fmin(np.fmax(got, low - reach), high + reach)
             best = np.where(between & (_distance(got, inside, fmt) < gap), inside, best)
         is_tied = (low < high) | self.changed.get(tensor, False)
@@ -135,11 +143,8 @@ class TieBreaks:
         """By 0, 1, -1, 2 and so on. With enough of them, each score gets to each place."""
         return [Order((n + 1) // 2 * (n % 2 or -1)) for n in range(min(most, self._most_tied))]
 
-    def _runs(self, tensor: str, plain: Array, turns: int) -> Iterator[tuple[Order, Array]]:
-        for order in (
-            *self._rotations(turns),
-            *(Order(seed=seed + 1) for seed in range(_SHUFFLES)),
-        ):
+    def _runs(self, tensor: str, plain: Array, first: list[Order]) -> Iterator[tuple[Order, Array]]:
+        for order in first + [Order(seed=seed + 1) for seed in range(_SHUFFLES)]:
             at, values = self._changes_in(order).get(tensor, ([], []))
             run = plain.copy()
             run.flat[at] = values

@@ -56,7 +56,16 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
 
         return rerun(change)
 
+    def without_zeros(size: float) -> Array:
+        return rerun(lambda x: np.where(x == 0, size * shares.uniform(1, 2, x.shape), x))
+
+    shares = np.random.default_rng(0)
     answers = [np.zeros(exact.shape), np.full(exact.shape, np.nan)]
+    if any((x == 0).any() for x in inputs):
+        # 0 log 0 has a limit, which is then right in place of 0. 0 / 0 and `mask == 0` have none.
+        near, one, other, below = map(without_zeros, (1e-3, 1e-100, 1e-90, -1e-100))
+        agree = np.isclose(one, [other, np.where(np.isnan(below), one, below)], 1e-9, 1e-20)
+        answers[0] = np.where(agree.all(axis=0) & (near != one), one, 0)
     plain = exact
     if any(np.isnan(x).any() for x in inputs):
         plain, *others = map(without_nans, _STAND_INS)

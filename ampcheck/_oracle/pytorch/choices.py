@@ -15,7 +15,7 @@ from ampcheck._oracle.near_ties import Order, ranks
 
 
 class Kind(enum.Enum):
-    RANK = "topk sort argsort argmax argmin max min amax amin kthvalue median"
+    RANK = "topk sort argsort argmax argmin max min amax amin kthvalue median cummax cummin"
     POOL = """
         max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
         max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d

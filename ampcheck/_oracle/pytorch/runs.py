@@ -19,11 +19,13 @@ from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import Answers, DtypeReads
 from ampcheck._oracle.pytorch.exact import Exact
 from ampcheck._oracle.pytorch.operands import Lineage, OperandRounding, lineage_of
-from ampcheck._oracle.pytorch.settings import settings
 from ampcheck._oracle.pytorch.tensors import unrounded
 from ampcheck._oracle.pytorch.twin import Rounding
 from ampcheck._precision import Precision, unknown_dtype
+from ampcheck._rounded import ROUNDING
 from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
+from ampcheck._torch.compiler import stance
+from ampcheck._torch.flags import changed, full_fp32
 from ampcheck._torch.tensors import (
     QUANTIZED,
     as_stored,
@@ -83,7 +85,7 @@ class Problem:
             nearest = self.precision.declared.nearest(x.detach().double().numpy(force=True))
             return x + (torch.from_numpy(nearest).to(x) - x.detach()).nan_to_num(0, 0, 0)
 
-        with settings(rounded, torch.get_default_dtype()):
+        with _settings(rounded, torch.get_default_dtype()):
             found = self._run(inputs, modes, draw, _from_twin)
         if draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
@@ -100,24 +102,22 @@ class Problem:
         modes: list[Any] = [Exact(choices, DtypeReads(self.dtype_reads), operand_seed is not None)]
         if operand_seed is not None:
             is_low = precision.is_wide(precision.accumulator)
-            modes.append(
-                OperandRounding(dtype_of(precision.working) if is_low else None, operand_seed)
-            )
+            dtype = dtype_of(precision.working) if is_low else None
+            modes.append(OperandRounding(dtype, operand_seed))
             # If all inputs are wider than the dtype under test, a kernel may round any of them.
             narrow = [name for name, fmt in precision.inputs.items() if not precision.is_wide(fmt)]
             for name in narrow or precision.inputs:
                 modes[-1].mark_narrow(inputs[name])
         try:
-            with settings(lambda x: x, torch.float64):
+            with _settings(lambda x: x, torch.float64):
                 return self._run(
                     inputs, lambda _: modes, lambda name, *_: cotangents.get(name), _from_exact
                 )
         except InputError:
             raise
         except Exception as error:  # it has run in its own types
-            raise InputError(f"it cannot run in float64: {described(error)}").with_traceback(
-                error.__traceback__
-            ) from None
+            refusal = InputError(f"it cannot run in float64: {described(error)}")
+            raise refusal.with_traceback(error.__traceback__) from None
 
     def _tensors(self, dtype: Any = None) -> dict[str, Any]:
         found = {}
@@ -150,16 +150,12 @@ class Problem:
         found = Values(first_label=next(iter(labelled(returned)), None))
         for name, x in inputs.items():
             # A write through `.data`, and a batch norm's, leave the version as it was.
-            if (
-                name in self.mutates
-                or writes_to(x) != versions[name]
-                or not self._holds_input(name, x)
-            ):
+            is_written = name in self.mutates or writes_to(x) != versions[name]
+            if is_written or not self._holds_input(name, x):
                 found.mutated.append(name)
         pairs = []
-        for name, x in (
-            outputs | {mutated_name(name): inputs[name] for name in found.mutated}
-        ).items():
+        written = {mutated_name(name): inputs[name] for name in found.mutated}
+        for name, x in (outputs | written).items():
             if not isinstance(x, torch.Tensor):
                 raise InputError(f"its {name} is a {type(x).__name__}, not a tensor")
             found.tensors[name], found.lineages[name] = read(name, x), lineage_of(x)
@@ -220,4 +216,19 @@ def _entered(modes: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for mode in modes:
             stack.enter_context(mode)
+        yield
+
+
+@contextlib.contextmanager
+def _settings(rounded: Callable[[Any], Any], default_dtype: Any) -> Iterator[None]:
+    """Eager, and with products in full fp32 whatever the user has set for the kernel."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(full_fp32())
+        stack.enter_context(stance("force_eager"))
+        stack.callback(torch.set_default_dtype, own := torch.get_default_dtype())
+        torch.set_default_dtype(default_dtype)
+        # What the code reads of the default stays as it was, like any other dtype.
+        stack.enter_context(changed([torch], "get_default_dtype", lambda: own))
+        stack.enter_context(changed([torch], "finfo", lambda type=own, of=torch.finfo: of(type)))
+        stack.callback(ROUNDING.reset, ROUNDING.set(rounded))
         yield

@@ -88,7 +88,7 @@ class TwinErrors:
         raw = [self.as_written(seed) / (math.sqrt(2) if seed else 1) for seed in range(count)]
         if self.ruined is not None:
             # It is no standard there. A decent kernel in 16 bits stands in for it.
-            decent = 2 * precision.working.unit_roundoff * np.fmax(np.abs(exact), locally(exact))
+            decent = precision.working.unit_roundoff * np.fmax(np.abs(exact), locally(exact))
             raw = [np.where(self.ruined, np.clip(x, -decent, decent), x) for x in raw]
 
         spare, unit = 2.0**thresholds.SPARE_BITS, precision.accumulator.unit_roundoff
