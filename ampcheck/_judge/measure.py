@@ -20,6 +20,7 @@ from ampcheck._oracle.distances import DerivedBudget, distance, same
 from ampcheck._oracle.evidence import Evidence, TwinRuns
 from ampcheck._results.reasons import Reason
 from ampcheck._spec.schema import Tolerance
+from ampcheck._tensors import is_gradient
 
 _SAMPLE = 1024  # elements, for how small an error the budgets would show
 
@@ -42,6 +43,7 @@ def measure(got: Array, evidence: Evidence, request: Request) -> Figures:
     if count:
         with np.errstate(all="ignore"):
             found = (_floats if evidence.is_float else _integers)(got, evidence, request)
+    count -= found.unjudged
     return dataclasses.replace(found, judged=count, unjudged=got.size - count)
 
 
@@ -142,15 +144,16 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
     squares, pools = errors.squares, tuple[Pool, ...]()
     if not is_stated and request.twin_runs is not None:
         squares, pools = pooled(errors, exempt, request.shape, request.corner, runs)
-    block, zero_passes, ulps = (
-        Block(evidence, request.corner),
-        tested.first.admitting_zero(),
-        gap / tight.ulp,
-    )
+    block, ulps = Block(evidence, request.corner), gap / tight.ulp
+    zero_passes = tested.first.admitting_zero()
+    # A gradient that is NaN, as the reference's is, shows nothing of the kernel.
+    is_lost = tested.got is not got and is_gradient(evidence.tensor)
+    lost = int(np.count_nonzero(np.isfinite(tested.got) & np.isnan(got))) if is_lost else 0
     too_high, too_low = _least_errors(evidence, tested.budget, runs)
     is_exempt = tested.got is not got or bool(exempt and exempt.unpooled.any())
     return dataclasses.replace(
         tested.of_first,
+        unjudged=lost,
         blind=int(np.count_nonzero(tight.nearest[zero_passes])),
         max_abs=float(gap.max()),
         max_rel=_max_relative(gap, tight),

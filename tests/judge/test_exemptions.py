@@ -1,5 +1,7 @@
 """Where there are several right answers, each of them passes and nothing else does."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,8 @@ from judging import (
 from scipy import special
 from torch import finfo, inf, nan, tensor
 from torch.nn import functional
+
+from ampcheck import AuditError, AuditWarning, compare
 
 PASS, FAIL = {"pass"}, {"fail"}
 
@@ -350,3 +354,53 @@ def test_the_default_eps_of_rms_norm_is_that_of_fp32():
     x = randn(8, 64) / 4096
     assert status(compared(norm, norm, x)) == "pass"
     assert status(compared(lambda x: norm(x, 1e-16), norm, x)) == "fail"
+
+
+def test_zero_log_zero_inside_a_sum_is_its_limit():
+    p = tensor([[0.5, 0.5, 0], [0.25, 0.25, 0.5]], dtype=BF16)
+    functions = in_fp32(lambda p: (p * p.log()).sum(-1)), lambda p: (p * np.log(p)).sum(-1)
+    right = tensor([-np.log(2), -1.5 * np.log(2)], dtype=BF16)
+    assert both(right, *functions, p) == PASS
+    assert both(with_value(right, 0, nan), *functions, p) == PASS
+    assert both(with_value(right, 0, 0), *functions, p) == FAIL
+
+
+@pytest.mark.parametrize(("index", "right"), [(777, PASS), (1500, FAIL), (3000, FAIL)])
+def test_among_thousands_of_tied_scores_an_untied_one_is_wrong(index, right):
+    x = with_value(torch.zeros(2, 3000, dtype=FP16), (0, 1500), -5)
+    assert both(tensor([index, 0]), lambda x: x.argmax(-1), lambda x: x.argmax(-1), x) == right
+
+
+def attention(scores, v, hidden, masked_row=nan, slope=1):
+    weights = scores.float().masked_fill(hidden, -inf).softmax(-1)
+    wide = v.float().detach() + slope * (v.float() - v.float().detach())
+    return (weights.masked_fill(hidden.all(-1, True), masked_row) @ wide).to(v.dtype)
+
+
+def masked_attention_inputs():
+    hidden = with_value(torch.ones(16, 16, dtype=torch.bool).triu(1), 3, True)
+    return randn(16, 16).requires_grad_(), randn(16, 16).flip(0).requires_grad_(), hidden
+
+
+def test_a_masked_row_does_not_hide_a_wrong_gradient():
+    right, wrong = (partial(attention, masked_row=0, slope=slope) for slope in (1, 1.5))
+    rows = compare(right, attention, masked_attention_inputs(), vary=False, strict=True)
+    assert [(row["judged"], row["unjudged"]) for row in rows] == [(256, 0)] * 3
+    with pytest.raises(AuditError, match="grad:v"):
+        compare(wrong, attention, masked_attention_inputs(), vary=False)
+
+
+def test_a_gradient_that_is_nan_like_the_references_is_not_called_checked():
+    with pytest.warns(AuditWarning, match="grad:v .* 100% of its elements were not judged"):
+        compare(attention, attention, masked_attention_inputs(), vary=False)
+
+
+def test_a_right_kernel_passes_against_a_reference_that_its_own_cast_ruins():
+    def kernel(x, position):
+        return (x.float() * position.float().cos()).to(x.dtype)
+
+    def reference(x, position):
+        return x * position.to(x.dtype).cos()
+
+    rows = compare(kernel, reference, (randn(8, 64), torch.arange(100000, 100064)), vary=False)
+    assert [(row["status"], row["reason"]) for row in rows] == [("pass", None)]

@@ -80,6 +80,8 @@ class TorchEvidence(Evidence):
         self, got: Array, outside: Array, others: Mapping[str, Array]
     ) -> Iterator[Alternative]:
         yield from super().alternatives(got, outside, others)
+        if (lost := self.reference.lost(self.tensor)) is not None:
+            yield Alternative(got, 0.0, (self.pick(lost) > 0) & ~np.isfinite(got))
         if not self.is_float:
             yield self._as_twins_round()
         elif is_gradient(self.tensor) and (sides := self.reference.at_kinks):

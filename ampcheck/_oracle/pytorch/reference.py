@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,6 +49,14 @@ def _by_running(reference: Reference, arithmetic: Arithmetic, _: Variant) -> Ten
     return {name: Estimate(x, np.broadcast_to(0.0, x.shape)) for name, x in found.items()}
 
 
+def _zeroed(x: Array, where: Array | bool) -> Array:
+    return np.where(where, np.zeros((), x.dtype), x)
+
+
+def _has_nan(tensors: Mapping[str, Array], counts: Callable[[str], bool] = bool) -> bool:
+    return any(counts(name) and (x != x).any() for name, x in tensors.items())
+
+
 def _tried(problem: Problem, choices: Choices, cotangents: Mapping[str, Array]) -> Arrays:
     """An exact run on other inputs or choices. It is empty if the code refuses them."""
     try:
@@ -86,7 +94,7 @@ class TorchReference(Reference):
         if seed not in self._twins:
             ties = self._plain[1]
             choices = Follower(ties.operands) if ties.most_tied > 1 else Choices()
-            is_known = seed == 0 and ties.most_tied == 1
+            is_known = seed == 0 and ties.most_tied == 1 and not self._nans
             self._twins[seed] = (
                 self._first[0] if is_known else self._later.twin(seed, choices, self._drawn)
             )
@@ -113,12 +121,26 @@ class TorchReference(Reference):
 
     @lazy
     def cotangents(self) -> Mapping[str, Array]:
-        """No gradient flows into what follows from a near tie, so that a weight's stays sharp."""
+        """No gradient flows into what has several right answers, so a weight's stays sharp."""
         undecided = self.output_tie_breaks.changed if self.output_tie_breaks else {}
-        return {
-            name: np.where(undecided.get(name, False), np.zeros((), x.dtype), x)
-            for name, x in self._first[0].cotangents.items()
-        }
+        return {name: _zeroed(x, undecided.get(name, False)) for name, x in self._incoming.items()}
+
+    @lazy
+    def _incoming(self) -> Arrays:
+        drawn = self._first[0].cotangents
+        return {name: _zeroed(x, self._nans.get(name, False)) for name, x in drawn.items()}
+
+    @lazy
+    def _nans(self) -> Arrays:
+        """The NaNs in each tensor, if some are in a gradient and none is in an input."""
+        if self.extreme or not _has_nan(self._first[0].tensors, is_gradient):
+            return {}
+        exact = _tried(self._known, Choices(), self._first[0].cotangents)
+        is_accident = _has_nan(exact, is_gradient) and not _has_nan(self.wide_inputs)
+        return {name: x != x for name, x in exact.items() if is_accident}
+
+    def lost(self, gradient: str) -> Array | None:
+        return self._plain[0].lost.get(gradient)
 
     @lazy
     def output_tie_breaks(self) -> TieBreaks | None:
@@ -305,15 +327,18 @@ class TorchReference(Reference):
         return self._problem.twin(0, choices, draw, most_calls), choices
 
     @lazy
+    def _known(self) -> Problem:
+        reads = self._first[0].dtype_reads
+        return dataclasses.replace(self._problem, mutates=self.mutated, dtype_reads=reads)
+
+    @lazy
     def _later(self) -> Problem:
-        return dataclasses.replace(
-            self._problem, mutates=self.mutated, dtype_reads=self._first[0].dtype_reads
-        )
+        return dataclasses.replace(self._known, drops_nans=bool(self._nans))
 
     @lazy
     def _plain(self) -> tuple[Values, TieFinder]:
         ties = TieFinder(self.choices.operands)
-        return self._later.exact(ties, self._first[0].cotangents), ties
+        return self._later.exact(ties, self._incoming), ties
 
     @lazy
     def _exact(self) -> Arrays:

@@ -53,6 +53,7 @@ class Values:
     dtype_reads: Answers = field(default_factory=dict)
     range_errors: set[str] = field(default_factory=set)
     lineages: dict[str, Lineage] = field(default_factory=dict)
+    lost: dict[str, Array] = field(default_factory=dict)  # where autograd's own gradient is NaN
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Problem:
     mutates: Sequence[str]  # those that are known to change
     dtype_reads: Answers | None = None  # what the code read in its own types
     to_tf32: Callable[[Array], Array] | None = None  # what a twin does to its products' operands
+    # Whether 0 times a saved NaN is 0, so that one masked row does not spoil a whole gradient.
+    drops_nans: bool = False
     # Elements of memory for an input that was cut. Some ops trust a size without checking it.
     capacity: Mapping[str, int] = field(default_factory=dict)
 
@@ -144,7 +147,13 @@ class Problem:
     ) -> Values:
         leaves = [inputs[name].requires_grad_() for name in self.wrt]
         versions = {name: writes_to(x) for name, x in inputs.items()}
-        with _entered(modes(False)):
+        is_dropping = False
+
+        def unpack(x: Any) -> Any:
+            return x.masked_fill(x.isnan(), 0) if is_dropping and x.dtype not in QUANTIZED else x
+
+        saving = torch.autograd.graph.saved_tensors_hooks(lambda x: x, unpack)
+        with _entered(modes(False) + [saving] * self.drops_nans):
             returned = self.formula(**inputs, **self.attrs)
         outputs = named_outputs(returned)
         found = Values(first_label=next(iter(labelled(returned)), None))
@@ -166,13 +175,18 @@ class Problem:
                 if cotangent is not None:
                     found.cotangents[name] = cotangent
                     pairs.append((x, _from_numpy(cotangent, x.device, x.dtype)))
-        if pairs:
-            ends, incoming = zip(*pairs, strict=True)
+        ends, incoming = [x for x, _ in pairs], [x for _, x in pairs]
+        for is_dropping in [False, True][: bool(pairs) * (1 + self.drops_nans)]:
             with _entered(modes(True)):
-                gradients = torch.autograd.grad(ends, leaves, incoming, materialize_grads=True)
-            for name, gradient in zip(self.wrt, gradients, strict=True):
-                found.tensors[gradient_name(name)] = read(name, gradient.to_dense())
-                found.lineages[gradient_name(name)] = lineage_of(gradient)
+                gradients = torch.autograd.grad(
+                    ends, leaves, incoming, retain_graph=self.drops_nans, materialize_grads=True
+                )
+            for name, gradient in zip(map(gradient_name, self.wrt), gradients, strict=True):
+                value = read(name, gradient.to_dense())
+                if is_dropping:
+                    found.lost[name] = np.isnan(found.tensors[name])
+                    value = np.where(found.lost[name], value, found.tensors[name])
+                found.tensors[name], found.lineages[name] = value, lineage_of(gradient)
         return found
 
     def _holds_input(self, name: str, x: Any) -> bool:
