@@ -8,11 +8,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from rich.console import Console
+
 from ampcheck._errors import InputError, printable
 from ampcheck._files import is_stream, require_apart, require_writable, rescue_copy, write_whole
+from ampcheck._reports.findings import print_baseline, print_diagnostics, print_findings, totals
 from ampcheck._reports.github import annotating
-from ampcheck._reports.terminal import print_review
-from ampcheck._reports.text import make_console
+from ampcheck._reports.properties import interpreted_lines, property_lines
+from ampcheck._reports.summary import print_summary
+from ampcheck._reports.tables import print_ranking, print_tables
+from ampcheck._reports.text import make_console, print_wrapped
 from ampcheck._results import Run
 from ampcheck._results.file import to_json
 from ampcheck._results.review import Exit, Outcome, Review
@@ -65,7 +70,7 @@ def finish(
 ) -> NoReturn:
     console = make_console(stderr=json_path == STDOUT)
     with annotating(console, review):
-        print_review(console, review, brief)
+        _print_review(console, review, brief)
         if wrote and not outcome.code:
             console.print(printable(f"Wrote {wrote}."), soft_wrap=True)
         if outcome.message:
@@ -83,3 +88,16 @@ def _to_stdout(text: str) -> None:
     except OSError as error:
         sys.stdout = io.StringIO()  # or Python would try again as it exits
         raise InputError(f"cannot write the output: {error.strerror}") from None
+
+
+def _print_review(console: Console, review: Review, brief: bool) -> None:
+    if results := review.run.results:
+        (print_summary if brief else print_tables)(console, results)
+        print_findings(console, review, brief)
+        print_diagnostics(console, results)
+        print_ranking(console, results)
+        for line in interpreted_lines(results) + property_lines(results):
+            print_wrapped(console, line, "")
+        console.print(totals(results))
+    if review.has_baseline:
+        print_baseline(console, review)

@@ -23,9 +23,8 @@ def against_nearest(evidence: Evidence, got: Array, alternatives: Iterable[Alter
         beyond = distance(got, each.value, fmt) - each.room
         is_nearer = each.where & (beyond < distance(moved, exact, fmt)) & (moved != right)
         if np.count_nonzero(is_nearer) <= each.most and is_nearer.any():
-            rest = np.where(
-                np.isfinite(exact), exact + np.copysign(beyond, got - each.value), moved
-            )
+            rest = exact + np.copysign(beyond, got - each.value)
+            rest = np.where(np.isfinite(exact), rest, moved)
             moved = np.where(is_nearer, np.where(beyond <= 0, right, rest), moved)
     return moved
 

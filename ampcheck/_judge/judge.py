@@ -58,9 +58,8 @@ class Judge:
             found = self._verdicts(answers)
             if self._must_confirm_on_cpu(found.values()):
                 return dataclasses.replace(self, device=None).verdicts(answers)
-            if self._must_confirm_cuts(found.values()) and not cuts_hold(
-                self.reference, self.block_size
-            ):
+            doubts_cuts = self._must_confirm_cuts(found.values())
+            if doubts_cuts and not cuts_hold(self.reference, self.block_size):
                 return dataclasses.replace(self, large=math.inf).verdicts(answers)
         for key in found.keys() & {(number, OUT) for number in range(len(answers))}:
             error = self.reference.quantization_error
@@ -168,9 +167,9 @@ class Judge:
             for found in threads.map(of_block, blocks):
                 for key, new in found.items():
                     old = totals.get(key)
-                    totals[key] = (
-                        old + new if isinstance(old, Figures) and isinstance(new, Figures) else new
-                    )
+                    if isinstance(old, Figures) and isinstance(new, Figures):
+                        new = old + new
+                    totals[key] = new
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         return totals

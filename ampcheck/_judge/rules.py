@@ -94,12 +94,8 @@ def _detects(figures: Figures, squares: Squares, sound: Limits | None, info: Ten
         return room or (info.format.unit_roundoff if squares.exact else math.inf)
     high, low = _PAST_THE_EDGE * figures.too_high, _PAST_THE_EDGE * figures.too_low
     # With few elements, how much the twins vary by chance has mostly not been measured.
-    if (
-        sound
-        and figures.pool
-        and figures.pool.signal[1]
-        and squares.count >= thresholds.MIN_ELEMENTS
-    ):
+    are_enough = squares.count >= thresholds.MIN_ELEMENTS
+    if sound and figures.pool and figures.pool.signal[1] and are_enough:
         least, most = sound.least_gain[:2], sound.most_gain[:2]
         doubt = (most - least) / 2  # chance can mask a gain as well as mimic one
         doubt = np.maximum(doubt, 6 * ratio(squares.spacing / squares.count, squares.exact))

@@ -41,9 +41,8 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
         return None
 
     def rerun(change: Callable[[Array], Array]) -> Array:
-        given = {
-            n: change(x) if x.dtype.kind == "f" else x for n, x in reference.wide_inputs.items()
-        }
+        wide = reference.wide_inputs
+        given = {name: change(x) if x.dtype.kind == "f" else x for name, x in wide.items()}
         with contextlib.suppress(Exception):  # it may refuse them
             if (found := reference.outputs_for(given)[tensor]).shape == exact.shape:
                 return found
@@ -75,10 +74,8 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
         answers.append(plain)
     if any(np.isinf(x).any() for x in inputs):
         one, other = (without_nans(0.5, np.random.default_rng(seed)) for seed in range(2))
-        one, other = (
-            np.where(np.abs(x) > _ALMOST_INFINITE**0.5, np.copysign(np.inf, x), x)
-            for x in (one, other)
-        )
+        most = _ALMOST_INFINITE**0.5
+        one, other = (np.where(np.abs(x) > most, np.copysign(np.inf, x), x) for x in (one, other))
         answers.append(np.where(np.isclose(one, other, 1e-9, 1e-20), one, np.nan))  # the limit
     if spreads or op.pointwise:  # as at a pole
         answers += [np.full(exact.shape, side * np.inf) for side in (1, -1)]

@@ -210,9 +210,8 @@ def _kind_of(function: Any, args: Sequence[Any], kwargs: Any) -> Kind | None:
     if kind is Kind.RANK:
         axis = kwargs.get("other", _axis(name, args, kwargs))
         # `max(x, y)` is elementwise.
-        return (
-            Kind.KINK if torch.is_tensor(axis) else kind if isinstance(axis, int | None) else None
-        )
+        along_axis = kind if isinstance(axis, int | None) else None
+        return Kind.KINK if torch.is_tensor(axis) else along_axis
     return kind
 
 

@@ -9,15 +9,7 @@ import numpy as np
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array, widen
 from ampcheck._oracle.distances import DerivedBudget, energy
-from ampcheck._oracle.evidence import (
-    Alternative,
-    Evidence,
-    Excuses,
-    Observed,
-    Runs,
-    TwinRuns,
-    Twins,
-)
+from ampcheck._oracle.evidence import Alternative, Evidence, Excuses, Observed, TwinRuns, Twins
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import TieBreaks
 from ampcheck._oracle.pytorch.averages import by_row, typical_of
@@ -105,10 +97,8 @@ class TorchEvidence(Evidence):
         ends = [np.zeros(up.shape), up, down, up + down]
         low, high = np.min(ends, axis=0), np.max(ends, axis=0)
         where = high - low > 1e-9 * (self.tight.magnitude + typical_of(self.tight.expected))
-        error = (
-            self.pick(widen(others.get(self.tensor, exact[self.tensor].value)))
-            - self.tight.expected
-        )
+        own = others.get(self.tensor, exact[self.tensor].value)
+        error = self.pick(widen(own)) - self.tight.expected
         for name, got in others.items():
             # Two tensors that tie in a maximum share one gradient, so their parts must add up.
             if name != self.tensor and is_gradient(name) and got.shape == self.judged.shape:
@@ -146,14 +136,13 @@ class TorchEvidence(Evidence):
         errors, own = self._errors, self._sound(runs)
         rounded, exact = list(map(errors.rounded, own.runs)), errors.exact
         gains = own.gain, -own.gain - self.estimate.truncation
-        sound: list[Runs] = [rounded[:1], [self.ideal]]
+        sound = [rounded[:1], [self.ideal]]
         first = Twins(exact, self._scale(own.deviation), sound, sound, Reason.NOISIER)
         first = first.but(inner=own.runs, usual=[rounded], gains=gains)
         if not runs:
             return [first]
-        crossed, in_tf32 = map(
-            errors.of, (self.reference.across(Crossing.NEAR), self.reference.in_tf32)
-        )
+        crossed = errors.of(self.reference.across(Crossing.NEAR))
+        in_tf32 = errors.of(self.reference.in_tf32)
         first = first.but(
             # What is left of terms that cancel entirely is no size to be in proportion to.
             signal=np.where(np.abs(exact) < own.deviation / 1024, 0, exact),
@@ -179,9 +168,8 @@ class TorchEvidence(Evidence):
         is_few = len(np.unique(sample)) < thresholds.MIN_ELEMENTS and self.is_rounded
         least = energy(self.tight.ulp) / 12 * is_few
         # Where all of the result cancels, the roundings that count are those of its terms.
-        cancels = self.is_rounded and energy(errors.terms) > thresholds.CANCELS**2 * energy(
-            errors.exact
-        )
+        most = thresholds.CANCELS**2 * energy(errors.exact)
+        cancels = self.is_rounded and energy(errors.terms) > most
         of_terms = errors.terms * self.format.unit_roundoff * factor * cancels
         growth = factor**2 * max(usual, least) - min(energy(self.ideal), usual)
         growth = math.sqrt(growth / (energy(*own.runs) or 1))

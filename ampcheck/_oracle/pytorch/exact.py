@@ -87,11 +87,8 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
         if getattr(result, "dtype", None) in _NARROW:
             name = getattr(function, "__name__", function)
             raise InputError(f"it cannot run in float64: {name}() returns {result.dtype}")
-        if (
-            function in _CONVERSIONS
-            and result.dtype in QUANTIZED
-            and args[0].dtype is torch.float64
-        ):
+        quantizes = function in _CONVERSIONS and result.dtype in QUANTIZED
+        if quantizes and args[0].dtype is torch.float64:
             remember_unrounded(result, args[0].detach().clone())  # in case it is an output
         return result
 

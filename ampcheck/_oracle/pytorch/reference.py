@@ -95,9 +95,8 @@ class TorchReference(Reference):
             ties = self._plain[1]
             choices = Follower(ties.operands) if ties.most_tied > 1 else Choices()
             is_known = seed == 0 and ties.most_tied == 1 and not self._nans
-            self._twins[seed] = (
-                self._first[0] if is_known else self._later.twin(seed, choices, self._drawn)
-            )
+            found = self._first[0] if is_known else self._later.twin(seed, choices, self._drawn)
+            self._twins[seed] = found
         return self._twins[seed]
 
     def with_rounded_operands(self, seed: int) -> Arrays:
@@ -123,10 +122,10 @@ class TorchReference(Reference):
     def cotangents(self) -> Mapping[str, Array]:
         """No gradient flows into what has several right answers, so a weight's stays sharp."""
         undecided = self.output_tie_breaks.changed if self.output_tie_breaks else {}
-        return {name: _zeroed(x, undecided.get(name, False)) for name, x in self._incoming.items()}
+        return {name: _zeroed(x, undecided.get(name, False)) for name, x in self._past_nans.items()}
 
     @lazy
-    def _incoming(self) -> Arrays:
+    def _past_nans(self) -> Arrays:
         drawn = self._first[0].cotangents
         return {name: _zeroed(x, self._nans.get(name, False)) for name, x in drawn.items()}
 
@@ -149,9 +148,8 @@ class TorchReference(Reference):
 
     @lazy
     def tie_breaks(self) -> TieBreaks | None:
-        return (
-            self._tie_breaks(self._exact, self.cotangents) if self._plain[1].most_tied > 1 else None
-        )
+        has_ties = self._plain[1].most_tied > 1
+        return self._tie_breaks(self._exact, self.cotangents) if has_ties else None
 
     def _tie_breaks(self, plain: Arrays, cotangents: Mapping[str, Array]) -> TieBreaks:
         def run(order: Order) -> Arrays:
@@ -254,13 +252,10 @@ class TorchReference(Reference):
                     rounded = fmt.nearest(value)
                     finite = np.isfinite(exact) & np.isfinite(rounded)
                     usable = finite & ~(ties.changed if ties else {}).get(name, np.False_)
-                    gross = max(thresholds.GROSS_ERROR, fmt.unit_roundoff) * math.sqrt(
-                        2 if seed else 1
-                    )
                     error, size = (np.linalg.norm(x[usable]) for x in (rounded - exact, exact))
-                if error > gross * size or (
-                    finite_inputs and not (finite | (rounded == exact)).all()
-                ):
+                gross = max(thresholds.GROSS_ERROR, fmt.unit_roundoff) * math.sqrt(2 if seed else 1)
+                overflows = finite_inputs and not (finite | (rounded == exact)).all()
+                if error > gross * size or overflows:
                     found.add(name)
         return found
 
@@ -285,10 +280,8 @@ class TorchReference(Reference):
 
     def outputs_for(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         sizes = {name: x.size for name, x in self.inputs.items()}
-        problem = dataclasses.replace(
-            self._later, inputs=inputs, wrt=(), layouts={}, capacity=sizes
-        )
-        return problem.exact(Choices(), {}).tensors
+        cut = dataclasses.replace(self._known, inputs=inputs, wrt=(), layouts={}, capacity=sizes)
+        return cut.exact(Choices(), {}).tensors
 
     def format_of(self, tensor: str) -> Format:
         """What the code returns, unless the spec says otherwise."""
@@ -338,7 +331,7 @@ class TorchReference(Reference):
     @lazy
     def _plain(self) -> tuple[Values, TieFinder]:
         ties = TieFinder(self.choices.operands)
-        return self._later.exact(ties, self._incoming), ties
+        return self._later.exact(ties, self._past_nans), ties
 
     @lazy
     def _exact(self) -> Arrays:

@@ -35,29 +35,12 @@ MOVING = """
     new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
 """
 # After their first result they return statistics for backward, which a sound kernel keeps in fp32.
-_SAVING = (
-    "_norm",
-    "_norm_legit",
-    "_no_training",
-    "_with_update",
-    "_interface",
-    "_forward",
-    "_ctc_loss",
-)
+_NORMS = ("_norm", "_norm_legit", "_no_training", "_with_update", "_interface")
+_SAVING = (*_NORMS, "_forward", "_ctc_loss")
 _BMM = torch.ops.aten.bmm.default
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
-_ARITHMETIC = (
-    *_PRODUCTS,
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "sum",
-    "mean",
-    "exp",
-    "_softmax",
-    "_log_softmax",
-)
+_SOFTMAXES = ("_softmax", "_log_softmax")
+_ARITHMETIC = (*_PRODUCTS, *_SOFTMAXES, "add", "sub", "mul", "div", "sum", "mean", "exp")
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,8 @@ class TwinErrors:
 
     def rounded(self, errors: Array) -> Array:
         """The errors after the last rounding."""
-        return self._evidence.usable(
-            self._evidence.format.nearest(self.exact + errors) - self.exact
-        )
+        evidence = self._evidence
+        return evidence.usable(evidence.format.nearest(self.exact + errors) - self.exact)
 
     def deviation(self, runs: list[Array]) -> Array:
         """What to expect of each element."""
@@ -125,9 +124,8 @@ class TwinErrors:
     @lazy
     def ruined(self) -> Array | None:
         """Where the reference in its own types is far off, and not because its terms cancel."""
-        if self._reference.extreme:  # such a case is dropped
-            return None
-        if self._far_off(self.exact) is None:
+        # An extreme case on which it is far off is dropped instead.
+        if self._reference.extreme or self._far_off(self.exact) is None:
             return None
         size = self._counted(self._evidence.pick(self._reference.uncancelled(self._tensor)))
         return self._far_off(np.fmax(np.abs(self.exact), size))
@@ -137,9 +135,8 @@ class TwinErrors:
         reference, errors = self._reference, self.as_written()
         gross = thresholds.GROSS_GRADIENT if is_gradient(self._tensor) else thresholds.GROSS_ERROR
         # A result may be 0 whatever the inputs, as the gradient of a bias before a norm is.
-        if norm(errors) > thresholds.CANCELS / (16 if is_gradient(self._tensor) else 1) * norm(
-            size
-        ):
+        cancels = thresholds.CANCELS / (16 if is_gradient(self._tensor) else 1)
+        if norm(errors) > cancels * norm(size):
             return None
         if norm(errors) > gross * norm(size):
             return np.ones(size.shape, bool)
