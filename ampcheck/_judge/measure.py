@@ -148,7 +148,7 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
     zero_passes = tested.first.admitting_zero()
     # A gradient that is NaN, as the reference's is, shows nothing of the kernel.
     is_lost = tested.got is not got and is_gradient(evidence.tensor)
-    lost = int(np.count_nonzero(np.isfinite(tested.got) & np.isnan(got))) if is_lost else 0
+    lost = int(np.count_nonzero(np.isfinite(tested.got) & ~np.isfinite(got))) if is_lost else 0
     too_high, too_low = _least_errors(evidence, tested.budget, runs)
     is_exempt = tested.got is not got or bool(exempt and exempt.unpooled.any())
     return dataclasses.replace(

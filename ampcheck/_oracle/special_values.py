@@ -12,6 +12,7 @@ import numpy as np
 
 from ampcheck._formats import Array
 from ampcheck._oracle.reference import Reference
+from ampcheck._tensors import output_label
 
 _STAND_INS = (-300.0, 0.5, 200.0)  # for a NaN: below, within and above any usual clamp
 _ALMOST_INFINITE, _SMALLER = 1e30, 2.0**-10
@@ -34,9 +35,11 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
     # PyTorch code runs in its own types too, so it is not written to overflow float64.
     infs = np.isinf(exact) & (not (op.in_pytorch or op.defines_inf))
     # One order of steps carries an infinite input through, and another takes inf - inf on the way.
-    # That is no fault on inputs that the user did not give, unless the inf stays where it was.
+    # That is no fault on inputs that the user did not give, unless the inf stays where it was,
+    # as a mask's does. No mask is in a state that is updated in place.
     planted = sum(int(np.isinf(x).sum()) for x in inputs) * reference.extreme
-    spreads = 0 < planted < np.count_nonzero(~np.isfinite(exact))
+    is_state = output_label(tensor) in reference.mutated
+    spreads = 0 < planted < np.count_nonzero(~np.isfinite(exact)) + is_state * planted
     if not (nans.any() or infs.any() or spreads):
         return None
 

@@ -31,7 +31,7 @@ def failures(*args, **options):
         ("linear_cross_entropy", "example", {"out", "grad:x", "grad:weight"}),
         ("window_attention", "example", {"out", "grad:q", "grad:k", "grad:v"}),
         ("adamw", "transposed", {"out:param"}),
-        ("scan", "example", {"out", "grad:q", "grad:k", "grad:v", "grad:log_decay"}),
+        ("scan", True, {"out", "grad:q", "grad:k", "grad:v", "grad:log_decay"}),
         ("routing", "example", {"out", "grad:x", "grad:router", "grad:experts"}),
     ],
 )
@@ -42,6 +42,12 @@ def test_a_worked_example(name, case, wrong):
     assert {row["status"] for row in rows} == {"pass"}
     assert len({row["case"] for row in rows}) >= 10
     assert failures(faulty, reference, args, vary=case) == wrong
+
+
+def test_a_state_in_bf16_is_on_the_edge_of_rounded_operands():
+    _, faulty, reference, args = example("scan")
+    with pytest.warns(ampcheck.AuditWarning, match="rounded_operands"):
+        ampcheck.compare(faulty, reference, args, vary=False)
 
 
 @pytest.mark.slow
