@@ -39,7 +39,8 @@ def special_values(reference: Reference, tensor: str) -> Special | None:
     # as a mask's does. No mask is in a state that is updated in place.
     planted = sum(int(np.isinf(x).sum()) for x in inputs) * reference.extreme
     is_state = output_label(tensor) in reference.mutated
-    spreads = 0 < planted < np.count_nonzero(~np.isfinite(exact)) + is_state * planted
+    must_stay = 0 if is_state else planted
+    spreads = planted > 0 and np.count_nonzero(~np.isfinite(exact)) > must_stay
     if not (nans.any() or infs.any() or spreads):
         return None
 

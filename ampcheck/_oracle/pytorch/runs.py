@@ -175,8 +175,10 @@ class Problem:
                 if cotangent is not None:
                     found.cotangents[name] = cotangent
                     pairs.append((x, _from_numpy(cotangent, x.device, x.dtype)))
-        ends, incoming = [x for x, _ in pairs], [x for _, x in pairs]
-        for is_dropping in [False, True][: bool(pairs) * (1 + self.drops_nans)]:
+        if not pairs:
+            return found
+        ends, incoming = zip(*pairs, strict=True)
+        for is_dropping in (False, True) if self.drops_nans else (False,):
             with _entered(modes(True)):
                 gradients = torch.autograd.grad(
                     ends, leaves, incoming, retain_graph=self.drops_nans, materialize_grads=True
