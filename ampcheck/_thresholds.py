@@ -56,7 +56,7 @@ CANCELS = 64.0
 NOISIER = 2.0
 # A chunked algorithm rounds the operands of several products in a row, where the reference has one.
 # It is a `warn` up to this many times the error of rounding those of the reference.
-ROUNDED_OPERANDS = 6.0
+ROUNDED_OPERANDS = 5.0
 # A loop that has added up this many products is a sum of products. An optimizer's step adds two.
 LOOPED_TERMS = 4
 

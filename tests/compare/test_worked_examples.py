@@ -44,10 +44,9 @@ def test_a_worked_example(name, case, wrong):
     assert failures(faulty, reference, args, vary=case) == wrong
 
 
-def test_a_state_in_bf16_is_on_the_edge_of_rounded_operands():
+def test_a_state_in_bf16_fails_on_the_example_alone():
     _, faulty, reference, args = example("scan")
-    with pytest.warns(ampcheck.AuditWarning, match="rounded_operands"):
-        ampcheck.compare(faulty, reference, args, vary=False)
+    assert failures(faulty, reference, args, vary=False) >= {"out", "grad:q", "grad:k", "grad:v"}
 
 
 @pytest.mark.slow
