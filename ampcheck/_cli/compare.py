@@ -37,9 +37,7 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
     metavar="NAME",
     help="An input that the solution may destroy, or `cotangents`; repeatable.",
 )
-@options.repeatable(
-    "dtype", "DTYPE", "fp16, bf16, fp32 or tf32; repeatable. Default: fp16 and bf16."
-)
+@options.repeatable("dtype", "DTYPE", "fp32 (default), tf32, fp16 or bf16; repeatable.")
 @options.repeatable("place", "PLACE", "cpu (default), cuda or cuda:N; repeatable.")
 @options.repeatable("backend", "NAME", "One with PyTorch tensors; repeatable. Default: torch.")
 @options.require

@@ -50,8 +50,8 @@ def test_the_documented_example(cli):
     files = SOFTMAX / "problem.py", SOFTMAX / "zeros.py"
     zeros = cli("compare", *files, *SMALL, "--json", "results.json")
     assert (zeros.code, statuses(zeros)) == (1, {"fail"})
-    row = zeros.rows["problem/example/torch/cpu/bf16/out"]
-    assert row["max_abs"] < 1e-2  # so the benchmark's own check accepts it
+    row = zeros.rows["problem/example/torch/cpu/fp32/out"]
+    assert row["max_abs"] < 1e-2  # so the benchmark's check for 16 bits accepts it, even this small
     assert row["judged"] == 4 * 4096
     saved = cli.write("saved.json", (cli.folder / "results.json").read_text())
     assert cli("report", "--from", saved).code == 1
@@ -63,6 +63,68 @@ def test_the_documented_example(cli):
     page = (ROOT / "docs/kernelbench.md").read_text(encoding="utf-8")
     assert sound.code == 0
     assert sound.out.splitlines()[-1] in page
+
+
+@torch_only
+@pytest.mark.slow
+def test_fp32_is_the_default(cli):
+    forward = """
+        assert x.dtype is torch.float32
+        return dict(sound=x.sin(), rounded=x.half().float().sin())
+    """
+    reference = problem("return dict(sound=x.sin(), rounded=x.sin())")
+    ran = compare(cli, reference, model("ModelNew", forward), "--case", "example")
+    found = {(row["dtype"], row["tensor"]): row["status"] for row in ran.rows.values()}
+    assert (found["fp32", "out"], found["fp32", "out:rounded"]) == ("pass", "fail")
+    assert (ran.code, {dtype for dtype, _ in found}) == (1, {"fp32"})
+
+
+@torch_only
+@pytest.mark.slow
+def test_the_solution_starts_from_the_problems_globals(cli):
+    reference = """
+        import dataclasses, torch
+        from steps_of_model import step
+        width, gain = 64, 2
+        half = width // 2
+        table = torch.randn(width)
+
+        @dataclasses.dataclass
+        class Config:
+            shift: int
+
+        class Model(torch.nn.Module):
+            def __init__(self, config):
+                super().__init__()
+                self.config = config
+            def forward(self, x):
+                return dict(cut=x[:, :half] + self.config.shift, table=x * table,
+                            gain=x * gain, step=step(x))
+
+        def get_inputs(): return [torch.rand(8, width)]
+        def get_init_inputs(): return [Config(3)]
+    """
+    solution = """
+        from steps_of_model import step
+        gain = 4
+
+        class ModelNew(Model):
+            def forward(self, x):
+                assert (width, half) == (32, 16)
+                return dict(cut=x[:, :half] + self.config.shift, table=x * table,
+                            gain=x * gain, step=step(x))
+    """
+    cli.write("old/steps_of_model.py", "def step(x): return -x")
+    cli.write("new/steps_of_model.py", "def step(x): return +x")
+    files = cli.write("old/problem.py", reference), cli.write("new/solution.py", solution)
+    ran = cli("compare", *files, "--set", "width=32", "--case", "example", "--json", "results.json")
+    # What the solution defines or imports is its own, and does not reach the reference.
+    assert {row["tensor"]: row["status"] for row in ran.rows.values()} == {
+        "out": "pass",
+        "out:table": "pass",
+        "out:gain": "fail",
+        "out:step": "fail",
+    }
 
 
 @torch_only
@@ -191,7 +253,7 @@ def test_a_solution_that_raises_hangs_or_crashes(cli):
     ids=["import", "class"],
 )
 def test_a_solution_that_does_not_load(cli, solution, words):
-    ran = compare(cli, problem(), solution)
+    ran = compare(cli, problem() + "ModelNew = Model\n", solution)
     assert ran.code == 2
     assert words in ran.said
 

@@ -21,7 +21,6 @@ from ampcheck._worker.client import worker_for
 from ampcheck._worker.messages import Call
 from ampcheck.backend import Unavailable
 
-_DTYPES = ("fp16", "bf16")
 _UNPAIRED = Verdict.of(
     Reason.NO_COUNTERPART,
     "ModelNew has no parameter or buffer with this one's name, values or position, so it was not "
@@ -46,7 +45,8 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
     _require_pytorch(selection.backends)
     require_cases(selection.cases)
     problem = Problem.load(request.problem, seed, selection.max_elements)
-    solution = Solution(request.solution, seed, Recipe(problem.outline, problem.drops_out))
+    recipe = Recipe(problem.outline, problem.drops_out)
+    solution = Solution(request.solution, request.problem, seed, recipe)
     counters = problem.counters()
     ours = [x for x in weights_of(problem.flat(FP32).state) if x.name not in counters]
     theirs = _initial_weights(solution, selection)
@@ -79,7 +79,7 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
         kernel = replace(solution, recipe=recipe)
         return plan(example, kernel, selection, fmt, command, unpaired, mismatched)
 
-    plans = list(map(planned, selection.dtypes or _DTYPES))
+    plans = list(map(planned, selection.dtypes or [FP32.name]))
     checks = [check for each in plans for check in each.checks]
     return replace(plans[0], checks=checks), _notes(request, problem, pairs)
 

@@ -31,6 +31,7 @@ class Recipe:
 @dataclass(frozen=True)
 class Solution:
     source: Source
+    problem: Source
     seed: int
     # It has no part in loading the file, which a worker then tries just once.
     recipe: Recipe = field(compare=False)
@@ -44,12 +45,12 @@ class Solution:
         return f"{self.source}:{self.function}"
 
     def load(self) -> Callable[..., Any]:
-        _model_class(self.source, self.seed)
+        _model_class(self.source, self.problem, self.seed)
         return _kernel(self, self.recipe)
 
     def build(self, device: Any) -> Flat:
-        arguments, inputs = pickle.loads(self.recipe.outline)
-        model_class = _model_class(self.source, self.seed)
+        model_class = _model_class(self.source, self.problem, self.seed)
+        arguments, inputs = pickle.loads(self.recipe.outline)  # may need the problem's classes
         seed_all(self.seed)
         with torch.no_grad():
             model = model_class(*arguments)
@@ -73,9 +74,13 @@ def initial_weights(backend: Backend, call: Call) -> list[Weight] | Verdict:
 
 
 @functools.cache
-def _model_class(source: Source, seed: int) -> Any:
+def _model_class(source: Source, problem: Source, seed: int) -> Any:
+    """As in KernelBench, the solution starts from the problem's globals."""
     seed_all(seed)
-    return source.run(Solution.function)[Solution.function]
+    with source.keeping_neighbours():
+        inherited = problem.run()
+    seed_all(seed)
+    return source.run(Solution.function, inherited=inherited)[Solution.function]
 
 
 @functools.lru_cache(maxsize=1)  # checks come dtype by dtype

@@ -3,10 +3,11 @@
 import ast
 import contextlib
 import hashlib
+import importlib.machinery
 import importlib.util
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,14 @@ class Source:
             self._rewritten(rewriter := _Rewriter(()))
         return rewriter.assigned
 
-    def run(self, *required: str) -> dict[str, Any]:
-        """Returns its globals, among which are the `required` functions or classes."""
+    def run(self, *required: str, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Returns its globals. It must define the `required` functions or classes itself."""
         name = f"_ampcheck_user_{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}"
         spec = importlib.util.spec_from_loader(name, None)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        own = {*required, *vars(module)}
+        vars(module).update({key: x for key, x in (inherited or {}).items() if key not in own})
         vars(module).update({"__file__": str(self.path), _HOOK: self._replacement})
         # Its neighbours come first while it loads, as for a script, and last afterwards.
         sys.path.insert(0, folder := str(self.path.parent))
@@ -97,6 +100,18 @@ class Source:
                 "get_init_inputs and get_inputs. The solution defines ModelNew."
             )
         return vars(module)
+
+    @contextlib.contextmanager
+    def keeping_neighbours(self) -> Iterator[None]:
+        """Forgets the modules imported inside that would hide its neighbours of the same name."""
+        before = set(sys.modules)
+        yield
+        new = {name: sys.modules[name] for name in sys.modules.keys() - before}
+        for top in (name for name in new if "." not in name):
+            beside = importlib.machinery.PathFinder.find_spec(top, [str(self.path.parent)])
+            if beside and beside.origin not in (None, getattr(new[top], "__file__", None)):
+                for name in (name for name in new if name.partition(".")[0] == top):
+                    del sys.modules[name]
 
     @contextlib.contextmanager
     def blamed(self, what: str) -> Iterator[None]:
