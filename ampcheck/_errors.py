@@ -29,7 +29,7 @@ class InputError(ValueError):
 
 
 class BrokenSpec(InputError):
-    """A spec does not load, so what was measured with it earlier no longer holds."""
+    """A spec or a KernelBench file does not load, so earlier results with it no longer hold."""
 
 
 class KeyProblem(InputError):

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import stat
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ampcheck._errors import InputError
 
 SCRIPT_MARK = "# Reduced by ampcheck from"  # the second line of a reproducer
+_STANDARD = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # either may lead to a log file
 _CODE = {".py", ".pyc", ".pyd", ".so", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh"}
 
 
@@ -47,39 +49,82 @@ def _is_reproducer(path: Path) -> bool:
     return False
 
 
-def require_writable(path: Path) -> None:
-    """Refuses a path that cannot be written, before a long run and not after it."""
-    if is_stream(path):
-        return
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Words what the system refuses as an InputError."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_writable(path: Path) -> None:
+    """Refuses a path that cannot be written, before a long run and not after it."""
+    try:
+        with writing(path):
+            if not is_stream(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except RuntimeError:
         raise InputError(f"cannot write {path}: it is a loop of links") from None
 
 
 def write_whole(path: Path, text: str | bytes) -> None:
+    """Replaces the file, or the one that it links to, in one step. Its mode and owner stay."""
     content = text.encode() if isinstance(text, str) else text
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
+    with writing(path):
         if is_stream(path):
-            path.write_bytes(content)
+            with open(_STANDARD.get(path, path), "wb", closefd=path not in _STANDARD) as stream:
+                stream.write(content)
             return
+        target = path.resolve()
+        draft = target.with_name(f".ampcheck-{uuid.uuid4().hex[:12]}.tmp")
         try:
-            draft.write_bytes(content)
+            with draft.open("xb") as file:
+                _copy_access(target, draft)  # first, since the content may be private
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave an empty file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """As far as it is allowed: only root may give a file away, and some disks have no modes."""
+    if not old.exists():
+        return
+    status = old.stat()
+    for owner in ((-1, status.st_gid), (status.st_uid, -1)) if os.name == "posix" else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, *owner)
+    with contextlib.suppress(OSError):
+        new.chmod(stat.S_IMODE(status.st_mode))
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes other commands wait, so that each reads, merges and writes the file in its turn."""
+    from filelock import FileLock
+
+    if is_stream(path):
+        yield
+        return
+    target = path.resolve()
+    # Beside the file, since commands that share it need not share a temporary folder.
+    lock = target.with_name(f".{target.name[:50]}.lock")
+    with writing(path), FileLock(lock):
+        try:
+            yield
+        finally:
+            # While it is held. A command that opened it meanwhile sees that, and makes a new one.
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def is_stream(path: Path) -> bool:
     """Whether it is a device or a pipe, which must be written to and not replaced."""
-    return path.exists() and not path.is_file()
+    return path in _STANDARD or (path.exists() and not path.is_file())
 
 
 def rescue_copy(text: str, suffix: str) -> Path | None:

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import signal
 import sys
 from typing import Any
 
@@ -31,9 +32,14 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal
+        # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with own_workers():
                 return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(Exit.INTERRUPTED)
         except InputError as error:
             click.echo(printable(str(error)), err=True)
             ctx.exit(Exit.BAD_USAGE)
@@ -43,6 +49,8 @@ class _Commands(click.Group):
             click.echo(f"cannot write the output: {error.strerror}", err=True)
             sys.stdout = io.StringIO()  # or Python would try again as it exits
             ctx.exit(Exit.BAD_USAGE)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
 
 def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:

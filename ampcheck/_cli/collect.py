@@ -1,7 +1,6 @@
 """Runs a command's checks with a progress bar, and keeps their results whatever ends the run."""
 
 import dataclasses
-import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ampcheck._audit.shards import take_shard
 from ampcheck._cli.output import autosave
 from ampcheck._cli.progress import progress_of
 from ampcheck._errors import InputError
+from ampcheck._files import write_whole
 from ampcheck._results import Run, Status
 from ampcheck._results.file import to_json
 from ampcheck._results.review import Exit, Outcome
@@ -22,16 +22,12 @@ _AUTOSAVE_SECONDS = 30
 
 def interruptibly(work: Callable[[], None]) -> Outcome | None:
     """Does the work, and turns Ctrl-C, or a mistake that shows only in the run, into an outcome."""
-    # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         work()
     except KeyboardInterrupt:
         return Outcome(Exit.INTERRUPTED, "Interrupted: these are the results so far.", True)
     except InputError as error:
         return Outcome(Exit.BAD_USAGE, str(error), True)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return None
 
 
@@ -59,7 +55,7 @@ def collect(
                 advance(f"{check.spec.op} {check.format.name}")
                 save()
 
-    save = autosave(json_path, lambda: to_json(so_far()), _AUTOSAVE_SECONDS)
+    save = autosave(json_path, lambda path: write_whole(path, to_json(so_far())), _AUTOSAVE_SECONDS)
     with executor_for(selection, (p for check in checks for _, p in check.targets)) as executor:
         cut_short = interruptibly(work)
     return so_far(complete=not cut_short), cut_short

@@ -51,7 +51,8 @@ def doctor(ops: tuple[str, ...], self_test: bool, strict: bool, **chosen: Any) -
     if not self_test:
         print_support(console, run.results)
     if cut_short:
-        raise click.Abort
+        click.echo(cut_short.message, err=True)
+        raise SystemExit(cut_short.code)
     trials = {target: trials_of(target, run.results) for target in ready} if self_test else None
     if trials:
         print_trials(console, trials)

@@ -39,10 +39,15 @@ def save(path: Path, text: str, rescue: bool = False) -> Outcome | None:
     try:
         _to_stdout(text) if path == STDOUT else write_whole(path, text)
     except InputError as error:
-        copy = rescue_copy(text, ".json") if rescue else None
-        message = f"{error}. The results are in {copy}." if copy else str(error)
-        return Outcome(Exit.BAD_USAGE, message, is_error=True)
+        return unsaved(error, text if rescue else None)
     return None
+
+
+def unsaved(error: InputError, results: str | None = None) -> Outcome:
+    """The outcome of a file that was not written. The results then go elsewhere."""
+    copy = rescue_copy(results, ".json") if results else None
+    message = f"{str(error).removesuffix('.')}. The results are in {copy}." if copy else str(error)
+    return Outcome(Exit.BAD_USAGE, message, is_error=True)
 
 
 def save_results(path: Path | None, run: Run) -> Outcome | None:
@@ -50,16 +55,18 @@ def save_results(path: Path | None, run: Run) -> Outcome | None:
     return save(path, to_json(run), True) if path and (run.results or run.complete) else None
 
 
-def autosave(path: Path | None, text: Callable[[], str], seconds: float) -> Callable[..., None]:
+def autosave(
+    path: Path | None, write: Callable[[Path], None], seconds: float
+) -> Callable[[], None]:
     """A function to call after each step. It saves now and then, in case the process is killed."""
     last = time.monotonic()
 
-    def save_if_due(now: bool = False) -> None:
+    def save_if_due() -> None:
         nonlocal last
-        is_due = now or time.monotonic() - last > seconds
+        is_due = time.monotonic() - last > seconds
         if path and path != STDOUT and is_due and not is_stream(path):
             with contextlib.suppress(InputError):  # the final save will say so
-                write_whole(path, text())
+                write(path)
             last = time.monotonic()
 
     return save_if_due

@@ -1,5 +1,6 @@
 """`ampcheck run` and `ampcheck report`, which adds pages and a baseline to it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from ampcheck._cli.options import FILE, audit
 from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
 from ampcheck._errors import InputError
-from ampcheck._files import require_apart
-from ampcheck._results.review import Outcome, Review
+from ampcheck._files import locked, require_apart
+from ampcheck._results.review import Exit, Outcome, Review
 
 _DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
@@ -75,16 +76,16 @@ def _audit(
     from ampcheck._audit.selection import Selection
     from ampcheck._cli.collect import collect
     from ampcheck._cli.output import finish, require_outputs, save, save_results
-    from ampcheck._gate.baseline import as_recorded, read_baseline, to_yaml
+    from ampcheck._gate.baseline import as_recorded, baseline_to_update, read_baseline
     from ampcheck._gate.outcome import NO_CASES, outcome_of
     from ampcheck._gate.review import require_seed, review
-    from ampcheck._gate.update import accept
 
     if saved and shard:
         raise InputError("--from runs nothing, so it takes no --shard")
-    if new_path:  # an update may start from nothing
-        baseline = new_path if new_path.exists() and new_path.stat().st_size else None
-    known = read_baseline(baseline) if baseline else None
+    if new_path:
+        known = baseline_to_update(new_path)
+    else:
+        known = read_baseline(baseline) if baseline else None
     selection = as_recorded(Selection(**chosen), known)
     if known and not saved:
         require_seed({selection.seed}, known)
@@ -99,16 +100,32 @@ def _audit(
     found = review(results, known, strict)
     asked = selection.backends, selection.places, bool(shard)
     if new_path and not trouble:
-        new, accepted = accept(found, known)
-        # A run that lacks something that was asked for must not become the baseline.
-        if (lack := outcome_of(accepted, *asked)).code:
-            trouble = Outcome(lack.code, f"{lack.message} {new_path} was not updated.", True)
-        trouble = trouble or save(new_path, to_yaml(new))
-        found = found if trouble else accepted
+        found, trouble = _update(new_path, found, lambda each: outcome_of(each, *asked))
     outcome = trouble or (outcome_of(found, *asked) if checks or saved else NO_CASES)
     for kind, path in pages.items():
         trouble = (path and save(path, _page(kind, found, outcome))) or trouble
     finish(found, trouble or outcome, json_path, brief, wrote=new_path)
+
+
+def _update(
+    path: Path, found: Review, outcome_of: Callable[[Review], Outcome]
+) -> tuple[Review, Outcome | None]:
+    """Merges the run into the baseline as it is now: another job may have updated it meanwhile."""
+    from ampcheck._cli.output import save
+    from ampcheck._gate.baseline import baseline_to_update, to_yaml
+    from ampcheck._gate.update import accept
+
+    try:
+        with locked(path):
+            new, accepted = accept(found, baseline_to_update(path))
+            # A run that lacks something that was asked for must not become the baseline.
+            if (lack := outcome_of(accepted)).code:
+                return found, Outcome(lack.code, f"{lack.message} {path} was not updated.", True)
+            trouble = save(path, to_yaml(new))
+    except InputError as error:
+        message = f"{str(error).removesuffix('.')}. {path} was not updated."
+        trouble = Outcome(Exit.BAD_USAGE, message, True)
+    return found if trouble else accepted, trouble
 
 
 def _page(kind: str, found: Review, outcome: Outcome) -> str:

@@ -1,5 +1,6 @@
 """The commands about specs: `list`, `validate`, `new` and `schema`."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -70,8 +71,12 @@ def new(op: str, out: Path | None, own: bool) -> None:
         if each.exists():
             raise InputError(f"{each} exists already, and is left as it is. Try --out FILE.")
         require_writable(each)
-    for each, text in files.items():
-        write_whole(each, text)
+    # One file without the other is of no use, and would block the next try.
+    with contextlib.ExitStack() as undo:
+        for each, text in reversed(files.items()):
+            write_whole(each, text)
+            undo.callback(each.unlink)
+        undo.pop_all()
     click.echo(f"Wrote {' and '.join(map(str, files))}. Run it: ampcheck run {shown_path(path)}")
 
 

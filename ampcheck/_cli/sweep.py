@@ -9,6 +9,7 @@ import click
 
 from ampcheck._cli import options
 from ampcheck._errors import InputError, printable
+from ampcheck._files import is_stream
 from ampcheck._results.review import Exit
 from ampcheck._usercode import CodeRef
 
@@ -33,12 +34,12 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     """
     from ampcheck._audit.selection import Selection
     from ampcheck._cli.collect import interruptibly
-    from ampcheck._cli.output import STDOUT, autosave, require_outputs, save
+    from ampcheck._cli.output import STDOUT, autosave, require_outputs, unsaved
     from ampcheck._cli.progress import progress_of
     from ampcheck._gate.outcome import outcome_of
     from ampcheck._gate.review import review
     from ampcheck._reports.text import make_console
-    from ampcheck._sweep.file import read_sweeps, text_with
+    from ampcheck._sweep.file import merge_into, read_sweeps, to_json
     from ampcheck._sweep.plan import resumed, sweeps_for
     from ampcheck._sweep.report import print_sweep
     from ampcheck._sweep.run import as_run, run_sweep
@@ -53,8 +54,9 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     sweeps = sweeps if restart else [resumed(each, saved, file) for each in sweeps]
 
     # From the first moment, an earlier result must not pass for this command's.
-    save_progress = autosave(file, lambda: text_with(sweeps, file), seconds=1)
-    save_progress(now=True)
+    if not is_stream(file):
+        merge_into(file, sweeps)
+    save_progress = autosave(file, lambda path: merge_into(path, sweeps), seconds=1)
 
     def work() -> None:
         for position, begun in enumerate(sweeps):
@@ -71,7 +73,11 @@ def sweep(op: str, path: Path | None, restart: bool, strict: bool, **chosen: Any
     elif cut_short.code is Exit.INTERRUPTED:
         message = f"Interrupted. The same command goes on from {file}."
         cut_short = dataclasses.replace(cut_short, message=message)
-    trouble = save(file, text_with(sweeps, file), rescue=True)
+    try:
+        merge_into(file, sweeps)
+        trouble = None
+    except InputError as error:
+        trouble = unsaved(error, to_json(sweeps))
     for each in () if cut_short and cut_short.code is Exit.BAD_USAGE else sweeps:
         print_sweep(make_console(), each)
     found = review(as_run(sweeps), None, strict)

@@ -74,6 +74,11 @@ def read_baseline(path: Path) -> Baseline:
     return _with_comments_as_notes(migrated(baseline), document)
 
 
+def baseline_to_update(path: Path) -> Baseline | None:
+    """An update may start from nothing."""
+    return read_baseline(path) if path.is_file() and path.stat().st_size else None
+
+
 def as_recorded(selection: Selection, baseline: Baseline | None) -> Selection:
     """With the threads of the baseline's run, since findings depend on them."""
     if baseline is None or baseline.threads == "auto" or selection.threads is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ampcheck._errors import InputError
+from ampcheck._files import locked, write_whole
 from ampcheck._results.file import dumps
 from ampcheck._sweep.record import Sweep
 
@@ -42,6 +43,7 @@ def updated(saved: Sequence[Sweep], news: Sequence[Sweep]) -> list[Sweep]:
     return [*kept, *news]
 
 
-def text_with(sweeps: Sequence[Sweep], path: Path) -> str:
+def merge_into(path: Path, sweeps: Sequence[Sweep]) -> None:
     """The file is read again, since another command may share it."""
-    return to_json(updated(read_sweeps(path), sweeps))
+    with locked(path):
+        write_whole(path, to_json(updated(read_sweeps(path), sweeps)))

@@ -26,7 +26,8 @@ def program(*args, before="", **options):
     code = f"{before}\nfrom ampcheck._cli import main\nmain()"
     return subprocess.Popen(
         [sys.executable, "-c", code, *args],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        # Under a limit on files, Python would leave bytecode that is cut off.
+        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"},
         stderr=subprocess.PIPE,
         text=True,
         **options,

@@ -169,6 +169,8 @@ def test_a_run_of_only_blind_rows_is_not_green(cli):
     words = "run", "s.yaml", "--kernel", "k.py:zeros", "--place", "cpu"
     ran = cli(*words)
     assert (ran.code, "Every row is blind" in ran.said) == (3, True)
+    assert cli(*words, "--strict").code == 3
+    assert cli("report", *words[1:], "--update-baseline").code == 3
     # Another shard may have the sharp rows, so only their union is held to it.
     assert cli(*words, "--shard", "1/1", "--json", "one.json").code == 0
     assert cli("report", "--from", "one.json").code == 3

@@ -14,7 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._errors import InputError, described, line_in, shortened, shown_path, unknown
+from ampcheck._errors import (
+    BrokenSpec,
+    InputError,
+    described,
+    line_in,
+    shortened,
+    shown_path,
+    unknown,
+)
 
 Number = bool | int | float
 Settings = tuple[tuple[str, Number | tuple[Number, ...]], ...]
@@ -95,7 +103,7 @@ class Source:
         finally:
             sys.path[:] = [*(each for each in sys.path if each != folder), folder]
         if missing := [each for each in required if not callable(vars(module).get(each))]:
-            raise InputError(
+            raise BrokenSpec(
                 f"{self} has no {missing[0]}. The problem comes first, and defines Model, "
                 "get_init_inputs and get_inputs. The solution defines ModelNew."
             )
@@ -121,7 +129,7 @@ class Source:
         except (Exception, SystemExit) as error:
             where = line_in(str(self.path), error) or self
             cause = error if isinstance(error, InputError) else f"{what}: {described(error)}"
-            raise InputError(f"{where}: {cause}") from None
+            raise BrokenSpec(f"{where}: {cause}") from None
 
     def _rewritten(self, rewriter: "_Rewriter") -> ast.Module:
         tree: ast.Module = rewriter.visit(ast.parse(self.path.read_bytes(), self.path))
