@@ -1,9 +1,17 @@
 """All that leans on Triton's private names, its IR and its version. This file does not import it.
 
 Kernels are interpreted on the CPU, from the IR that Triton's own compiler makes of them.
+
+An audit notes a kernel's faults and goes on. To have them raise, as a test suite needs:
+
+    with Triton("cpu").launching(Launches(raises=True)):
+        kernel[grid](x, out)  # may raise KernelFault or Uninterpretable
+
+Memory counts as unwritten only if `mark_unwritten` got its tensor when that was allocated.
 """
 
 import contextlib
+import ctypes
 import os
 import sys
 import traceback
@@ -12,13 +20,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._layouts import extent
-from ampcheck._results import Verdict
+import numpy as np
+
+from ampcheck._layouts import MOST_FILLED, extent
+from ampcheck._results import Reason, Verdict
+from ampcheck.backend import Unsupported
 
 Function = Callable[..., Any]
 
 _TESTED = "3.7"  # its IR is read from text, which may mean something else in another version
 _REACH = "_ampcheck_reach"
+# Four bytes that nothing has written. They are NaN in each float format of 16 bits or more.
+# All bits set would not do, since that is -1, and the NaN that many of PyTorch's ops give.
+UNWRITTEN = 0xFFF4_7FA9
 
 
 def untested_triton(version: str) -> str | None:
@@ -57,6 +71,39 @@ def reach_of(tensor: Any) -> tuple[int, int]:
     return getattr(storage, _REACH, whole)
 
 
+def mark_unwritten(tensor: Any) -> None:
+    """Fills a new tensor on the CPU, so that a kernel's use of what nothing wrote is noticed."""
+    storage = tensor.untyped_storage()
+    if 0 < (size := storage.nbytes()) <= MOST_FILLED:
+        memory = np.frombuffer((ctypes.c_char * size).from_address(storage.data_ptr()), np.uint8)
+        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+        marked = 0 if is_fp8 else size - size % 4
+        memory[:marked].view(np.uint32)[:], memory[marked:] = UNWRITTEN, 0xFF  # NaN too
+
+
+class KernelFault(RuntimeError):
+    """What a kernel did wrong. The traceback ends at its `line` in `file`."""
+
+    def __init__(self, reason: Reason, detail: str, file: str, line: int) -> None:
+        super().__init__(reason, detail, file, line)
+        self.reason, self.detail, self.file, self.line = reason, detail, file, line
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class Uninterpretable(Unsupported):
+    """Its `cause` names what cannot be interpreted faithfully, and is fit to be counted."""
+
+    def __init__(self, cause: str, where: str = "") -> None:
+        detail = f"Only --place cuda can run {cause}." + f" It is at {where}." * bool(where)
+        super().__init__(Reason.NOT_INTERPRETABLE, detail)
+        self.cause, self.args = cause, (cause, where)
+
+    def __str__(self) -> str:
+        return self.detail
+
+
 class TooLarge(Exception):
     """The interpreter would take too long."""
 
@@ -67,6 +114,7 @@ class Launches:
 
     tuning: int = 0  # which choice of autotune configurations to take; 0 is the usual one
     seconds: float = float("inf")  # of estimated work, for each call
+    raises: bool = False  # whether the first fault ends its launch, as a KernelFault
     spent: float = 0.0  # of those, in the present call
     interpreted: bool | None = None  # None until a Triton kernel is launched
     fault: Verdict | None = None

@@ -14,12 +14,11 @@ import numpy as np
 
 from ampcheck._errors import shortened, shown_path
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._triton import Function, Launches, TooLarge
+from ampcheck._triton import Function, KernelFault, Launches, TooLarge, Uninterpretable
 from ampcheck._triton.casts import to_float, unsigned
 from ampcheck._triton.memory import ATOMICS, Memory, Span
-from ampcheck._triton.operations import Uninterpretable, function_for
+from ampcheck._triton.operations import function_for
 from ampcheck._triton.ttir import DTYPES, Module, Operation, Region, symbol_of, values_in
-from ampcheck.backend import Unsupported
 
 # Work is estimated and never timed, so that every machine skips the same cases.
 _OPERATION_SECONDS, _ELEMENT_SECONDS, _PRODUCT_SECONDS = 2.5e-6, 2e-9, 5e-11
@@ -69,8 +68,9 @@ class Interpreter:
                     if (launches.spent - start) / done * count > 2 * launches.seconds:
                         raise TooLarge
         except Uninterpretable as what:
-            detail = f"Only --place cuda can run {what}. It is at {self._where()}."
-            raise Unsupported(Reason.NOT_INTERPRETABLE, detail) from None
+            raise Uninterpretable(what.cause, self._where()) from None
+        except KernelFault as fault:
+            _raise_at_its_line(fault.with_traceback(None), self._name)
         finally:
             self._values.clear()
 
@@ -134,7 +134,7 @@ class Interpreter:
                 raise Uninterpretable(f"the type {unknown[0]}")
             return self._with_state(operation) or function_for(operation)
         except Uninterpretable as error:
-            return functools.partial(_refuse, str(error))
+            return functools.partial(_refuse, error.cause)
 
     def _with_state(self, operation: Operation) -> Function | None:
         words, declared = operation.text.replace(",", " ").split(), _declared(operation)
@@ -194,24 +194,42 @@ class Interpreter:
         cause = f"{self._name} {'reads' if reads else 'writes'} outside {tensor}."
         said = f"{cause} At {self._where()}, {self._who()} reaches {where}."
         reason = Reason.READ_OUTSIDE if reads else Reason.WROTE_OUTSIDE
+        self._raise_if_asked(reason, said)
         fault = Verdict((Finding(reason, said=said, cause=cause),))
         self._launches.fault = self._launches.fault or fault
 
     def _report_race(self, tensor: str, index: int) -> None:
-        self._launches.race = self._launches.race or (
+        said = (
             f"Programs of {self._name} store different values to one element of {tensor}, and a "
             f"GPU may keep either. At {self._where()}, {self._who()} changes index {index:,}."
         )
+        self._raise_if_asked(Reason.RACE, said)
+        self._launches.race = self._launches.race or said
+
+    def _raise_if_asked(self, reason: Reason, said: str) -> None:
+        if self._launches.raises:
+            raise KernelFault(reason, said, *self._line())
 
     def _who(self) -> str:
         return f"program {self._program if max(self._grid[1:]) > 1 else self._program[0]}"
 
+    def _line(self) -> tuple[str, int]:
+        lines = self._module.lines_of(self._operation.location)
+        return next((at for at in lines if not Path(at[0]).is_relative_to(self._library)), ("", 0))
+
     def _where(self) -> str:
-        for file, line in self._module.lines_of(self._operation.location):
-            if not Path(file).is_relative_to(self._library):
-                source = shortened(linecache.getline(file, line).strip(), 100)
-                return f"{shown_path(Path(file))}:{line}, `{source}`"
-        return f"some line of {self._name}"
+        file, line = self._line()
+        source = shortened(linecache.getline(file, line).strip(), 100)
+        return (
+            f"{shown_path(Path(file))}:{line}, `{source}`" if file else f"some line of {self._name}"
+        )
+
+
+def _raise_at_its_line(fault: KernelFault, kernel: str) -> None:
+    """No Python frame runs a kernel's source, so one is made for the traceback."""
+    width = len(linecache.getline(fault.file, fault.line).rstrip())
+    code = compile(f"raise({'fault':{max(width - 7, 5)}})", fault.file, "exec")
+    exec(code.replace(co_name=kernel, co_firstlineno=fault.line), {"fault": fault})
 
 
 _EMPTY = _Block([], [], None, [], 0.0)

@@ -28,12 +28,10 @@ from triton.runtime.jit import (
 
 from ampcheck._errors import shortened
 from ampcheck._numpy_memory import filled_numpy_arrays
-from ampcheck._results import Reason
-from ampcheck._triton import Launches, TooLarge, reach_of
+from ampcheck._triton import Launches, TooLarge, Uninterpretable, reach_of
 from ampcheck._triton.interpreter import Interpreter
 from ampcheck._triton.memory import Span
 from ampcheck._triton.ttir import parse
-from ampcheck.backend import Unsupported
 
 # The one NVIDIA target that has fp8, and turns tensor descriptors into plain pointers.
 _TARGET = GPUTarget("cuda", 89, 32)
@@ -64,15 +62,14 @@ class Lowering:
         try:
             with filled_numpy_arrays(None):  # the interpreter's own arrays are not the kernel's
                 self._launch(launches, kernel, args, kwargs)
-        except (Unsupported, TooLarge) as refusal:
+        except (Uninterpretable, TooLarge) as refusal:
             launches.refusal = launches.refusal or refusal
             raise
 
     def _launch(self, launches: Launches, kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
         grid, name = kwargs.pop("grid"), kernel.__name__
         if kwargs.pop("warmup"):
-            detail = f"{name}.warmup() asks for a compiled kernel. It needs --place cuda."
-            raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
+            raise Uninterpretable(f"{name}.warmup(), which asks for a compiled kernel")
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         interpreter, bound, types = self._lower(kernel, args, kwargs)
@@ -196,6 +193,5 @@ def _flat(name: str, x: Any, kind: Any) -> list[Any]:
 def _pointer(name: str, x: Any) -> Span:
     tensor = x.base if isinstance(x, TensorWrapper) else x
     if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
-        detail = f"The kernel's {name} is not a PyTorch tensor on the CPU. It needs --place cuda."
-        raise Unsupported(Reason.NOT_INTERPRETABLE, detail)
+        raise Uninterpretable(f"a kernel whose {name} is not a PyTorch tensor on the CPU")
     return Span(name, tensor.data_ptr(), *reach_of(tensor))

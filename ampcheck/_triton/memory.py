@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import Array
-from ampcheck._triton import Function
+from ampcheck._triton import Function, Uninterpretable
 from ampcheck._triton.casts import DType, unsigned
-from ampcheck._triton.operations import Uninterpretable
 
 _TAG = 52  # the lowest bit of the argument's number
 _HALF = 1 << _TAG - 1

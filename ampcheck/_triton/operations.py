@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._formats import Shape
-from ampcheck._triton import Function
+from ampcheck._triton import Function, Uninterpretable
 from ampcheck._triton.casts import (
     DType,
     float_to_integer,
@@ -21,10 +21,6 @@ from ampcheck._triton.casts import (
     unsigned,
 )
 from ampcheck._triton.ttir import DTYPES, Operation
-
-
-class Uninterpretable(Exception):
-    """Names what cannot be interpreted faithfully."""
 
 
 def _high_half(x: Any, y: Any) -> Any:
