@@ -32,9 +32,18 @@ def rerun(
             return call.values_of(x).clone() if id(x) in written else x
         wide = wide_of(x)
         values = call.values_of(x) if wide is None else wide
-        return values.to(dtype, copy=id(x) in written or x.dim() <= 1)
+        return values.to(_at_least(dtype, x.dtype), copy=id(x) in written or x.dim() <= 1)
 
     return _run(call, dtype, widened)
+
+
+def _at_least(dtype: Any, own: Any) -> Any:
+    """`dtype`, unless `own` has more bytes.
+
+    A kernel for 16 bits keeps its statistics in fp32, as flash attention does its logsumexp, and
+    may read them without a look at their dtype.
+    """
+    return own if own.itemsize > dtype.itemsize else dtype
 
 
 def rerun_sample(call: Call) -> list[Any] | None:
@@ -60,7 +69,7 @@ def _run(call: Call, dtype: Any, convert: Callable[[Any], Any]) -> list[Any] | N
 
     def argument(value: Any) -> Any:
         if isinstance(value, torch.dtype) and value.is_floating_point:
-            return dtype
+            return _at_least(dtype, value)
         return convert(value) if isinstance(value, torch.Tensor) else value
 
     # The op may have no kernel for the type, or the device no memory for it.

@@ -214,3 +214,25 @@ def test_memory_does_not_grow_with_the_steps(ranges):
     # Objects and references, and under one for each step. Bytes would jump as hash tables resize.
     assert late - early < 59 - 17
     assert ran.document["ops"] > 2000
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_flash_attention_is_repeated_with_its_logsumexp_in_fp32(ranges):
+    ran = ranges("""
+        given = []
+
+        def backward(gradient, q, k, v, out, logsumexp, *_, **__):
+            '''As CUDA's kernel: 16 bits only, and it takes the logsumexp's dtype on trust.'''
+            if q.element_size() != 2:
+                raise RuntimeError("FlashAttention only supports fp16 and bf16")
+            given.append((q.dtype, logsumexp.dtype))
+            return gradient / 1024, gradient / 1024, gradient / 1024
+
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("_scaled_dot_product_flash_attention_for_cpu_backward", backward, "CPU")
+            q = torch.randn(1, 2, 4, 8).half().requires_grad_()
+            (F.scaled_dot_product_attention(q, q, q).float().sum() * 1e-9).backward()
+    """)
+    dtypes = [tuple(map(str, each)) for each in ran.variables["given"]]
+    assert dtypes == [("torch.float16", "torch.float32"), ("torch.bfloat16", "torch.float32")]
+    assert "could not be repeated" not in ran.said
