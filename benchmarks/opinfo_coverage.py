@@ -1,4 +1,4 @@
-"""Measures how many of the calls in PyTorch's own op tests `ampcheck capture` covers.
+"""Measures how many of the calls in PyTorch's own op tests `ampcheck capture` can replay.
 
     pip install expecttest
     python benchmarks/opinfo_coverage.py DIR
@@ -46,14 +46,17 @@ def make_calls(backward: bool) -> None:
 
 def print_coverage(summary: Path) -> None:
     found = json.loads(summary.read_text())
-    calls, covered = found["calls"], found["covered"]
-    own = found.get("no_witness", 0)
-    print(f"Covered {covered:,} of {calls:,} calls ({covered / calls:.1%}):")
-    print(f"{covered - own:6,}  by a bundled formula\n{own:6,}  by the same call in float64")
+    # A call whose values were not kept still has a case.
+    refused = [each for each in found["not_covered"] if not each["reason"].startswith("its case")]
+    calls, own = found["calls"], found["no_witness"]
+    replayed = calls - sum(each["calls"] for each in refused)
+    print(f"{replayed:,} of {calls:,} calls have a case ({replayed / calls:.1%}):")
+    print(f"{replayed - own:6,}  a bundled formula\n{own:6,}  the same call in float64")
+    print(f"The values of {found['covered']:,} were kept.")
     causes: dict[str, Counter[str]] = defaultdict(Counter)
-    for each in found["not_covered"]:
+    for each in refused:
         causes[each["reason"]][each["function"]] += each["calls"]
-    print("Not covered:")
+    print("Without a case:")
     for cause, functions in sorted(causes.items(), key=lambda item: -item[1].total()):
         names = ", ".join(f"{name} {count}" for name, count in functions.most_common())
         print(f"{functions.total():6,}  {cause}: {names}")

@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+_DRAWN = "its case has statistics in place of its values"
+_MERGED = "its case has the values of a like call"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -37,11 +40,20 @@ class Entry:
     expression: str | None = None  # the call in Python, if it is its own reference
     mutates: tuple[str, ...] = ()
     out_shape: Any = None  # a bundled op's, which may have fewer axes than the call's
+    # Of the first call's inputs, before autocast. Statistics need no digest.
+    scales: tuple[float, ...] = ()
+    digest: bytes | None = None
     calls: int = 0
+    repeats: int = 0  # later calls with the first one's very values
     modules: list[str] = field(default_factory=list)
     # By differentiable output. None until a gradient has come.
     cotangents: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     gradients: set[str] = field(default_factory=set)
+
+    @property
+    def covered(self) -> int:
+        """How many of its calls had the values that it has."""
+        return 0 if self.statistics else 1 + self.repeats
 
 
 @dataclass
@@ -51,10 +63,25 @@ class Record:
     missed: Counter[tuple[str, str]] = field(default_factory=Counter)  # by function and reason
     optimizer_calls: int = 0
     notes: set[str] = field(default_factory=set)
+    gaps: set[str] = field(default_factory=set)  # what ran and was not seen, in sentences
+    script_status: int = 0
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.script_status or self.gaps)
 
     @property
     def covered(self) -> int:
-        return sum(entry.calls for entry in self.entries)
+        return sum(entry.covered for entry in self.entries)
+
+    @property
+    def not_kept(self) -> Counter[tuple[str, str]]:
+        """By op and reason, the calls that have a case, but not one with their values."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for entry in self.entries:
+            reason = _DRAWN if entry.statistics else _MERGED
+            counts[entry.op.removeprefix("torch."), reason] += entry.calls - entry.covered
+        return +counts
 
     @property
     def self_referenced(self) -> int:
@@ -63,4 +90,4 @@ class Record:
 
     @property
     def calls(self) -> int:
-        return self.covered + self.missed.total()
+        return sum(entry.calls for entry in self.entries) + self.missed.total()

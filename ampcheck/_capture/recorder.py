@@ -1,7 +1,6 @@
 """Counts calls, merges those that are alike into one case, and keeps the first one's tensors."""
 
 import contextlib
-import functools
 import inspect
 import os
 import threading
@@ -19,9 +18,11 @@ from ampcheck._capture.record import Entry, NoFormula, NotCovered, Options, Reco
 from ampcheck._capture.replay import copy_inputs, replayed
 from ampcheck._capture.store import Store
 from ampcheck._capture.translate import Draft, translate
+from ampcheck._capture.values import ByScale, digest_of, scales_of
 from ampcheck._capture.verbatim import verbatim
 from ampcheck._errors import described
 from ampcheck._ops import OPS
+from ampcheck._script.compiled import noticing_compiled
 from ampcheck._script.modes import ModuleNames, entered, isolated
 from ampcheck._script.watched import EndScript
 from ampcheck._tensors import OUT, named_outputs
@@ -30,10 +31,6 @@ from ampcheck._torch.compiler import in_cuda_graph
 from ampcheck._torch.modes import hidden_from_layers
 from ampcheck._torch.tensors import tensors_in
 
-_COMPILED = (
-    "Kernels that torch.compile generates are neither recorded nor counted. "
-    "To capture them, set TORCH_COMPILE_DISABLE=1."
-)
 _NOT_THE_MODELS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # they compute, to print
 # Only a loop whose shapes, scalars or modules keep changing reaches these two limits.
 CASES_PER_OP = 500
@@ -45,11 +42,17 @@ _GRAPHED = "A CUDA graph's replays are neither recorded nor counted. Its warm-up
 @contextlib.contextmanager
 def watching(record: Record, options: Options) -> Iterator[None]:
     """A context whose calls go into `record`."""
-    recorder, note = Recorder(record, options), functools.partial(record.notes.add, _COMPILED)
-    with hidden_from_layers(recorder), entered(recorder, recorder.__torch_function__, note):
+    recorder = Recorder(record, options)
+    with (
+        hidden_from_layers(recorder),
+        entered(recorder, recorder.__torch_function__, lambda: recorder),
+        noticing_compiled(record.gaps.add, sees_ops=False),
+    ):
         yield
+        with recorder.lock:
+            recorder.is_stopped = True
     # Ctrl-C may have come between the making of a case and its first count.
-    record.entries = [entry for entry in recorder.entries.values() if entry.modules]
+    record.entries = [entry for entry in record.entries if entry.modules]
     fit.drop_invalid(record, options.max_elements)
 
 
@@ -65,8 +68,9 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         self.record, self._options = record, options
         self._store, self._names = Store(record.files, options), ModuleNames()
         # Several signatures, as the script calls them, can be one entry after autocast.
-        self._signatures: dict[str, Entry | str] = {}  # or why no case covers it
-        self.entries: dict[str, Entry] = {}
+        self._signatures: ByScale[Entry | str] = ByScale()  # or why no case covers it
+        self._entries: ByScale[Entry] = ByScale()
+        self.lock, self.is_stopped = threading.RLock(), False
         self._counts_per_op: Counter[str] = Counter()
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
         self._calls = 0
@@ -75,7 +79,7 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or os.getpid() != self._process:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not self._is_on():
             return function(*args, **kwargs)
         outer = getattr(self._inside, "function", None)
         # A Python method that calls its C++ namesake arrives twice.
@@ -93,19 +97,22 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         finally:
             self._inside.function = outer
 
+    def _is_on(self) -> bool:
+        return not self.is_stopped and os.getpid() == self._process
+
     def _recorded(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = None
-        with isolated(self._note_error):
+        with self.lock, isolated(self._note_error):
             call = self._before(Call(function, args, kwargs))
         returned = function(*args, **kwargs)
-        if call:
-            with isolated(self._note_error):
+        with self.lock, isolated(self._note_error):
+            if call and self._is_on():
                 self._after(call, returned)
         return returned
 
     def _note_error(self, error: Exception) -> None:
-        if len(self.record.notes) < 10:
-            self.record.notes.add(f"The counts or gradients may be short. {_reason(error)}")
+        if len(self.record.gaps) < 10:
+            self.record.gaps.add(f"The counts or gradients may be short. {_reason(error)}")
 
     def _before(self, call: Call) -> Call | None:
         if not call.may_compute() or self._is_full():
@@ -114,7 +121,7 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
             return call
         try:
             if in_cuda_graph():
-                self.record.notes.add(_GRAPHED)
+                self.record.gaps.add(_GRAPHED)
                 raise NotCovered("a CUDA graph is being captured")
             try:
                 self._prepare(call, fit.normalise(translate(call.name, call.args, call.kwargs)))
@@ -134,7 +141,8 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         self._calls += 1
         waiting = self._awaited and self._calls < limit + _GRACE_CALLS
         self.record.notes.add(f"Recording stopped at --max-calls {limit}.")
-        if not (self._options.keep_running or waiting or in_backward()):
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and not (self._options.keep_running or waiting or in_backward()):
             self.record.notes.add("The script was ended early. --keep-running lets it finish.")
             raise EndScript
         return True
@@ -153,7 +161,13 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         device = call.tensors[0].device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         call.key = f"{self._key(call, draft)} {call.name} {call.in_place} {autocast} {call.dtypes}"
-        if call.key not in self._signatures:
+        call.scales = scales_of(draft.inputs.values())
+        known = self._signatures.get(call.key, call.scales)
+        # Only the first call's cotangent is stored, so one with gradients is never a repeat.
+        if isinstance(known, Entry) and known.digest and not call.nodes:
+            may_repeat = known.scales == call.scales  # which spares most calls the digest
+            call.is_repeat = may_repeat and known.digest == digest_of(draft.inputs.values())
+        elif known is None:
             if self._counts_per_op[draft.op] >= CASES_PER_OP:
                 raise NotCovered(f"over {CASES_PER_OP} different calls of this op")
             if op:
@@ -174,18 +188,21 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
             self.record.optimizer_calls += 1
             return
         self._calls += 1
-        if call.copy and not call.refusal:
+        entry = call.refusal or self._signatures.get(call.key, call.scales)
+        if entry is None:
+            assert call.copy
             self._counts_per_op[call.copy.op] += 1
             try:
                 with torch.no_grad():
-                    self._signatures[call.key] = self._entry_for(call, call.copy, returned)
+                    entry = self._entry_for(call, call.copy, returned)
             except Exception as error:
-                self._signatures[call.key] = _reason(error)
-        entry = call.refusal or self._signatures[call.key]
+                entry = _reason(error)
+            self._signatures.add(call.key, call.scales, entry)
         if isinstance(entry, str):
             self.record.missed[call.name, entry] += 1
             return
         entry.calls += 1
+        entry.repeats += call.is_repeat
         if call.caller not in entry.modules and len(entry.modules) < MODULES_PER_CASE:
             entry.modules.append(call.caller)
         if call.nodes and entry.gradients != set(call.nodes):
@@ -195,10 +212,13 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _entry_for(self, call: Call, draft: Draft, returned: Any) -> Entry:
         fit.require_storable(tensors_in(returned), "returns", self._options.max_elements)
-        key = self._key(call, draft := replayed(call, draft, returned))
-        if key not in self.entries:
-            self.entries[key] = self._new_entry(draft, returned)
-        return self.entries[key]
+        key = self._key(call, as_run := replayed(call, draft, returned))
+        if not (entry := self._entries.get(key, call.scales)):
+            entry = self._entries.add(key, call.scales, self._new_entry(as_run, returned))
+            entry.scales = call.scales
+            entry.digest = None if entry.statistics else digest_of(draft.inputs.values())
+            self.record.entries.append(entry)
+        return entry
 
     def _new_entry(self, draft: Draft, returned: Any) -> Entry:
         tensors = {name: x for name, x in draft.inputs.items() if torch.is_tensor(x)}
@@ -240,10 +260,10 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
 
         def receive(cotangent: Callable[[], Any]) -> None:
             nonlocal is_first
-            if in_cuda_graph():
+            if in_cuda_graph() or not self._is_on():
                 return
             self._awaited.clear()
-            with isolated(self._note_error), torch.no_grad():
+            with self.lock, isolated(self._note_error), torch.no_grad():
                 entry.gradients |= {key for key, node in nodes.items() if will_run(node)}
                 if is_first or entry.cotangents[name] is None:
                     values = cotangent()

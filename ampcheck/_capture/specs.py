@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
-from ampcheck._capture.folder import CALLS, SUFFIX
 from ampcheck._capture.record import Entry, Record
 from ampcheck._results import grouped
+from ampcheck._spec.captures import CALLS, SUFFIX
 from ampcheck._spec.schema import FORMAT
 from ampcheck._tensors import OUT, output_label
 
@@ -17,6 +17,9 @@ _HEADER = """\
 """
 _SAME_CALL = """\
 # No independent witness: the reference is the same call in float64, and shares any wrong formula.
+"""
+_PARTIAL = """\
+# A partial capture: captured.json says why. To accept it, delete each line `partial: true`.
 """
 _CALLS_HEADER = """\
 # Written by `ampcheck capture`: the calls that have no bundled formula, as the specs' references.
@@ -45,25 +48,27 @@ _Dumper.add_representer(_Line, lambda d, line: d.represent_mapping(f"{_TAG}map",
 
 def spec_texts(record: Record) -> dict[str, str]:
     """The specs, and the Python file that holds their references, by file name."""
-    texts, functions = {}, []
+    texts, functions, partial = {}, [], record.is_partial
+    header = _HEADER + _PARTIAL * partial
     for op, entries in sorted(grouped(record.entries, lambda entry: entry.op).items()):
         # A spec has one reference, so an op can have several specs. They share its case names.
         names: set[str] = set()
         kinds = grouped(entries, lambda entry: (entry.expression, entry.mutates))
         for number, ((expression, mutates), alike) in enumerate(kinds.items(), 1):
             if not expression:
-                texts[op + SUFFIX] = _HEADER + _spec({"op": op}, alike, names)
+                texts[op + SUFFIX] = header + _spec({"op": op}, alike, names, partial)
                 continue
             function = f"{op.removeprefix('torch.')}_{number}"
             parameters = ", ".join(alike[0].inputs)
             functions.append(f"def {function}({parameters}):\n    return {expression}\n")
             keys: dict[str, Any] = {"op": op, "torch_reference": f"{CALLS}:{function}"}
             keys |= {"mutates": list(mutates)} if mutates else {}
-            texts[f"torch.{function}{SUFFIX}"] = _HEADER + _SAME_CALL + _spec(keys, alike, names)
+            spec = _spec(keys, alike, names, partial)
+            texts[f"torch.{function}{SUFFIX}"] = header + _SAME_CALL + spec
     return texts | ({CALLS: "\n\n".join([_CALLS_HEADER, *functions])} if functions else {})
 
 
-def _spec(keys: dict[str, Any], entries: Sequence[Entry], names: set[str]) -> str:
+def _spec(keys: dict[str, Any], entries: Sequence[Entry], names: set[str], partial: bool) -> str:
     cases = []
     # If all cases share one 16-bit dtype, they do not name it, so that --dtype can replace it.
     dtypes = sorted({entry.dtype for entry in entries})
@@ -75,16 +80,17 @@ def _spec(keys: dict[str, Any], entries: Sequence[Entry], names: set[str]) -> st
             number += 1
             name = f"{entry.modules[0]}#{number}"
         names.add(name)
-        cases.append(_case(name, entry, pinned))
+        cases.append(_case(name, entry, pinned, partial))
     places = sorted({entry.place for entry in entries})
     spec = {"format": FORMAT, **keys, "dtypes": dtypes, "places": places, "cases": cases}
     style: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
     return str(yaml.dump(spec, Dumper=_Dumper, width=100, **style))
 
 
-def _case(name: str, entry: Entry, pinned: bool) -> dict[str, Any]:
+def _case(name: str, entry: Entry, pinned: bool, partial: bool) -> dict[str, Any]:
     captured = {"calls": entry.calls, "modules": list(map(_Text, entry.modules))}
     captured |= {"witness": False} if entry.expression else {}
+    captured |= {"partial": True} if partial else {}
     cotangents = {key: x and _Line(x) for key, x in entry.cotangents.items() if entry.gradients}
     first = cotangents.pop(OUT) if list(cotangents) == [OUT] else None
     outputs = {output_label(key): dtype for key, dtype in entry.out_dtypes.items()}

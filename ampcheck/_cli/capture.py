@@ -35,7 +35,7 @@ def capture(
     """Write specs from the ops that a PyTorch script calls.
 
     The script runs as under `python SCRIPT ARGS`. The exit code is the script's own, or 3 if that
-    is 0 and nothing was captured.
+    is 0 and nothing was captured, or the script ran code that could not be watched.
     """
     from ampcheck._capture import session
     from ampcheck._capture.record import Options

@@ -10,6 +10,12 @@ from ampcheck._results.wording import listed
 
 NO_CASES = Outcome(Exit.NOT_MEASURED, "Nothing was measured: each case names other `dtypes`.")
 _NO_CHECKS = "This baseline does not say which cases and kernels ran. --update-baseline adds that."
+_PARTIAL = (
+    "These cases are from a partial capture, so they do not stand for the whole script. Either "
+    "captured.json says what was missed, or captured.unfinished lies beside it because a later "
+    "capture has not ended. Capture again, or accept them: delete that file, and each line "
+    "`partial: true` in the specs."
+)
 
 Target = tuple[str, str]  # a backend and a place
 
@@ -69,7 +75,8 @@ def unproven(results: Sequence[Result]) -> str | None:
             f"Every row is blind, so nothing shows that the kernel is right. {measured[0].detail} "
             "Use inputs whose results are not zero or lost in rounding, or a tighter tolerance."
         )
-    return unmeasured(results)
+    is_partial = any(result.captured and result.captured.partial for result in results)
+    return _PARTIAL if is_partial else unmeasured(results)
 
 
 def _lack_of_shards(run: Run, is_a_shard: bool) -> str | None:

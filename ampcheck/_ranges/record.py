@@ -109,6 +109,7 @@ class Record:
     saturated: set[Site] = field(default_factory=set)  # their overflows changed nothing
     scaler: Scaler | None = None
     notes: set[str] = field(default_factory=set)
+    gaps: set[str] = field(default_factory=set)  # what ran and was not seen, in sentences
     has_failed: bool = False  # ampcheck could not measure some op
 
     @property

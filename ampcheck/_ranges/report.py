@@ -8,8 +8,7 @@ from ampcheck._formats import FP32, SPELLINGS, Format
 from ampcheck._ranges.histogram import Histogram, Window, window_of
 from ampcheck._ranges.record import Cause, Fault, Pass, Record
 from ampcheck._results.review import Exit
-
-_SIGNALLED = (Exit.INTERRUPTED, 143)  # by Ctrl-C, and by SIGTERM
+from ampcheck._script.signals import SIGNALLED
 
 
 class Row:
@@ -27,7 +26,7 @@ class Report:
 
     def __init__(self, record: Record, target: Format | None, script_status: int) -> None:
         self.record, self.script_status = record, script_status
-        self.is_complete = not (script_status or record.has_failed)
+        self.is_complete = not (script_status or record.has_failed or record.gaps)
         own = _own_dtype(record)
         self.fmt = target or SPELLINGS.get(own, FP32)
         dtypes = dict.fromkeys(key.dtype for key in record.histograms)
@@ -82,7 +81,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        if self.script_status in _SIGNALLED:
+        if self.script_status in SIGNALLED:
             return self.script_status
         if self.faults:
             return Exit.FINDINGS

@@ -1,14 +1,12 @@
 """Sees each ATen op, forward and backward, after autocast and autograd have had their turn."""
 
 import contextlib
-import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ampcheck._errors import described
 from ampcheck._formats import Format
@@ -16,15 +14,14 @@ from ampcheck._ranges.calls import Call, op_of
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
 from ampcheck._ranges.tensors import extremes, has_floats, is_readable
+from ampcheck._script.compiled import UNCOMPILED, noticing_compiled
+from ampcheck._script.hooks import wrapping
 from ampcheck._script.modes import entered, isolated
 from ampcheck._torch import modes, ops
-from ampcheck._torch.compiler import in_cuda_graph
+from ampcheck._torch.compiler import COMPILE_GRAPH, in_cuda_graph, keeps_ops
 from ampcheck._torch.tensors import tensors_in
 
-_COMPILED = (
-    "Kernels that torch.compile generates were not watched. "
-    "To watch their ops, set TORCH_COMPILE_DISABLE=1."
-)
+_COMPILED = f"Compiled code does not show its modules and lines. To see them, {UNCOMPILED}."
 _GRAPHED = "The ops of a CUDA graph were not watched. Its warm-up calls were."
 _NESTED = "The ops inside {} were not watched."
 _ALLOCATES = ("empty", "new_empty")
@@ -35,11 +32,16 @@ _COPIES = ("_to_copy", "clone")
 def watching(record: Record, target: Format | None) -> Iterator[None]:
     """A context whose ops go into `record`, those of the threads that start in it too."""
     watch = _Watch(record, recorder := Recorder(record, target))
-    # A dispatch mode belongs to one thread. A subclass of Thread may replace `run`.
-    start = modes.on_this_thread(watch)(vars(threading.Thread)["_bootstrap_inner"])
+
+    def compiling(compile_: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keeps_ops(graph):
+            record.notes.add(_COMPILED)
+        return compile_(graph, *args, **kwargs)
+
     with (
-        entered(watch, watch.__torch_dispatch__, functools.partial(record.notes.add, _COMPILED)),
-        mock.patch.object(threading.Thread, "_bootstrap_inner", start),
+        entered(watch, watch.__torch_dispatch__, lambda: modes.on_this_thread(watch)),
+        noticing_compiled(record.gaps.add, sees_ops=True),
+        wrapping(COMPILE_GRAPH, compiling),
     ):
         yield
         with watch.lock:
@@ -92,10 +94,10 @@ class _Watch(modes.DispatchMode):
         if self.is_stopped or os.getpid() != self._process:  # a late thread, or a forked worker
             return False
         if isinstance(function, ops.HigherOrderOp):
-            self._record.notes.add(_NESTED.format(function.name()))
+            self._record.gaps.add(_NESTED.format(function.name()))
             return False
         if in_cuda_graph():
-            self._record.notes.add(_GRAPHED)
+            self._record.gaps.add(_GRAPHED)
             return False
         return True
 

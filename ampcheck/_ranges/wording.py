@@ -11,7 +11,7 @@ from ampcheck._ranges.record import Cause, Fault, Pass, Site
 from ampcheck._ranges.report import Report
 from ampcheck._reports.text import counted
 
-UNWATCHED = "Not watched: other processes, and the inside of a fused kernel."
+UNWATCHED = "Not watched: the inside of a fused kernel."
 _CASTS_UNSEEN = (
     "In an fp32 script, a cast to fp32 leaves no trace. If the code has such casts, or the port "
     "will use autocast, predict from a run in bf16."
@@ -126,7 +126,11 @@ def summary_lines(report: Report, folder: Path) -> list[str]:
         lines.append(_CASTS_UNSEEN)
     if report.script_status:
         lines.append(f"The script ended with status {report.script_status}. This covers what ran.")
-    return [*lines, *sorted(report.record.notes), UNWATCHED]
+    return [*lines, *notes(report)]
+
+
+def notes(report: Report) -> list[str]:
+    return [*sorted(report.record.notes), *sorted(report.record.gaps), UNWATCHED]
 
 
 def advice(report: Report) -> str:
@@ -151,6 +155,8 @@ def advice(report: Report) -> str:
             f"The values fit {report.fmt.name}, but the optimizer loses too much to rounding: keep "
             "the weights in fp32, as autocast does."
         )
+    if report.record.gaps:
+        return "Not all of the script was watched, so it may still overflow."
     if _is_wide(report.fmt.name) and not report.is_prediction:
         return "To learn what a narrower format would do, add --dtype fp16."
     if window and window.max < 1:

@@ -22,6 +22,7 @@ from ampcheck._tensors import is_gradient
 
 _DRAWN_MARK = " [stats]"
 WITNESS_MARK = " [self]"
+_PARTIAL_MARK = " [partial]"
 NO_WITNESS = (
     "The reference is the same call in float64. That shows rounding error, and not a formula "
     "that is wrong in every dtype."
@@ -29,6 +30,7 @@ NO_WITNESS = (
 _LEGEND = {
     WITNESS_MARK: "{} cases have no independent witness. " + NO_WITNESS,
     _DRAWN_MARK: "In {} cases, tensors are drawn from statistics and are not the model's data.",
+    _PARTIAL_MARK: "{} cases are from a capture that is not of the whole script, or not the last.",
 }
 _BACKENDS_PER_TABLE = 3  # what fits 80 columns
 
@@ -94,10 +96,11 @@ def is_about_the_op(result: Result) -> bool:
 
 
 def _marks_of(result: Result) -> str:
-    """For a captured case: if it has statistics in place of data, or is its own reference."""
+    """For a captured case: if it has statistics for data, is its own reference, or is partial."""
     if not (origin := result.captured):
         return ""
-    return _DRAWN_MARK * bool(origin.statistics) + WITNESS_MARK * (not origin.witness)
+    marks = _DRAWN_MARK * bool(origin.statistics) + WITNESS_MARK * (not origin.witness)
+    return marks + _PARTIAL_MARK * origin.partial
 
 
 def _in_full(results: Sequence[Result]) -> Table:

@@ -156,6 +156,7 @@ class Origin:
     modules: tuple[str, ...]  # the values are from the first
     statistics: tuple[str, ...]  # the tensors that are drawn from statistics, not the model's own
     witness: bool = True  # False if the reference is the captured call itself
+    partial: bool = False  # the capture missed a part of its script, or a later one has not ended
 
 
 @dataclass(frozen=True)

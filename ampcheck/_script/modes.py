@@ -6,23 +6,31 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ampcheck._script.hooks import wrapping
 from ampcheck._torch import modes
-from ampcheck._torch.compiler import compiled_graphs, never_compile
+from ampcheck._torch.compiler import never_compile
 
 
 @contextlib.contextmanager
-def entered(mode: Any, hook: Callable[..., Any], if_compiled: Callable[[], None]) -> Iterator[None]:
-    """A context under `mode`, whose method `hook` sees each call but for compiled kernels."""
+def entered(mode: Any, hook: Callable[..., Any], on_thread: Callable[[], Any]) -> Iterator[None]:
+    """A context under `mode`, whose method `hook` sees each call but for compiled kernels.
+
+    A mode belongs to one thread, so each thread that starts here enters `on_thread()`.
+    """
+
+    def running(run: Callable[[Any], None], thread: Any) -> None:
+        with on_thread():
+            run(thread)
+
     never_compile(hook)  # where torch.compile falls back to eager calls, it would trace through it
-    graphs = compiled_graphs()
     mode.__enter__()
     try:
-        yield
+        # A subclass of Thread may replace `run`.
+        with wrapping("threading:Thread._bootstrap_inner", running):
+            yield
     finally:
         if modes.is_innermost(mode):  # unless the script has left one of its own on
             mode.__exit__(None, None, None)
-    if compiled_graphs() > graphs:
-        if_compiled()
 
 
 @contextlib.contextmanager

@@ -1,21 +1,32 @@
 """Runs a script with a watch on PyTorch, from the script's own `import torch` to its end."""
 
-import importlib.machinery
-import importlib.util
+import atexit
+import importlib
+import multiprocessing
 import os
-import signal
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from rich.console import Console
 
 from ampcheck._reports.text import make_console
 from ampcheck._results.review import Exit
+from ampcheck._script.children import noticing_children
+from ampcheck._script.hooks import after_import, with_path, wrapping
+from ampcheck._script.signals import Signals
 from ampcheck._torch import lack_of_pytorch
+
+_EARLY_THREAD = (
+    "A thread was running before `import torch` ended, and not all threads were watched. "
+    "Import PyTorch first."
+)
+_REPLACED = "The script called os.exec, which would have ended the watch. That program was not run."
 
 
 def has_pytorch(command: str) -> bool:
@@ -25,29 +36,101 @@ def has_pytorch(command: str) -> bool:
     return not lack
 
 
-def run_watched(script: Path, arguments: Sequence[str], watch: str, *given: Any) -> int:
-    """Returns the script's exit status. It runs under `watching(*given)` of the module `watch`.
+class Watch(NamedTuple):
+    """The context `watching(*given)` of a module that is loaded only once PyTorch is."""
 
-    That module imports PyTorch, so it is loaded only once the script has done so.
-    """
-    process, path = os.getpid(), list(sys.path)
-    with ExitStack() as running:
+    module: str
+    given: tuple[Any, ...]
+    gaps: set[str]  # gets a sentence on each thing that ran and was not seen
 
-        def on_import() -> None:
-            # A `yaml.py` beside the script is not ours to import.
-            theirs, sys.path = sys.path, path
-            try:
-                running.enter_context(importlib.import_module(watch).watching(*given))
-            finally:
-                sys.path = theirs
 
-        _after_import("torch", on_import)
-        status = _run_script(script, arguments)
-        if os.getpid() != process:  # a child that the script forked has nothing to report
-            running.pop_all()
+def run_watched(
+    script: Path, arguments: Sequence[str], watch: Watch, conclude: Callable[[int], int]
+) -> int:
+    """Runs the script, and then `conclude` on its exit status, which returns the exit code."""
+    run = _Run(watch, conclude)
+    with (
+        run.signals,
+        wrapping("os:_exit", run.exit),
+        wrapping("os:execv", run.replace),
+        wrapping("os:execve", run.replace),
+    ):
+        run.start()
+        status = _run_script(script, arguments, run)
+        if run.is_forked:  # a child that the script forked has nothing to report
             sys.exit(status)
-        sys.path = [*path, *sys.path]
-    return status
+        run.signals.take_over()  # the script may have set handlers of its own
+        return run.end(status)
+
+
+class _Run:
+    """One script's run, which ends once: at its last line, or where it leaves Python abruptly."""
+
+    def __init__(self, watch: Watch, conclude: Callable[[int], int]) -> None:
+        self._watch, self._conclude, self.signals = watch, conclude, Signals()
+        self._process, self._path = os.getpid(), list(sys.path)
+        self._others = {*threading.enumerate(), *multiprocessing.active_children()}
+        self._watching, self._ending = ExitStack(), threading.Lock()
+        self._code: int | None = None
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def start(self) -> None:
+        self._watching.enter_context(noticing_children(self._watch.gaps))
+        # The script may set OMP_NUM_THREADS and the like before its own import.
+        self._watching.enter_context(after_import("torch", self._start_watch))
+
+    def _start_watch(self) -> Any:
+        if self.is_forked:
+            return ExitStack()
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or self._awaited(threading.enumerate()):
+            self._watch.gaps.add(_EARLY_THREAD)
+        with with_path(self._path):
+            return importlib.import_module(self._watch.module).watching(*self._watch.given)
+
+    def _awaited(self, workers: Sequence[Any]) -> bool:
+        """Whether Python would wait at its exit for one of these threads or processes."""
+        return any(not (each.daemon or each in self._others) for each in workers)
+
+    def wait(self) -> None:
+        """Lets what the script has left running finish under the watch, as Python's exit would."""
+        left = [*threading.enumerate(), *multiprocessing.active_children()]
+        if not self.is_forked and self._awaited(left):
+            # A plain join would wait for ever on the idle workers of a pool.
+            vars(threading)["_shutdown"]()
+            vars(atexit)["_run_exitfuncs"]()
+
+    def end(self, status: int) -> int:
+        self.signals.are_held = True
+        with self._ending:
+            if self._code is None:
+                status = self.signals.status or status
+                sys.path = [*self._path, *sys.path]
+                self._watching.close()
+                self._code = self._conclude(status)
+        return self.signals.status or self._code
+
+    def exit(self, exit_: Callable[[int], NoReturn], /, status: int) -> NoReturn:
+        """Stands for `os._exit`, which would skip the report and choose the exit code."""
+        if self.is_forked:
+            exit_(status)
+        code: int = Exit.NOT_MEASURED
+        try:
+            code = self.end(status)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            exit_(code)
+
+    def replace(self, execute: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands for `os.exec`. Those of its forms that search the PATH try files in turn."""
+        if self.is_forked or not os.access(path, os.X_OK):
+            return execute(path, *args, **kwargs)
+        self._watch.gaps.add(_REPLACED)
+        os._exit(0)
 
 
 def report_console() -> Console:
@@ -63,7 +146,7 @@ class EndScript(BaseException):
     """Ends the script as a success. Its `except Exception` does not catch this."""
 
 
-def _run_script(path: Path, arguments: Sequence[str]) -> int:
+def _run_script(path: Path, arguments: Sequence[str], run: _Run) -> int:
     """Runs it in this process as `python SCRIPT ARGS` would, and returns the exit status."""
     file = str(path.absolute())
     main = types.ModuleType("__main__")
@@ -73,53 +156,29 @@ def _run_script(path: Path, arguments: Sequence[str]) -> int:
     # Python has put ampcheck's own folder, or the working one, where the script's belongs.
     if not sys.flags.safe_path:
         sys.path[0] = str(path.resolve().parent)
-    # SIGTERM must not lose what was seen. Forked workers get the default handler back.
-    signal.signal(signal.SIGTERM, _terminated)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_restore_sigterm)
     try:
-        exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
-    except EndScript:
-        pass
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
+        try:
+            exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        run.wait()
+        run.signals.are_held = True
     except BaseException as error:
-        trace = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        return Exit.INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    finally:
-        _restore_sigterm()
+        run.signals.are_held = True
+        return _status_of(error)
     return 0
 
 
-def _terminated(number: int, _: Any) -> None:
-    sys.exit(128 + number)
-
-
-def _restore_sigterm() -> None:
-    if signal.getsignal(signal.SIGTERM) is _terminated:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _after_import(name: str, then: Callable[[], None]) -> None:
-    """Waits for the script's own import, before which it may set OMP_NUM_THREADS and the like."""
-    if name in sys.modules:
-        then()
-        return
-
-    class Hook(importlib.machinery.SourceFileLoader):
-        def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
-            if wanted == name:
-                return importlib.util.spec_from_file_location(name, self.path, loader=self)
-            return None
-
-        def exec_module(self, module: types.ModuleType) -> None:
-            super().exec_module(module)
-            sys.meta_path.remove(self)
-            then()
-
-    if (found := importlib.util.find_spec(name)) and found.origin:
-        sys.meta_path.insert(0, Hook(name, found.origin))
+def _status_of(error: BaseException) -> int:
+    """The exit status of a script that raised this. It prints what Python would."""
+    if isinstance(error, EndScript):
+        return 0
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int | None):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    trace = error.__traceback__ and error.__traceback__.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    return Exit.INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1

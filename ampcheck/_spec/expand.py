@@ -34,7 +34,8 @@ def cases_of(
     }
     origin = None
     if found := written.captured:
-        origin = Origin(found.calls, tuple(found.modules), tuple(found.statistics), found.witness)
+        names = tuple(found.modules), tuple(found.statistics)
+        origin = Origin(found.calls, *names, found.witness, found.partial)
     if written.sets:
         # In a user's op, `integers` makes an index input. Those from a case set must stay floats.
         roles |= {name: "float" for name in unset_floats(written, roles) if roles[name] == "any"}

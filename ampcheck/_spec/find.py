@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ampcheck._errors import InputError, unknown
+from ampcheck._spec.captures import ASIDE, settle
 from ampcheck._spec.document import Document
 
 _PACKAGE = Path(__file__).parent.parent
@@ -50,6 +51,8 @@ def is_bundled(path: Path) -> bool:
 
 def _inside(folder: Path) -> list[Path]:
     """The specs in a folder. Hidden files are skipped, since editors leave such files behind."""
+    for aside in list(folder.rglob(ASIDE)):
+        settle(aside.parent)
     found = (path.relative_to(folder) for path in folder.rglob("*"))
     shown = (path for path in found if not any(part.startswith(".") for part in path.parts))
     return sorted(folder / path for path in shown if path.suffix.lower() in _SUFFIXES)

@@ -18,6 +18,7 @@ from ampcheck._errors import (
 )
 from ampcheck._ops import OPS, Op
 from ampcheck._spec import limits
+from ampcheck._spec.captures import is_outdated, settle
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.document import Document
 from ampcheck._spec.expand import cases_of
@@ -51,6 +52,7 @@ def load_specs(paths: Sequence[Path], max_elements: int) -> list[Spec]:
 
 
 def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
+    settle(path.parent)
     document = Document(path)
     written = document.validated(SpecFile)
     with document.with_lines():
@@ -58,6 +60,7 @@ def load_spec(path: Path, max_elements: int = limits.ELEMENTS) -> Spec:
         keys = _reference_key(written), "kernel", "kernel_grad"
         reference, kernel, kernel_grad = (_code(written, key, path.parent) for key in keys)
         cases = _cases(written, reference, TensorChecks(path.parent, max_elements), document)
+    cases = list(map(_as_partial, cases)) if is_outdated(path) else cases
     dtypes, places = (list(dict.fromkeys(each)) for each in (written.dtypes, written.places))
     code = reference, kernel, kernel_grad
     return Spec(path, written.op, dtypes, places, cases, *code, require=tuple(written.require))
@@ -78,6 +81,11 @@ def _cases(
                 message = f"duplicate case {case.name!r}, first used on line {first.line}"
                 require(first is case, "name", message)
     return list(cases.values())
+
+
+def _as_partial(case: Case) -> Case:
+    origin = case.origin and dataclasses.replace(case.origin, partial=True)
+    return dataclasses.replace(case, origin=origin)
 
 
 def _check_case_count(written: SpecFile) -> None:

@@ -307,6 +307,7 @@ class Captured(Model):
         "The tensors that are drawn from statistics: not the model's data.", []
     )
     witness: bool = _key("false: the reference is the captured call itself, in float64.", True)
+    partial: bool = _key("true: the capture missed a part of the script. No run is green.", False)
 
 
 class CaseEntry(Model):

@@ -1,4 +1,4 @@
-"""torch.compile and CUDA graphs. Nothing here imports the compiler, which takes seconds."""
+"""torch.compile, TorchScript and CUDA graphs. Nothing here imports the compiler, which is slow."""
 
 import sys
 from collections.abc import Callable
@@ -7,11 +7,25 @@ from typing import Any
 
 import torch
 
+# Where compiled code starts, as `MODULE:FUNCTION`.
+COMPILE_GRAPH = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+RUN_PACKAGE = "torch.export.pt2_archive._package:AOTICompiledModel.__call__"
+RUN_SCRIPT = ("torch._C:ScriptFunction.__call__", "torch._C:ScriptMethod.__call__")
 
-def compiled_graphs() -> int:
-    """How many graphs torch.compile has made in this process."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+def will_run(graph: Any) -> bool:
+    """Whether the `self` of COMPILE_GRAPH is made to be run, and not for an export."""
+    return not graph.export
+
+
+def keeps_ops(graph: Any) -> bool:
+    """Whether its backend is known to generate no kernels, and so to dispatch each op."""
+    return getattr(graph.compiler_fn, "__name__", None) in ("eager", "aot_eager")
+
+
+def script_was_fused() -> bool:
+    """Whether the TorchScript that this thread ran last had kernels generated for it."""
+    return "prim::TensorExprGroup" in str(torch.jit.last_executed_optimized_graph())
 
 
 def stance(name: str) -> AbstractContextManager[object]:

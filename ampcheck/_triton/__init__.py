@@ -33,6 +33,11 @@ _REACH = "_ampcheck_reach"
 # Four bytes that nothing has written. They are NaN in each float format of 16 bits or more.
 # All bits set would not do, since that is -1, and the NaN that many of PyTorch's ops give.
 UNWRITTEN = 0xFFF4_7FA9
+# What launches a kernel, as `MODULE:FUNCTION`: on a GPU, and under TRITON_INTERPRET.
+LAUNCH = (
+    "triton.runtime.jit:JITFunction.run",
+    "triton.runtime.interpreter:InterpretedFunction.run",
+)
 
 
 def untested_triton(version: str) -> str | None:

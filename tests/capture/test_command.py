@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from helpers import EXAMPLES, ROOT
@@ -58,12 +59,14 @@ def test_a_script_runs_as_it_does_alone_and_its_ops_are_ranked(cli):
     ran = capture(script, "--out", "found", "--", "--out", "x")
     assert (ran.returncode, ran.stdout) == (0, python(script, "--out", "x").stdout)
     summary = json.loads((cli.folder / "found/captured.json").read_text())
-    assert summary["not_covered"] == [
-        {"function": "rrelu", "reason": "it draws random numbers", "calls": 2}
-    ]
+    reasons = Counter()
+    for each in summary["not_covered"]:
+        reasons[each["reason"]] += each["calls"]
     # A step: conv, gelu, 4 linear, attention, relu, 2 add, 2 layer_norm, and the loss's 4.
-    assert (summary["calls"], summary["covered"], summary["no_witness"]) == (32, 30, 2)
-    assert "Covered 30 of 32 floating-point compute calls (93.7%)" in ran.stderr
+    # The second has the kinds of the first, whose two layer_norms are alike too.
+    assert reasons == {"it draws random numbers": 2, "its case has the values of a like call": 16}
+    assert (summary["calls"], summary["covered"], summary["no_witness"]) == (32, 14, 2)
+    assert "Covered 14 of 32 floating-point compute calls (43.7%)" in ran.stderr
     assert "torch.cummax [self]" in ran.stderr
 
     audit = cli("run", "found", "--backend", "torch")
@@ -181,6 +184,7 @@ def test_pretrained_models(cli, script):
     ran = capture(path, "--out", "found")
     assert (ran.returncode, ran.stdout) == (0, python(path).stdout)
     summary = json.loads((cli.folder / "found/captured.json").read_text())
-    assert summary["covered"] >= 0.9 * summary["calls"] > 50
+    refused = (x["calls"] for x in summary["not_covered"] if "its case" not in x["reason"])
+    assert summary["calls"] - sum(refused) >= 0.9 * summary["calls"] > 50
     rows = cli("run", "found", "--backend", "torch").rows.values()
     assert all(row["judged"] for row in rows)

@@ -46,6 +46,7 @@ def test_no_tensor_is_touched_while_a_cuda_graph_is_captured(capturing, torch, m
         watched = ops_of(lambda: (before.sum() + x.tanh().sum()).backward())
         in_graph[0] = False
     assert watched == plain
+    assert found.record.is_partial
     assert [entry.op for entry in found.record.entries] == ["exp"]
     assert found.record.missed == {
         (n, IN_A_GRAPH): k for n, k in [("sum", 2), ("tanh", 1), ("add", 1)]

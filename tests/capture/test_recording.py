@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_results_and_random_streams_are_those_without_capture(capturing):
     with capturing() as found:
         got = train()
     assert all(torch.equal(a, b) for a, b in zip(got, expected, strict=True))
-    assert found.record.notes == set()
+    assert found.record.notes == found.record.gaps == set()
     assert found.record.optimizer_calls > 0
     # In evaluation the layer keeps its fused kernel, as it does without capture.
     fused = [each for each in found.record.entries if each.expression]
@@ -83,7 +84,8 @@ def test_the_count_agrees_with_the_dispatchers(capturing):
         net(images)
     with capturing() as found:
         net(images)
-    assert found.record.calls == found.record.covered == len(kernels) > 10
+    assert found.record.calls == len(kernels) > 10
+    assert not found.record.missed
 
 
 def test_repeated_calls_are_merged_with_their_modules(capturing):
@@ -98,6 +100,48 @@ def test_repeated_calls_are_merged_with_their_modules(capturing):
     with capturing(per_module=True) as apart:
         net(torch.randn(2, 4))
     assert [case.name for case in apart.cases] == list(case.origin.modules)
+
+
+@pytest.mark.parametrize(
+    ("second", "cases", "covered"),
+    [
+        (lambda x: x.clone(), 1, 2),
+        (lambda x: x.flip(0), 1, 1),  # the same extremes
+        (lambda x: x * 2, 1, 1),
+        (lambda x: x / 800, 2, 2),
+        (lambda x: x * 800, 2, 2),
+        (lambda x: x * 0, 2, 2),
+    ],
+)
+@pytest.mark.parametrize("call", [lambda x: x.sin(), lambda x: x.sin_(), lambda x: x.roll(1)])
+def test_a_call_is_covered_only_by_its_own_values(capturing, call, second, cases, covered):
+    x = torch.linspace(-1, 3, 20).half()
+    other = second(x)
+    with capturing() as found:
+        call(x), call(other)
+    record = found.record
+    assert (len(found.cases), record.calls, record.covered) == (cases, 2, covered)
+    assert record.not_kept.total() == 2 - covered
+
+
+def test_nor_by_other_indices_another_cotangent_or_statistics(capturing):
+    table, x = torch.randn(9, 4), torch.randn(20, requires_grad=True)
+    with capturing() as indexed:
+        F.embedding(torch.tensor([1, 2]), table), F.embedding(torch.tensor([2, 1]), table)
+    with capturing() as trained:
+        x.sin().backward(torch.ones(20)), x.sin().backward(torch.zeros(20))
+    with capturing(tensor_bytes=0) as drawn:
+        table.exp(), table.exp()
+    counts = [(each.record.covered, each.record.calls) for each in (indexed, trained, drawn)]
+    assert counts == [(1, 2), (1, 2), (0, 2)]
+
+
+def test_the_scripts_threads_are_recorded(capturing):
+    x = torch.randn(20)
+    with capturing() as found, ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda _: x.sin(), range(8)))
+    assert [(each.op, each.calls) for each in found.record.entries] == [("sin", 8)]
+    assert all(torch.equal(each, x.sin()) for each in got)
 
 
 def test_only_the_gradients_that_the_model_computes_are_audited(capturing):
@@ -220,7 +264,7 @@ def test_a_fault_of_ours_is_reported_and_does_not_reach_the_script(capturing, mo
     with capturing() as found:
         x.sin().backward(torch.ones(3))
     assert x.grad.tolist() == [1, 1, 1]
-    assert "ZeroDivisionError" in str([found.record.missed, found.record.notes])
+    assert "ZeroDivisionError" in str([found.record.missed, found.record.gaps])
 
 
 def test_the_scripts_own_errors_pass_through(capturing):
@@ -237,4 +281,5 @@ def test_compiled_and_scripted_layers_still_work(capturing):
     with capturing() as found:
         for each in torch.compile(layer, backend="eager", fullgraph=True), torch.jit.script(layer):
             torch.testing.assert_close(each(x, x, x), expected)
-    assert "TORCH_COMPILE_DISABLE=1" in str(found.record.notes)
+    assert "TORCH_COMPILE_DISABLE=1" in str(found.record.gaps)
+    assert "PYTORCH_JIT=0" in str(found.record.gaps)

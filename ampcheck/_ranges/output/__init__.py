@@ -76,6 +76,7 @@ def to_json(report: Report, folder: Path) -> str:
         "predicted": report.is_prediction,
         "complete": report.is_complete,
         "script_status": report.script_status,
+        "gaps": sorted(report.record.gaps),
         "ops": report.record.ops,
         "backward_passes": report.record.backward_passes,
         "first_overflow": faults[0] if faults else None,
@@ -91,7 +92,7 @@ def to_json(report: Report, folder: Path) -> str:
             if each.wanted
         ],
         "advice": wording.advice(report),
-        "notes": [*sorted(report.record.notes), wording.UNWATCHED],
+        "notes": wording.notes(report),
         "modules": list(map(_module, report.rows)),
     }
     return dumps(document) + "\n"
