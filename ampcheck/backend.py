@@ -76,6 +76,10 @@ class Backend(ABC):
     def place_of(self, tensor: Any) -> str:
         """Where the tensor lies, such as `cpu` or `cuda:0`."""
 
+    def synchronize(self) -> None:
+        """Waits until the device has finished its work on every stream."""
+        return
+
     def strided(
         self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 import types
+from typing import ClassVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -11,12 +12,17 @@ class Device:
     """As in CuPy, one is current, and new arrays go there."""
 
     current = 0
+    pending: ClassVar[list] = []  # work on a side stream, which only `synchronize` waits for
 
     def __init__(self, index):
         self.id = index
 
     def use(self):
         Device.current = self.id
+
+    def synchronize(self):
+        while Device.pending:
+            Device.pending.pop(0)()
 
     def __enter__(self):
         self.before, Device.current = Device.current, self.id

@@ -38,6 +38,10 @@ class ArrayTransport(Bundled):
     def selected(self) -> Context:
         return contextlib.nullcontext() if self.xp is np else self.xp.cuda.Device(self.index)
 
+    def synchronize(self) -> None:
+        if self.xp is not np:
+            self.xp.cuda.Device(self.index).synchronize()
+
     def shortcuts(self) -> dict[str, Shortcut]:
         return {} if self.xp is np else cupys_shortcuts()
 
@@ -68,6 +72,9 @@ class ArrayTransport(Bundled):
         def filled(size: int) -> Any:
             memory = allocate(size)
             memory.memset_async(byte, size)
+            # Or the filling could land after a write from another stream.
+            if not (stream := self.xp.cuda.get_current_stream()).is_capturing():
+                stream.synchronize()
             return memory
 
         return self.xp.cuda.using_allocator(filled)  # type: ignore[no-any-return]

@@ -47,6 +47,10 @@ class Paddle(Bundled):
         ):
             yield
 
+    def synchronize(self) -> None:
+        if self.device != "cpu":
+            paddle.device.synchronize(self.device)
+
     def shortcuts(self) -> dict[str, Shortcut]:
         is_on = self.kind == "cuda" and (core.get_cudnn_switch() or core.get_cublas_switch())
         found = Shortcut("Paddle's use of TF32", "NVIDIA_TF32_OVERRIDE=0", _without_tf32)

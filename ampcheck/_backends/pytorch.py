@@ -28,6 +28,7 @@ from ampcheck._torch.tensors import (
     from_array,
     is_packed,
     to_array,
+    wait_for,
 )
 from ampcheck.backend import Unavailable, Unsupported
 
@@ -50,8 +51,11 @@ class Torch(Bundled):
         r"|derivative for '?([\w:.]+)'? is not implemented"
         r"|Trying to backward through (\S+) but no autograd formula"
         r"|(Promotion) for Float8 Types is not supported"
+        # On a card of another generation.
+        r"|torch\.(\w+) is only supported on CUDA devices with compute capability"
+        r"|scaling (?:only supported in CUDA for|requires cublasLt|is not currently supported on)"
     )
-    refusals = (RuntimeError,)
+    refusals = RuntimeError, ValueError
     _bf16: Any = None  # bf16 is downloaded as it was uploaded: as ml_dtypes has it, or as bits
 
     def __init__(self, place: str) -> None:
@@ -83,6 +87,9 @@ class Torch(Bundled):
     def selected(self) -> Context:
         # Triton launches on the current device.
         return contextlib.nullcontext() if self.kind == "cpu" else torch.cuda.device(self.device)
+
+    def synchronize(self) -> None:
+        wait_for(self.device)
 
     def shortcuts(self) -> dict[str, Shortcut]:
         return shortcuts_on(self.kind)

@@ -101,5 +101,11 @@ def to_numpy(tensor: Any) -> Array:
     """An array of any bundled library, bit for bit."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
     for library in libraries & {"torch", "paddle"}:
-        return backend_class(library)("cpu").download(tensor)
-    return np.asarray(tensor.get() if "cupy" in libraries else tensor)
+        host = backend_class(library)("cpu")
+        if (place := host.place_of(tensor)).startswith("cuda"):
+            backend_class(library)(place).synchronize()
+        return host.download(tensor)
+    if "cupy" in libraries:
+        tensor.device.synchronize()
+        tensor = tensor.get()
+    return np.asarray(tensor)

@@ -17,6 +17,7 @@ import torch
 
 from ampcheck._layouts import MOST_FILLED
 from ampcheck._results import Reason
+from ampcheck._torch.compiler import in_cuda_graph
 from ampcheck.backend import Fallback
 
 # For each byte, a key that PyTorch sets aside for other projects and has no kernels for.
@@ -71,4 +72,7 @@ def _filled(x: Any, byte: int) -> Any:
         with contextlib.suppress(RuntimeError):  # such a tensor has no storage
             if (storage := x.untyped_storage()).nbytes() <= MOST_FILLED and storage.data_ptr():
                 storage.fill_(byte)
+                # Or the filling could land after a write from another stream.
+                if x.is_cuda and not in_cuda_graph():
+                    torch.cuda.current_stream(x.device).synchronize()
     return x

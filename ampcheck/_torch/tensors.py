@@ -58,6 +58,8 @@ def from_array(array: Array, make: Callable[[Array], Any]) -> Any:
 def to_array(tensor: Any, bf16: Any = None) -> Array:
     """The tensor as an array, bit for bit. `bf16` is that format's dtype, if not ml_dtypes'."""
     tensor = tensor.detach().cpu()
+    if tensor._is_zerotensor():  # autograd's zeros without memory, as in the gradient of `sgn`
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if not (fmt := format_of_dtype(tensor.dtype)) or hasattr(np, fmt.numpy_name):
         return np.asarray(tensor.numpy())
     if fmt in USUAL:
@@ -68,6 +70,12 @@ def to_array(tensor: Any, bf16: Any = None) -> Array:
         pairs = np.stack([bits & 15, bits >> 4], axis + 1)
         bits = pairs.reshape(*bits.shape[:axis], 2 * bits.shape[axis], *bits.shape[axis + 1 :])
     return np.asarray(bits.view(fmt.dtype))
+
+
+def wait_for(device: Any) -> None:
+    """Waits for all of a device's streams. A copy to the host waits only for the current one."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def as_stored(dtype: Any, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, Shape, int]:

@@ -182,7 +182,10 @@ def _called(
     (forward, backward), operands = kernels, [given[name] for name in call.inputs]
     cotangents = {name: given[cotangent_name(name)] for name in call.cotangents}
     kernel = _bound(forward, backend, call)
+    # A kernel may work on a stream of its own, which waits for no upload and holds up no download.
+    backend.synchronize()
     with contextlib.ExitStack() as stack:
+        stack.callback(backend.synchronize)
         stack.enter_context(filled_allocations(backend, call))
         if not call.may_compile:
             stack.enter_context(backend.without_compiling())
@@ -208,6 +211,7 @@ def _called(
 def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensors) -> Kernel:
     """The kernel, followed by a forward pass on other tensors, as the next layer's would be."""
     others = _uploaded(Uploads(backend), replace(call, cotangents={}), perturbed)
+    backend.synchronize()
 
     def twice(*tensors: Any) -> Any:
         returned = kernel(*tensors)

@@ -49,12 +49,15 @@ def test_new_device_memory_is_filled_only_inside_the_call(monkeypatch):
     import cupy
 
     monkeypatch.setattr(arrays, "open_cupy", lambda _: cupy)
-    memory = mock.Mock(spec=cupy.cuda.MemoryPointer)
+    memory, stream = mock.Mock(spec=cupy.cuda.MemoryPointer), mock.Mock(spec=cupy.cuda.Stream)
+    stream.is_capturing.return_value = False
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: stream)
     with cupy.cuda.using_allocator(lambda size: memory):
         with arrays.CuPy("cuda").filled_allocations(0xFF, np.inf):
             assert cupy.cuda.get_allocator()(64) is memory
         cupy.cuda.get_allocator()(32)
     memory.memset_async.assert_called_once_with(0xFF, 64)
+    stream.synchronize.assert_called_once_with()
 
 
 def test_cupy_not_installed(monkeypatch):
@@ -187,6 +190,28 @@ def test_builtin_divides_as_numpy_does_and_not_as_cupy(op):
         np.testing.assert_array_equal(got.astype(float), right.astype(float))
         differs += not np.array_equal(cupys.astype(float), right.astype(float), equal_nan=True)
     assert differs
+
+
+@needs_cupy
+@pytest.mark.usefixtures("rehearsed")
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_work_on_a_side_stream_is_waited_for(monkeypatch, overwrites):
+    import cupy
+
+    def negative(x):
+        out = x * 0
+        Device.pending.append(lambda: np.negative(x.array, out=out.array))
+        Device.pending.extend([lambda: x.array.fill(7)] * overwrites)
+        return out
+
+    assert callable(cupy.cuda.Device.synchronize)
+    monkeypatch.setattr(Device, "pending", [])
+    backend = arrays.CuPy("cuda")
+    backend.ops = {"negative": negative}
+    (check,) = probes(Selection(["negative"], dtypes=["fp16"], backends=["builtin"]))
+    found = execute(backend, call := call_for(check, "cuda"))
+    np.testing.assert_array_equal(found.tensors["out"], -call.inputs["x"])
+    assert [each.reason for each in found.findings] == ["input_modified"] * overwrites
 
 
 @needs_cupy
