@@ -73,12 +73,18 @@ def _in_pytorch(check: Check, plain: Reference) -> Reference:
     if importlib.util.find_spec("torch") is None:
         raise InputError(f'{check.source} needs PyTorch. Install the extra: pip install ".[torch]"')
     from ampcheck._oracle.pytorch.reference import TorchReference
+    from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
 
     layouts = case.layouts()
     given = plain.op, plain.inputs, plain.attrs, plain.precision, plain.draw_cotangent
-    reference = TorchReference(*given, wrt=case.gradients, layouts=layouts, extreme=case.extreme)
+    reference = TorchReference(
+        *given, wrt=case.gradients, layouts=layouts, extreme=case.extreme, made_up=case.made_up
+    )
     try:
         reference.tight  # noqa: B018  (the runs are made here, where a failure can be worded)
+    except CompilerNotLoaded:
+        load_compiler()
+        return _in_pytorch(check, plain)
     except (Exception, SystemExit) as error:
         if not case.is_variation and set(layouts.values()) - {"contiguous"}:
             # A spec's layouts are for the kernel. Its reference may use `view`, which refuses some.

@@ -42,6 +42,7 @@ def watching(record: Record, target: Format | None) -> Iterator[None]:
         entered(watch, watch.__torch_dispatch__, lambda: modes.on_this_thread(watch)),
         noticing_compiled(record.gaps.add, sees_ops=True),
         wrapping(COMPILE_GRAPH, compiling),
+        modes.unseen_constructors(),
     ):
         yield
         with watch.lock:

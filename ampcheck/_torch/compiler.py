@@ -1,11 +1,15 @@
-"""torch.compile, TorchScript and CUDA graphs. Nothing here imports the compiler, which is slow."""
+"""torch.compile, TorchScript and CUDA graphs. Importing the compiler is slow, and is put off."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+from ampcheck._errors import InputError
+from ampcheck._torch.flags import changed
 
 # Where compiled code starts, as `MODULE:FUNCTION`.
 COMPILE_GRAPH = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
@@ -33,10 +37,28 @@ def stance(name: str) -> AbstractContextManager[object]:
     return torch.compiler.set_stance(name) if "torch._dynamo" in sys.modules else nullcontext()
 
 
-def recompile_limit(changed: Callable[[int], int]) -> AbstractContextManager[object]:
+class CompilerNotLoaded(InputError):
+    """Code under `eagerly` needs the compiler. Call `load_compiler`, and start again."""
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """A context in which compiled functions run as they were written, also those made in it."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise CompilerNotLoaded("it calls torch.compile in some runs only. Compile it beforehand")
+
+    is_loaded = "torch._dynamo" in sys.modules
+    return stance("force_eager") if is_loaded else changed([torch], "compile", refuse)
+
+
+def load_compiler() -> None:
+    importlib.import_module("torch._dynamo")
+
+
+def recompile_limit(change: Callable[[int], int]) -> AbstractContextManager[object]:
     """A context with another limit on a function's variants, past which it runs eagerly."""
     config = sys.modules.get("torch._dynamo.config")
-    if config is None or (limit := changed(config.recompile_limit)) == config.recompile_limit:
+    if config is None or (limit := change(config.recompile_limit)) == config.recompile_limit:
         return nullcontext()
     return config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import overrides
@@ -22,6 +23,22 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would spend seconds on importing the compiler
+
+
+@contextlib.contextmanager
+def unseen_constructors() -> Iterator[None]:
+    """A context in which dispatch modes do not see `Tensor(...)`, nor that of a subclass.
+
+    A mode makes a plain tensor of the new one, and then the subclass's constructor raises.
+    """
+    construct = torch.Tensor.__new__
+
+    def unseen(*args: Any, **kwargs: Any) -> Any:
+        with no_dispatch_modes():
+            return construct(*args, **kwargs)
+
+    with mock.patch.object(torch.Tensor, "__new__", staticmethod(unseen)):
+        yield
 
 
 def is_innermost(mode: Any) -> bool:

@@ -2,9 +2,14 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._higher_order_ops.associative_scan import associative_scan_op, associative_scan_op_dense
+from torch._higher_order_ops.map import map_dense, map_impl
+from torch._higher_order_ops.scan import generic_scan, scan_op
+from torch._higher_order_ops.while_loop import while_loop_dense, while_loop_op
 
 Overload = torch._ops.OpOverload  # such as `torch.ops.aten.add.Tensor`
 OverloadPacket = torch._ops.OpOverloadPacket  # such as `torch.ops.aten.add`
@@ -14,6 +19,17 @@ scaled_mm = torch._scaled_mm
 int8_mm = torch._weight_int8pack_mm
 softmax_backward = torch.ops.aten._softmax_backward_data.default
 NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")  # of functions without a public one
+
+# Each op of control flow as plain Python, which modes and autograd can follow.
+CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
+    torch.ops.higher_order.cond: lambda test, yes, no, operands: (yes if test else no)(*operands),
+    scan_op: lambda step, first, xs, additional_inputs: generic_scan(
+        step, first, xs, additional_inputs=additional_inputs
+    ),
+    associative_scan_op: associative_scan_op_dense,
+    while_loop_op: while_loop_dense,
+    map_impl: map_dense,
+}
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -45,6 +61,13 @@ def aten_signature(overload: str) -> tuple[list[str], dict[str, Any]]:
     # A default such as `stride=1` is written out for each axis.
     defaults |= {key: x[0] for key, x in defaults.items() if x and isinstance(x, list)}
     return [each.name for each in arguments if not each.kwarg_only], defaults
+
+
+def forms_of(name: str) -> list[Any]:
+    """Each function that calls an ATen op: in `torch`, on tensors, and in `torch.ops.aten`."""
+    packet = getattr(torch.ops.aten, name)
+    public = [getattr(owner, name) for owner in (torch, torch.Tensor) if hasattr(owner, name)]
+    return [*public, packet, *(getattr(packet, each) for each in packet.overloads())]
 
 
 def int4_mm(x: Any, weight: Any, group: int, scales_and_offsets: Any) -> Any:

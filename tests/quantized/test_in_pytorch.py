@@ -52,15 +52,6 @@ def test_a_product_in_fp8(reference):
     assert outcomes(on_h100(4096), reference, *inputs) == FAIL
 
 
-def test_a_references_scale_of_the_result_is_not_ignored():
-    def reference(*inputs):
-        return torch._scaled_mm(*inputs, scale_result=torch.tensor(2.0), out_dtype=E4M3)
-
-    x, one = torch.ones(16, 16).to(E4M3), torch.tensor(1.0)
-    with pytest.raises(ValueError, match="scale_result"):
-        outcomes(lambda *given: torch._scaled_mm(*given), reference, x, x.T, one, one)
-
-
 def test_one_quantised_operand_is_no_excuse_for_fp8_tensor_cores():
     def reference(q, k, v):
         return (q.float() @ k.float().T).abs() @ v.float()

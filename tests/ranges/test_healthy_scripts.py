@@ -210,3 +210,15 @@ def test_a_mask_is_not_predicted_to_overflow(ranges, mask):
     ran = ranges(*script, options=["--dtype", "fp16"])
     assert ran.code == 0
     assert ran.row("", "forward")["max_abs"] < 1000
+
+
+@pytest.mark.slow
+def test_a_script_may_make_a_subclass_of_tensor(ranges, plainly):
+    script = """
+        from torch.nn.attention.bias import causal_lower_right
+        q = torch.randn(1, 2, 8, 16).half()
+        out = F.scaled_dot_product_attention(q[:, :, :4], q, q, causal_lower_right(4, 8))
+    """
+    found = ranges(script)
+    assert found.code == 0
+    assert found.variables["out"].equal(plainly(script)["out"])

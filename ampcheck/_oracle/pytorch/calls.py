@@ -7,18 +7,34 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampcheck._errors import InputError
-from ampcheck._oracle.pytorch.attention import ATTENTION, flash_attention
+from ampcheck._oracle.pytorch.attention import (
+    ATTENTION,
+    flash_attention,
+    is_for_a_subclass,
+    with_plain_mask,
+)
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import READS, DtypeReads
-from ampcheck._oracle.pytorch.exact import REENTRANT, SPELLED_OUT
+from ampcheck._oracle.pytorch.exact import RECURRENT, REENTRANT, in_steps
+from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._oracle.pytorch.twin import HALVES, Rounding
 from ampcheck._torch.flags import changed
 from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes
+from ampcheck._torch.ops import forms_of
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # They return their statistics and compute with them, in a dtype that depends on the device.
-_WITH_STATISTICS = (torch.native_batch_norm, torch.native_layer_norm, torch.native_group_norm)
+_NORMS = """
+    native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
+    _native_batch_norm_legit_no_training _batch_norm_with_update
+"""
+_WITH_STATISTICS = {form for name in _NORMS.split() for form in forms_of(name)}
+# Their results' dtypes follow some of their operands, and not the widest.
+_NORM_GRADIENTS = {
+    form
+    for name in ("layer", "group", "batch")
+    for form in forms_of(f"native_{name}_norm_backward")
+}
 _CASTS = [getattr(torch.Tensor, name) for name in ("to", "float", "half", "bfloat16", "type_as")]
 
 
@@ -26,14 +42,17 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
     """Most references compute in fp32 between two casts, where `Rounding` changes nothing.
 
     It would still make a loop of small ops several times as slow. So it sees each such call only
-    once, and is left out of a backward in which only casts round.
+    once, and is left out of a backward in which only casts round. Without `skips` it sees all.
     """
 
-    def __init__(self, choices: Choices, rounding: Rounding, most_calls: float) -> None:
+    def __init__(
+        self, choices: Choices, rounding: Rounding, most_calls: float, skips: bool
+    ) -> None:
         super().__init__()
         self.count, self.rounds_inside = 0, rounding.seed != 0
         self._choices, self._rounding, self._most_calls = choices, rounding, most_calls
         self._in_fp32: set[object] = set()
+        self._skips = skips and not rounding.seed
         self.reads = DtypeReads()
 
     def __torch_function__(
@@ -42,20 +61,27 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         self.count += 1
         if self.count > self._most_calls:
             raise InputError("it does not end on a NaN or inf")
+        kwargs, roundings = kwargs or {}, self._rounding.count
         if function in REENTRANT:
             with self:
-                return redispatch_function(function, types, args, kwargs or {})
-        if function in SPELLED_OUT:
+                return redispatch_function(function, types, args, kwargs)
+        if steps := spelled_out(function, args, kwargs, self._rounding.working):
             with self:
-                return SPELLED_OUT[function](*args, **kwargs or {})
+                result = steps(*args, **kwargs)
+            self.rounds_inside |= self._rounding.count != roundings
+            return result
         if function in READS:
-            return self.reads.answer(function(*args, **kwargs or {}))
-        signature = None if kwargs or self._rounding.seed else _signature(function, args)
+            return self.reads.answer(function(*args, **kwargs))
+        if function is ATTENTION:
+            if is_for_a_subclass(types):
+                return NotImplemented
+            args, kwargs = with_plain_mask(args, kwargs)
+        must_see = kwargs or not self._skips or self._rounding.has_quantized
+        signature = None if must_see else _signature(function, args)
         if signature in self._in_fp32:
             with no_dispatch_modes():
                 return self._choices.call(function, args, {})
-        roundings = self._rounding.count
-        result = self._result(function, args, kwargs or {})
+        result = self._result(function, args, kwargs)
         if self._rounding.count == roundings:
             if signature and function is not ATTENTION:
                 self._in_fp32.add(signature)
@@ -71,10 +97,13 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         if function in _WITH_STATISTICS:
             with changed([self._rounding], "widens", False):
                 return function(*args, **kwargs)
-        if function in _RECURRENT:
-            # Taken apart, since a kernel must round the state for each step's product.
-            with changed((torch.backends.mkldnn, torch.backends.cudnn), "enabled", False):
-                return function(*args, **kwargs)
+        if function in _NORM_GRADIENTS:
+            with no_dispatch_modes():
+                own = function(*args, **kwargs)
+            pairs = zip(function(*args, **kwargs), own, strict=True)
+            return tuple(x if x is None else x.to(like.dtype) for x, like in pairs)
+        if function in RECURRENT:
+            return in_steps(function, args, kwargs)
         return self._choices.call(function, args, kwargs)
 
 

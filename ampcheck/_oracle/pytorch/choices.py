@@ -12,6 +12,7 @@ import torch
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._oracle.near_ties import Order, ranks
+from ampcheck._torch.tensors import is_dense
 
 
 class Kind(enum.Enum):
@@ -202,7 +203,8 @@ def _kind_of(function: Any, args: Sequence[Any], kwargs: Any) -> Kind | None:
     if function not in _NAMES or not args or getattr(args[0], "dtype", None) not in _FLOATS:
         return None
     kind, name = _NAMES[function]
-    if not args[0].numel() or kwargs.get("out") is not None:
+    # Under `vmap` an operand cannot be kept for another run.
+    if not (is_dense(args[0]) and args[0].numel()) or kwargs.get("out") is not None:
         return None
     if name == "to":
         dtypes = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))

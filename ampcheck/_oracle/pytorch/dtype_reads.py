@@ -33,6 +33,8 @@ class DtypeReads:
         """For a mode's `__torch_function__` to call. The place is that of the mode's caller."""
         frame: Any = inspect.currentframe()
         frame = frame.f_back.f_back
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return own  # it compares them with what it has read where no mode was on
         given = self.answers[place := (frame.f_code, frame.f_lasti)]
         if place in self._replayed:  # a loop may run longer than the twin's did
             own = next(self._replayed[place], given[-1] if given else own)

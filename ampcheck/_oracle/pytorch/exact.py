@@ -1,49 +1,54 @@
 """The exact run: PyTorch code in which every 16- and 32-bit float type means float64."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampcheck._errors import InputError
-from ampcheck._oracle.pytorch.attention import ATTENTION, flash_attention
+from ampcheck._oracle.pytorch.attention import (
+    ATTENTION,
+    flash_attention,
+    is_for_a_subclass,
+    with_plain_mask,
+)
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import READS, DtypeReads
-from ampcheck._oracle.pytorch.products import scaled_mm
+from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._torch import ops
+from ampcheck._torch.flags import changed
 from ampcheck._torch.tensors import QUANTIZED
 
 # Casts to fp8 and to integers are the op itself, as in quantisation, and stay.
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
-_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_WIDER = dict.fromkeys(_NARROW, torch.float64) | {torch.complex64: torch.complex128}
+_CASTS = {
+    **dict.fromkeys((torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16), torch.float64),
+    torch.Tensor.cfloat: torch.complex128,
+}
+# By fused optimizer, the position of its step counts. CUDA reads them as fp32, and does not check.
+_STEP_COUNTS = {
+    form: position
+    for name, position in {"_fused_adam_": 5, "_fused_adamw_": 5, "_fused_adagrad_": 3}.items()
+    for form in ops.forms_of(name)
+}
 _CONVERSIONS = (torch.Tensor.to, torch.Tensor.type_as)
 # These run more of the user's code, or hide calls that a mode must see.
 REENTRANT = (torch.autograd.grad, torch.nn.functional.multi_head_attention_forward)
-_LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr)
+_LEAVING = [
+    getattr(torch.Tensor, name)
+    for name in ("numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr")
+]
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    limits = torch.finfo(x.dtype if x.is_floating_point() else torch.float32)
-    posinf = limits.max if posinf is None else posinf
-    return torch.ops.aten.nan_to_num(x, nan, posinf, limits.min if neginf is None else neginf)
-
-
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return torch.ops.aten.rms_norm(input, normalized_shape, weight, eps)
-
-
-# These look up a constant of their input's dtype. Here they do so where a run can see it.
-SPELLED_OUT: dict[Any, Any] = {
-    torch.nan_to_num: _nan_to_num,
-    torch.Tensor.nan_to_num: _nan_to_num,
-    torch.rms_norm: _rms_norm,
-    torch.nn.functional.rms_norm: _rms_norm,
-    ops.scaled_mm: scaled_mm,  # and this has no float64 kernel
-}
+def in_steps(recurrent: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A recurrent layer taken apart, since a kernel must round the state for each product."""
+    with changed((torch.backends.mkldnn, torch.backends.cudnn), "enabled", False):
+        return recurrent(*args, **kwargs)
 
 
 def require_open(op: Any) -> None:
@@ -55,35 +60,37 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, choices: Choices, reads: DtypeReads, shows_products: bool) -> None:
         """With `shows_products`, attention is taken apart into its matrix products."""
         super().__init__()
-        self._spelled_out = SPELLED_OUT
-        if shows_products:
-            self._spelled_out = SPELLED_OUT | {ATTENTION: partial(flash_attention, torch.float64)}
-        self._choices, self._reads = choices, reads
+        self._choices, self._reads, self._shows_products = choices, reads, shows_products
         # Of tensors that the code holds itself. A write must reach the copy that later reads get.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if type(function) is ops.Overload:
             require_open(function)
         if function in READS:
-            return self._reads.answer(function(*args, **kwargs or {}))
+            return self._reads.answer(function(*args, **kwargs))
         if function in _CASTS:
-            return self._widened(args[0]).double()
+            return self._widened(args[0]).to(_CASTS[function])
         if function in _LEAVING and args[0].is_floating_point():
             raise InputError(f"it cannot run in float64: {function.__name__}() leaves PyTorch")
-        if function is torch.Tensor.view and _reads_bits(*args):
+        if function is torch.Tensor.view and _reads_bits(*args, *kwargs.values()):
             raise InputError("it cannot run in float64: view(dtype) reinterprets a float's bits")
+        if function is ATTENTION:
+            if is_for_a_subclass(types):
+                return NotImplemented
+            args, kwargs = with_plain_mask(args, kwargs)
         args = self._widened(tuple(args))
-        kwargs = {key: self._widened(each) for key, each in kwargs.items()} if kwargs else {}
+        kwargs = {key: self._widened(each) for key, each in kwargs.items()}
         if function in REENTRANT:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        if function in self._spelled_out:
+        if steps := spelled_out(function, args, kwargs, torch.float64):
             with self:
-                return self._spelled_out[function](*args, **kwargs)
-        result = self._choices.call(function, args, kwargs)
+                return steps(*args, **kwargs)
+        result = self._result(function, args, kwargs)
         if getattr(result, "dtype", None) in _NARROW:
             name = getattr(function, "__name__", function)
             raise InputError(f"it cannot run in float64: {name}() returns {result.dtype}")
@@ -92,16 +99,28 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
             remember_unrounded(result, args[0].detach().clone())  # in case it is an output
         return result
 
+    def _result(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if function is ATTENTION and self._shows_products:
+            return flash_attention(torch.float64, *args, **kwargs)
+        if function is ATTENTION:  # the code may have chosen a kernel that has no float64
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+                return function(*args, **kwargs)
+        if function in RECURRENT:
+            return in_steps(function, args, kwargs)
+        if 0 < (at := _STEP_COUNTS.get(function, 0)) < len(args):
+            args = *args[:at], [each.float() for each in args[at]], *args[at + 1 :]
+        return self._choices.call(function, args, kwargs)
+
     def _widened(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            if value.dtype not in _NARROW:
+            if value.dtype not in _WIDER:
                 return value
             if id(value) not in self._copies:
-                self._copies[id(value)] = value, value.detach().double()
+                self._copies[id(value)] = value, value.detach().to(_WIDER[value.dtype])
             return self._copies[id(value)][1]
         if type(value) in (list, tuple):
             return type(value)(map(self._widened, value))
-        return torch.float64 if type(value) is torch.dtype and value in _NARROW else value
+        return _WIDER.get(value, value) if type(value) is torch.dtype else value
 
 
 def _reads_bits(x: Any, *args: Any) -> bool:

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from ampcheck._errors import InputError
 from ampcheck._formats import Array
 from ampcheck._oracle.sampling import product_error
 from ampcheck._oracle.tensor_cores import FP8_CORE
 from ampcheck._oracle.twin import Sums
-from ampcheck._torch.tensors import QUANTIZED
+from ampcheck._torch.tensors import QUANTIZED, is_dense
 
 # By ATen op, the positions of the arguments that go into its products.
 OPERANDS = {
@@ -37,17 +35,18 @@ def in_tf32(to_tf32: Callable[[Array], Array], grid: float | None, x: Any) -> An
 
 def holds_quantized(x: Any) -> bool:
     """Whether it is in fp8 or fp4, or was made from such a tensor with no product on the way."""
-    is_dense = x.layout is torch.strided
-    return x.dtype in QUANTIZED or (is_dense and hasattr(x.untyped_storage(), "was_quantized"))
+    return x.dtype in QUANTIZED or (is_dense(x) and hasattr(x.untyped_storage(), "was_quantized"))
 
 
 def mark_quantized(tensors: Iterable[Any]) -> None:
-    for x in tensors:
+    for x in filter(is_dense, tensors):
         x.untyped_storage().was_quantized = True
 
 
 def fp8_error(a: Any, b: Any, random: Any, seed: int) -> Any:
     """Of a @ b, with the sums added into fp32 as often as a sound kernel does it."""
+    if not (a.numel() and b.numel()):  # an empty group
+        return a @ b
     left, right, product = (x.numpy(force=True) for x in (a, b, a @ b))
     with np.errstate(all="ignore"):
         found = product_error(FP8_CORE.dot, left, right, product, np.zeros(()))
@@ -56,20 +55,3 @@ def fp8_error(a: Any, b: Any, random: Any, seed: int) -> Any:
         error = error + scatter * torch.randn(scatter.shape, generator=random)
     factor = Sums.TENSOR_CORES.value * (2**0.5 if seed else 1)
     return torch.nan_to_num(error, 0, 0, 0).to(a.device) * factor
-
-
-def scaled_mm(
-    x: Any,
-    y: Any,
-    scale_a: Any,
-    scale_b: Any,
-    bias: Any = None,
-    scale_result: Any = None,
-    out_dtype: Any = None,
-    use_fast_accum: bool = False,
-) -> Any:
-    """`torch._scaled_mm` with scales per tensor or row, in steps that can run in float64."""
-    if scale_result is not None:
-        raise InputError("it gives _scaled_mm a scale_result. Apply that in a step of its own")
-    product = functional.linear(x.to(scale_a.dtype), y.T.to(scale_a.dtype)) * scale_a * scale_b
-    return (product if bias is None else product + bias).to(out_dtype or x.dtype)

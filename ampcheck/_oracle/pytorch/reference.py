@@ -60,7 +60,7 @@ def _has_nan(tensors: Mapping[str, Array], counts: Callable[[str], bool] = bool)
 def _tried(problem: Problem, choices: Choices, cotangents: Mapping[str, Array]) -> Arrays:
     """An exact run on other inputs or choices. It is empty if the code refuses them."""
     try:
-        return problem.exact(choices, cotangents).tensors
+        return dataclasses.replace(problem, is_trial=True).exact(choices, cotangents).tensors
     except InputError:
         return {}
 
@@ -69,6 +69,7 @@ def _tried(problem: Problem, choices: Choices, cotangents: Mapping[str, Array]) 
 class TorchReference(Reference):
     method: Method = _by_running
     layouts: Mapping[str, str | Shape] = field(default_factory=dict)
+    made_up: bool = False  # the inputs are none that the user gave
     _twins: dict[int, Values] = field(default_factory=dict, init=False)
     _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
     _across: dict[Crossing, list[Arrays]] = field(default_factory=dict, init=False)
@@ -315,9 +316,10 @@ class TorchReference(Reference):
                 else x
                 for name, x in self.inputs.items()
             }
-            finite = dataclasses.replace(self._problem, inputs=zeroed)
+            finite = dataclasses.replace(self._problem, inputs=zeroed, is_trial=self.made_up)
             most_calls = 10 * finite.twin(0, Choices(), draw).calls + 1000
-        return self._problem.twin(0, choices, draw, most_calls), choices
+        problem = dataclasses.replace(self._problem, is_trial=self.made_up)
+        return problem.twin(0, choices, draw, most_calls), choices
 
     @lazy
     def _known(self) -> Problem:

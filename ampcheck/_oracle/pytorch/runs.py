@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ampcheck._errors import InputError, described
+from ampcheck._errors import InputError, described, is_device_fault, is_out_of_memory
 from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits
 from ampcheck._layouts import lay_out
 from ampcheck._ops.registry import UserFormula
+from ampcheck._oracle.pytorch.assertions import HostFirst
 from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import Answers, DtypeReads
@@ -24,8 +25,10 @@ from ampcheck._oracle.pytorch.twin import Rounding
 from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._rounded import ROUNDING
 from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
-from ampcheck._torch.compiler import stance
+from ampcheck._torch.attention import plain_flex_attention
+from ampcheck._torch.compiler import eagerly
 from ampcheck._torch.flags import changed, full_fp32
+from ampcheck._torch.modes import unseen_constructors
 from ampcheck._torch.tensors import (
     QUANTIZED,
     as_stored,
@@ -34,6 +37,7 @@ from ampcheck._torch.tensors import (
     from_array,
     name_of,
     to_array,
+    wait_for,
     writes_to,
 )
 
@@ -71,16 +75,19 @@ class Problem:
     drops_nans: bool = False
     # Elements of memory for an input that was cut. Some ops trust a size without checking it.
     capacity: Mapping[str, int] = field(default_factory=dict)
+    is_trial: bool = False  # its inputs or choices are ours, and the code may well refuse them
 
     def twin(self, seed: int, choices: Choices, draw: Draw, most_calls: float = math.inf) -> Values:
         """Its floats are in fp32, as they were before their last rounding."""
         tested, dtype = self.precision.tested, dtype_of(self.precision.working)
         rounding = Rounding(seed, dtype, self.to_tf32)
         inputs, draws = self._tensors(), _random_states()
-        calls = Calls(choices, rounding, most_calls)
+        guards = self._guards()
+        calls = Calls(choices, rounding, most_calls, skips=not guards)
 
         def modes(backward: bool) -> list[Any]:
-            return [calls] if backward and not calls.rounds_inside else [calls, rounding]
+            is_plain = backward and not calls.rounds_inside
+            return [self._finished(), calls, *([] if is_plain else [*guards, rounding])]
 
         def rounded(x: Any) -> Any:
             if tested in USUAL:
@@ -114,13 +121,28 @@ class Problem:
         try:
             with _settings(lambda x: x, torch.float64):
                 return self._run(
-                    inputs, lambda _: modes, lambda name, *_: cotangents.get(name), _from_exact
+                    inputs,
+                    lambda _: [self._finished(), *self._guards(), *modes],
+                    lambda name, *_: cotangents.get(name),
+                    _from_exact,
                 )
         except InputError:
             raise
         except Exception as error:  # it has run in its own types
+            if is_device_fault(error) or is_out_of_memory(error):
+                raise
             refusal = InputError(f"it cannot run in float64: {described(error)}")
             raise refusal.with_traceback(error.__traceback__) from None
+
+    def _guards(self) -> list[Any]:
+        return [HostFirst()] if self.is_trial and self.formula.pytorch_device != "cpu" else []
+
+    @contextlib.contextmanager
+    def _finished(self) -> Iterator[None]:
+        """A context for code that may use a stream of its own, and leave it running."""
+        wait_for(self.formula.pytorch_device)
+        yield
+        wait_for(self.formula.pytorch_device)
 
     def _tensors(self, dtype: Any = None) -> dict[str, Any]:
         found = {}
@@ -240,7 +262,11 @@ def _settings(rounded: Callable[[Any], Any], default_dtype: Any) -> Iterator[Non
     """Eager, and with products in full fp32 whatever the user has set for the kernel."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(full_fp32())
-        stack.enter_context(stance("force_eager"))
+        stack.enter_context(eagerly())
+        stack.enter_context(plain_flex_attention())
+        stack.enter_context(unseen_constructors())
+        # It would move the weights into a buffer for cuDNN, which these runs do without.
+        stack.enter_context(changed([torch.nn.RNNBase], "flatten_parameters", lambda _: None))
         stack.callback(torch.set_default_dtype, own := torch.get_default_dtype())
         torch.set_default_dtype(default_dtype)
         # What the code reads of the default stays as it was, like any other dtype.

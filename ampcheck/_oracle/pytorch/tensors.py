@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from ampcheck._formats import widen
-from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, is_packed, to_array
+from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, is_dense, is_packed, to_array
 
 
 def remember_unrounded(rounded: Any, wide: Any) -> None:
-    rounded.untyped_storage().unrounded = wide if wide.stride() == rounded.stride() else None
+    if is_dense(rounded):
+        rounded.untyped_storage().unrounded = wide if wide.stride() == rounded.stride() else None
 
 
 def unrounded(x: Any, dtype: Any = torch.float32) -> Any:

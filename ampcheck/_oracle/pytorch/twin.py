@@ -33,10 +33,11 @@ MOVING = """
     cat stack clone _unsafe_view unsafe_split select_backward slice_backward index index_select
     gather embedding tril triu repeat flip roll _local_scalar_dense empty_like zeros_like ones_like
     new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
+    slice_scatter select_scatter diagonal_scatter as_strided_scatter
 """
 # After their first result they return statistics for backward, which a sound kernel keeps in fp32.
 _NORMS = ("_norm", "_norm_legit", "_no_training", "_with_update", "_interface")
-_SAVING = (*_NORMS, "_forward", "_ctc_loss")
+_SAVING = (*_NORMS, "_forward", "_ctc_loss", "_attention_for_cpu")
 _BMM = torch.ops.aten.bmm.default
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_log_softmax")
@@ -46,6 +47,7 @@ _ARITHMETIC = (*_PRODUCTS, *_SOFTMAXES, "add", "sub", "mul", "div", "sum", "mean
 @dataclass(frozen=True)
 class _Traits:
     is_exact: bool
+    is_softmax: bool
     is_product: bool
     is_arithmetic: bool
     saves_statistics: bool
@@ -69,9 +71,8 @@ def _traits(op: Any) -> _Traits:
         if each in declared or each.startswith("running_")
     ]
     is_exact = op.is_view or torch.Tag.inplace_view in op.tags or name in MOVING.split()
-    return _Traits(
-        is_exact, name in _PRODUCTS, name in _ARITHMETIC, name.endswith(_SAVING), tuple(written)
-    )
+    kinds = name in _SOFTMAXES, name in _PRODUCTS, name in _ARITHMETIC
+    return _Traits(is_exact, *kinds, name.endswith(_SAVING), tuple(written))
 
 
 def grid_of(seed: int) -> float:
@@ -81,6 +82,8 @@ def grid_of(seed: int) -> float:
 
 class Rounding(DispatchMode):
     """A seed other than 0 gives another sample of the rounding errors, about √2 times as large."""
+
+    supports_higher_order_operators = True  # so that `require_open` can refuse them in plain words
 
     def __init__(
         self, seed: int, working: Any, to_tf32: Callable[[Array], Array] | None = None
@@ -94,6 +97,7 @@ class Rounding(DispatchMode):
         self.range_errors: set[str] = set()  # "overflow" and "underflow" in fp16, given a seed
         self.longest_product = 0  # the most terms in a product that tensor cores would take
         self._to_tf32, self.has_products = to_tf32, False
+        self.has_quantized = False  # from then on, each op may have to pass the mark on
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # In backward `Calls` is still on, and would see every attribute that is read here.
@@ -103,23 +107,29 @@ class Rounding(DispatchMode):
                 self.count += any(x.dtype in HALVES for x in tensors_in(args))
             result = op(*args, **kwargs) if traits.is_exact else self._run(op, traits, args, kwargs)
             if not traits.is_product and any(map(holds_quantized, tensors_in(args))):
+                self.has_quantized = True
                 mark_quantized(tensors_in(result))
             return result
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
-        floats = [x for x in tensors_in([*args, *kwargs.values()]) if x.is_floating_point()]
+        if traits.is_softmax and args[2]:  # `half_to_float`, with which CUDA takes only fp16
+            self.count += 1
+            args = args[0].float(), args[1], False
+        given = [*args, *kwargs.values()]
+        floats = [x for x in tensors_in(given) if x.is_floating_point()]
+        asked = next((each for each in given if isinstance(each, torch.dtype)), None)
         if any(x.dtype in QUANTIZED for x in floats):
             if traits.is_product:
                 raise InputError("it multiplies fp8 tensors as they are. Widen them with .float()")
             self.count += 1
             floats = [x for x in floats if x.dtype not in QUANTIZED]
-        if kwargs.get("dtype") in QUANTIZED and floats:
+        if asked in QUANTIZED and floats:
             self.count += 1
             remember_unrounded(result := op(*args, **kwargs), args[0].float())
             return result
         if traits.is_product and floats and self.working in HALVES:
             self.longest_product = max(self.longest_product, floats[-1].shape[-2])
-        if kwargs.get("dtype") not in HALVES and not any(x.dtype in HALVES for x in floats):
+        if asked not in HALVES and not any(x.dtype in HALVES for x in floats):
             result = self._computed(op, args, args, kwargs)
             return self._in_fp32(result) if self._grid and traits.is_arithmetic else result
         self.count += 1
@@ -135,7 +145,7 @@ class Rounding(DispatchMode):
                 if id(x) in copies:
                     self._write(x, copies[id(x)])
         first = floats[0].dtype if traits.saves_statistics else None
-        dtype = kwargs.get("dtype") or first or _promoted(floats)
+        dtype = asked or first or _promoted(floats)
 
         def narrowed(x: Any, position: int = 0) -> Any:
             if isinstance(x, list | tuple):
