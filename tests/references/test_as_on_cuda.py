@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from comparing import PASS, failing, on_a_gpu, randn, rows_of, statuses
 from helpers import audit
+from reference_tools import PASS, failing, on_a_gpu, randn, rows_of, statuses
 from torch import nn
 from torch.nn import functional
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from comparing import BF16, PASS, failing, on_a_gpu, randn, rows_of, statuses
+from reference_tools import BF16, PASS, failing, on_a_gpu, randn, rows_of, statuses
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import (
     AuxRequest,

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from comparing import BF16, E4M3, PASS, failing, on_a_gpu, randn, rows_of, statuses
+from reference_tools import BF16, E4M3, PASS, failing, on_a_gpu, randn, rows_of, statuses
 from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from comparing import BF16, PASS, failing, randn, rows_of, statuses
+from reference_tools import BF16, PASS, failing, randn, rows_of, statuses
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.map import map as mapped
 from torch._higher_order_ops.scan import scan

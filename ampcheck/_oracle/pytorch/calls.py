@@ -46,7 +46,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
     """
 
     def __init__(
-        self, choices: Choices, rounding: Rounding, most_calls: float, skips: bool
+        self, choices: Choices, rounding: Rounding, most_calls: float, skips: bool = True
     ) -> None:
         super().__init__()
         self.count, self.rounds_inside = 0, rounding.seed != 0
