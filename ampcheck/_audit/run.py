@@ -52,17 +52,30 @@ def gather(selection: Selection, done: Iterable[Checked]) -> Run:
         for backend, places in checked.descriptions.items():
             descriptions[backend] = places | descriptions.get(backend, {})
     environment, results = environment_of(selection, descriptions), with_lost_gradients(results)
-    results = list(map(_noting_no_launch, results))
+    results = list(_noting_no_launch(results))
     return Run(environment, results, all_cases=not selection.cases, scopes=selection.scopes)
 
 
-def _noting_no_launch(result: Result) -> Result:
-    """Many functions fall back on PyTorch when their tensors are on the CPU."""
-    verdict = result.verdict
-    is_missed = verdict.measured and verdict.interpreted is None
-    if is_missed and traits_of(result.backend).launches_triton:
-        return dataclasses.replace(result, verdict=verdict.plus(Finding(Reason.NO_TRITON_KERNEL)))
-    return result
+def _noting_no_launch(results: list[Result]) -> Iterator[Result]:
+    """Many functions fall back on PyTorch on the CPU, or in some cases.
+
+    One that uses Triton only in backward, or only in forward, does not.
+    """
+    launched = [each for each in results if each.verdict.interpreted is not None]
+    cases = {(x.op, x.backend, x.place, x.case, x.dtype) for x in launched}
+    tensors = {(x.op, x.backend, x.place, x.tensor) for x in launched}
+    kernels = {each[:3] for each in tensors}
+    for result in results:
+        kernel, said = (result.op, result.backend, result.place), None
+        is_missed = result.verdict.measured and traits_of(result.backend).launches_triton
+        if kernel in kernels:
+            is_missed &= (*kernel, result.case, result.dtype) not in cases
+            is_missed &= (*kernel, result.tensor) in tensors
+            said = f"The case {result.case} launched no Triton kernel, so it judges PyTorch code."
+        if is_missed:
+            verdict = result.verdict.plus(Finding(Reason.NO_TRITON_KERNEL, said=said))
+            result = dataclasses.replace(result, verdict=verdict)
+        yield result
 
 
 def choose_jobs(selection: Selection, checks: Sequence[Check]) -> tuple[Selection, list[Check]]:

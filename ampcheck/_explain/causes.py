@@ -44,6 +44,8 @@ _IN_MEMORY: list[tuple[str, Experiment]] = [
     ("a 32-bit offset", memory.wraps_offsets),
     ("a write outside a tensor", _if_reason(Reason.WROTE_OUTSIDE, _UNMASKED % "store")),
     (READS_OUTSIDE, _if_reason(Reason.READ_OUTSIDE, _UNMASKED % "load")),
+    ("a false hint", _if_reason(Reason.FALSE_HINT, "{detail}")),
+    ("a loop that never ends", _if_reason(Reason.NEVER_ENDS, "{detail}")),
     (READS_OUTSIDE, memory.reads_outside),
     ("uninitialised memory", memory.reads_uninitialised),
 ]

@@ -35,7 +35,7 @@ def reproduce(result: Result, check: Check) -> Trial | Cause | str:
     cause instead.
     """
     verdict, gone = result.verdict, "It did not come back in further runs, so no experiment ran."
-    if verdict.reason in (Reason.DETACHED_OUTPUT, Reason.RACE):
+    if verdict.reason in (Reason.DETACHED_OUTPUT, Reason.RACE, Reason.READ_UNWRITTEN):
         return "No value is wrong, so there is no experiment and no script."
     if verdict.reason in state.BY_REASON:
         return state.BY_REASON[verdict.reason]

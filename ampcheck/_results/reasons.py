@@ -128,6 +128,7 @@ class Reason(StrEnum):
         "detach it in a PyTorch reference, or give the case `cotangents: {{{label}: null}}`.",
     )
     RACE = "race", WARN
+    READ_UNWRITTEN = "read_unwritten", WARN
     GRADIENT_LOST = (
         "gradient_lost",
         FAIL,
@@ -196,6 +197,8 @@ class Reason(StrEnum):
     WRONG_SHAPE = "wrong_shape", FAIL, "The shape is {got}, not {expected}."
     INPUT_MODIFIED = "input_modified", FAIL, "The kernel changed {tensors}."
     WRONG_DEVICE = "wrong_device", FAIL, "The result is on {got}, not on {expected}."
+    NEVER_ENDS = "never_ends", FAIL
+    FALSE_HINT = "false_hint", FAIL
     WROTE_OUTSIDE = "wrote_outside", FAIL, "The kernel wrote to the memory {where}."
     READ_OUTSIDE = "read_outside", FAIL
 

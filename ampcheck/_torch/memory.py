@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,11 +23,15 @@ from ampcheck.backend import Fallback
 # For each byte, a key that PyTorch sets aside for other projects and has no kernels for.
 _KEYS = {0xFF: "DeferredInit", 0: "TESTING_ONLY_GenericMode"}
 _MOST_ELEMENTS = ContextVar("most_elements", default=math.inf)
+_Fill = Callable[[Any], None] | None
+_FILL = ContextVar[_Fill]("fill", default=None)
 
 
 @contextlib.contextmanager
-def filled_tensors(byte: int, most: float) -> Iterator[None]:
+def filled_tensors(byte: int, most: float, fill: _Fill = None) -> Iterator[None]:
+    """A context in which new tensors hold `byte`, or those on the CPU what `fill` puts there."""
     with contextlib.ExitStack() as stack:
+        stack.callback(_FILL.reset, _FILL.set(fill))
         stack.callback(_MOST_ELEMENTS.reset, _MOST_ELEMENTS.set(most))
         try:
             stack.enter_context(torch._C._IncludeDispatchKeyGuard(_registered(byte)[0]))
@@ -71,7 +75,10 @@ def _filled(x: Any, byte: int) -> Any:
             raise MemoryError(f"it allocates {x.numel():,} elements")
         with contextlib.suppress(RuntimeError):  # such a tensor has no storage
             if (storage := x.untyped_storage()).nbytes() <= MOST_FILLED and storage.data_ptr():
-                storage.fill_(byte)
+                if (fill := _FILL.get()) and x.is_cpu:
+                    fill(x)
+                else:
+                    storage.fill_(byte)
                 # Or the filling could land after a write from another stream.
                 if x.is_cuda and not in_cuda_graph():
                     torch.cuda.current_stream(x.device).synchronize()

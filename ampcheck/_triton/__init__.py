@@ -23,12 +23,13 @@ from typing import Any
 import numpy as np
 
 from ampcheck._layouts import MOST_FILLED, extent
-from ampcheck._results import Reason, Verdict
+from ampcheck._results import Finding, Reason, Verdict
 from ampcheck.backend import Unsupported
 
 Function = Callable[..., Any]
 
-_TESTED = "3.7"  # its IR is read from text, which may mean something else in another version
+# Their IR is read from text, which may mean something else in another version.
+_TESTED = "3.6", "3.7", "3.8", "3.9"
 _REACH = "_ampcheck_reach"
 # Four bytes that nothing has written. They are NaN in each float format of 16 bits or more.
 # All bits set would not do, since that is -1, and the NaN that many of PyTorch's ops give.
@@ -42,11 +43,11 @@ LAUNCH = (
 
 def untested_triton(version: str) -> str | None:
     """Why this version's kernels are not interpreted, or None if they are."""
-    if version.startswith(f"{_TESTED}."):
+    if version.startswith(tuple(f"{each}." for each in _TESTED)):
         return None
     return (
-        f"Triton {version} is untested: ampcheck interprets the kernels of Triton {_TESTED} only. "
-        f'Run pip install "triton=={_TESTED}.*", or use --place cuda.'
+        f"Triton {version} is untested: ampcheck interprets the kernels of Triton {_TESTED[0]} to "
+        f"{_TESTED[-1]}. Install a PyTorch that comes with one of those, or use --place cuda."
     )
 
 
@@ -123,7 +124,8 @@ class Launches:
     spent: float = 0.0  # of those, in the present call
     interpreted: bool | None = None  # None until a Triton kernel is launched
     fault: Verdict | None = None
-    race: str | None = None  # in words. It is no fault if the element is never read
+    # Races and uses of unwritten memory. They only warn, since they may spoil nothing that is read.
+    hazards: dict[Reason, Finding] = field(default_factory=dict)
     # It is raised again after the call, so that a fallback in the user's code cannot hide it.
     refusal: Exception | None = None
     # For each autotuned kernel, its configuration in words under each `tuning`.

@@ -1,38 +1,60 @@
-"""Runs a kernel's Triton IR on the CPU, one program after another."""
+"""Runs a kernel's Triton IR on the CPU, program by program."""
 
+import contextlib
 import functools
 import itertools
-import linecache
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ampcheck._errors import shortened, shown_path
-from ampcheck._results import Finding, Reason, Verdict
+from ampcheck._results import Reason
 from ampcheck._triton import Function, KernelFault, Launches, TooLarge, Uninterpretable
 from ampcheck._triton.casts import to_float, unsigned
-from ampcheck._triton.memory import ATOMICS, Memory, Span
+from ampcheck._triton.checks import Checks
+from ampcheck._triton.doubts import Doubtful, across, actual, differs
+from ampcheck._triton.faults import Faults, raise_at
+from ampcheck._triton.hints import Hints
+from ampcheck._triton.memory import Memory, Span
 from ampcheck._triton.operations import function_for
+from ampcheck._triton.races import Program
 from ampcheck._triton.ttir import DTYPES, Module, Operation, Region, symbol_of, values_in
+from ampcheck._triton.turns import Stuck, give_way, in_turns
+from ampcheck._triton.uses import ATOMIC, LOAD, STORE, Access, Uses
 
 # Work is estimated and never timed, so that every machine skips the same cases.
 _OPERATION_SECONDS, _ELEMENT_SECONDS, _PRODUCT_SECONDS = 2.5e-6, 2e-9, 5e-11
 _WEIGHTS = {"tt.load": 6, "tt.store": 6, "tt.atomic_rmw": 40, "tt.atomic_cas": 40, "tt.scan": 8}
 _VIEWS = ("arith.constant", "tt.make_range", "tt.splat", "tt.broadcast", "tt.expand_dims")
 
-_WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.print")
+_WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "tt.print")
 _RETURNS = ("scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return")
+_ASSUME = "llvm.intr.assume"
+_WITH_EFFECT = (
+    LOAD,
+    STORE,
+    *ATOMIC,
+    _ASSUME,
+    "tt.assert",
+    "tt.call",
+    "scf.if",
+    "scf.for",
+    "scf.while",
+)
+_PATIENCE = 1024  # rounds of a loop that changes no memory, after which others get a turn
+
+# A function, its operands and its results, whether it only computes, and its operation.
+_Step = tuple[Function, list[str], list[str], bool, Operation]
 
 
 @dataclass(frozen=True)
 class _Block:
     arguments: list[str]
-    steps: list[tuple[Function, list[str], list[str], Operation]]  # with operands and results
+    steps: list[_Step]
     end: Operation | None  # an empty `scf.yield` is not written
     returned: list[str]
     seconds: float
@@ -42,71 +64,109 @@ _Body = Callable[..., list[Any]]
 
 
 class Interpreter:
-    def __init__(self, name: str, module: Module, library: Path) -> None:
+    def __init__(self, name: str, module: Module, library: Path, flushes: bool) -> None:
         """Prepares a kernel. A fault is placed at the innermost line outside `library`."""
-        self._name, self._module, self._library = name, module, library
+        self._name, self._module, self._library, self._flushes = name, module, library, flushes
+        self._accesses: list[Access] = []
         self._functions = {
             symbol: self._body(each.regions[0], each.values)
             for symbol, each in module.functions.items()
         }
+        self._uses = Uses.of(module, self._accesses)
         self._values: dict[str, Any] = {}
 
     def launch(self, grid: Sequence[int], arguments: Sequence[Any], launches: Launches) -> None:
         symbol, kernel = next(iter(self._module.functions.items()))
+        given = dict(zip(kernel.values, arguments, strict=True))
         self._launches, self._grid = launches, [*map(np.int32, grid)]
-        self._memory = Memory(self._report_stray, self._report_race)
+        self._faults = faults = Faults(self._name, self._module, self._library, launches)
+        spans = {name: x for name, x in given.items() if isinstance(x, Span)}
+        self._memory = memory = Memory(spans, self._uses, faults)
+        self._checks = Checks(memory, faults)
         values = [
-            self._argument(x, kind.dtype) for x, kind in zip(arguments, kernel.types, strict=True)
+            memory.pointers[name] if name in spans else _scalar(x, kind.dtype)
+            for (name, x), kind in zip(given.items(), kernel.types, strict=True)
         ]
-        start, count = launches.spent, math.prod(grid)
+        programs = self._programs(grid, functools.partial(self._functions[symbol], *values))
         try:
-            with np.errstate(all="ignore"):
-                for done, (z, y, x) in enumerate(_programs(*grid), 1):
-                    self._program, self._number = (x, y, z), done
-                    self._functions[symbol](*values)
-                    # Programs may differ, so only a forecast that is far too high ends it early.
-                    if (launches.spent - start) / done * count > 2 * launches.seconds:
-                        raise TooLarge
+            with np.errstate(all="ignore"), contextlib.suppress(_Ended):
+                in_turns(programs, lambda: memory.changes)
         except Uninterpretable as what:
-            raise Uninterpretable(what.cause, self._where()) from None
+            raise Uninterpretable(what.cause, faults.where(self._operation)) from None
         except KernelFault as fault:
-            _raise_at_its_line(fault.with_traceback(None), self._name)
+            raise_at(fault, fault.file, fault.line, self._name)
+        except AssertionError as error:
+            raise_at(error, *faults.line(self._operation), self._name)
         finally:
-            self._values.clear()
+            self._values = {}
+            del self._memory, self._checks
 
-    def _argument(self, x: Any, dtype: np.dtype[Any]) -> Any:
-        if isinstance(x, Span):
-            return self._memory.pointer(x)
-        return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
+    def _programs(self, grid: Sequence[int], body: _Body) -> Iterator[_Body]:
+        launches, (width, height, depth) = self._launches, grid
+        start, count = launches.spent, math.prod(grid)
+        # `itertools.product` would first list a range, however long.
+        rows = itertools.product(range(depth), range(height))
+        for done, place in enumerate((x, y, z) for z, y in rows for x in range(width)):
+            # Programs may differ, so only a forecast that is far too high ends it early.
+            if done and (launches.spent - start) / done * count > 2 * launches.seconds:
+                raise TooLarge
+            self._switch_to(place, Program(place if count > width else place[0]), {})
+            yield body
+
+    def _switch_to(self, place: tuple[int, ...], program: Program, values: dict[str, Any]) -> None:
+        self._place, self._program, self._values = place, program, values
+        self._faults.program = program.label
+        self._memory.races.switch_to(program)
 
     def _body(self, region: Region, arguments: list[str] | None = None) -> _Body:
         """A region as a function. `arguments` are its first block's, if declared outside it."""
         blocks = {
-            label: self._block(block.operations, block.arguments or arguments or [])
+            label: self._block(block.operations, block.arguments or arguments or [], region)
             for label, block in region.items()
         }
         return functools.partial(self._run, blocks, next(iter(blocks.values()), _EMPTY))
 
-    def _block(self, operations: list[Operation], arguments: list[str]) -> _Block:
+    def _block(self, operations: list[Operation], arguments: list[str], region: Region) -> _Block:
         last = operations[-1].name if operations else ""
         end = operations[-1] if last in _RETURNS or last.startswith("cf.") else None
-        steps = [
-            (self._function(each), _operands(each), each.results, each)
-            for each in operations
-            if each is not end and each.name not in _WITHOUT_EFFECT
-        ]
-        seconds = _OPERATION_SECONDS + sum(_seconds(each) for *_, each in steps)
+        body = [each for each in operations if each is not end and each.name not in _WITHOUT_EFFECT]
+        steps = [step for each in body for step in self._steps(each, region)]
+        seconds = _OPERATION_SECONDS + sum(_seconds(x) for x in body if x.name != _ASSUME)
         return _Block(arguments, steps, end, end.values if end else [], seconds)
 
+    def _steps(self, operation: Operation, region: Region) -> Iterator[_Step]:
+        """The operation's own step, which raises if it cannot be interpreted, and its hints'."""
+        results, hints = operation.results, None
+        try:
+            if unknown := [each.element for each in operation.types if each.element not in DTYPES]:
+                raise Uninterpretable(f"the type {unknown[0]}")
+            function = self._with_state(operation, region) or function_for(operation, self._flushes)
+            hints = Hints.of(operation)
+        except Uninterpretable as error:
+            function = functools.partial(_refuse, error.cause)
+        yield function, operation.operands, results, operation.name not in _WITH_EFFECT, operation
+        if hints:
+            yield (
+                lambda x: self._checks.hint(hints, operation, x),
+                results,
+                results,
+                False,
+                operation,
+            )
+
     def _run(self, blocks: dict[str, _Block], block: _Block, *given: Any) -> list[Any]:
-        values, launches = self._values, self._launches
+        values, launches, checks = self._values, self._launches, self._checks
         while True:
             launches.spent += block.seconds
             if launches.spent > launches.seconds:
                 raise TooLarge
             values.update(zip(block.arguments, given, strict=False))
-            for function, operands, results, self._operation in block.steps:
-                found = function(*[values[name] for name in operands])
+            for function, operands, results, is_pure, self._operation in block.steps:
+                xs = [values[name] for name in operands]
+                if checks.has_doubts and is_pure and Doubtful in map(type, xs):
+                    found = across(function, *xs)
+                else:
+                    found = function(*xs)
                 if type(found) in (list, tuple):
                     values.update(zip(results, found, strict=True))
                 elif results:
@@ -119,7 +179,8 @@ class Interpreter:
     def _branch(self, operation: Operation) -> tuple[str, list[str]]:
         self._operation, taken = operation, 0
         if operation.name == "cf.cond_br":
-            if (condition := self._values[operation.values[0]]).ndim:
+            condition = self._checks.decided(operation, self._values[operation.values[0]])
+            if condition.ndim:
                 raise Uninterpretable("an early return in the function of a reduction or a scan")
             taken = 0 if condition else 1
         elif operation.name != "cf.br":
@@ -127,48 +188,44 @@ class Interpreter:
         label, arguments = re.findall(r"(\^\w+)([^^]*)", operation.text)[taken]
         return label, values_in(arguments)
 
-    def _function(self, operation: Operation) -> Function:
-        """The operation as a function. One that cannot be interpreted raises when reached."""
-        try:
-            if unknown := [each.element for each in operation.types if each.element not in DTYPES]:
-                raise Uninterpretable(f"the type {unknown[0]}")
-            return self._with_state(operation) or function_for(operation)
-        except Uninterpretable as error:
-            return functools.partial(_refuse, error.cause)
-
-    def _with_state(self, operation: Operation) -> Function | None:
-        words, declared = operation.text.replace(",", " ").split(), _declared(operation)
+    def _with_state(self, operation: Operation, region: Region) -> Function | None:
+        words, declared = operation.words, operation.declared
+        if operation.name in (LOAD, STORE, *ATOMIC):
+            self._accesses.append(access := Access.of(operation, region))
         match operation.name:
             case "tt.get_program_id":
-                return lambda: np.int32(self._program["xyz".index(words[0])])
+                return lambda: np.int32(self._place["xyz".index(words[0])])
             case "tt.get_num_programs":
                 return lambda: self._grid["xyz".index(words[0])]
             case "tt.load":
                 dtype = DTYPES[operation.types[-1].element]
-                return lambda *x: self._memory.load(dtype, *x)
+                return lambda *x: self._checks.load(access, dtype, *x)
             case "tt.store":
-                return lambda *x: self._memory.store(self._number, *x)
+                return lambda *x: self._checks.store(access, *x)
             case "tt.atomic_rmw":
-                update = ATOMICS[words[0]]
-                return lambda at, x, mask=None: self._memory.atomic(update, at, [x], mask)
+                return lambda at, x, mask=None: self._checks.atomic(access, words[0], at, mask, x)
             case "tt.atomic_cas":
-                return lambda at, *x: self._memory.atomic(ATOMICS["cas"], at, [*x], None)
+                return lambda at, *x: self._checks.atomic(access, "cas", at, None, *x)
             case "tt.ptr_to_int":
                 return lambda x: self._memory.address_of(x)
             case "tt.int_to_ptr":
                 return lambda x: self._memory.pointer_to(x)
+            case "llvm.intr.assume":
+                return lambda x: self._checks.assume(operation, x)
             case "tt.assert":
-                return self._assert
+                return functools.partial(self._assert, operation)
             case "tt.call":
                 return functools.partial(self._call, symbol_of(operation))
             case "scf.if":
-                return functools.partial(_if, *map(self._body, [*operation.regions, {}][:2]))
+                branches = map(self._body, [*operation.regions, {}][:2])
+                return functools.partial(self._if, operation, *branches)
             case "scf.for":
                 body = self._body(operation.regions[0], declared)
-                return functools.partial(_for, body, words[0] == "unsigned")
+                return functools.partial(self._for, operation, body, words[0] == "unsigned")
             case "scf.while":
                 before, after = operation.regions
-                return functools.partial(_while, self._body(before, declared), self._body(after))
+                bodies = self._body(before, declared), self._body(after)
+                return functools.partial(self._while, operation, *bodies)
             case "tt.reduce" | "tt.scan":
                 combine, axis = self._body(operation.regions[0]), int(operation.attribute("axis"))
                 if operation.name == "tt.reduce":
@@ -184,69 +241,64 @@ class Interpreter:
         finally:
             self._values = callers
 
-    def _assert(self, condition: Any) -> None:
-        if not condition.all():
-            raise AssertionError(f"the kernel's assertion fails at {self._where()}")
+    def _assert(self, operation: Operation, condition: Any) -> None:
+        if not self._checks.decided(operation, condition).all():
+            raise AssertionError(f"the kernel's assertion fails at {self._faults.where(operation)}")
 
-    def _report_stray(self, tensor: str, where: str) -> None:
-        reads = self._operation.name == "tt.load"
-        # A baseline knows a fault by its cause, which must outlast an edit of the file.
-        cause = f"{self._name} {'reads' if reads else 'writes'} outside {tensor}."
-        said = f"{cause} At {self._where()}, {self._who()} reaches {where}."
-        reason = Reason.READ_OUTSIDE if reads else Reason.WROTE_OUTSIDE
-        self._raise_if_asked(reason, said)
-        fault = Verdict((Finding(reason, said=said, cause=cause),))
-        self._launches.fault = self._launches.fault or fault
+    def _if(self, operation: Operation, then: _Body, otherwise: _Body, condition: Any) -> list[Any]:
+        if not (condition := self._checks.decided(operation, condition)).ndim:
+            return then() if condition else otherwise()
+        # The function of a reduction is written for scalars, and is run on many at once.
+        return [np.where(condition, *pair) for pair in zip(then(), otherwise(), strict=True)]
 
-    def _report_race(self, tensor: str, index: int) -> None:
-        said = (
-            f"Programs of {self._name} store different values to one element of {tensor}, and a "
-            f"GPU may keep either. At {self._where()}, {self._who()} changes index {index:,}."
-        )
-        self._raise_if_asked(Reason.RACE, said)
-        self._launches.race = self._launches.race or said
+    def _for(self, operation: Operation, body: _Body, is_unsigned: bool, *xs: Any) -> list[Any]:
+        """It goes on while the counter is below the end. Triton reverses only a constant step."""
+        bounds, carried = [self._checks.decided(operation, x) for x in xs[:3]], list(xs[3:])
+        start, end, step = (int(unsigned(x) if is_unsigned else x) for x in bounds)
+        if start < end and step <= 0:
+            self._never_ends(operation, f"counts up from {start:,} to {end:,} by {step:,}")
+        for i in range(start, end, max(step, 1)):
+            carried = body(np.int64(i).astype(bounds[0].dtype), *carried)
+        return carried
 
-    def _raise_if_asked(self, reason: Reason, said: str) -> None:
-        if self._launches.raises:
-            raise KernelFault(reason, said, *self._line())
+    def _while(self, operation: Operation, before: _Body, after: _Body, *carried: Any) -> list[Any]:
+        memory, idle = self._memory, 0
+        while True:
+            changes, last = memory.changes, carried
+            condition, *found = before(*carried)
+            if not self._checks.decided(operation, condition):
+                return found
+            carried = (*after(*found),)
+            if memory.changes == changes:
+                pairs, idle = zip(map(actual, last), map(actual, carried), strict=True), idle + 1
+                is_spinning = not any(differs(*each).any() for each in pairs)
+                if is_spinning or idle % _PATIENCE == 0:
+                    self._wait(operation, changes if is_spinning else None)
 
-    def _who(self) -> str:
-        return f"program {self._program if max(self._grid[1:]) > 1 else self._program[0]}"
+    def _wait(self, operation: Operation, until_changed: int | None) -> None:
+        own = self._place, self._program, self._values
+        try:
+            give_way(until_changed)
+        except Stuck:
+            self._switch_to(*own)
+            self._never_ends(operation, "waits for what no program that can run will do")
+        self._switch_to(*own)
 
-    def _line(self) -> tuple[str, int]:
-        lines = self._module.lines_of(self._operation.location)
-        return next((at for at in lines if not Path(at[0]).is_relative_to(self._library)), ("", 0))
-
-    def _where(self) -> str:
-        file, line = self._line()
-        source = shortened(linecache.getline(file, line).strip(), 100)
-        return (
-            f"{shown_path(Path(file))}:{line}, `{source}`" if file else f"some line of {self._name}"
-        )
+    def _never_ends(self, operation: Operation, does: str) -> None:
+        said = f"{self._name} never ends. {self._faults.at(operation)} {does}."
+        self._faults.report(Reason.NEVER_ENDS, said, operation)
+        raise _Ended
 
 
-def _raise_at_its_line(fault: KernelFault, kernel: str) -> None:
-    """No Python frame runs a kernel's source, so one is made for the traceback."""
-    width = len(linecache.getline(fault.file, fault.line).rstrip())
-    code = compile(f"raise({'fault':{max(width - 7, 5)}})", fault.file, "exec")
-    exec(code.replace(co_name=kernel, co_firstlineno=fault.line), {"fault": fault})
+class _Ended(Exception):
+    """The launch cannot go on after its fault."""
 
 
 _EMPTY = _Block([], [], None, [], 0.0)
 
 
-def _programs(x: int, y: int, z: int) -> Any:
-    """Each program's (z, y, x). `itertools.product` would first list a range, however long."""
-    return ((k, j, i) for k, j in itertools.product(range(z), range(y)) for i in range(x))
-
-
-def _declared(operation: Operation) -> list[str]:
-    """A loop's variables, which it names with their first values: `%i = %start`."""
-    return re.findall(r"(%[\w$.-]+) = ", operation.text) if operation.regions else []
-
-
-def _operands(operation: Operation) -> list[str]:
-    return [name for name in operation.values if name not in _declared(operation)]
+def _scalar(x: Any, dtype: np.dtype[Any]) -> Any:
+    return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
 
 
 def _seconds(operation: Operation) -> float:
@@ -257,33 +309,13 @@ def _seconds(operation: Operation) -> float:
     if operation.name.startswith("math.") or operation.name == "tt.extern_elementwise":
         weight = 5
     seconds = weight * (_OPERATION_SECONDS + size * _ELEMENT_SECONDS)
-    if operation.name == "tt.dot":
-        seconds += 5 * seconds + math.prod(shapes[0]) * shapes[1][-1] * _PRODUCT_SECONDS
+    if operation.name in ("tt.dot", "tt.dot_scaled"):
+        seconds += 5 * seconds + math.prod(shapes[0]) * shapes[-1][-1] * _PRODUCT_SECONDS
     return seconds
 
 
 def _refuse(what: str, *_: Any) -> None:
     raise Uninterpretable(what)
-
-
-def _if(then: _Body, otherwise: _Body, condition: Any) -> list[Any]:
-    if not condition.ndim:
-        return then() if condition else otherwise()
-    # The function of a reduction is written for scalars, and is run on many at once.
-    return [np.where(condition, *pair) for pair in zip(then(), otherwise(), strict=True)]
-
-
-def _for(body: _Body, is_unsigned: bool, *operands: Any) -> list[Any]:
-    bounds, carried = operands[:3], list(operands[3:])
-    for i in range(*(int(unsigned(x) if is_unsigned else x) for x in bounds)):
-        carried = body(np.int64(i).astype(bounds[0].dtype), *carried)
-    return carried
-
-
-def _while(before: _Body, after: _Body, *carried: Any) -> list[Any]:
-    while (found := before(*carried))[0]:
-        carried = (*after(*found[1:]),)
-    return found[1:]
 
 
 def _reduce(combine: _Body, axis: int, *operands: Any) -> list[Any]:

@@ -102,7 +102,8 @@ class Autotuning:
             stand_in.configs = [config]
         else:
             # As on a GPU, a new key gets a trial first, which shows a missing `reset_to_zero`.
-            stand_in.prune_configs, stand_in.do_bench = lambda _: [config], self._try_once
+            # From Triton 3.8 on, a configuration gets none unless it has a rival.
+            stand_in.prune_configs, stand_in.do_bench = lambda _: [config] * 2, self._try_once
         found = self.run(stand_in, *args, **kwargs)
         tuned.update(stand_in.cache)
         tuner.best_config = config  # the launcher may go on to read it

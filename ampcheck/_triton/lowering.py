@@ -5,7 +5,6 @@ So types, promotions and specialisation are the compiler's own, and not imitatio
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,11 +30,10 @@ from ampcheck._numpy_memory import filled_numpy_arrays
 from ampcheck._triton import Launches, TooLarge, Uninterpretable, reach_of
 from ampcheck._triton.interpreter import Interpreter
 from ampcheck._triton.memory import Span
-from ampcheck._triton.ttir import parse
+from ampcheck._triton.ttir import Module, Operation, parse, walk
 
 # The one NVIDIA target that has fp8, and turns tensor descriptors into plain pointers.
 _TARGET = GPUTarget("cuda", 89, 32)
-_TF32_DOT = re.compile(r", inputPrecision = tf32\b(?=.* : tensor<[\dx]+f32> \*)")
 _REPLACED = (
     "associative_scan max_constancy max_contiguous multiple_of range reduce static_assert "
     "static_print static_range"
@@ -51,8 +49,10 @@ class Lowering:
     """Compiles kernels to IR and interprets that, with caches that leave the kernels' own alone."""
 
     def __init__(self) -> None:
-        self.allows_tf32 = True  # False shows whether TF32 is the cause of a finding
-        self.has_seen_tf32, self._backend = False, make_backend(_TARGET)
+        # Of TF32 products, "dot" is a `tl.dot` and "sum" one that the compiler made of a sum.
+        self.seen_tf32: set[str] = set()
+        self.without_tf32 = ""  # one of those, to show whether it is the cause of a finding
+        self._backend = make_backend(_TARGET)
         self._binders: dict[Any, Any] = {}
         self._lowered: dict[Any, tuple[Interpreter, Any]] = {}
 
@@ -91,17 +91,16 @@ class Lowering:
         bound, kinds, extra = self._binders[kernel.fn](*args, **kwargs)
         options, types, constants, _ = kernel._pack_args(self._backend, kwargs, bound, kinds, extra)
         functions = tuple(id(each) for each in constants.values() if callable(each))
-        key = kernel.fn, repr((types, constants, extra)), functions, self.allows_tf32
+        key = kernel.fn, repr((types, constants, extra)), functions, self.without_tf32
         if key not in self._lowered:
-            text = self._text(ASTSource(kernel, types, constants), options)
-            self.has_seen_tf32 |= bool(_TF32_DOT.search(text))
-            module = parse(text if self.allows_tf32 else _TF32_DOT.sub("", text))
+            module = self._module(ASTSource(kernel, types, constants), options)
             library = Path(triton.__file__).parent
+            interpreter = Interpreter(kernel.__name__, module, library, options.enable_reflect_ftz)
             # The constants are kept so that their ids stay theirs.
-            self._lowered[key] = Interpreter(kernel.__name__, module, library), constants
+            self._lowered[key] = interpreter, constants
         return self._lowered[key][0], bound, types
 
-    def _text(self, source: Any, options: Any) -> str:
+    def _module(self, source: Any, options: Any) -> Module:
         backend, context = self._backend, ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -113,7 +112,30 @@ class Lowering:
             raise  # an autotuner leaves such a configuration out
         except CompilationError as error:
             raise _worded(source.name, error) from None
-        return str(backend.make_ttir(module, {}, options, _TARGET.arch).str())
+        written = str(module.str())
+        found = parse(str(backend.make_ttir(module, {}, options, _TARGET.arch).str()))
+        self._note_tf32(found, written)
+        return found
+
+    def _note_tf32(self, module: Module, written: str) -> None:
+        """`written` is the IR from before the compiler's passes."""
+        if dots := [each for each in _dots(module) if _is_tf32(each)]:
+            before = parse(written)
+            lines = {next(before.lines_of(each.location), None) for each in _dots(before)}
+            for dot in dots:
+                kind = "dot" if next(module.lines_of(dot.location), None) in lines else "sum"
+                self.seen_tf32.add(kind)
+                if kind == self.without_tf32:
+                    dot.text = dot.text.replace("= tf32", "= ieee")
+
+
+def _dots(module: Module) -> list[Operation]:
+    regions = (region for each in module.functions.values() for region in each.regions)
+    return [each for each in walk(*regions) if each.name == "tt.dot"]
+
+
+def _is_tf32(dot: Operation) -> bool:
+    return dot.types[0].element == "f32" and dot.attribute("inputPrecision") == "tf32"
 
 
 def _worded(kernel: str, error: Any) -> DoesNotCompile:
@@ -185,7 +207,8 @@ def _flat(name: str, x: Any, kind: Any) -> list[Any]:
         parts = enumerate(zip(x, kind, strict=True))
         return [each for n, part in parts for each in _flat(f"{name}[{n}]", *part)]
     if kind.startswith("tensordesc"):
-        layout, flags = [*x.shape, *x.strides], [x.padding == "nan", x.round_f32_to_tf32]
+        layout, flags = [*x.shape, *x.strides], [x.padding == "nan"]
+        flags += [x.round_f32_to_tf32] if hasattr(x, "round_f32_to_tf32") else []  # from 3.7 on
         return [_pointer(name, x.base), *layout, *flags, *layout]
     return [] if kind == "constexpr" else [_pointer(name, x) if kind.startswith("*") else x]
 

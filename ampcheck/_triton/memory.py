@@ -5,19 +5,26 @@ which tensor a pointer has strayed from, even if it now points into another.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ampcheck._formats import Array
-from ampcheck._triton import Function, Uninterpretable
+from ampcheck._results import Reason
+from ampcheck._triton import UNWRITTEN, Function, Uninterpretable
 from ampcheck._triton.casts import DType, unsigned
+from ampcheck._triton.faults import Faults
+from ampcheck._triton.races import Races, Shadow
+from ampcheck._triton.uses import LOAD, Access, Uses
 
 _TAG = 52  # the lowest bit of the argument's number
 _HALF = 1 << _TAG - 1
-_MOST_WATCHED = 2**26  # elements of a tensor whose writers are noted
+_MOST_WATCHED = 2**26  # elements of a tensor whose accesses are noted
+_MOST_SEARCHED = 2**20  # words of a tensor that are searched for unwritten ones, all at once
+_WORD = np.dtype(np.uint32)
 
 ATOMICS: dict[str, Function] = {
     "add": np.add,
@@ -51,22 +58,46 @@ class Span:
             self._views[dtype] = np.frombuffer(memoryview(memory), dtype, count)
         return self._views[dtype]
 
+    @functools.cached_property
+    def may_be_unwritten(self) -> bool:
+        words = self.elements(_WORD)
+        return len(words) > _MOST_SEARCHED or bool((words == UNWRITTEN).any())
+
+    def unwritten(self, size: int, at: Array) -> Array:
+        """Whether each element is in a word that nothing wrote. Fewer bytes could be a value."""
+        words, at = self.elements(_WORD), at if size == 4 else at * size >> 2
+        found: Array = words.take(at, mode="clip") == UNWRITTEN
+        return found & (at < len(words)) if size < 4 else found
+
+
+@dataclass(frozen=True)
+class Unwritten:
+    """The lanes of an access that found memory that nothing wrote, and the first one's element."""
+
+    lanes: Array
+    tensor: str
+    index: int
+
+
+_Targets = list[tuple[Span, Array, Any]]
+
 
 class Memory:
     """The tensors of one launch."""
 
-    def __init__(
-        self, on_stray: Callable[[str, str], None], on_race: Callable[[str, int], None]
-    ) -> None:
-        """Starts with no tensor. The callbacks get a tensor's name, and where an access went."""
-        self._spans: dict[int, Span] = {}
-        self._on_stray, self._on_race = on_stray, on_race
-        self._writers: dict[tuple[int, int, int], Array] = {}
-        self._may_lock = False  # with atomics, programs can take turns
-
-    def pointer(self, span: Span) -> Any:
-        self._spans[number := len(self._spans) + 1] = span
-        return np.int64((number << _TAG) + span.address)
+    def __init__(self, spans: Mapping[str, Span], uses: Uses, faults: Faults) -> None:
+        """`spans` are by the kernel's parameters. Several may be of one tensor."""
+        self._spans, self._faults = dict(enumerate(spans.values(), 1)), faults
+        self.pointers = {
+            name: np.int64((number << _TAG) + span.address)
+            for number, (name, span) in enumerate(spans.items(), 1)
+        }
+        self._read, self._written, self._acquired = (
+            {spans[name].start for name in names & spans.keys()}
+            for names in (uses.read, uses.written, uses.acquired)
+        )
+        self._shadows: dict[tuple[int, int, int], Shadow] = {}
+        self.races, self.changes = Races(faults), 0
 
     def address_of(self, pointers: Any) -> Any:
         return pointers - (_number(pointers) << _TAG)
@@ -77,60 +108,81 @@ class Memory:
             numbers = np.where((span.start <= addresses) & (addresses < span.end), number, numbers)
         return addresses + (numbers << _TAG)
 
-    def load(self, dtype: DType, pointers: Any, mask: Any = None, other: Any = None) -> Any:
+    def load(
+        self, access: Access, dtype: DType, pointers: Any, mask: Any, other: Any
+    ) -> tuple[Any, Unwritten | None]:
         """The values. A masked one with no `other` is 0, as on NVIDIA's GPUs, and a stray NaN."""
-        if mask is None or mask.all():
-            return self._read(dtype, pointers.reshape(-1)).reshape(pointers.shape)
-        found = np.zeros(pointers.shape, dtype) if other is None else np.array(other, order="C")
-        found[mask] = self._read(dtype, pointers[mask])
-        return found
+        mask = None if mask is None or mask.all() else mask
+        (active,) = _active(mask, pointers)
+        targets = self._targets(access, dtype, active)
+        for span, at, _ in targets:
+            if access.acquires:  # it is volatile, and so is meant to see what others store
+                self.races.acquire(_addresses(span, dtype, at))
+            elif shadow := self._shadow(span, dtype):
+                self.races.load(access, shadow, at)
+        if len(targets) == 1 and len(targets[0][1]) == len(active):
+            values = targets[0][0].elements(dtype).take(targets[0][1])
+        else:
+            values = np.full(len(active), 0 if dtype.kind in "ib" else np.nan, dtype)
+            for span, at, lanes in targets:
+                values[lanes] = span.elements(dtype)[at]
+        if mask is None:
+            found = values.reshape(pointers.shape)
+        else:
+            found = np.zeros(pointers.shape, dtype) if other is None else np.array(other, order="C")
+            found[mask] = values
+        return found, _unwritten(targets, dtype, pointers, mask)
 
-    def store(self, program: int, pointers: Any, x: Any, mask: Any = None) -> None:
-        """Stores for a program. Programs are numbered from 1, in the order in which they run."""
-        pointers, x = _active(mask, pointers, x)
-        for span, at, lanes in self._targets(x.dtype, pointers):
+    def store(self, access: Access, pointers: Any, x: Any, mask: Any) -> None:
+        pointers, x = _active(None if mask is None or mask.all() else mask, pointers, x)
+        for span, at, lanes in self._targets(access, x.dtype, pointers):
             values = x[lanes]
-            self._note_writer(program, span, at, values)
+            if shadow := self._shadow(span, x.dtype):
+                self.races.store(access, shadow, at, values)
             span.elements(x.dtype)[at] = values
+            self.changes += 1
 
-    def _note_writer(self, program: int, span: Span, at: Array, x: Array) -> None:
-        """Reports a race if this changes what another program stored."""
-        elements = span.elements(x.dtype)
-        if self._may_lock or len(elements) > _MOST_WATCHED:
-            return
-        if (key := (span.start, span.end, x.itemsize)) not in self._writers:
-            self._writers[key] = np.zeros(len(elements), np.int32)
-        if (earlier := self._writers[key].take(at)).any():
-            is_others = (earlier != 0) & (earlier != program)
-            if (changes := is_others & (unsigned(elements[at]) != unsigned(x))).any():
-                self._on_race(span.name, int(at[changes][0]))
-        self._writers[key][at] = program
-
-    def atomic(self, update: Function, pointers: Any, operands: list[Any], mask: Any) -> Any:
+    def atomic(
+        self, access: Access, update: Function, pointers: Any, operands: list[Any], mask: Any
+    ) -> tuple[Any, Unwritten | None]:
         """Returns the old values. Lanes with one address take turns, and each turn rounds."""
-        self._may_lock = True
         dtype, shape = operands[0].dtype, pointers.shape
+        mask = None if mask is None or mask.all() else mask
         positions = np.arange(pointers.size).reshape(shape)
-        pointers, positions, *operands = _active(mask, pointers, positions, *operands)
-        old = np.zeros(shape, dtype).reshape(-1)
-        for span, at, lanes in self._targets(dtype, pointers):
+        active, positions, *operands = _active(mask, pointers, positions, *operands)
+        old, targets = np.zeros(shape, dtype).reshape(-1), self._targets(access, dtype, active)
+        unwritten = _unwritten(targets, dtype, pointers, mask)
+        for span, at, lanes in targets:
             elements = span.elements(dtype)
             own, *xs = (each[lanes] for each in (positions, *operands))
             for turn in _turns(at):
                 old[own[turn]] = before = elements[at[turn]]
                 elements[at[turn]] = update(before, *(x[turn] for x in xs))
-        return old.reshape(shape)
+            changes = at[unsigned(elements.take(at)) != unsigned(old.take(own))]
+            self.changes += len(changes)
+            self._order(access, span, dtype, at, changes)
+        return old.reshape(shape), unwritten
 
-    def _read(self, dtype: DType, pointers: Array) -> Array:
-        targets = self._targets(dtype, pointers)
-        if len(targets) == 1 and len(targets[0][1]) == len(pointers):
-            return targets[0][0].elements(dtype).take(targets[0][1])
-        found = np.full(len(pointers), 0 if dtype.kind in "ib" else np.nan, dtype)
-        for span, at, lanes in targets:
-            found[lanes] = span.elements(dtype)[at]
-        return found
+    def _order(self, access: Access, span: Span, dtype: DType, at: Array, changes: Array) -> None:
+        """An atomic comes after what it acquires, and is itself part of what it releases."""
+        addresses = _addresses(span, dtype, at) if span.start in self._acquired else []
+        if access.acquires:
+            self.races.acquire(addresses)
+        if shadow := self._shadow(span, dtype):
+            self.races.atomic(access, shadow, at, changes)
+        if access.releases and addresses:
+            self.races.release(addresses)
 
-    def _targets(self, dtype: DType, pointers: Array) -> list[tuple[Span, Array, Any]]:
+    def _shadow(self, span: Span, dtype: DType) -> Shadow | None:
+        """None for a tensor that the kernel only reads."""
+        if span.start not in self._written:
+            return None
+        key, elements = (span.start, span.end, dtype.itemsize), span.elements(dtype)
+        if key not in self._shadows and len(elements) <= _MOST_WATCHED:
+            self._shadows[key] = Shadow(span.name, elements, span.start in self._read)
+        return self._shadows.get(key)
+
+    def _targets(self, access: Access, dtype: DType, pointers: Array) -> _Targets:
         """Each tensor that is reached, with the indices, and the lanes that have those."""
         if not len(pointers):
             return []
@@ -144,14 +196,22 @@ class Memory:
             if number == 0:
                 raise Uninterpretable("a pointer, made from an integer, to none of its arguments")
             if not (span := self._spans.get(number)):
-                self._on_stray("its tensors", "an address far from all")
+                self._stray(access, "its tensors", "an address far from all")
                 continue
             lanes = np.flatnonzero(numbers == number)
             elements, at = span.elements(dtype), self._indices(number, dtype, pointers[lanes])
             if not (inside := (at >= 0) & (at < len(elements))).all():
-                self._on_stray(span.name, f"index {at[~inside][0]:,} of {len(elements):,} elements")
+                where = f"index {at[~inside][0]:,} of {len(elements):,} elements"
+                self._stray(access, span.name, where)
             found.append((span, at[inside], lanes[inside]))
         return found
+
+    def _stray(self, access: Access, tensor: str, where: str) -> None:
+        faults, reads = self._faults, access.operation.name == LOAD
+        cause = f"{faults.kernel} {'reads' if reads else 'writes'} outside {tensor}."
+        said = f"{cause} {faults.at(access.operation)} reaches {where}."
+        reason = Reason.READ_OUTSIDE if reads else Reason.WROTE_OUTSIDE
+        faults.report(reason, said, access.operation, cause)
 
     def _indices(self, number: int, dtype: DType, pointers: Array) -> Array:
         span, size = self._spans[number], dtype.itemsize
@@ -162,12 +222,26 @@ class Memory:
         return offsets
 
 
+def _unwritten(targets: _Targets, dtype: DType, pointers: Any, mask: Any) -> Unwritten | None:
+    found = None
+    for span, at, lanes in targets:
+        if span.may_be_unwritten and (hits := span.unwritten(dtype.itemsize, at)).any():
+            found = found or Unwritten(np.zeros(pointers.shape, bool), span.name, at[hits][0])
+            (positions,) = _active(mask, np.arange(pointers.size).reshape(pointers.shape))
+            found.lanes.put(positions[lanes][hits], True)
+    return found
+
+
+def _addresses(span: Span, dtype: DType, at: Array) -> list[int]:
+    return list(set((span.start + at * dtype.itemsize).tolist()))
+
+
 def _number(pointers: Any) -> Any:
     return pointers + _HALF >> _TAG
 
 
 def _active(mask: Any, *xs: Any) -> list[Array]:
-    return [x.reshape(-1) for x in xs] if mask is None or mask.all() else [x[mask] for x in xs]
+    return [x.reshape(-1) for x in xs] if mask is None else [x[mask] for x in xs]
 
 
 def _turns(indices: Array) -> Iterator[Array]:

@@ -20,6 +20,7 @@ from ampcheck._triton.casts import (
     to_integer,
     unsigned,
 )
+from ampcheck._triton.products import dot, dot_scaled
 from ampcheck._triton.ttir import DTYPES, Operation
 
 
@@ -28,12 +29,17 @@ def _high_half(x: Any, y: Any) -> Any:
     return np.asarray(np.asarray(x, wide) * np.asarray(y, wide) >> 8 * x.itemsize, wide)
 
 
+def _remainder(x: Any, y: Any) -> Any:
+    """Unlike `fmod`, it rounds the quotient first, and so is far off where that is large."""
+    return np.where(np.isinf(y), x, _fma(-np.trunc(x / y), y, x).astype(x.dtype))
+
+
 _PLAIN: dict[str, Function] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
     "arith.divf": np.divide,
-    "arith.remf": np.fmod,
+    "arith.remf": _remainder,
     "arith.negf": np.negative,
     "arith.maxnumf": np.fmax,
     "arith.minnumf": np.fmin,
@@ -78,22 +84,22 @@ _CASTS: dict[str, Callable[[Any, DType], Any]] = {
     "tt.bitcast": lambda x, dtype: x.view(dtype),
     "tt.fp_to_fp": to_float,
 }
-# For each `input_precision`: the bits of fp32 that a part of an operand keeps, and how many parts.
-_PARTS = {"tf32": (19, 1), "tf32x3": (19, 2), "bf16x3": (16, 2), "bf16x6": (16, 3)}
 _NAMES = {
     "tt.elementwise_inline_asm": "inline assembly (tl.inline_asm_elementwise)",
-    "tt.dot_scaled": "tl.dot_scaled",
     "tt.map_elementwise": "tl.map_elementwise",
 }
 
 
-def function_for(operation: Operation) -> Function:
-    """The operation as a function of its operands. Raises Uninterpretable."""
+def function_for(operation: Operation, flushes: bool) -> Function:
+    """The operation as a function of its operands. Raises Uninterpretable.
+
+    `flushes` is the launch's `enable_reflect_ftz`.
+    """
     name, types = operation.name, operation.types
     if name in _PLAIN:
         return _PLAIN[name]
     if name == "arith.constant" and not types:  # the type of `true` and `false` is not written
-        return _always("true" in operation.text, ())
+        return _always("true" in operation.words, ())
     if not types or name in _NAMES:
         raise Uninterpretable(_NAMES.get(name, f"the operation {name}"))
     shape, dtype = types[-1].shape, types[-1].dtype
@@ -108,7 +114,8 @@ def function_for(operation: Operation) -> Function:
     if name.startswith("math.") or name == "tt.extern_elementwise":
         symbol = operation.attribute("symbol") or name
         if known := _math_function(re.sub(r"^__nv_|^math\.", "", symbol), dtype):
-            return known
+            is_ftz = flushes and types[0].element == "f32" and _FLUSHING.fullmatch(symbol)
+            return (lambda *xs: _flushed(known(*map(_flushed, xs)))) if is_ftz else known
         raise Uninterpretable(f"the library function {symbol}")
     match name:
         case "arith.constant" | "ub.poison":
@@ -117,7 +124,7 @@ def function_for(operation: Operation) -> Function:
             ends = (int(operation.attribute(each)) for each in ("start", "end"))
             return _always(np.arange(*ends, dtype=dtype), shape)
         case "arith.cmpi" | "arith.cmpf":
-            return _comparison(name, operation.text.split()[0].rstrip(","))
+            return _comparison(name, operation.words[0])
         case "tt.splat":
             strides = (0,) * len(shape)
             return lambda x: np.ndarray(shape, dtype, np.array(x), 0, strides)
@@ -136,18 +143,18 @@ def function_for(operation: Operation) -> Function:
             most, least = (np.maximum, np.minimum) if keeps_nan else (np.fmax, np.fmin)
             return lambda x, low, high: least(most(x, low), high)
         case "tt.gather":
-            axis = int(operation.attribute("axis"))
-            return lambda x, indices: np.take_along_axis(x, indices, axis)
+            return functools.partial(_gather, int(operation.attribute("axis")))
         case "tt.histogram":
             return functools.partial(_histogram, shape[0])
         case "tt.dot":
-            precision = operation.attribute("inputPrecision") if types[0].element == "f32" else ""
-            return functools.partial(_dot, precision)
+            return dot(operation)
+        case "tt.dot_scaled":
+            return dot_scaled(operation)
     raise Uninterpretable(f"the operation {name}")
 
 
 def _constant(operation: Operation, dtype: DType) -> Any:
-    found = re.search(r"(?:dense<|^ |} )([\w.+-]+)>? :", operation.text)
+    found = re.match(r" +(?:dense<)?([\w.+-]+)>? :", operation.bare)
     if operation.name == "ub.poison":
         return np.zeros((), dtype)
     if not found:
@@ -184,30 +191,12 @@ def _histogram(bins: int, x: Any, mask: Any = True) -> Any:
     return np.bincount(x[mask & (x >= 0) & (x < bins)], minlength=bins).astype(np.int32)
 
 
-def _dot(precision: str, x: Any, y: Any, start: Any) -> Any:
-    """`tl.dot`: exact products that are summed in fp32, whatever the type of the result."""
-    if start.dtype.kind == "i":
-        return start + (x.astype(float) @ y.astype(float)).astype(np.int64).astype(start.dtype)
-    wide = np.float64 if start.itemsize == 8 else np.float32
-    xs, ys = (_parts(each.astype(wide, order="C"), precision) for each in (x, y))
-    product = xs[0] @ ys[0]
-    if len(xs) > 1:
-        lesser = sum(xs[i] @ ys[j] for i in range(len(xs)) for j in range(len(xs) - i) if i + j)
-        product += np.where(np.isnan(lesser), 0, lesser)  # inf - inf, in the parts of an inf
-    return (product + start.astype(wide)).astype(start.dtype)
-
-
-def _parts(x: Any, precision: str) -> list[Any]:
-    """An operand as tensor cores take it: cut to TF32, or split into rounded parts."""
-    if precision not in _PARTS:
-        return [x]
-    kept, count = _PARTS[precision]
-    unit, parts = 1 << 32 - kept, []
-    for _ in range(count):
-        bits = (unsigned(x) + (unit // 2 if count > 1 else 0)) & (2**32 - unit)
-        parts.append(np.where(np.isnan(x), x, bits.view(np.float32)))
-        x = x - parts[-1]
-    return parts
+def _gather(axis: int, x: Any, indices: Any) -> Any:
+    """What an index outside the block gives is undefined. Here it is NaN, or the least integer."""
+    inside = (indices >= 0) & (indices < x.shape[axis])
+    undefined = np.iinfo(x.dtype).min if x.dtype.kind == "i" else np.nan
+    found = np.take_along_axis(x, np.where(inside, indices, 0), axis)
+    return np.where(inside, found, np.array(undefined).astype(x.dtype))
 
 
 def _special(name: str) -> Function:
@@ -222,6 +211,16 @@ def _round_away(x: Any) -> Any:
 
 def _fma(x: Any, y: Any, z: Any) -> Any:
     return (x.astype(np.longdouble) * y + z).astype(np.float64)
+
+
+def _flushed(x: Any) -> Any:
+    """With zeros for what is subnormal in fp32."""
+    return x * (np.abs(x) >= 2.0**-126).astype(x.dtype) if x.dtype.kind == "f" else x
+
+
+def _fast_power(x: Any, y: Any) -> Any:
+    """It goes through the logarithm, so a negative base gives NaN, and so does 0 to the 0."""
+    return np.exp2(y * np.log2(x).astype(np.float32))
 
 
 # Mathematical functions in float64, by the names of MLIR's `math` dialect and of libdevice.
@@ -241,7 +240,8 @@ _IN_FLOAT64: dict[str, Function] = {
     "div": np.divide,
     "exp10": lambda x: np.power(10.0, x),
     "fdim": lambda x, y: np.where(x <= y, 0.0, x - y),
-    "fdivide": np.divide,
+    "fast_fdividef": lambda x, y: x * _flushed(1 / y),
+    "fast_powf": _fast_power,
     "finite": np.isfinite,
     "fma": _fma,
     "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
@@ -267,6 +267,11 @@ _IN_FLOAT64: dict[str, Function] = {
     "float2int_rd": np.floor,
     "float2int_ru": np.ceil,
 }
+# Each of these compiles to an instruction with `.ftz`, which takes and gives no subnormal number.
+_FLUSHING = re.compile(
+    r"math\.(exp2|r?sqrt|floor|ceil)"
+    r"|__nv_(fast_\w+|f\w+_rn|float2int_r.|(exp2|r?sqrt|floor|ceil|fabs|fma|saturate)f)"
+)
 _BITCASTS = "float_as_int float_as_uint int_as_float uint_as_float"
 
 

@@ -1,5 +1,6 @@
 """Reads Triton IR from its text, since Triton's bindings hide most attributes."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 _VALUE = re.compile(r"%[\w$.#-]+")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_ATTRIBUTES = re.compile(r"\{[^{}]*\}")
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<![\w%]))(!tt\.ptr<)?((?:i|f|bf)\d+(?:E\w+)?)\b")
 _OPERATION = re.compile(r'(?:(%[^=]+) = )?"?([\w.]+)"?(.*?)(?: loc\((#loc\d*)\))?$')
 
@@ -54,17 +56,35 @@ class Operation:
     location: str | None
     regions: list[Region] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def values(self) -> list[str]:
         """Its operands, and the arguments that it declares for a region, as they are written."""
         return values_in(self.text)
 
+    @functools.cached_property
+    def declared(self) -> list[str]:
+        """A loop's variables, which it names with their first values: `%i = %start`."""
+        return re.findall(r"(%[\w$.-]+) = ", self.text) if self.regions else []
+
     @property
+    def operands(self) -> list[str]:
+        return [name for name in self.values if name not in self.declared]
+
+    @property
+    def bare(self) -> str:
+        """Its text without strings and attributes, which have numbers and types of their own."""
+        return _ATTRIBUTES.sub("", _STRING.sub("", self.text))
+
+    @property
+    def words(self) -> list[str]:
+        return self.bare.replace(",", " ").split()
+
+    @functools.cached_property
     def types(self) -> list[Type]:
         """Its types as they are written, which mostly is with the result's last."""
         return [
             Type(tuple(map(int, shape.split("x")[:-1])), element, bool(pointer))
-            for shape, pointer, element in _TYPE.findall(_STRING.sub("", self.text))
+            for shape, pointer, element in _TYPE.findall(self.bare)
         ]
 
     def attribute(self, name: str) -> str:
@@ -89,6 +109,15 @@ def parse(text: str) -> Module:
     lines = (line.strip() for line in text.splitlines() if line.startswith("  "))
     (top,) = _region(lines)[0].values()
     return Module({symbol_of(each): each for each in top.operations}, locations)
+
+
+def walk(*regions: Region) -> Iterator[Operation]:
+    """The operations of these regions, and of all regions inside them."""
+    for operation in (
+        x for region in regions for block in region.values() for x in block.operations
+    ):
+        yield operation
+        yield from walk(*operation.regions)
 
 
 def symbol_of(operation: Operation) -> str:

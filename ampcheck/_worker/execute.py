@@ -54,7 +54,7 @@ def execute(backend: Backend, call: Call) -> Answer | Verdict:
         return replace(reply, interpreted=launches.interpreted)
     if not isinstance(backend, Launcher) and uses_tritons_interpreter():
         return reply.plus(Finding(Reason.TRITON_INTERPRET))
-    reply = reply.plus(Finding.of(Reason.RACE, launches.race)) if launches.race else reply
+    reply = reply.plus(*launches.hazards.values())
     return replace(reply, interpreted=launches.interpreted, tunings=launches.tunings)
 
 

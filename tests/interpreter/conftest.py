@@ -1,4 +1,5 @@
 import importlib
+import linecache
 import runpy
 import textwrap
 
@@ -37,6 +38,38 @@ def launches():
 
 
 @pytest.fixture
+def jit(tmp_path):
+    """Makes a kernel of a body, which is given `pid` and starts on line 7."""
+
+    def make(body, parameters):
+        path = tmp_path / f"body{len(list(tmp_path.iterdir()))}.py"
+        head = (
+            _SOURCE.partition("\n\n")[0] + f"\n@triton.jit\ndef kernel({', '.join(parameters)}):\n"
+        )
+        lines = "pid = tl.program_id(0)\n" + textwrap.dedent(body).strip()
+        path.write_text(head + textwrap.indent(lines, "    ") + "\n")
+        return runpy.run_path(str(path))["kernel"]
+
+    return make
+
+
+@pytest.fixture
+def fault(jit, launches):
+    """Launches a body on named arguments. Returns the fault's reason and its line, or None."""
+    from ampcheck._triton import KernelFault
+
+    def run(body, programs=1, /, **arguments):
+        launches.raises = True
+        try:
+            jit(body, arguments)[(programs,)](**arguments)
+        except KernelFault as found:
+            return found.reason, linecache.getline(found.file, found.line).strip()
+        return None
+
+    return run
+
+
+@pytest.fixture
 def evaluate(launches, tmp_path):
     """Runs Triton code on arrays called x, y and z. Its last line is the result."""
     import torch
@@ -61,7 +94,7 @@ def evaluate(launches, tmp_path):
         path.write_text(source)
         out = np.zeros(like.shape, like.dtype)
         runpy.run_path(str(path))["kernel"][(1,)](tensor(out), *map(tensor, arrays))
-        assert launches.fault is None
+        assert (launches.fault, launches.hazards) == (None, {})
         return out
 
     return run

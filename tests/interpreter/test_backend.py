@@ -129,6 +129,54 @@ def test_the_same_value_twice_is_no_race_and_nor_is_a_lock(kernels):
     assert compared(lambda x: kernels.adding(x, locks=True))["status"] == "pass"
 
 
+def test_a_use_of_unwritten_memory_is_named_beside_the_wrong_values(kernels):
+    import torch
+
+    def square(x, new):
+        kernels.square_kernel[(2,)](x, out := new(len(x)), len(x), "atomic", 64)
+        return out.to(x.dtype)
+
+    row = compared(functools.partial(square, new=torch.empty))
+    assert (row["status"], row["reason"]) == ("fail", "not_finite")
+    assert (
+        "read_unwritten: square_kernel uses memory of out_ptr that nothing wrote" in row["detail"]
+    )
+    assert compared(functools.partial(square, new=torch.zeros))["status"] == "pass"
+
+
+def test_a_false_hint_fails_though_the_values_are_right_here(kernels):
+    row = compared(lambda x: kernels.hinted(x, 33), 66)
+    assert (row["status"], row["reason"], row["noise"]) == ("fail", "false_hint", pytest.approx(1))
+    assert compared(lambda x: kernels.hinted(x, 32), 64)["status"] == "pass"
+
+
+def test_a_function_that_launches_only_in_backward_is_not_said_to_launch_nothing(kernels):
+    import torch
+
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(context, g):
+            return (kernels.plain(context.saved_tensors[0].float()) * 3 * g).to(g.dtype)
+
+    with warnings.catch_warnings(action="error", category=ampcheck.AuditWarning):
+        rows = ampcheck.compare(
+            Cube.apply, lambda x: x**3, [example().requires_grad_()], vary=False
+        )
+    assert [(row["status"], row["reason"]) for row in rows] == [("pass", None)] * 2
+
+
+def test_a_case_that_falls_back_is_named(kernels, cli):
+    spec = cli.write("square.yaml", SPEC + "      - {name: full, inputs: {x: {shape: [64]}}}\n")
+    rows = checked(lambda x: kernels.sound(x) if x.ndim == 1 else (x * x).detach(), spec)
+    assert "The case ragged launched no Triton kernel" in rows["ragged"]["detail"]
+    assert "no Triton kernel" not in str(rows["full"])
+
+
 def test_an_offset_that_wraps_in_32_bits_is_no_crash(kernels, cli):
     spec = cli.write("square.yaml", SPEC.replace("35]", "35], layout: huge_stride"))
     narrow = checked(lambda x: kernels.by_rows(x, wide=False), spec)["ragged"]
@@ -203,6 +251,23 @@ def test_tf32_is_named_only_where_it_is_the_cause(kernels):
     assert verdict(precision="ieee") == ("pass", False)
 
 
+def test_a_dot_that_the_compiler_makes_of_a_sum_is_not_blamed_on_tl_dot(kernels):
+    import torch
+    import triton
+
+    def kernel(x, y):
+        kernels.summed_product_kernel[(1,)](x, y, out := torch.empty_like(x))
+        return out
+
+    operands = list(example(2 * 256).float().reshape(2, 16, 16) / 3)
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        with pytest.raises(ampcheck.AuditError, match="compiler makes of a sum") as caught:
+            ampcheck.compare(kernel, torch.matmul, operands, vary=False)
+        assert "tl.dot's use" not in str(caught.value)
+    else:
+        assert ampcheck.compare(kernel, torch.matmul, operands, vary=False)[0]["status"] == "pass"
+
+
 def test_a_launcher_that_asks_for_a_gpu_is_told_what_to_do(kernels, cli):
     row = compared(kernels.demands_a_device)
     assert (row["status"], "Take the device from an input" in row["detail"]) == ("error", True)
@@ -240,11 +305,11 @@ def test_the_work_allowed_decides_how_much_is_checked(kernels, cli, monkeypatch)
 
 
 def test_an_untested_version_is_refused_by_name(kernels, cli, monkeypatch):
-    monkeypatch.setattr("triton.__version__", "3.9.0")
+    monkeypatch.setattr("triton.__version__", "3.10.0")
     row = checked(kernels.sound, cli.write("square.yaml", SPEC))["ragged"]
     assert (row["status"], row["reason"]) == ("skipped", "untested_version")
-    assert "Triton 3.9.0 is untested" in row["detail"]
-    assert "Triton 3.9.0 is untested" in compared(kernels.plain)["detail"]
+    assert "Triton 3.10.0 is untested" in row["detail"]
+    assert "Triton 3.10.0 is untested" in compared(kernels.plain)["detail"]
     assert compared(square)["status"] == "pass"
 
 

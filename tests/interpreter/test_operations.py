@@ -1,6 +1,7 @@
 """Each operation of the interpreter, in a real kernel, against ml_dtypes, NumPy or Python."""
 
 import math
+from fractions import Fraction
 
 import ml_dtypes
 import mpmath
@@ -95,7 +96,6 @@ def test_arithmetic_on_every_value(check, dtype):
         "x * y": (a * b).astype(dtype),
         "x * 0.1": (a * np.float32(dtype(0.1))).astype(dtype),
         "x / y": a / b,  # Triton divides in fp32
-        "x % y": np.fmod(a, b),
         "-x": -a,
         "tl.abs(x)": np.abs(a),
         "tl.maximum(x, y)": np.fmax(a, b),
@@ -115,6 +115,45 @@ def test_fma_rounds_once(check, dtype):
     step = float(ml_dtypes.finfo(dtype).eps) * 2
     x, y, z = (np.full(2, each).astype(dtype) for each in (1 + step, 1 - step, -1))
     check("tl.fma(x, y, z)", x, y, z, gives=np.full(2, -(step**2)).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, np.float32])
+def test_a_float_remainder_rounds_its_quotient_and_fmod_does_not(check, dtype):
+    x = np.random.default_rng(0).choice(patterns(np.float16)[:0x7C00], 256).astype(dtype) * dtype(
+        -1
+    )
+    y = normal(256).astype(dtype)
+    a, b = x.astype(np.float32), y.astype(np.float32)
+    steps = zip(a.tolist(), np.trunc(a / b).tolist(), b.tolist(), strict=True)
+    gives = np.float32([float(Fraction(x) - Fraction(n) * Fraction(y)) for x, n, y in steps])
+    check("x % y", x, y, gives=gives)
+    x, y = np.float32([1e9, -7, 5, np.inf]), np.float32([3, 4, np.inf, 2])
+    check("x % y", x, y, gives=np.float32([-32, -3, 5, np.nan]))
+    check("libdevice.fmod(x, y)", x, y, gives=np.float32([1, -3, 5, np.nan]))
+
+
+def test_fast_intrinsics_have_a_smaller_domain(check):
+    x, y = np.float32([-2, 0, 4, 0]), np.float32([2, 0, 0.5, 2])
+    check("libdevice.fast_powf(x, y)", x, y, gives=np.float32([np.nan, np.nan, 2, 0]))
+    check("libdevice.pow(x, y)", x, y, gives=np.float32([4, 1, 2, 0]))
+    x, y = np.float32([2.0**127, np.inf]), np.float32([2.0**127] * 2)
+    check("libdevice.fast_dividef(x, y)", x, y, gives=np.float32([0, np.nan]))
+    check("x / y", x, y, gives=np.float32([1, np.inf]))
+
+
+def test_some_functions_flush_subnormal_numbers(check):
+    x = np.float32([2.0**-128, 4])
+    for code, gives in {
+        "tl.sqrt(x)": [0, 2],
+        "tl.sqrt_rn(x)": [2.0**-64, 2],
+        "tl.sqrt(x.to(tl.float64))": [2.0**-64, 2],
+        "tl.rsqrt(x)": [np.inf, 0.5],
+        "tl.ceil(x)": [0, 4],
+        "tl.exp2(x - 130)": [0, 2.0**-126],
+        "libdevice.fast_log2f(x)": [-np.inf, 2],
+        "tl.log2(x.to(tl.float64))": [-128, 2],
+    }.items():
+        check(code, x, gives=np.float32(gives))
 
 
 def test_integers(check):
@@ -207,6 +246,72 @@ def test_dot_of_integers_and_into_fp16(check):
     check("tl.dot(x, x, out_dtype=tl.float16)", x, gives=np.full((16, 16), np.inf, np.float32))
 
 
+@pytest.mark.parametrize(("dtype", "terms"), [(np.float16, 16), (E4M3, 32)])
+def test_a_dot_into_fp16_rounds_after_each_instruction(check, dtype, terms):
+    """Each instruction adds 1 to 2,048, which is a tie, and is lost."""
+    x, y = np.zeros((16, 128), dtype), np.ones((128, 16), dtype)
+    x[:, ::terms], z = 1, np.full((16, 16), 2048, np.float16)
+    check("tl.dot(x, y, z, out_dtype=tl.float16)", x, y, z, gives=z)
+    check("tl.dot(x, y, z.to(tl.float32))", x, y, z, gives=z + 128 // terms)
+    x[:, terms - 1 :: terms] = 1
+    check("tl.dot(x, y, z, out_dtype=tl.float16)", x, y, z, gives=z + 256 // terms)
+
+
+def test_an_attribute_is_not_taken_for_an_operand(check):
+    x, identity = np.full((16, 16), 1 + 2**-12, "f4"), np.eye(16, dtype="f4")
+    check("tl.dot(x, y, max_num_imprecise_acc=16)", x, identity, gives=np.ones_like(x))
+    code = "tl.dot(x, y, input_precision='ieee', max_num_imprecise_acc=16)"
+    check(code, x, identity, gives=x)
+    for dtype in (np.int8, np.float16, np.float64):
+        x = np.arange(64).astype(dtype)
+        check("tl.load(tl.multiple_of(X + tl.arange(0, 64), 16))", x, gives=x)
+    check("tl.multiple_of(tl.full([2], 32, tl.int32), 16)", x, gives=np.int32([32, 32]))
+
+
+MICROSCALED = {"e2m1": ml_dtypes.float4_e2m1fn, "e4m3": E4M3, "e5m2": E5M2, "bf16": BF16}
+
+
+@pytest.mark.parametrize("along_k", [True, False])
+@pytest.mark.parametrize("formats", [("e2m1", "e2m1"), ("e4m3", "e2m1"), ("bf16", "e5m2")])
+def test_dot_scaled_is_the_product_of_the_dequantised_operands(evaluate, formats, along_k):
+    scales = np.random.default_rng(0).integers(120, 134, (2, 32, 2)).astype(np.uint8)
+    scales[0, 3, 1] = 255
+    stored, exact, keywords = [], [], ""
+    for side, name in enumerate(formats):
+        x = (normal(32, 64, seed=side) * 2).astype(MICROSCALED[name])
+        powers = scales[side].view(ml_dtypes.float8_e8m0fnu).astype(float)
+        exact.append(x.astype(float) * powers.repeat(32, 1))
+        if name == "e2m1":
+            codes = x.view(np.uint8)
+            x = codes[:, ::2] | codes[:, 1::2] << 4 if along_k else codes[::2] | codes[1::2] << 4
+            keywords += f", {'lr'[side]}hs_k_pack={along_k}"
+        stored.append(x.T if side else x)
+    code = f"""
+        left, right = tl.split(z.permute(1, 2, 0))
+        start = tl.full([32, 32], 3, tl.float32)
+        tl.dot_scaled(x, left, '{formats[0]}', y, right, '{formats[1]}', start{keywords})
+    """
+    expected = exact[0] @ exact[1].T + 3
+    got = evaluate(code, *stored, scales, like=expected)
+    np.testing.assert_allclose(got, expected, atol=1e-6 * np.nanmax(np.abs(expected)))
+
+
+def test_dot_scaled_with_one_scale_with_fp8_scales_and_in_fp16(check):
+    x, y = np.full((16, 32), 1.5, E4M3), np.ones((32, 16), np.float16)
+    full = lambda x: np.full((16, 16), x, np.float32)  # noqa: E731
+    scale = np.full((16, 1), 127 + 16, np.uint8)
+    check("tl.dot_scaled(x, z, 'e4m3', y, None, 'fp16')", x, y, scale - 1, gives=full(48 * 2**15))
+    check("tl.dot_scaled(x, z, 'e4m3', y, None, 'fp16')", x, y, scale, gives=full(np.inf))
+    code = "tl.dot_scaled(y.T.to(tl.bfloat16), None, 'bf16', x.T, z, 'e4m3')"
+    check(code, x, y, scale, gives=full(48 * 2**16))
+    ones, scale = (
+        np.full((16, 32), 0x22, np.uint8),
+        np.tile(np.array([1, 1.5, 2, 3], E4M3), (16, 1)),
+    )
+    code = "tl.dot_scaled(x, y, 'e2m1', x.T, y, 'e2m1')"
+    check(code, ones, scale, gives=full(16 * (1 + 1.5**2 + 4 + 9)))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_sum_in_16_bits_rounds_each_addition(check, dtype):
     x = normal(4, 64).astype(dtype)
@@ -250,6 +355,8 @@ def test_movement(check):
     check("tl.flip(x, 1)", x, gives=x[:, ::-1])
     check("tl.split(x.reshape(16, 2))[1]", x, gives=x.reshape(16, 2)[:, 1])
     check("tl.gather(x, 3 - x % 4, 2)", x, gives=x[..., ::-1])
+    row = np.float32([1, 2, 3, 4])
+    check("tl.gather(x, tl.arange(0, 4) - 1, 0)", row, gives=np.float32([np.nan, 1, 2, 3]))
     check("tl.histogram(x.reshape(32) % 3, 4)", x, gives=np.int32([11, 11, 10, 0]))
 
 
@@ -272,6 +379,14 @@ def test_control_flow(check):
         tl.join(steps.to(tl.float32), total)
     """
     check(code, np.int32([20, 7]), gives=np.float32([111, 5 + 7 + 2 + 1]), helpers=helpers)
+
+
+def test_only_a_constant_step_counts_down(check):
+    code = (
+        "total = 0\nfor i in range(3, -1, {}):\n    total += i + 1\ntl.full([1], total, tl.int32)"
+    )
+    check(code.format("-1"), np.int32([-1]), gives=np.int32([10]))
+    check(code.format("tl.sum(x)"), np.int32([-1]), gives=np.int32([0]))
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, np.float32])
@@ -320,7 +435,6 @@ def test_masks_block_pointers_descriptors_and_addresses(check):
         ("tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [x], x.dtype, True, 1)", "assembly"),
         ("libdevice.add_rz(x, x)", "__nv_fadd_rz"),
         ("libdevice.sinpi(x)", "__nv_sinpif"),
-        ("tl.dot_scaled(y, None, 'e5m2', y, None, 'e5m2')", "tl.dot_scaled"),
         ("tl.load((x.to(tl.int64) * 64).to(X.dtype))", "made from an integer"),
         ("tl.load((Y + 1).to(X.dtype) + tl.arange(0, 2))", "not aligned to 4 bytes"),
     ],

@@ -152,3 +152,24 @@ def ill_typed_kernel(x_ptr):
 
 def ill_typed(x):
     ill_typed_kernel[(1,)](x)
+
+
+@triton.jit
+def summed_product_kernel(x_ptr, y_ptr, out_ptr):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    x, y = tl.load(x_ptr + at), tl.load(y_ptr + at)
+    tl.store(out_ptr + at, tl.sum(x[:, :, None] * y[None], 1))
+
+
+@triton.jit
+def hinted_kernel(x_ptr, out_ptr, length):
+    """Two rows, of 32 or 33."""
+    start, last = tl.program_id(0) * length, (tl.program_id(0) + 1) * length - 1
+    x = tl.load(x_ptr + tl.multiple_of(start, 16) + tl.arange(0, 32)).to(tl.float32)
+    tl.store(out_ptr + start + tl.arange(0, 32), x * x)
+    tl.store(out_ptr + last, tl.load(x_ptr + last).to(tl.float32) * tl.load(x_ptr + last))
+
+
+def hinted(x, length):
+    hinted_kernel[(2,)](x, out := torch.empty_like(x), length)
+    return out

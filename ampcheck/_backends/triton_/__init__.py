@@ -11,8 +11,18 @@ from ampcheck._backends import Context, Function, Shortcut
 from ampcheck._backends.pytorch import Torch
 from ampcheck._formats import Shape
 from ampcheck._results import Reason
-from ampcheck._triton import Launcher, Launches, confine, untested_triton
+from ampcheck._torch.memory import filled_tensors
+from ampcheck._triton import Launcher, Launches, confine, mark_unwritten, untested_triton
 from ampcheck.backend import Unavailable
+
+# For each kind of TF32 product, what it is and what to write instead.
+_TF32 = {
+    "dot": ("tl.dot's use of TF32 for fp32 operands", 'input_precision="ieee"'),
+    "sum": (
+        "the TF32 dot that Triton's compiler makes of a sum over a broadcast product",
+        'tl.dot(a, b, input_precision="ieee") in place of that sum',
+    ),
+}
 
 
 class Triton(Torch, Launcher):
@@ -30,11 +40,14 @@ class Triton(Torch, Launcher):
         return {"triton": triton.__version__} | super().describe()
 
     def shortcuts(self) -> dict[str, Shortcut]:
-        if not (self._lowering and self._lowering.has_seen_tf32):
-            return super().shortcuts()
-        off = functools.partial(patch.object, self._lowering, "allows_tf32", False)
-        dot = Shortcut("tl.dot's use of TF32 for fp32 operands", 'input_precision="ieee"', off)
-        return super().shortcuts() | {"tf32_dot": dot}
+        found = super().shortcuts()
+        for kind in sorted(self._lowering.seen_tf32 if self._lowering else ()):
+            off = functools.partial(patch.object, self._lowering, "without_tf32", kind)
+            found[f"tf32_{kind}"] = Shortcut(*_TF32[kind], off)
+        return found
+
+    def filled_allocations(self, byte: int, most: float) -> Context:
+        return filled_tensors(byte, most, mark_unwritten if byte and self.kind == "cpu" else None)
 
     def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         confine(view := super().strided(flat, shape, strides, offset))

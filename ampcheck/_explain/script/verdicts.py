@@ -24,7 +24,7 @@ def comparison(reproducer: Reproducer, varies: bool) -> str:
         names = ", ".join(variable(n) for n in reproducer.arrays if not trial.call.may_change(n))
         state = f"str([{templates.readable.format('each')}.tolist() for each in [{names}]])"
         before, got, expected = f"before = {state}\n", state, "before"
-    elif verdict.reason == Reason.READ_OUTSIDE:
+    elif verdict.reason in (Reason.READ_OUTSIDE, Reason.FALSE_HINT, Reason.NEVER_ENDS):
         got, expected = "launches.fault and launches.fault.detail", "None"
     elif verdict.reason == Reason.WROTE_OUTSIDE:
         seen = "launches.fault and launches.fault.detail or " * bool(templates.launches)
