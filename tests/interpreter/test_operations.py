@@ -415,11 +415,20 @@ def test_other_atomics(evaluate):
 
 
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
-def test_masks_block_pointers_descriptors_and_addresses(check):
+def test_block_pointers(check):
+    import triton
+
+    if triton.__version__.startswith("3.9."):
+        pytest.skip("Triton 3.9 has no block pointers")
     x = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
     corner = np.pad(x[2:, 4:], (0, 2))[:, :4]
     pointer = "tl.make_block_ptr(X, (4, 8), (8, 1), (2, 4), (4, 4), (1, 0))"
     check(f"tl.load({pointer}, boundary_check=(0, 1), padding_option='zero')", x, gives=corner)
+
+
+def test_masks_descriptors_and_addresses(check):
+    x = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
+    corner = np.pad(x[2:, 4:], (0, 2))[:, :4]
     check("tl.make_tensor_descriptor(X, [4, 8], [8, 1], [4, 4]).load([2, 4])", x, gives=corner)
     lanes = "at = tl.arange(0, 4) * 20\n"
     check(f"{lanes}tl.load(X + at, mask=at < 32)", x, gives=np.float32([1, 21, 0, 0]))
