@@ -1,14 +1,25 @@
 """Layouts in memory. Strides count elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ampcheck._formats import Array, Shape, bits_of, format_of
 
-Layout = str | Shape  # a name, or strides
+
+@dataclass(frozen=True)
+class View:
+    """Where a tensor of a PyTorch example lies in its storage."""
+
+    strides: Shape
+    offset: int
+    storage: str  # the same for all tensors that share one
+
+
+Layout = str | Shape | View  # a name, strides, or both strides and a place
 
 ALIGNMENT = 256  # bytes, as CUDA's allocator has it
 MOST_FILLED = 2**30  # bytes of new memory. More is a workspace, most of which may never be touched
@@ -19,7 +30,7 @@ ROW_GUARD = 1024  # elements on either side of a row that lies far from the othe
 def strides_of(shape: Shape, layout: Layout, position: int = 0) -> Shape:
     """A layout's strides. They vary with the tensor's `position` in a call, so no two are alike."""
     if not isinstance(layout, str):
-        return layout
+        return layout.strides if isinstance(layout, View) else layout
     if layout == "expanded":
         return (0,) * len(shape)
     if layout == "huge_stride":
@@ -29,6 +40,10 @@ def strides_of(shape: Shape, layout: Layout, position: int = 0) -> Shape:
         width = shape[-1] + min(shape[-1], 64) * (1 + position)
         return _dense((shape[0], *(size + 1 for size in shape[1:-1]), width), "contiguous")
     return tuple(stride * (1 + (layout == "strided")) for stride in _dense(shape, layout))
+
+
+def described_layout(layout: Layout) -> str:
+    return layout if isinstance(layout, str) else f"strides {list(strides_of((), layout))}"
 
 
 def _dense(shape: Shape, layout: str) -> Shape:
@@ -101,11 +116,25 @@ def far_rows(shape: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Shape
     return sizes, steps
 
 
-def placement(array: Array, layout: Layout, position: int = 0) -> tuple[Shape, int]:
-    """The strides, and how many elements past an aligned address the first one lies."""
+class Placed(NamedTuple):
+    values: Array
+    strides: Shape
+    offset: int  # of its first element, in elements past an aligned address
+
+    @property
+    def end(self) -> int:
+        return self.offset + extent(self.values.shape, self.strides)
+
+    def within(self, flat: Array) -> Array:
+        """Its elements in this memory."""
+        return view_of(flat, self.values.shape, self.strides, self.offset)
+
+
+def placement(array: Array, layout: Layout, position: int = 0) -> Placed:
     if layout == "expanded" and (bits_of(array) != bits_of(array).flat[0]).any():
         layout = "contiguous"  # an experiment has changed the values, which now need room
-    return strides_of(array.shape, layout, position), int(layout == "offset")
+    offset = layout.offset if isinstance(layout, View) else int(layout == "offset")
+    return Placed(array, strides_of(array.shape, layout, position), offset)
 
 
 def view_of(flat: Array, shape: Shape, strides: Shape, offset: int) -> Array:
@@ -113,22 +142,20 @@ def view_of(flat: Array, shape: Shape, strides: Shape, offset: int) -> Array:
     return np.ndarray(shape, flat.dtype, flat, offset * flat.itemsize, in_bytes)
 
 
-@dataclass(frozen=True)
-class Storage:
-    flat: Array
-    strides: Shape  # in elements
-    offset: int
+def by_storage(arrays: Mapping[str, Array], layouts: Mapping[str, Layout]) -> list[list[str]]:
+    """The names, in a list for each storage."""
+    groups: dict[object, list[str]] = {}
+    for name, x in arrays.items():
+        is_view = isinstance(layout := layouts.get(name), View) and x.size
+        groups.setdefault(layout.storage if is_view else (name,), []).append(name)  # type: ignore[union-attr]
+    return list(groups.values())
 
 
-def lay_out(array: Array, layout: Layout) -> Storage | None:
-    """A copy with no guards, for a reference. None where it is contiguous or had better be."""
-    if layout == "contiguous" or not array.size:
-        return None
-    strides, offset = placement(array, layout)
-    if far_rows(array.shape, strides):
-        return None
-    bits = bits_of(array)
-    nan = np.iinfo(bits.dtype).max if format_of(array) else 0
-    flat = np.full(extent(array.shape, strides) + offset, nan, bits.dtype)
-    view_of(flat, array.shape, strides, offset)[...] = bits
-    return Storage(flat.view(array.dtype), strides, offset)
+def laid_out(tensors: Sequence[Placed]) -> Array:
+    """A storage with these tensors, and NaN between them. Where two overlap, the last wins."""
+    dtype, bits = tensors[0].values.dtype, bits_of(tensors[0].values).dtype
+    nan = np.iinfo(bits).max if format_of(tensors[0].values) else 0
+    flat = np.full(max(each.end for each in tensors), nan, bits)
+    for each in tensors:
+        each.within(flat)[...] = bits_of(each.values)
+    return flat.view(dtype)

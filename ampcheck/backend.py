@@ -22,6 +22,9 @@ class _Explained(Exception):
         self.reason = reason
         self.detail = detail
 
+    def __str__(self) -> str:
+        return self.detail
+
 
 class Unavailable(_Explained):
     """Raise it from `Backend.__init__`: the place or library is not on this machine."""

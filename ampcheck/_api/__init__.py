@@ -26,6 +26,7 @@ def compare(
     require: str | Iterable[str] = (),
     dtype: str | None = None,
     may_overwrite: str | Iterable[str] = (),
+    max_elements: int | None = None,
 ) -> list[Row]:
     """Asserts that `kernel` is as accurate as `reference` is when run soundly in its own types.
 
@@ -34,17 +35,23 @@ def compare(
     and of the arguments that require them. `vary=False` runs the given values only, and the name of
     a case runs that case. `require` may name "deterministic" and "batch_invariant". With
     `dtype="tf32"`, products of fp32 tensors may round their operands. `may_overwrite` names the
-    arguments that the kernel may destroy, and "cotangents" for a backward that works in place. It
-    raises and warns as `assert_accurate` does.
+    arguments that the kernel may destroy, and "cotangents" for a backward that works in place.
+    `max_elements` raises the limit on the example's size. It raises and warns as `assert_accurate`
+    does.
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude
-    from ampcheck._compare.in_process import compare_in_process
+    from ampcheck._api.settings import as_they_were
+    from ampcheck._compare.in_process import Options, compare_in_process
     from ampcheck._results.properties import property_names
+    from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 
     writable = [may_overwrite] if isinstance(may_overwrite, str) else list(map(str, may_overwrite))
-    options = vary, seed, property_names(require), dtype, writable
-    return conclude(compare_in_process(kernel, reference, args, kwargs or {}, *options), strict)
+    most = max_elements or EXAMPLE_ELEMENTS
+    options = Options(vary, seed, property_names(require), dtype, writable, most)
+    with as_they_were():
+        found = compare_in_process(kernel, reference, args, kwargs or {}, options)
+    return conclude(found, strict)
 
 
 def check(
@@ -69,6 +76,7 @@ def check(
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude
+    from ampcheck._api.settings import as_they_were
     from ampcheck._audit.executors import InlineExecutor
     from ampcheck._audit.plan import plan
     from ampcheck._audit.run import gather, run
@@ -86,7 +94,7 @@ def check(
     )
     known = read_baseline(Path(baseline)) if baseline else None
     chosen = as_recorded(chosen, known)
-    with own_workers():
+    with as_they_were(), own_workers():
         found = gather(chosen, run(plan(chosen), InlineExecutor()))
     return conclude(found, strict, known, chosen.backends, chosen.places)
 
@@ -112,6 +120,7 @@ def assert_accurate(
     """
     __tracebackhide__ = True
     from ampcheck._api.conclusion import conclude
+    from ampcheck._api.settings import as_they_were
     from ampcheck._audit.arrays import run_of_arrays
 
     if not (isinstance(op, str) or callable(op)):
@@ -119,5 +128,6 @@ def assert_accurate(
             "assert_accurate(got, op, *inputs) takes the op and its inputs in place of an expected "
             f"result, whose own error would be unknown. {_USE_COMPARE}"
         )
-    run = run_of_arrays(got, op, inputs, attrs, cotangent, gradients or {}, out_dtype)
+    with as_they_were():
+        run = run_of_arrays(got, op, inputs, attrs, cotangent, gradients or {}, out_dtype)
     return conclude(run, strict)

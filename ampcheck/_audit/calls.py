@@ -30,6 +30,11 @@ _IMMUTABLE = Verdict.of(
     Reason.NO_KERNEL,
     "This library's arrays cannot change in place. Use a reference that returns the new values.",
 )
+_EXTRA = Verdict.of(
+    Reason.NO_COUNTERPART,
+    "The kernel gives this, and the reference does not, so it was not checked. Add it to the "
+    "reference, or leave it out of the kernel's result.",
+)
 _LOST = (Reason.CRASH, Reason.TIMEOUT, Reason.OUT_OF_MEMORY, Reason.TOO_LARGE)
 
 
@@ -120,7 +125,10 @@ def run_kernel(
             if series.freezes and len(gradients) > 1:
                 of_backward = replace(call, cotangents=dict(reference.cotangents))
                 backward = _with_frozen_inputs(worker, of_backward, gradients, backward)
-    return dict.fromkeys(outputs, forward) | dict.fromkeys(gradients, backward)
+    # A spec lists what is to be judged. A comparison is of the whole call.
+    extra = forward.extra if isinstance(forward, Answer) and check.spec.command else ()
+    unjudged = dict.fromkeys(() if check.case.is_variation else extra, _EXTRA)
+    return dict.fromkeys(outputs, forward) | unjudged | dict.fromkeys(gradients, backward)
 
 
 def _in_another_dtype(reply: Answer | Verdict, reference: Reference) -> Verdict | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from ampcheck._errors import shown_path
+from ampcheck._layouts import described_layout
 from ampcheck._reports.text import new_table, plain, print_wrapped
 from ampcheck._spec.cases import Spec, Tensor
 from ampcheck._spec.find import is_bundled
@@ -35,9 +36,7 @@ def print_cases(console: Console, specs: Sequence[Spec]) -> None:
 
 
 def _described(tensor: Tensor) -> str:
-    layout = None if tensor.layout == "contiguous" else tensor.layout
-    if isinstance(layout, tuple):
-        layout = f"strides {list(layout)}"
+    layout = None if tensor.layout == "contiguous" else described_layout(tensor.layout)
     words = [str(list(tensor.shape)), tensor.dtype, tensor.values.source, layout]
     return " ".join(filter(None, words))
 

@@ -10,60 +10,83 @@ from typing import Any
 import numpy as np
 import torch
 
-from ampcheck._backends.registry import to_numpy
 from ampcheck._compare.domains import Domain, Draw, domains_of
-from ampcheck._compare.flatten import Flat
-from ampcheck._compare.pairing import Pair
+from ampcheck._compare.inventory import as_input, values_of
+from ampcheck._compare.matching import Match
+from ampcheck._compare.sides import Side
+from ampcheck._compare.storages import Storages
 from ampcheck._compare.variations import VARIATIONS, NewLayout, NewValues, varied
 from ampcheck._errors import InputError
-from ampcheck._formats import Array, Shape, format_of
-from ampcheck._layouts import is_contiguous, overlaps, strides_of
+from ampcheck._formats import Array, Format, format_of
+from ampcheck._layouts import (
+    Layout,
+    by_storage,
+    is_contiguous,
+    laid_out,
+    overlaps,
+    placement,
+    strides_of,
+)
 from ampcheck._ops import Op
 from ampcheck._ops.registry import UserFormula
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
-from ampcheck._torch.tensors import pytree, strides_in_elements
+from ampcheck._tensors import named_outputs
 from ampcheck._usercode import LiveCode
 
 EXAMPLE = "example"
 CASES = [EXAMPLE, *VARIATIONS]
 _SMALL = 2**20  # elements in all tensors
+_MOST_TRIALS = 16  # runs of the reference on a changed constant. An optimizer has hundreds
 
 
 @dataclass(frozen=True)
 class Example:
     name: str
-    reference: Flat
-    # The reference's weights that each case has as inputs. None: the kernel lacks that one.
-    weights: Mapping[str, Pair | None]
-    seed: int
+    reference: Side
+    match: Match
     gradients: bool
+    seed: int = 0
     may_overwrite: Collection[str] = ()
     may_cache_weights: bool = False  # even those that are trained, which an optimizer would change
 
     @functools.cached_property
     def code(self) -> LiveCode:
         """The reference, as a function of `tensors` by position."""
-        own, function = [Pair(name, name) for name in self.weights], self.reference.function
-        return LiveCode(self.reference.taking(own), getattr(function, "forward", function))
+        function = self.reference.reach.function
+        return LiveCode(self.reference.function(), getattr(function, "forward", function))
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:
-        return self._arguments | {name: self.reference.state[name] for name in self.weights}
+        return {name: self.reference.reach.tensors[name].tensor for name in self.match.inputs}
 
     @functools.cached_property
     def arrays(self) -> dict[str, Array]:
-        return {name: to_numpy(x) for name, x in self.tensors.items()}
+        return {name: values_of(x) for name, x in self.tensors.items()}
+
+    @functools.cached_property
+    def storages(self) -> Storages:
+        return Storages.of(self.tensors, self.arrays)
 
     @functools.cached_property
     def place(self) -> str:
-        if not self.tensors:
+        if self.tensors.keys() <= self._in_float64:
             raise InputError("there is no fp16, bf16, fp32 or integer tensor to run the kernel on")
-        # PyTorch lets a 0-d tensor on the CPU meet any other, as an optimizer's step count does.
-        places = sorted({str(x.device) for x in self.tensors.values() if x.ndim or not x.is_cpu})
+        # Beside those on a GPU, a step count or the lengths of sequences may be on the host.
+        places = sorted({str(x.device) for x in self.tensors.values()} - {"cpu"})
         if len(places) > 1:
             raise InputError(f"the tensors are on {' and '.join(places)}. Put them on one device.")
         return places[0] if places else "cpu"
+
+    @property
+    def formats(self) -> list[Format]:
+        """Those that tell the dtype under test. A constant's does so only if no other does."""
+        names = [name for name in self.tensors if name not in self._in_float64]
+        own = [name for name in names if name in self._arguments or name in self.match.varied]
+        found = (
+            [fmt for name in each if (fmt := format_of(self.arrays[name]))] for each in (own, names)
+        )
+        return next(filter(None, found), [])
 
     def case(self, name: str) -> Case | None:
         """None if it would only repeat another."""
@@ -96,19 +119,33 @@ class Example:
         """For each tensor argument that has the same values in every case, why."""
         variations = (x for x in VARIATIONS.values() if isinstance(x, NewValues))
         changed = {name for each in variations for name in each.draws(self._domains)}
-        kept = [name for name in self._arguments if name not in changed]
+        kept = [name for name in self._domains if name in self._arguments and name not in changed]
         found = {name: f"it holds {self._domains[name].kind}" for name in kept}
-        return found | self.reference.arguments.not_inputs
+        found |= dict.fromkeys(self._in_float64 & self._arguments.keys(), "it is in float64")
+        reach = self.reference.reach
+        names = {id(each.tensor): name for name, each in reach.tensors.items()}
+        for name, each in reach.tensors.items():
+            if each.place.in_arguments and not (name in self.tensors or each.place.in_library):
+                found.setdefault(name, "it is a tensor of a subclass with its own ops")
+        return found | {
+            reach.label(place): f"it is the same tensor as {names[id(x)]}"
+            for place, x in reach.repeats
+        }
 
-    @property
+    @functools.cached_property
     def _arguments(self) -> dict[str, Any]:
-        return self.reference.arguments.tensors
+        found = self.reference.reach.tensors
+        return {name: x for name, x in self.tensors.items() if found[name].place.is_argument}
+
+    @functools.cached_property
+    def _in_float64(self) -> set[str]:
+        return {name for name, x in self.tensors.items() if x.dtype is torch.float64}
 
     @functools.cached_property
     def _trained(self) -> tuple[str, ...]:
         """The tensors whose gradients are audited."""
-        names = (name for name, x in self.tensors.items() if x.requires_grad and self.gradients)
-        return tuple(name for name in names if self.weights.get(name, True))
+        given = (name for name, target in self.match.inputs.items() if target)
+        return tuple(name for name in given if self.tensors[name].requires_grad and self.gradients)
 
     @functools.cached_property
     def _op(self) -> Op:
@@ -119,22 +156,31 @@ class Example:
 
     @functools.cached_property
     def _domains(self) -> dict[str, Domain]:
-        learned = {*self._trained, *(n for n in self.weights if self.tensors[n].requires_grad)}
-        return domains_of(self.arrays, self._arguments, learned, self._takes)
+        own = (self._arguments.keys() | self.match.varied) - self._in_float64
+        arrays = {name: x for name, x in self.arrays.items() if name in own}
+        held = (name for name in self.match.varied - self._arguments.keys())
+        learned = {*self._trained, *(name for name in held if self.tensors[name].requires_grad)}
+        arguments = dict.fromkeys(name for name in self._arguments if name in own)
+        trials = iter(range(_MOST_TRIALS))
+
+        def takes(name: str, number: float) -> bool:
+            return next(trials, None) is not None and self._takes(name, number)
+
+        return domains_of(arrays, arguments, learned, takes)
 
     def _takes(self, name: str, number: float) -> bool:
-        copies = {key: x.detach().clone() for key, x in self.tensors.items()}
+        copies = {key: as_input(x).clone() for key, x in self.tensors.items()}
         try:
             copies[name][(-1,) * copies[name].ndim] = number
             with torch.no_grad():
-                results = pytree.tree_leaves(self.code.given(*copies.values()))
+                results = list(named_outputs(self.code.given(*copies.values())).values())
         except Exception:
             return False
         # An optimizer has its results in its arguments. A mask's own -inf is none.
         results += [
             x for key, x in copies.items() if key != name and np.isfinite(self.arrays[key]).all()
         ]
-        return all(x.float().isfinite().all() for x in results if x is not None)
+        return all(x.float().isfinite().all() for x in results)
 
     def _layouts(self, variation: NewLayout) -> dict[str, str]:
         """The variation's layout, for the arguments on which it makes a difference."""
@@ -144,38 +190,47 @@ class Example:
             for at, (name, shape) in enumerate(shapes.items())
             if variation.only is None or (variation.only == at and len(shapes) > 1)
             if variation.layout and self.arrays[name].size
+            if name not in self.storages.overlapping and name not in self._in_float64
             if not is_contiguous(shape, strides_of(shape, variation.layout))
         }
 
     def _case(self, name: str, draws: Mapping[str, Draw], layouts: Mapping[str, str]) -> Case:
-        inputs = {}
+        inputs, own = {}, self.storages.layouts | dict(layouts)
+        for key in draws:
+            # New values cannot share memory, as an expanded tensor's do.
+            if overlaps(shape := self.arrays[key].shape, strides_of(shape, own[key])):
+                own[key] = "contiguous"
+        values = functools.partial(self._values, name, draws, own)
         for key, x in self.arrays.items():
-            fmt, layout = format_of(x), layouts.get(key) or _layout_of(self.tensors[key], x.shape)
-            if key in draws and not isinstance(layout, str) and overlaps(x.shape, layout):
-                layout = "contiguous"  # new values cannot share memory, as an expanded tensor's do
-            make = functools.partial(self._values, name, key, draws.get(key))
-            inputs[key] = Tensor(x.shape, Values(), fmt.name if fmt else x.dtype.name, layout, make)
-        cached = (key for key in self.weights if self.may_cache_weights or key not in self._trained)
+            dtype = fmt.name if (fmt := format_of(x)) else x.dtype.name
+            inputs[key] = Tensor(x.shape, Values(), dtype, own[key], functools.partial(values, key))
+        changing = {*self._arguments, *(() if self.may_cache_weights else self._trained)}
+        changing -= self.storages.overlapping | self._in_float64
         return Case(
             *(name, name, 0, self._op, inputs, {}, _cotangent("contiguous"), (), None, {}, None),
             gradients=self._trained,
-            constants=tuple(cached),
+            constants=frozenset(self.arrays.keys() - changing),
             is_variation=name != EXAMPLE,
-            may_overwrite=tuple(self.may_overwrite),
+            may_overwrite=frozenset([*self.may_overwrite, *self.match.rebound]),
         )
 
-    def _values(self, case: str, name: str, draw: Draw | None) -> Array:
-        if draw is None:
-            return self.arrays[name]
-        key = [self.seed % 2**64, zlib.crc32(f"{case}/{name}".encode())]
-        return varied(self.arrays[name], draw, np.random.default_rng(key))
+    def _values(
+        self, case: str, draws: Mapping[str, Draw], layouts: Mapping[str, Layout], name: str
+    ) -> Array:
+        def drawn(name: str) -> Array:
+            if name not in draws:
+                return self.arrays[name]
+            key = [self.seed % 2**64, zlib.crc32(f"{case}/{name}".encode())]
+            return varied(self.arrays[name], draws[name], np.random.default_rng(key))
+
+        if not draws or name not in self.storages.overlapping:
+            return drawn(name)
+        # Where tensors overlap, they all get the values of the last that has new ones.
+        group = next(each for each in by_storage(self.arrays, layouts) if name in each)
+        placed = {x: placement(drawn(x), layouts[x]) for x in sorted(group, key=draws.__contains__)}
+        return placed[name].within(laid_out([*placed.values()])).copy()
 
 
 def _cotangent(layout: str) -> Cotangent:
     values = {"constant": 1} if layout == "expanded" else {}
     return Cotangent.model_validate({"layout": layout, **values})
-
-
-def _layout_of(x: Any, shape: Shape) -> str | Shape:
-    dense = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(x.ndim))
-    return "contiguous" if (strides := strides_in_elements(x)) == dense else strides

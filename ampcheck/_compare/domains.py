@@ -5,6 +5,7 @@ purpose, so it changes only if its values could hide a fault, as a weight of one
 """
 
 import re
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -71,6 +72,8 @@ def domains_of(
     if not drawn and kinds.get(first) is Kind.UNIFORM:
         drawn = [name for name in own if kinds[name] is Kind.UNIFORM]
     largest = max((tensors[name].size for name in arguments), default=0)
+    firsts = {(floats[name].shape, zlib.crc32(floats[name].tobytes())): name for name in own[::-1]}
+    repeated = set(own) - set(firsts.values())
     has_fractions = any(kinds[name] not in (Kind.WHOLE, Kind.CONSTANT) for name in free)
 
     def is_stand_in(name: str, x: Array) -> bool:
@@ -100,8 +103,7 @@ def domains_of(
         if kind is Kind.MASK and x.size > 1 and (x == 1).all():
             return Domain(kind, perturb=_padded)
         # Two equal arguments hide a kernel that reads one for the other.
-        earlier = own[: own.index(name)] if name in own and not _is_constant(x) else []
-        repeats = x.all() and any(np.array_equal(x, floats[other]) for other in earlier)
+        repeats = name in repeated and x.all() and not _is_constant(x)
         factor = 0.0
         if kind in _SCALABLE and (name == first or all(x.size > floats[n].size for n in drawn)):
             factor = np.inf if x.max() > 1 else 1  # a gate and a log decay have their limits
@@ -164,6 +166,16 @@ def _kind_of(name: str, x: Array, is_weight: bool) -> Kind:
     if 0.1 < np.mean(x < 0) < 0.9:
         return Kind.RANDOM
     return Kind.UNIFORM if _is_from_rand(x) else Kind.ONE_SIGN
+
+
+def is_computed(x: Array) -> bool:
+    """Whether it looks like a table or a mask, and not like anything that training leaves."""
+    if not (format_of(x) and x.size):
+        return False
+    with np.errstate(all="ignore"):
+        steps = np.diff((x := widen(x, np.float32)).ravel())
+        is_in_order = (steps >= 0).all() or (steps <= 0).all()
+        return bool(is_in_order or _kind_of("", x, False) in (*_FIXED, Kind.STRUCTURED, Kind.WHOLE))
 
 
 def _is_vector(x: Array) -> bool:

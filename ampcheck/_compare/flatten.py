@@ -1,190 +1,197 @@
-"""Makes a PyTorch callable a function of named tensors: its arguments, parameters and buffers."""
+"""Makes a PyTorch callable a function of its tensors by position, wherever those live."""
 
-import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ampcheck._compare.pairing import Pair
-from ampcheck._errors import InputError, unknown
-from ampcheck._precision import unknown_dtype
+from ampcheck._compare.holders import Holder, contents_of, is_data, tensors_under
+from ampcheck._compare.reach import Reach, Slot
+from ampcheck._compare.snapshot import bits_of, has_memory
+from ampcheck._layouts import extent, overlaps
+from ampcheck._tensors import WithStored
 from ampcheck._torch.autograd import as_intermediate
-from ampcheck._torch.tensors import format_of_dtype, name_of, pytree
+from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
+from ampcheck._torch.tensors import negated_view, pytree
 
-_GRAD = ".grad"
+# For each result that a call stores: its label, the number of its holder, and its key there.
+Stored = tuple[tuple[str, int, Any], ...]
 
 
 @dataclass(frozen=True)
-class Arguments:
-    """An example call. A tensor that is passed twice has one name."""
+class Target:
+    """The tensor of a callable that an input replaces."""
 
-    tensors: dict[str, Any]  # with `NAME.grad` for a gradient that an optimizer would read
-    leaves: list[Any]
-    names: list[str | None]  # of each leaf. None for one that is passed as it is
-    structure: Any
-    computed: frozenset[str]  # the tensors that are no leaves in autograd's graph
-    labels: list[str]  # of each leaf, by its place in the call
-
-    @classmethod
-    def of(cls, reference: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
-        paths, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
-        positional, known, tensors, labels = _positional_names(reference), {}, {}, []
-        for (side, key, *rest), x in paths:
-            first = key.key if side.idx else positional.get(key.idx, f"arg{key.idx}")
-            name = first + "".join(f".{str(each).strip('[].').strip(chr(39))}" for each in rest)
-            labels.append(name)
-            if not isinstance(x, torch.Tensor) or x.dtype is torch.float64 or id(x) in known:
-                continue
-            if x.is_complex() or (x.is_floating_point() and not format_of_dtype(x.dtype)):
-                raise InputError(unknown_dtype(name, name_of(x.dtype)))
-            if x.layout is not torch.strided or x.is_meta or x.is_nested:
-                raise InputError(f"{name} is a sparse, nested or meta tensor. Pass a dense one.")
-            known[id(x)], tensors[name] = name, x
-            if x.is_leaf and x.grad is not None:
-                tensors[name + _GRAD] = x.grad
-        leaves = [x for _, x in paths]
-        computed = frozenset(name for name, x in tensors.items() if not x.is_leaf)
-        names = [known.get(id(x)) for x in leaves]
-        return cls(tensors, leaves, names, structure, computed, labels)
-
-    @property
-    def not_inputs(self) -> dict[str, str]:
-        """For each tensor in the call that has no values of its own in a case, why."""
-        return {
-            label: f"it is the same tensor as {name}" if name else "it is in float64"
-            for label, name, x in zip(self.labels, self.names, self.leaves, strict=True)
-            if isinstance(x, torch.Tensor) and name != label
-        }
-
-    def filled(self, given: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The args and kwargs, with these tensors in place of the example's."""
-        own = {name: given[name] for name in self.tensors}
-        for name in self.tensors:
-            if name + _GRAD in own and name not in self.computed:
-                own[name].grad = own[name + _GRAD]
-            if name in self.computed:  # like the example, it may be changed in place
-                own[name] = as_intermediate(own[name])
-        leaves = (
-            own[name] if name else x.clone() if isinstance(x, torch.Tensor) else x
-            for name, x in zip(self.names, self.leaves, strict=True)
-        )
-        return pytree.tree_unflatten(leaves, self.structure)  # type: ignore[no-any-return]
+    name: str
+    is_own: bool = False  # it is not the reference's, and may have another shape or layout
+    transposed: bool = False
 
 
-def _positional_names(function: Any) -> dict[int, str]:
-    with contextlib.suppress(ValueError, TypeError):  # PyTorch's own functions have no signature
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        named = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-        return {position: p.name for position, p in enumerate(named)}
-    return {}
+@dataclass(frozen=True)
+class Binding:
+    """How a callable takes the inputs of a case. It can be sent to another process."""
+
+    targets: tuple[Target | None, ...] = ()  # None: it has no place for that input
+    stored: Stored = ()
+    has_own_state: bool = False  # whether the op has state that the two sides do not share
+    has_results_on_host: bool = False
 
 
-def held_by(function: Any, name: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The modules and tensors that a callable is, is bound to, closes over or names as a global."""
-    if isinstance(function, torch.nn.Module | torch.Tensor):
-        yield name, function
-        return
-    parts: dict[str, Any] = {}
-    if isinstance(function, functools.partial):
-        parts = dict(enumerate((function.func, *function.args))) | function.keywords  # type: ignore[assignment]
-    elif inspect.ismethod(function):
-        parts = {name: function.__self__}
-    elif inspect.isfunction(function) and not function.__module__.startswith("torch."):
-        with contextlib.suppress(ValueError):  # a variable of the closure is not set yet
-            found = inspect.getclosurevars(function)
-            parts = {**found.globals, **found.nonlocals}
-    elif inspect.isfunction(function):  # a wrapper, such as torch.compile's
-        parts = {name: getattr(function, "__wrapped__", None)}
-    for key, part in parts.items() if depth else ():
-        yield from held_by(part, str(key), depth - 1)
+def flat_function(reach: Reach, binding: Binding, reset: Callable[[], None]) -> Callable[..., Any]:
+    """The call as a function of the inputs. `reset` undoes what earlier calls have changed.
+
+    The inputs stay in place when it returns, since a backward pass may look for them there.
+    """
+    found = [reach.tensors[each.name] if each else None for each in binding.targets]
+    inputs = {id(each.tensor) for each in found if each}
+    everything = [each.tensor for each in reach.tensors.values()]
+    views = list(views_among(everything, lambda x: id(x) not in inputs, lambda x: id(x) in inputs))
+    replaced = inputs | {id(view) for view, _ in views}
+    holders = [holder for holder in reach.holders if holder.holds(replaced)]
+    numbered = list(reach.holders)
+    stored = {label: (numbered[number], key) for label, number, key in binding.stored}
+    rebound = set(map(id, rebound_tensors(stored.values())))
+    # A call that runs a backward pass of its own needs these to require gradients.
+    trained = {id(x.owner) for x, key in stored.values() if _is_gradient(x.owner, key)}
+
+    def call(*tensors: Any) -> Any:
+        new, given = {}, []
+        with no_function_modes():
+            with no_dispatch_modes():
+                reset()
+            for x, target, own in zip(tensors, binding.targets, found, strict=True):
+                if target and own:
+                    if id(own.tensor) in trained and own.tensor.requires_grad > x.requires_grad:
+                        x = x.detach().requires_grad_()
+                    given.append((each := _Given(x, target, own.tensor), own))
+                    new[id(own.tensor)] = each.passed
+            for view, base in views:
+                new[id(view)] = _view_like(view, base, new[id(base)])
+            for holder in holders:
+                holder.bind(new)
+        returned = reach.run()
+        with no_function_modes():
+            for each, own in given:
+                each.write_back(each.passed if id(own.tensor) in rebound else own.place.value(new))
+            kept = {label: _stored(reach, *slot, new) for label, slot in stored.items()}
+            device = next((x.device for x in tensors), None)
+            result, kept = _outputs((returned, kept), device, binding.has_results_on_host)
+            for x in tensors_under([result, kept]):
+                if x.grad_fn:  # another call may come before this one's backward
+                    x.grad_fn.register_prehook(lambda _: bind_again(new))
+        return WithStored(result, pytree.tree_map_only(torch.Tensor, _at_most_fp32, kept))
+
+    def bind_again(new: Mapping[int, Any]) -> None:
+        for holder in holders:
+            if id(holder.owner) not in new:
+                holder.bind(new)
+
+    return call
 
 
-class _Holder(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, function: Any, modules: Sequence[Any]) -> None:
-        super().__init__()
-        self.parts, self._function = torch.nn.ModuleList(modules), [function]
-
-    def forward(self, args: Any, kwargs: Any) -> Any:
-        return self._function[0](*args, **kwargs)
+def rebound_tensors(slots: Iterable[Slot]) -> Iterator[Any]:
+    """Those that lay in the slots before the call."""
+    return tensors_under([holder.saved.get(key) for holder, key in slots])
 
 
-@dataclass
-class Flat:
-    """A callable on example arguments. Calling it never changes the user's tensors or modules."""
-
-    function: Callable[..., Any]
-    arguments: Arguments
-    state: dict[str, Any] = field(init=False)  # parameters and buffers
-    loose: dict[str, Any] = field(init=False)  # the tensors that it holds outside any module
-
-    def __post_init__(self) -> None:
-        held = [*held_by(self.function), *(("module", x) for x in self.arguments.leaves)]
-        modules = {id(x): (name, x) for name, x in held if isinstance(x, torch.nn.Module)}
-        self._holder = _Holder(self.function, [module for _, module in modules.values()])
-        self._paths, self.state = {}, {}
-        labels = [name for name, _ in modules.values()]
-        for path, x in [*self._holder.named_parameters(), *self._holder.named_buffers()]:
-            _, number, name = path.replace("_orig_mod.", "").split(".", 2)
-            name = f"{labels[int(number)]}.{name}" if len(labels) > 1 else name
-            while name in self.state or name in self.arguments.tensors:
-                name = f"self.{name}"
-            self._paths[name], self.state[name] = path, x
-        self.loose = {name: x for name, x in held_by(self.function) if isinstance(x, torch.Tensor)}
-
-    def overwritable(self, wanted: Sequence[str], synonyms: Sequence[str] = ()) -> list[str]:
-        """The inputs that `may_overwrite` names. `synonyms` are the kernel's labels."""
-        known = {name: [name] for name in (*self.arguments.tensors, *self.state, "cotangents")}
-        for labels in (self.arguments.labels, synonyms):
-            found: dict[str, list[str]] = {}
-            for label, name in zip(labels, self.arguments.names, strict=False):
-                for each in (label, label.partition(".")[0]):  # also a whole list
-                    found.setdefault(each, []).extend([name] if name else [])
-            known = found | known
-        if mistakes := [each for each in wanted if each not in known]:
-            raise InputError(f"may_overwrite: {unknown('tensor argument', mistakes[0], known)}")
-        return list(dict.fromkeys(name for each in wanted for name in known[each]))
-
-    def taking(self, weights: Sequence[Pair | None]) -> Callable[..., Any]:
-        """A function of the arguments' tensors and then the reference's weights, by position."""
-
-        def call(*tensors: Any) -> Any:
-            given = dict(zip(self.arguments.tensors, tensors, strict=False))
-            shared = [(p, x) for p, x in zip(weights, tensors[len(given) :], strict=True) if p]
-            for pair, x in shared:
-                shape = self.state[pair.theirs].shape
-                given[pair.theirs] = x.t().contiguous() if pair.transposed else _shaped(x, shape)
-            state = {
-                path: given[name] if name in given else self.state[name].detach().clone()
-                for name, path in self._paths.items()
-            }
-            before = dict(state)
-            call = self.arguments.filled(given)
-            returned = torch.func.functional_call(self._holder, state, call)
-            for path, x in before.items():
-                if state[path] is not x:  # `self.buffer = new` is a change in place too
-                    x.detach().copy_(state[path].detach())
-            for pair, x in shared:
-                if pair.transposed and not torch.equal(copy := given[pair.theirs].t(), x):
-                    x.detach().copy_(copy.detach())
-            return pytree.tree_map(_as_tensor, returned)
-
-        return call
+def _is_gradient(owner: Any, key: Any) -> bool:
+    return isinstance(owner, torch.Tensor) and key == "grad"
 
 
-def _shaped(x: Any, shape: Any) -> Any:
-    return x if x.shape == shape else x.reshape(shape)
+def _stored(reach: Reach, holder: Holder, key: Any, new: Mapping[int, Any]) -> Any:
+    """A module's buffer is a statistic, through which no gradient is wanted."""
+    value = (place := reach.holders[holder]).value(new, key)
+    owner = place.value(new) if place.keys else None
+    buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, torch.nn.Module) else {}
+    return value.detach() if key in buffers else value
 
 
-def _as_tensor(leaf: Any) -> Any:
-    """Numbers are outputs too. Anything else, such as a name, cannot be judged."""
-    if isinstance(leaf, bool | int | float):
-        return torch.tensor(leaf)
-    if leaf is None or isinstance(leaf, torch.Tensor | str):
-        return None if isinstance(leaf, str) else leaf
-    if hasattr(leaf, "__dataclass_fields__"):
-        return pytree.tree_map(_as_tensor, vars(leaf))
-    raise TypeError(f"it returns a {type(leaf).__name__}, which is no tensor, tuple or dict")
+def _at_most_fp32(x: Any) -> Any:
+    return x.float() if x.dtype is torch.float64 else x
+
+
+class _Given:
+    """An input in the form in which the callable has that tensor."""
+
+    def __init__(self, x: Any, target: Target, own: Any) -> None:
+        self._x, self._target, self._is_negated = x, target, own.is_neg()
+        passed = x.t() if target.transposed else x
+        if own.dtype is torch.float64:  # no case has other values for it
+            passed = _InFloat64.apply(x, own)
+        elif target.is_own:
+            passed = passed if passed.shape == own.shape else passed.reshape(own.shape)
+            if passed.stride() != own.stride() and not overlaps(own.shape, own.stride()):
+                passed = passed.new_empty_strided(own.shape, own.stride()).copy_(passed)
+        passed = negated_view(passed) if own.is_neg() else passed
+        passed = passed.to(own.device)
+        self.passed = passed if own.is_leaf else as_intermediate(passed)  # it may change in place
+        is_copy = has_memory(x) and passed.untyped_storage() is not x.untyped_storage()
+        self._before = bits_of(passed).clone() if is_copy else None
+
+    def write_back(self, now: Any) -> None:
+        """Has the input show a write to its copy, and a new tensor in its place."""
+        if now is self.passed:
+            if self._before is None or torch.equal(self._before, bits_of(now)):
+                return
+        elif not (torch.is_tensor(now) and now.shape == self.passed.shape):
+            if self._target.is_own:  # a kernel may repack its own weight
+                return
+            raise TypeError(f"it replaces {self._target.name}, and the reference does not")
+        now = -now.detach() if self._is_negated else now.detach()
+        now = now.t() if self._target.transposed else now.reshape(self._x.shape)
+        self._x.data.copy_(now)
+
+
+class _InFloat64(torch.autograd.Function):  # type: ignore[misc]
+    """A copy of a float64 tensor, whose gradient goes to the fp32 input that stands for it."""
+
+    forward = staticmethod(lambda _, x, own: own.detach().to(x.device, copy=True))
+    backward = staticmethod(lambda _, gradient: (gradient, None))
+
+
+def views_among(
+    tensors: Iterable[Any], may_be_view: Callable[[Any], bool], may_be_base: Callable[[Any], bool]
+) -> Iterator[tuple[Any, Any]]:
+    """Each tensor that lies inside another, as `w.t()` does in `w`, with that other."""
+
+    def end(x: Any) -> int:
+        return int(x.storage_offset()) + extent(x.shape, x.stride())
+
+    storages = defaultdict(list)
+    for x in filter(has_memory, tensors):
+        storages[x.untyped_storage(), x.dtype].append(x)
+    for group in storages.values():
+        base = None
+        for x in sorted(group, key=lambda x: (x.storage_offset(), -end(x), may_be_view(x))):
+            if base is not None and end(x) <= end(base):
+                yield from [(x, base)] * may_be_view(x)
+            elif may_be_base(x) and end(x) - x.storage_offset() == x.numel():
+                base = x
+
+
+def _view_like(view: Any, base: Any, new: Any) -> Any:
+    """The same view of the base's replacement."""
+    if new.stride() != base.stride():
+        new = new.new_empty_strided(base.shape, base.stride()).copy_(new)
+    offset = new.storage_offset() + view.storage_offset() - base.storage_offset()
+    return (new if view.requires_grad else new.detach()).as_strided(
+        view.shape, view.stride(), offset
+    )
+
+
+def _outputs(value: Any, device: Any, moves: bool) -> Any:
+    """Only containers and tensors. Numbers are outputs too, and text is not."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, bool | int | float):
+            return torch.tensor(x, device=device)
+        if isinstance(x, torch.Tensor):
+            return x.to(device) if moves else x
+        if isinstance(x, set | frozenset) or not is_data(x):
+            return None
+        parts = contents_of(x)
+        return _outputs({k: parts[k] for k in parts if k != "__class__"}, device, moves)
+
+    return pytree.tree_map(leaf, value)

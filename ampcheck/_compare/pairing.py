@@ -1,32 +1,57 @@
-"""Finds which of the kernel's parameters and buffers stands for which of the reference's."""
+"""Finds which of the kernel's own tensors stands for which of the reference's."""
 
-import os
+import enum
+import hashlib
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-import torch
 
-from ampcheck._backends.registry import to_numpy
-from ampcheck._formats import Array, widen
+from ampcheck._formats import Array, bits_of, format_of, widen
+
+_CANDIDATES = 16  # of equal weights, among which the closest name is looked for
+
+
+class Role(enum.Enum):
+    LEARNED = enum.auto()
+    STATE = enum.auto()  # the reference changes it, or it is a norm's running statistic
+    BUFFER = enum.auto()  # any other of a module's buffers, such as a table or a mask
+    OTHER = enum.auto()
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter or buffer, in a form that can be sent to another process."""
+    """A tensor that a callable holds, in a form that can be sent to another process."""
 
     name: str
     values: Array
-    is_parameter: bool
-    type: str = ""  # its dtype and device
-    identity: tuple[int, int] | None = None  # of the process, and of the tensor in it
+    role: Role
+    device: str = "cpu"
 
-    @property
+    @cached_property
     def is_constant(self) -> bool:
         """Then equal values prove little: every norm starts from ones and zeros."""
-        return bool((self.values == self.values.flat[:1]).all())
+        return bool((bits_of(self.values) == bits_of(self.values).flat[:1]).all())
+
+    @cached_property
+    def digest(self) -> Hashable:
+        """Of its values in any shape: a kernel may keep flat what the reference broadcasts."""
+        return self._digest(self.values)
+
+    @cached_property
+    def transposed_digest(self) -> Hashable:
+        return self._digest(self.values.T) if self.values.ndim == 2 else None
+
+    @property
+    def outline(self) -> Hashable:
+        return self.name, self.values.shape, self.values.dtype, self.device
+
+    def _digest(self, x: Array) -> Hashable:
+        return hashlib.sha1(np.ascontiguousarray(bits_of(x)).data).digest(), x.dtype, self.device
 
 
 @dataclass(frozen=True)
@@ -37,60 +62,54 @@ class Pair:
     differed: bool = False  # the kernel's had other values
 
 
-def weights_of(tensors: Mapping[str, Any]) -> list[Weight]:
-    """Those that NumPy can hold, which a sparse tensor or one of torchao's is not."""
-    return [
-        Weight(
-            name,
-            widen(to_numpy(x), np.float32) if x.is_floating_point() else x.numpy(force=True),
-            isinstance(x, torch.nn.Parameter),
-            f"{x.dtype} {x.device}",
-            (os.getpid(), id(x)),
-        )
-        for name, x in tensors.items()
-        if x.layout is torch.strided and not x.is_meta
-        if type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    ]
-
-
-def _equal(a: Weight, b: Weight) -> bool:
-    """In any shape: a kernel may keep a bias flat that the reference broadcasts."""
-    return a.type == b.type and np.array_equal(a.values.ravel(), b.values.ravel())
-
-
-def _transposed(a: Weight, b: Weight) -> bool:
-    return a.type == b.type and a.values.ndim == 2 and np.array_equal(a.values.T, b.values)
+Key = Callable[[Weight], Hashable]  # weights with the same key are a pair. None pairs with nothing
 
 
 def pair_up(ours: Sequence[Weight], theirs: Sequence[Weight], guess: bool = True) -> list[Pair]:
-    """Pairs the weights that have the same values, and with `guess` others by name or position."""
+    """Pairs the weights that have the same values, and learned ones and state also by name.
+
+    Without `guess`, names count only where `load_state_dict` would succeed. With it, positions
+    count too. What a kernel computes for itself never gets other values.
+    """
     left, right = ({each.name: each for each in side} for side in (ours, theirs))
-    # The surest first.
-    rules: list[Callable[[Weight, Weight], bool]] = [
-        lambda a, b: a.identity is not None and a.identity == b.identity,
-        lambda a, b: a.name == b.name and _equal(a, b),
-        lambda a, b: (_equal(a, b) or _transposed(a, b)) and not a.is_constant,
-        lambda a, b: guess and a.name == b.name and a.values.shape == b.values.shape,
-        lambda a, b: a.is_parameter == b.is_parameter and _equal(a, b),
-    ]
+    learned = {x.outline for x in ours if x.role is Role.LEARNED}
+    by_name = guess or learned <= {x.outline for x in theirs}
     found = []
 
     def take(a: Weight, b: Weight) -> None:
         # One seed fills [in, out] and [out, in] with the same run of numbers.
         is_turned = a.values.ndim == 2 and a.values.T.shape == b.values.shape != a.values.shape
-        transposed = is_turned or (not _equal(a, b) and _transposed(a, b))
-        is_same = _transposed(a, b) if transposed else _equal(a, b)
-        found.append(Pair(a.name, b.name, transposed, differed=not is_same))
+        transposed = is_turned or a.digest != b.digest == a.transposed_digest
+        digest = a.transposed_digest if transposed else a.digest
+        found.append(Pair(a.name, b.name, transposed, differed=digest != b.digest))
         del left[a.name], right[b.name]
 
-    for rule in rules:
-        for a in list(left.values()):
-            sized = (b for b in right.values() if b.values.size == a.values.size)
-            if fitting := [b for b in sized if rule(a, b)]:
-                # By name, as `norm2.weight` is to `gamma2`. Of equally close ones, the first.
-                take(a, max(fitting, key=lambda b: len(_words(a.name) & _words(b.name))))
-    for kind in (True, False) if guess else ():
-        rest = [[x for x in side.values() if x.is_parameter == kind] for side in (left, right)]
+    def pair_by(roles: Sequence[Role], key: Key, their_key: Key | None = None) -> None:
+        for role in roles:
+            wanted = [x for x in left.values() if x.role is role]
+            candidates: dict[Hashable, dict[str, Weight]] = defaultdict(dict)
+            for b in right.values() if wanted else ():
+                # A copy that is cut off from autograd could not be trained in the weight's place.
+                if b.role is not Role.OTHER or role is Role.STATE:
+                    candidates[(their_key or key)(b)][b.name] = b
+            candidates.pop(None, None)
+            for a in wanted:
+                if fitting := candidates.get(key(a)):
+                    # By name, as `norm2.weight` is to `gamma2`. Of equally close ones, the first.
+                    names = itertools.islice(fitting, _CANDIDATES)
+                    take(a, fitting.pop(max(names, key=lambda b: len(_words(a.name) & _words(b)))))
+
+    both = Role.LEARNED, Role.STATE
+    # The surest first.
+    pair_by([*both, Role.BUFFER], lambda x: (x.name, x.digest))
+    pair_by(both, lambda x: None if x.is_constant else x.digest)
+    pair_by(both, lambda x: None if x.is_constant else x.transposed_digest, lambda x: x.digest)
+    pair_by([Role.LEARNED] * by_name, lambda x: x.outline)
+    pair_by([Role.STATE], lambda x: (x.name, x.values.size, x.values.dtype, x.device))
+    pair_by(both, lambda x: (x.digest, x.role is Role.LEARNED, *re.findall(r"\d+", x.name)))
+    pair_by(both, lambda x: (x.digest, x.role is Role.LEARNED))
+    if guess:
+        rest = [[x for x in side.values() if x.role is Role.LEARNED] for side in (left, right)]
         if [x.values.shape for x in rest[0]] == [x.values.shape for x in rest[1]]:
             for a, b in zip(*rest, strict=True):
                 take(a, b)
@@ -104,7 +123,7 @@ def _words(name: str) -> set[str]:
 def spare(theirs: Iterable[Weight], pairs: Iterable[Pair]) -> list[Weight]:
     """The kernel's floats that are in no pair, and so may stand for an unpaired weight."""
     taken = {pair.theirs for pair in pairs}
-    return [x for x in theirs if x.name not in taken and x.values.dtype.kind == "f"]
+    return [x for x in theirs if x.name not in taken and format_of(x.values)]
 
 
 def unrelated(ours: Iterable[Weight], theirs: Iterable[Weight], pairs: Sequence[Pair]) -> list[str]:
@@ -113,10 +132,12 @@ def unrelated(ours: Iterable[Weight], theirs: Iterable[Weight], pairs: Sequence[
     Packing only moves values about, so each of them must occur at least as often in the kernel's.
     """
     paired, others = {pair.ours for pair in pairs}, spare(theirs, pairs)
-    wanted = [x for x in ours if x.name not in paired and x.is_parameter and not x.is_constant]
+    learned = (x for x in ours if x.role is Role.LEARNED and format_of(x.values))
+    wanted = [x for x in learned if x.name not in paired and not x.is_constant]
     if not wanted or sum(x.values.size for x in others) < max(x.values.size for x in wanted):
         return []
-    own, held = (np.sort(np.hstack([x.values.ravel() for x in side])) for side in (wanted, others))
+    sides = ([widen(x.values, np.float32).ravel() for x in side] for side in (wanted, others))
+    own, held = (np.sort(np.hstack(side)) for side in sides)
     needed, found = (
         np.searchsorted(x, own, "right") - np.searchsorted(x, own) for x in (own, held)
     )

@@ -15,7 +15,7 @@ from ampcheck._audit.references import reference_for
 from ampcheck._audit.verdicts import judge_for, left_out_of, verdicts_on
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
 from ampcheck._judge.scope import as_judged, in_due_format, wrong_dtype
-from ampcheck._layouts import Layout, placement
+from ampcheck._layouts import Layout, described_layout, placement
 from ampcheck._machine import cores
 from ampcheck._ops import Op
 from ampcheck._oracle.blocks import blocks_of
@@ -84,11 +84,13 @@ class JudgedCall:
     def odd_layouts(self) -> dict[str, str]:
         """By tensor, in words, the layouts that are not contiguous."""
         odd = ((name, each) for name, each in self.layouts.items() if each != "contiguous")
-        return {name: x if isinstance(x, str) else f"with strides {list(x)}" for name, x in odd}
+        return {name: "with " * (not isinstance(x, str)) + described_layout(x) for name, x in odd}
 
     def strides(self, name: str) -> Shape:
         x, position = self.arrays[name], list(self.arrays).index(name)
-        return placement(x, self.layouts.get(name, "contiguous") if x.size else "", position)[0]
+        return placement(
+            x, self.layouts.get(name, "contiguous") if x.size else "", position
+        ).strides
 
     @property
     def op(self) -> Op:

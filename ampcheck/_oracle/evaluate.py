@@ -21,7 +21,8 @@ def plain_outputs(
     given = {name: np.array(widen(x) if format_of(x) else x) for name, x in inputs.items()}
     with np.errstate(all="ignore"):
         returned = with_substitutes(op.formula)(**given, **attrs)
-    outputs = named_outputs(returned) | {mutated_name(n): given[n] for n in op.mutates or ()}
+    mutates = op.mutates or ()
+    outputs = named_outputs(returned, mutates) | {mutated_name(n): given[n] for n in mutates}
     return {name: np.asarray(value) for name, value in outputs.items()}
 
 
@@ -43,7 +44,7 @@ class Evaluation:
         self._leaves = {name: Node(data, differentiable=True) for name, data in floats.items()}
         with np.errstate(all="ignore"), tracing_in(arithmetic):
             arguments = self._arguments()
-            returned = named_outputs(with_substitutes(formula)(**arguments))
+            returned = named_outputs(with_substitutes(formula)(**arguments), mutates)
             self._mutated = {mutated_name(name): arguments[name] for name in mutates}
             self._outputs = {
                 name: value if isinstance(value, Traced) else constant(arithmetic, value)

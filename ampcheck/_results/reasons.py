@@ -78,6 +78,12 @@ class Reason(StrEnum):
     NO_AUTODIFF = "no_autodiff", UNSUPPORTED
     NO_BACKWARD = "no_backward", UNSUPPORTED, "The library computes no gradient for this input."
     NO_COUNTERPART = "no_counterpart", UNSUPPORTED
+    NOT_AS_GIVEN = (
+        "not_as_given",
+        UNSUPPORTED,
+        "{argument} shares memory with a tensor of another dtype, or with one that lies far apart. "
+        "It got memory of its own, so the kernel was not checked with that sharing.",
+    )
     NOT_INTERPRETABLE = "not_interpretable", UNSUPPORTED
     NO_REFERENCE_GRADIENT = (
         "no_reference_gradient",

@@ -1,6 +1,6 @@
 """A spec as the rest of the program sees it: checked, with sweeps and defaults worked out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ class Case:
     is_variation: bool = False  # nobody asked for it, so either function may refuse it
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
-    constants: tuple[str, ...] = ()  # inputs that a kernel may take to be the same in every call
-    may_overwrite: tuple[str, ...] = ()  # inputs that a kernel may destroy, and "cotangents"
+    constants: Collection[str] = ()  # inputs that a kernel may take to be the same in every call
+    may_overwrite: Collection[str] = ()  # inputs that a kernel may destroy, and "cotangents"
 
     def layouts(self, outputs: Iterable[str] = ()) -> dict[str, Layout]:
         """Those of the inputs, and of these outputs' cotangents."""

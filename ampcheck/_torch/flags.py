@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # Each has an `fp32_precision`, which it inherits from those before it unless it was set itself.
-_PRODUCTS = (
+PRODUCTS = (
     ("generic", "all"),
     *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")),
 )
@@ -33,7 +33,7 @@ def full_fp32() -> Iterator[None]:
     """A context in which fp32 products keep their operands whole, whatever is set inside it."""
     # Only what does not inherit is set, since a flag that was once set inherits no more.
     with contextlib.ExitStack() as stack:
-        for library, op in _PRODUCTS:
+        for library, op in PRODUCTS:
             if (before := torch._C._get_fp32_precision_getter(library, op)) != "ieee":
                 stack.callback(torch._C._set_fp32_precision_setter, library, op, before)
                 torch._C._set_fp32_precision_setter(library, op, "ieee")

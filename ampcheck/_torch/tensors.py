@@ -1,6 +1,7 @@
 """Tensors, and our formats in them. fp4 is packed two to a byte, along the axis of stride 1."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch.utils import _pytree
 
 from ampcheck._formats import FORMATS, SPELLINGS, USUAL, Array, Format, Shape, format_of
+from ampcheck._layouts import Placed
 from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
 
@@ -15,6 +17,8 @@ pytree = _pytree
 share_memory = torch._C._is_alias_of
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # by `torch.func`
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+negated_view = torch._neg_view  # it shares the memory, as `z.conj().imag` does
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts behind a module's attributes
 
 
 def is_packed(fmt: Format | None) -> bool:
@@ -57,7 +61,7 @@ def from_array(array: Array, make: Callable[[Array], Any]) -> Any:
 
 def to_array(tensor: Any, bf16: Any = None) -> Array:
     """The tensor as an array, bit for bit. `bf16` is that format's dtype, if not ml_dtypes'."""
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_neg()
     if tensor._is_zerotensor():  # autograd's zeros without memory, as in the gradient of `sgn`
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if not (fmt := format_of_dtype(tensor.dtype)) or hasattr(np, fmt.numpy_name):
@@ -92,6 +96,19 @@ def as_stored(dtype: Any, shape: Shape, strides: Shape, offset: int) -> tuple[Sh
     )
 
 
+def views_in(flat: Any, placed: Mapping[str, Placed], origin: int = 0) -> dict[str, Any]:
+    """Tensors in one storage, which begins at `flat[origin]`. Autograd takes none for a view."""
+    storage, found = flat.untyped_storage(), {}
+    if origin:  # it ends with them too, which tells Triton's interpreter how far they reach
+        size = flat.element_size() / (2 if is_packed(format_of_dtype(flat.dtype)) else 1)
+        end = origin + max(each.end for each in placed.values())
+        storage = storage[int(origin * size) : math.ceil(end * size)]
+    for name, each in placed.items():
+        shape, strides, offset = as_stored(flat.dtype, each.values.shape, *each[1:])
+        found[name] = flat.new_empty(0).set_(storage, offset, shape, strides)
+    return found
+
+
 def strides_in_elements(tensor: Any) -> Shape:
     if not is_packed(format_of_dtype(tensor.dtype)):
         return tuple(tensor.stride())
@@ -104,6 +121,11 @@ def writes_to(x: Any) -> int:
     return 0 if x.is_inference() else int(x._version)
 
 
+def set_writes(x: Any, count: int) -> None:
+    if writes_to(x) != count:
+        torch._C._autograd._unsafe_set_version_counter((x,), (count,))
+
+
 def base_of(x: Any) -> Any:
     """The tensor of which autograd takes x for a view, or else x."""
     return x._base if x._is_view() else x
@@ -113,6 +135,16 @@ def is_dense(x: Any) -> bool:
     """Whether its elements lie in its own storage: it is not sparse, nested or a wrapper."""
     is_subclass = type(x).__torch_dispatch__ is not _NO_DISPATCH
     return x.layout == torch.strided and not (is_subclass or x.is_nested or _is_transformed(x))
+
+
+def is_plain(x: Any) -> bool:
+    """Whether a tensor of the same values can stand for it. For a `CausalBias`, none can."""
+    own = (vars(kind) for kind in type(x).__mro__ if kind.__module__ != "torch")
+    overrides = any("__torch_function__" in each for each in own)
+    is_special = torch.nn.parameter.is_lazy(x) or (
+        overrides and not isinstance(x, torch.nn.Parameter)
+    )
+    return not is_special and is_dense(x) and not (x.is_meta or x.is_quantized)
 
 
 def _packed_axis(strides: Shape) -> int:

@@ -19,7 +19,7 @@ from ampcheck._ops import OPS
 from ampcheck._places import same_place
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.users_op import users_op
-from ampcheck._tensors import OUT, by_position, cotangent_name, gradient_name, named_outputs
+from ampcheck._tensors import OUT, WithStored, cotangent_name, gradient_name, matched_outputs
 from ampcheck._triton import Launcher, Launches, TooLarge, uses_tritons_interpreter
 from ampcheck._usercode import load_with_seed
 from ampcheck._worker.allocations import filled_allocations
@@ -120,6 +120,7 @@ def _series(
     """None if the kernel raised on the perturbed inputs before it had seen the case's own."""
     uploads, watch = Uploads(backend, call.zeroed), Watch(backend, perturbed)
     faults: dict[Reason, Finding] = {}
+    written = call.written
     launching: Any = backend.launching if isinstance(backend, Launcher) else contextlib.nullcontext
     for number, step in enumerate(call.steps):
         is_perturbed = step in (Step.PERTURBED, Step.PERTURBED_ELSEWHERE)
@@ -146,7 +147,7 @@ def _series(
             for fault in _faults(backend, call, launches, used, found):
                 faults.setdefault(fault.reason, fault)
         arrays = _downloaded(backend, found.tensors, copy=number + 1 < len(call.steps))
-        returned = {name: x for name, x in found.tensors.items() if name not in call.written}
+        returned = {name: x for name, x in found.tensors.items() if name not in written}
         caveats = [Finding(Reason.LAYOUT_IGNORED)] * used.ignored_layout
         found = replace(found, tensors=arrays, findings=(*faults.values(), *caveats))
         watch.add(step, found, returned)
@@ -156,10 +157,8 @@ def _series(
 
 
 def _uploaded(uploads: Uploads, call: Call, perturbed: Tensors) -> dict[str, Any]:
-    return {
-        name: uploads.put(name, perturbed.get(name, x), call.layouts.get(name))
-        for name, x in call.values.items()
-    }
+    values = {name: perturbed.get(name, x) for name, x in call.values.items()}
+    return uploads.put(values, call.layouts)
 
 
 def _downloaded(backend: Backend, tensors: dict[str, Any], copy: bool) -> Tensors:
@@ -201,11 +200,14 @@ def _called(
                 kernel = _interleaved(backend, call, kernel, perturbed)
             found = _by_autodiff(backend, call, kernel, operands, cotangents)
     tensors = dict(found.tensors)
+    # A kernel that works in place may return the tensor too.
+    known, written = set(call.outputs), {id(given[name]) for name in call.mutates}
+    extra = [n for n, x in tensors.items() if not (n in known or id(x) in written or cotangents)]
     if call.with_outputs or not cotangents:
         tensors |= {output: given[name] for output, name in call.written.items()}
     if missing := [name for name, tensor in tensors.items() if tensor is None]:
         raise TypeError(f"the kernel returned None for {missing[0]}")
-    return replace(found, tensors=tensors)
+    return replace(found, tensors=tensors, extra=tuple(extra))
 
 
 def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensors) -> Kernel:
@@ -227,13 +229,15 @@ def _interleaved(backend: Backend, call: Call, kernel: Kernel, perturbed: Tensor
 
 def _wrt(call: Call) -> list[int]:
     """The positions of the inputs that are differentiated."""
-    return list(map(list(call.inputs).index, call.gradients or call.floats))
+    positions = {name: at for at, name in enumerate(call.inputs)}
+    return [positions[name] for name in call.gradients or call.floats]
 
 
 def _named(returned: Any, call: Call) -> dict[str, Any]:
-    if returned is None and (call.outputs or not call.mutates):
+    result = returned.returned if isinstance(returned, WithStored) else returned
+    if result is None and (OUT in call.outputs or not (call.outputs or call.mutates)):
         raise TypeError(f"the kernel returned None for {OUT}")
-    return by_position(named_outputs(returned, call.first_label), call.outputs)
+    return matched_outputs(returned, call.outputs, call.first_label, call.mutates)
 
 
 def _bound(kernel: Kernel, backend: Backend, call: Call) -> Kernel:

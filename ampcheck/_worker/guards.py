@@ -5,11 +5,12 @@ import functools
 import math
 import mmap
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
 from ampcheck._formats import BF16, Array, Shape, format_of, widen
-from ampcheck._layouts import ALIGNMENT, INT32_RANGE, ROW_GUARD, extent, far_rows, overlaps, view_of
+from ampcheck._layouts import ALIGNMENT, INT32_RANGE, ROW_GUARD, Placed, far_rows, overlaps, view_of
 
 _TILE_ROWS, _LEAST, _MOST = 128, 2**12, 2**19
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -20,42 +21,44 @@ class CannotReserve(Exception):
 
 
 class Guarded:
-    """`flat` is the memory, and the tensor's first element is `flat[start]`."""
+    """One storage. `flat` is the memory, and the tensors' offsets count from `flat[origin]`."""
 
-    def __init__(
-        self, array: Array, strides: Shape, offset: int, position: int, zeros: bool
-    ) -> None:
+    def __init__(self, tensors: Sequence[Placed], position: int, zeros: bool) -> None:
         """With `zeros` the guards hold 0, which shows whether their values reach a result."""
-        self.shape, self.strides, self._values = array.shape, strides, _bits(array)
-        span, rows = extent(array.shape, strides), far_rows(array.shape, strides)
+        array, strides, _ = tensors[0]
+        rows = far_rows(array.shape, strides) if len(tensors) == 1 else None
         # An offset that wraps in an int32 lands up to 2³¹ elements before the tensor.
-        guard = INT32_RANGE if rows else guard_size(array.shape, strides)
-        self.start, end = guard + offset, guard + offset + span
+        self.origin = guard = INT32_RANGE if rows else guard_size(array.shape, strides)
+        self._tensors = [Placed(_bits(x), steps, guard + offset) for x, steps, offset in tensors]
+        start, end = min(x.offset for x in self._tensors), max(x.end for x in self._tensors)
         if rows:
-            bits = _reserved((end + ROW_GUARD) * array.itemsize).view(self._values.dtype)
-            self._regions = {"beside the rows of": (*rows, self.start - ROW_GUARD)}
+            bits = _reserved((end + ROW_GUARD) * array.itemsize).view(_bits(array).dtype)
+            self._regions = {"beside the rows of": (*rows, start - ROW_GUARD)}
         else:
-            bits = _aligned((end + guard) * array.itemsize).view(self._values.dtype)
-            self._regions = {"before": ((self.start,), (1,), 0), "after": ((guard,), (1,), end)}
-            if span != array.size or overlaps(array.shape, strides):
-                self._regions["in the gaps of"] = (span,), (1,), self.start
+            bits = _aligned((end + guard) * array.itemsize).view(_bits(array).dtype)
+            self._regions = {"before": ((start,), (1,), 0), "after": ((guard,), (1,), end)}
+            if end - start != array.size or overlaps(array.shape, strides):
+                self._regions["in the gaps of"] = (end - start,), (1,), start
         self.flat = bits.view(array.dtype)
         watched = self._watched(bits)
         for region in watched.values():
             region[...] = 0 if zeros else _sentinels(array.dtype, region.shape[-1], position)
-        self._elements(bits)[...] = self._values
+        for each in self._tensors:
+            each.within(bits)[...] = each.values
         self._before = {where: region.copy() for where, region in watched.items()}
 
     def written(self, flat: Array) -> str | None:
-        """Where `flat`, this memory after a call, has changed outside the tensor's elements."""
+        """Where `flat`, this memory after a call, has changed outside the tensors' elements."""
         if not self._changed(bits := _bits(flat)):
             return None
-        # The tensor's own elements may lie among the gaps, so they are put back for a moment.
+        # The tensors' own elements may lie among the gaps, so they are put back for a moment.
         bits = bits if bits.flags.writeable else bits.copy()
-        elements = self._elements(bits)
-        now, elements[...] = elements.copy(), self._values
+        now = [each.within(bits).copy() for each in self._tensors]
+        for each in self._tensors:
+            each.within(bits)[...] = each.values
         where = self._changed(bits)
-        elements[...] = now
+        for each, values in zip(self._tensors, now, strict=True):
+            each.within(bits)[...] = values
         return where
 
     def _changed(self, bits: Array) -> str | None:
@@ -64,9 +67,6 @@ class Guarded:
 
     def _watched(self, bits: Array) -> dict[str, Array]:
         return {where: view_of(bits, *region) for where, region in self._regions.items()}
-
-    def _elements(self, bits: Array) -> Array:
-        return view_of(bits, self.shape, self.strides, self.start)
 
 
 def guard_size(shape: Shape, strides: Shape) -> int:
@@ -81,6 +81,7 @@ def _bits(array: Array) -> Array:
 
 def _sentinels(dtype: np.dtype[np.generic], count: int, position: int) -> Array:
     period = _period(dtype)
+    position %= len(period)
     return np.tile(period, (position + count) // len(period) + 1)[position:][:count]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ampcheck._formats import FORMATS, Array, Format, Shape, format_of
+from ampcheck._formats import FORMATS, Array, Format, format_of
+from ampcheck._layouts import Layout
 from ampcheck._results import Finding, Status, Verdict
 from ampcheck._tensors import cotangent_name, mutated_name
 from ampcheck._usercode import Code
@@ -39,7 +40,7 @@ class Call:
     attrs: dict[str, Any]
     inputs: dict[str, Array] = field(default_factory=dict)
     scalars: dict[str, float | None] = field(default_factory=dict)  # None: the case leaves it out
-    layouts: dict[str, str | Shape] = field(default_factory=dict)
+    layouts: dict[str, Layout] = field(default_factory=dict)
     out_dtypes: dict[str, str] = field(default_factory=dict)
     told_dtype: bool = False
     reference: Code | None = None
@@ -49,12 +50,12 @@ class Call:
     outputs: tuple[str, ...] = ()  # the reference's names for what it returns
     first_label: str | None = None  # the key of `out`, if the reference returns a mapping
     mutates: tuple[str, ...] = ()  # the inputs that the kernel is meant to change
-    may_overwrite: tuple[str, ...] = ()  # those that it may destroy, and "cotangents"
+    may_overwrite: Collection[str] = ()  # those that it may destroy, and "cotangents"
     cotangents: dict[str, Array] = field(default_factory=dict)  # by output
     gradients: tuple[str, ...] | None = None  # the inputs to differentiate; None: every float one
     with_outputs: bool = False  # an autodiff also returns what its forward pass gave
     steps: tuple[Step, ...] = (Step.OWN,)  # the answer is that of the first on the case's values
-    constants: tuple[str, ...] = ()  # the inputs that are never perturbed
+    constants: Collection[str] = ()  # the inputs that are never perturbed
     inference: bool = False  # autodiff is switched off for a forward call
     may_compile: bool = True  # False for a call that is not worth a compiler's time
     without: tuple[str, ...] = ()  # the library's precision flags that are turned off for it
@@ -115,6 +116,7 @@ class Answer:
     unchecked: tuple[str, ...] = ()
     # or because the kernel has cut them off from autodiff.
     detached: tuple[str, ...] = ()
+    extra: tuple[str, ...] = ()  # outputs that the reference lacks
     history: History = History()
     interpreted: bool | None = None  # None if no Triton kernel was launched
     tunings: tuple[str, ...] = ()  # each choice of autotune configurations, in words

@@ -9,7 +9,7 @@ from helpers import HALVES, audit, results_of, uniform
 from ampcheck._audit.selection import Selection
 from ampcheck._audit.survey import probes
 from ampcheck._backends.registry import backend_class
-from ampcheck._layouts import lay_out
+from ampcheck._layouts import laid_out, placement
 from ampcheck._worker.uploads import Uploads
 
 LIBRARIES = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jax-jit": "jax"}
@@ -46,16 +46,17 @@ def test_layouts_keep_the_values(name, layout, strides):
     backend = backend_class(name)("cpu")
     for fmt in HALVES:
         array = fmt.round(uniform(2, 3, 4, 5))
-        storage = lay_out(array, layout)
-        assert (storage.strides, storage.offset) == (strides, layout == "offset")
-        view = backend.strided(backend.upload(storage.flat), array.shape, strides, storage.offset)
+        placed = placement(array, layout)
+        assert (placed.strides, placed.offset) == (strides, layout == "offset")
+        flat = backend.upload(laid_out([placed]))
+        view = backend.strided(flat, array.shape, strides, placed.offset)
         assert backend.download(view).tobytes() == array.tobytes()
 
 
 @on("torch", "jax", "paddle", "onnxruntime")
 def test_a_tensor_lies_between_guards(name):
     uploads = Uploads(backend_class(name)("cpu"))
-    x = uploads.put("x", np.ones((3, 5), np.float16))
+    x = uploads.put({"x": np.ones((3, 5), np.float16)}, {})["x"]
     address = x.unsafe_buffer_pointer() if name == "jax" else x.data_ptr()
     memory = np.frombuffer((ctypes.c_char * 34).from_address(address - 2), np.float16)
     assert np.isnan(memory).tolist() == [True, *[False] * 15, True]

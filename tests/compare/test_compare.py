@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from comparing import BF16, failing_cases, in_fp32, outcomes, randn, rows_of
 from torch import nn
 from torch.nn import functional
 
@@ -12,38 +13,11 @@ import ampcheck
 from ampcheck import AuditError, AuditWarning, compare
 
 pytestmark = pytest.mark.filterwarnings("error::ampcheck.AuditWarning")
-BF16 = torch.bfloat16
-QUIET = ("pass", "skipped")
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def randn(*shape, dtype=BF16, grad=False):
-    return torch.randn(shape).to(dtype).requires_grad_(grad)
-
-
-def rows_of(*args, vary=False, **options):
-    try:
-        return compare(*args, vary=vary, strict=True, **options)
-    except AuditError as error:
-        return error.results
-
-
-def outcomes(*args, **options):
-    """By tensor: its reason if it is no pass."""
-    rows = rows_of(*args, **options)
-    return {r["tensor"]: "pass" if r["status"] == "pass" else r["reason"] for r in rows}
-
-
-def failing_cases(*args):
-    return {row["case"] for row in rows_of(*args, vary=True) if row["status"] not in QUIET}
-
-
-def in_fp32(function):
-    return lambda *xs: function(*(x.float() for x in xs)).to(xs[0].dtype)
 
 
 @pytest.mark.parametrize(
@@ -213,11 +187,9 @@ def test_modules_are_found_in_closures_and_get_the_same_weights():
 
 def test_a_gradient_that_cannot_be_checked_is_named():
     model, x = nn.Linear(32, 32, bias=False, dtype=BF16), randn(16, 32)
-    packed, loose = model.weight.detach().T.clone(), randn(32, grad=True)
+    packed = model.weight.detach().T.clone()
     with pytest.warns(AuditWarning, match="no parameter of this name"):
         compare(lambda x: x @ packed, model, x, vary=False)
-    with pytest.warns(AuditWarning, match="Pass it in `args`"):
-        compare(lambda x: x * loose, lambda x: x * loose, x, vary=False)
     with pytest.warns(AuditWarning, match="cut off from autograd"):
         compare(lambda x: x.detach().exp(), torch.exp, randn(32, grad=True), vary=False)
 
@@ -502,7 +474,9 @@ def test_layouts_are_tried_even_where_the_reference_is_partly_unsound():
 def test_inference_mode():
     with torch.inference_mode():
         model, x = nn.Linear(32, 32, dtype=BF16), randn(16, 32)
-        assert outcomes(model, model, x) == {"out": "pass"}
+        assert outcomes(model, model, x) == dict.fromkeys(
+            ("out", "grad:weight", "grad:bias"), "pass"
+        )
         assert outcomes(torch.relu_, torch.relu, x) == {"out": "input_modified"}
 
 

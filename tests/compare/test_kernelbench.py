@@ -299,10 +299,12 @@ def test_derived_values_follow_a_setting(tmp_path):
 
 @torch_only
 def test_weights_go_by_values_then_by_name_then_by_order():
-    from ampcheck._compare.pairing import Pair, Weight, pair_up
+    from ampcheck._compare.pairing import Pair, Role, Weight, pair_up
 
     def pairs(ours, theirs):
-        sides = ([Weight(k, np.array(x), True) for k, x in s.items()] for s in (ours, theirs))
+        sides = (
+            [Weight(k, np.array(x), Role.LEARNED) for k, x in s.items()] for s in (ours, theirs)
+        )
         return set(pair_up(*sides))
 
     swapped = pairs({"a": [1, 2], "b": [3, 4]}, {"a": [3, 4], "b": [1, 2]})
@@ -331,3 +333,17 @@ def test_a_solution_that_may_overwrite_its_input(cli):
     ran = compare(cli, problem(), model("ModelNew", "return x.relu_().clone()"), *options)
     assert ran.code == 0
     assert ran.outcomes["example/input:index"] == ("skipped", "not_varied")
+
+
+@torch_only
+@pytest.mark.slow
+def test_a_solutions_mask_is_its_own_and_its_lazy_weights_are_the_problems(cli):
+    init = "self.linear = nn.LazyLinear(dim); self.register_buffer('mask', torch.ones(16, 16){})"
+    forward = "return self.linear(x), self.mask @ x"
+    reference, solution = problem(forward, init.format(".tril()")), init.format("")
+    ran = compare(cli, reference, model("ModelNew", forward, solution), "--case", "example")
+    assert {row["tensor"]: row["status"] for row in ran.rows.values()} == {
+        "out": "pass",
+        "out:1": "fail",
+    }
+    assert "its own mask" in ran.said

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from ampcheck import AuditError, compare
-from ampcheck._compare.cases import CASES, Example
-from ampcheck._compare.flatten import Arguments, Flat
+from ampcheck._compare.borrowing import borrowed
+from ampcheck._compare.cases import CASES
 
 BF16 = torch.bfloat16
 
@@ -172,8 +172,8 @@ CONTRACTS = {
 
 def inputs_tried(**tensors):
     """The tensors of each case with other values."""
-    example = Example("op", Flat(dict, Arguments.of(dict, (), tensors)), {}, 0, gradients=False)
-    cases = filter(None, map(example.case, CASES))
+    with borrowed(dict, dict, (), tensors) as (example, _):
+        cases = list(filter(None, map(example.case, CASES)))
     return [
         {name: torch.tensor(x.make().astype("float32")) for name, x in case.inputs.items()}
         for case in cases
@@ -254,8 +254,8 @@ def test_so_has_a_weight_that_the_kernel_lacks():
 
 def test_each_case_that_would_cost_too_much_has_a_row():
     def omitted(*tensors):
-        flat = Flat(print, Arguments.of(print, tensors, {}))
-        return set(Example("op", flat, {}, 0, gradients=True).omitted_cases())
+        with borrowed(zip, lambda *_: None, tensors, {}) as (example, _):
+            return set(example.omitted_cases())
 
     assert not omitted(*(randn(16) for _ in range(4)))
     many = {"strided_9", *(f"large_{n}" for n in range(5, 10))}

@@ -103,7 +103,7 @@ def test_an_overrun_in_place_fails_though_it_writes_nan(audit, cli, step, count)
 
 @pytest.mark.parametrize("dtype", [FP16.dtype, BF16.dtype, FP32.dtype, "i4", "u1", "?"])
 def test_what_the_guards_hold(dtype):
-    x = Uploads(backend_class("numpy")("cpu")).put("x", np.zeros(3, dtype))
+    x = Uploads(backend_class("numpy")("cpu")).put({"x": np.zeros(3, dtype)}, {})["x"]
     around = raw(x.view(f"u{x.itemsize}"), [2, 4096], [4099, 1], -4096).view(dtype)
     assert around.all() if x.dtype.kind in "iub" else np.isnan(widen(around)).all()
 
@@ -178,7 +178,7 @@ def test_huge_strides_touch_little_memory():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
     before, uploads = resident(), Uploads(backend_class("numpy")("cpu"))
-    x = uploads.put("x", np.ones((16, 67), "f2"), "huge_stride")
+    x = uploads.put({"x": np.ones((16, 67), "f2")}, {"x": "huge_stride"})["x"]
     assert 15 * x.strides[0] > 2 * 2**31 > x.strides[0]
     assert (uploads.changed(), uploads.overruns()) == ([], [])
     assert resident() - before < 2**23

@@ -158,7 +158,7 @@ def test_compiled_flex_attention_in_a_new_process():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("made", ["inside", "outside"])
+@pytest.mark.parametrize("made", ["inside", "outside", "argument"])
 @pytest.mark.parametrize(("name", "offset"), [("causal_lower_right", 8), ("causal_upper_left", 0)])
 def test_causal_biases(name, offset, made, device):
     from torch.nn.attention import bias

@@ -5,25 +5,34 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from ampcheck._audit.selection import Selection
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._compare.cases import Example
+from ampcheck._compare.inventory import Inventory
 from ampcheck._compare.kernelbench.problem import Problem
-from ampcheck._compare.kernelbench.solution import Recipe, Solution, initial_weights
+from ampcheck._compare.kernelbench.solution import Recipe, Solution, inventory
 from ampcheck._compare.kernelbench.source import Source, require_defined
-from ampcheck._compare.pairing import Pair, Weight, pair_up, spare, unrelated, weights_of
-from ampcheck._compare.plan import Plan, plan, require_cases
+from ampcheck._compare.matching import match
+from ampcheck._compare.pairing import Pair, Role
+from ampcheck._compare.plan import Plan, inputs_named, plan, require_cases
+from ampcheck._compare.reach import positional_names
+from ampcheck._compare.sides import reference_side
+from ampcheck._compare.snapshot import Snapshot
+from ampcheck._compare.watch import watch
 from ampcheck._errors import InputError
 from ampcheck._formats import FORMATS, FP32
 from ampcheck._machine import usual_threads
 from ampcheck._results import Reason, Verdict
+from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import worker_for
 from ampcheck._worker.messages import Call
 from ampcheck.backend import Unavailable
 
 _UNPAIRED = Verdict.of(
     Reason.NO_COUNTERPART,
-    "ModelNew has no parameter or buffer with this one's name, values or position, so it was not "
+    "ModelNew has no parameter with this one's name, values or position, so it was not "
     "given the reference's. Use the same names.",
 )
 
@@ -45,19 +54,16 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
     _require_pytorch(selection.backends)
     require_cases(selection.cases)
     problem = Problem.load(request.problem, seed, selection.max_elements)
-    recipe = Recipe(problem.outline, problem.drops_out)
+    positional = positional_names(problem.model)
+    recipe = Recipe(problem.outline, problem.drops_out, tuple(positional.items()))
     solution = Solution(request.solution, request.problem, seed, recipe)
-    counters = problem.counters()
-    ours = [x for x in weights_of(problem.flat(FP32).state) if x.name not in counters]
-    theirs = _initial_weights(solution, selection)
-    pairs = pair_up(ours, theirs)
-    paired = {pair.ours: pair for pair in pairs}
-    # A parameter for which the solution has nothing that could stand is varied like the rest.
-    is_bare = not spare(theirs, pairs)
-    shared = [x.name for x in ours if x.name in paired or (x.is_parameter and is_bare)]
-    weights = {name: paired.get(name) for name in shared}
-    unpaired = {f"weight:{x.name}": _UNPAIRED for x in ours if x.name not in paired}
-    mismatched = unrelated(ours, theirs, pairs)
+    with torch.set_grad_enabled(request.gradients):
+        effects = watch(first := problem.reach(FP32), Snapshot(first))
+        theirs = _inventory(solution, selection) or Inventory.of(problem.reach(FP32))
+        found = match(first, effects, theirs, guess=True)
+    # Gradients are optional here, so a weight has a row of its own.
+    gaps = {name: each for name, each in found.gaps.items() if not is_gradient(name)}
+    gaps |= {f"weight:{x.name}": _UNPAIRED for x in found.unpaired if x.role is Role.LEARNED}
 
     def planned(dtype: str) -> Plan:
         if (fmt := FORMATS[dtype]).is_quantized:
@@ -65,23 +71,24 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
                 f"--dtype casts the whole model, and PyTorch cannot run one in {dtype}. "
                 "Have get_inputs() return such tensors: they keep their dtype."
             )
-        name, flat = re.sub(r"\W", "_", request.problem.path.stem), problem.flat(fmt)
-        writable = flat.overwritable(request.may_overwrite)
+        name, reach = re.sub(r"\W", "_", request.problem.path.stem), problem.reach(fmt)
+        writable = inputs_named("may_overwrite", request.may_overwrite, reach, {}, "cotangents")
+        side = reference_side(reach, found.ours, Snapshot(reach), effects)
         example = Example(
-            name, flat, weights, seed, request.gradients, writable, may_cache_weights=True
+            name, side, found, request.gradients, seed, writable, may_cache_weights=True
         )
-        recipe = replace(solution.recipe, dtype=fmt.numpy_name, weights=(*weights.values(),))
+        recipe = replace(solution.recipe, dtype=fmt.numpy_name, binding=found.theirs)
 
         def command(case: str) -> str:
             words = str(request.problem), str(request.solution), "--case", case, "--dtype", dtype
             return shlex.join(["ampcheck", "compare", *words, *request.options])
 
         kernel = replace(solution, recipe=recipe)
-        return plan(example, kernel, selection, fmt, command, unpaired, mismatched)
+        return plan(example, kernel, selection, fmt, command, gaps)
 
     plans = list(map(planned, selection.dtypes or [FP32.name]))
     checks = [check for each in plans for check in each.checks]
-    return replace(plans[0], checks=checks), _notes(request, problem, pairs)
+    return replace(plans[0], checks=checks), _notes(request, problem, found.pairs)
 
 
 def _require_pytorch(backends: Sequence[str]) -> None:
@@ -94,16 +101,16 @@ def _require_pytorch(backends: Sequence[str]) -> None:
             raise InputError(f"--backend {name} has no PyTorch tensors, which ModelNew takes")
 
 
-def _initial_weights(solution: Solution, selection: Selection) -> list[Weight]:
-    """Empty if the solution cannot be built. Its checks then meet the same trouble, and say so."""
+def _inventory(solution: Solution, selection: Selection) -> Inventory | None:
+    """None if the solution cannot be built. Its checks then meet the same trouble, and say so."""
     threads = usual_threads(True) if selection.threads is None else selection.threads
     for backend in selection.backends or [TORCH_BACKEND]:
         worker = worker_for(backend, threads, selection.timeout)
         for place in selection.places or ["cpu"]:
             call = Call(place, solution.function, FP32.name, (), {}, kernel=solution)
-            if not isinstance(found := worker.run(initial_weights, call), Verdict):
+            if not isinstance(found := worker.run(inventory, call), Verdict):
                 return found
-    return []
+    return None
 
 
 def _notes(request: Request, problem: Problem, pairs: Sequence[Pair]) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import torch
 
-from ampcheck._compare.flatten import Arguments, Flat
 from ampcheck._compare.kernelbench.source import Source, seed_all
+from ampcheck._compare.reach import Reach, positional_names
+from ampcheck._compare.snapshot import initialise_lazy_modules
 from ampcheck._errors import InputError
 from ampcheck._formats import Format
-from ampcheck._torch.modes import DispatchMode
+from ampcheck._torch.modes import DispatchMode, unseen_constructors
 from ampcheck._torch.ops import schema_of
 from ampcheck._torch.tensors import pytree
 
@@ -30,7 +31,7 @@ class Problem:
     def load(cls, source: Source, seed: int, max_elements: int) -> Self:
         names = ", ".join(dict.fromkeys(source.names()))
         hint = f"Make it smaller with --set NAME=VALUE ({names}), or raise --max-elements."
-        with _SizeLimit(max_elements, hint), torch.no_grad():
+        with unseen_constructors(), _SizeLimit(max_elements, hint), torch.no_grad():
             seed_all(seed)
             found = source.run("Model", "get_init_inputs", "get_inputs")
             with source.blamed("get_init_inputs() fails"):
@@ -40,7 +41,8 @@ class Problem:
                 seed_all(seed + 1)  # or the inputs would repeat the weights
                 inputs = _mapped(lambda x: x.detach().cpu(), _listed(found, "get_inputs"))
             with source.blamed("its arguments cannot be sent to the solution"):
-                outline = pickle.dumps((arguments, _mapped(lambda x: x.new_empty(0), inputs)))
+                zeros = _mapped(lambda x: x.new_zeros(()).expand(x.shape), inputs)
+                outline = pickle.dumps((arguments, zeros))
             with source.blamed("Model cannot be built"):
                 seed_all(seed)
                 model = found["Model"](*arguments)
@@ -48,23 +50,17 @@ class Problem:
                     raise InputError("Model must be a torch.nn.Module")
                 model.cpu()
             with source.blamed("Model fails on get_inputs()"):
+                initialise_lazy_modules(Reach(model, inputs, {}, {}))
                 drops_out = _draws(*_cast(model, inputs, torch.float32))
         return cls(model.eval() if drops_out else model, inputs, outline, drops_out)
 
-    def flat(self, fmt: Format) -> Flat:
+    def reach(self, fmt: Format) -> Reach:
+        """A copy of the model and its inputs in that format."""
         model, inputs = _cast(self.model, self.inputs, getattr(torch, fmt.numpy_name))
-        arguments = Arguments.of(model, inputs, {})
-        for x in arguments.tensors.values():
-            x.requires_grad_(x.is_floating_point() and x.itemsize > 1)
-        return Flat(model, arguments)
-
-    def counters(self) -> set[str]:
-        """A batch norm's count of its calls, where nothing reads it. Fused kernels keep none."""
-        return {
-            f"{name}.num_batches_tracked".removeprefix(".")
-            for name, module in self.model.named_modules()
-            if getattr(module, "momentum", None) is not None
-        }
+        for x in pytree.tree_leaves(inputs):
+            if isinstance(x, torch.Tensor):
+                x.requires_grad_(x.is_floating_point() and x.itemsize > 1)
+        return Reach(model, inputs, {}, positional_names(model))
 
 
 def _listed(found: dict[str, Any], function: str) -> list[Any]:
@@ -79,14 +75,18 @@ def _mapped(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
     return list(pytree.tree_map_only(torch.Tensor, lambda x: made[id(x)], inputs))
 
 
-def _cast(model: Any, inputs: list[Any], dtype: Any) -> tuple[Any, list[Any]]:
-    """Copies, with every float in `dtype` but for quantised inputs."""
+def cast_inputs(inputs: list[Any], dtype: Any, device: Any = "cpu") -> list[Any]:
+    """Copies, with every float in `dtype` but for quantised ones."""
 
     def cast(x: Any) -> Any:
-        return x.to(dtype, copy=True) if x.is_floating_point() and x.itemsize > 1 else x.clone()
+        is_cast = x.is_floating_point() and x.itemsize > 1
+        return x.to(device, dtype if is_cast else None, copy=True)
 
-    copies = _mapped(cast, inputs)
-    return copy.deepcopy(model).to(dtype), copies
+    return _mapped(cast, inputs)
+
+
+def _cast(model: Any, inputs: list[Any], dtype: Any) -> tuple[Any, list[Any]]:
+    return copy.deepcopy(model).to(dtype), cast_inputs(inputs, dtype)
 
 
 def _draws(model: Any, inputs: list[Any]) -> bool:

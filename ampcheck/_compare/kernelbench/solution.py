@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
-from ampcheck._compare.flatten import Arguments, Flat
+from ampcheck._compare.flatten import Binding
+from ampcheck._compare.inventory import Inventory
+from ampcheck._compare.kernelbench.problem import cast_inputs
 from ampcheck._compare.kernelbench.source import Source, seed_all
-from ampcheck._compare.pairing import Pair, Weight, weights_of
+from ampcheck._compare.reach import Reach
+from ampcheck._compare.sides import kernel_side
+from ampcheck._compare.snapshot import Snapshot, initialise_lazy_modules
 from ampcheck._errors import facts_of, line_in
 from ampcheck._results import Reason, Verdict
 from ampcheck._worker.messages import Call
@@ -23,9 +27,9 @@ class Recipe:
 
     outline: bytes  # see Problem
     in_eval_mode: bool
+    positional: tuple[tuple[int, str], ...]  # the problem's names for its inputs
     dtype: str = "float32"
-    # For each tensor after the inputs, where it goes. None: the solution has no place for it.
-    weights: tuple[Pair | None, ...] = ()
+    binding: Binding = field(default_factory=Binding)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Solution:
         _model_class(self.source, self.problem, self.seed)
         return _kernel(self, self.recipe)
 
-    def build(self, device: Any) -> Flat:
+    def build(self, device: Any) -> Reach:
         model_class = _model_class(self.source, self.problem, self.seed)
         arguments, inputs = pickle.loads(self.recipe.outline)  # may need the problem's classes
         seed_all(self.seed)
@@ -56,21 +60,23 @@ class Solution:
             model = model_class(*arguments)
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"{self.function} must be a torch.nn.Module")
-        model.to(device, getattr(torch, self.recipe.dtype))
+        model.to(device, dtype := getattr(torch, self.recipe.dtype))
         if self.recipe.in_eval_mode:
             model.eval()
-        return Flat(model, Arguments.of(model, inputs, {}))
+        reach = Reach(model, cast_inputs(inputs, dtype, device), {}, dict(self.recipe.positional))
+        initialise_lazy_modules(reach)
+        return reach.again()
 
 
-def initial_weights(backend: Backend, call: Call) -> list[Weight] | Verdict:
-    """For `Worker.run`."""
+def inventory(backend: Backend, call: Call) -> Inventory | Verdict:
+    """What the solution has when it is built. For `Worker.run`."""
     assert isinstance(call.kernel, Solution)
     try:
-        flat = call.kernel.build("cpu")
+        reach = call.kernel.build("cpu")
     except (Exception, SystemExit) as error:
         where = line_in(call.kernel.module, error) or call.kernel.source
         return Verdict.of(Reason.EXCEPTION, source=where, **facts_of(error))
-    return weights_of(flat.state)
+    return Inventory.of(reach)
 
 
 @functools.cache
@@ -90,17 +96,19 @@ def _kernel(solution: Solution, recipe: Recipe) -> Callable[..., Any]:
     One model serves all inputs, so a result that it remembers is caught. Other weights get a new
     model, which may then cache what it derives from them.
     """
-    built: tuple[Flat, list[Any]] | None = None
+    built: tuple[Callable[..., Any], list[Any]] | None = None
 
     def kernel(*tensors: Any) -> Any:
         nonlocal built
-        weights = tensors[len(tensors) - len(recipe.weights) :]
+        pairs = zip(recipe.binding.targets, tensors, strict=True)
         key = [torch.empty(0, device=tensors[0].device)]
-        key += [x.detach() for pair, x in zip(recipe.weights, weights, strict=True) if pair]
+        key += [x.detach() for target, x in pairs if target and target.is_own]
         if not built or not all(map(_same, built[1], key)):
-            built = solution.build(key[0].device), [x.clone() for x in key]
+            reach = solution.build(key[0].device)
+            side = kernel_side(reach, recipe.binding, Snapshot(reach), None)
+            built = side.function(), [x.clone() for x in key]
         with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
-            return built[0].taking(recipe.weights)(*tensors)
+            return built[0](*tensors)
 
     return kernel
 

@@ -99,9 +99,10 @@ class TorchEvidence(Evidence):
         where = high - low > 1e-9 * (self.tight.magnitude + typical_of(self.tight.expected))
         own = others.get(self.tensor, exact[self.tensor].value)
         error = self.pick(widen(own)) - self.tight.expected
-        for name, got in others.items():
+        for name in self.reference.kinked if where.any() else ():
             # Two tensors that tie in a maximum share one gradient, so their parts must add up.
-            if name != self.tensor and is_gradient(name) and got.shape == self.judged.shape:
+            got = others.get(name)
+            if name != self.tensor and got is not None and got.shape == self.judged.shape:
                 theirs, their_up = (
                     self.pick(widen(x) - exact[name].value) for x in (got, sides[0][name])
                 )

@@ -10,6 +10,7 @@ import numpy as np
 from ampcheck import _thresholds as thresholds
 from ampcheck._errors import InputError
 from ampcheck._formats import Array, Format, Shape, format_of, widen
+from ampcheck._layouts import Layout
 from ampcheck._ops import Variant
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
@@ -68,7 +69,7 @@ def _tried(problem: Problem, choices: Choices, cotangents: Mapping[str, Array]) 
 @dataclass(frozen=True, eq=False)
 class TorchReference(Reference):
     method: Method = _by_running
-    layouts: Mapping[str, str | Shape] = field(default_factory=dict)
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
     made_up: bool = False  # the inputs are none that the user gave
     _twins: dict[int, Values] = field(default_factory=dict, init=False)
     _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
@@ -182,6 +183,12 @@ class TorchReference(Reference):
         return [each if is_continuous(each) else self._exact for each in self.across(Crossing.AT)]
 
     @lazy
+    def kinked(self) -> list[str]:
+        """The gradients that depend on the slope at a kink."""
+        gradients = ((name, x) for name, x in self.at_kinks[0].items() if is_gradient(name))
+        return [name for name, x in gradients if not np.allclose(x, self._exact[name], 1e-9, 0)]
+
+    @lazy
     def in_tf32(self) -> list[Arrays]:
         """Where fp32 is under test: the code with each way to narrow a product's operands."""
         if self.precision.is_low or not self._first[0].has_products:
@@ -233,6 +240,12 @@ class TorchReference(Reference):
         found = _tried(problem, Choices(), scaled(self.cotangents))
         floats = {name: x.shape for name, x in self._exact.items() if x.dtype.kind == "f"}
         return {name: x for name, x in found.items() if floats.get(name) == x.shape}
+
+    @lazy
+    def largest_input(self) -> tuple[int, int]:
+        """The most elements that an input has, and the longest axis."""
+        arrays = self.inputs.values()
+        return max([1, *(x.size for x in arrays)]), max([1, *(n for x in arrays for n in x.shape)])
 
     @lazy
     def overflows(self) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from ampcheck._errors import InputError, described, is_device_fault, is_out_of_memory
 from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits
-from ampcheck._layouts import lay_out
+from ampcheck._layouts import Layout, by_storage, far_rows, laid_out, placement, strides_of
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.assertions import HostFirst
 from ampcheck._oracle.pytorch.calls import Calls
@@ -31,12 +31,12 @@ from ampcheck._torch.flags import changed, full_fp32
 from ampcheck._torch.modes import unseen_constructors
 from ampcheck._torch.tensors import (
     QUANTIZED,
-    as_stored,
     dtype_of,
     format_of_dtype,
     from_array,
     name_of,
     to_array,
+    views_in,
     wait_for,
     writes_to,
 )
@@ -64,7 +64,7 @@ class Values:
 class Problem:
     formula: UserFormula
     inputs: Mapping[str, Array]
-    layouts: Mapping[str, str | Shape]
+    layouts: Mapping[str, Layout]
     attrs: Mapping[str, Any]
     wrt: Sequence[str]
     precision: Precision
@@ -145,20 +145,22 @@ class Problem:
         wait_for(self.formula.pytorch_device)
 
     def _tensors(self, dtype: Any = None) -> dict[str, Any]:
-        found = {}
-        for name, x in self.inputs.items():
-            storage = lay_out(x, self.layouts.get(name, "contiguous"))
+        found: dict[str, Any] = {}
+        for names in by_storage(self.inputs, self.layouts):
+            x, device = self.inputs[name := names[0]], self.formula.pytorch_device
             # The code widens a quantised input itself, or reads its bits.
             stays = (fmt := format_of(x)) and fmt.is_quantized and name not in self.wrt
-            flat, device = storage.flat if storage else x, self.formula.pytorch_device
-            found[name] = tensor = _from_numpy(flat, device, None if stays else dtype)
-            if storage:
-                geometry = as_stored(tensor.dtype, x.shape, storage.strides, storage.offset)
-                found[name] = tensor.as_strided(*geometry).detach()
-            elif x.size < self.capacity.get(name, 0):
+            own, layout = None if stays else dtype, self.layouts.get(name, "contiguous")
+            is_plain = layout == "contiguous" or not x.size
+            if not (is_plain or far_rows(x.shape, strides_of(x.shape, layout))):
+                placed = {each: placement(self.inputs[each], self.layouts[each]) for each in names}
+                found |= views_in(_from_numpy(laid_out([*placed.values()]), device, own), placed)
+                continue
+            found[name] = tensor = _from_numpy(x, device, own)
+            if x.size < self.capacity.get(name, 0):
                 memory = tensor.new_zeros(self.capacity[name])[: tensor.numel()]
                 found[name] = memory.view(tensor.shape).copy_(tensor).detach()
-        return found
+        return {name: found[name] for name in self.inputs}
 
     def _run(
         self,
@@ -177,14 +179,13 @@ class Problem:
         saving = torch.autograd.graph.saved_tensors_hooks(lambda x: x, unpack)
         with _entered(modes(False) + [saving] * self.drops_nans):
             returned = self.formula(**inputs, **self.attrs)
-        outputs = named_outputs(returned)
         found = Values(first_label=next(iter(labelled(returned)), None))
         for name, x in inputs.items():
             # A write through `.data`, and a batch norm's, leave the version as it was.
             is_written = name in self.mutates or writes_to(x) != versions[name]
             if is_written or not self._holds_input(name, x):
                 found.mutated.append(name)
-        pairs = []
+        outputs, pairs = named_outputs(returned, found.mutated), []
         written = {mutated_name(name): inputs[name] for name in found.mutated}
         for name, x in (outputs | written).items():
             if not isinstance(x, torch.Tensor):
@@ -218,6 +219,14 @@ class Problem:
             return same_bits(self.inputs[name], to_array(x))
         given = _from_numpy(self.inputs[name], x.device, x.dtype)
         return bool(torch.equal(given, x) or given.isclose(x, 0, 0, equal_nan=True).all())
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """A context in which PyTorch code runs as a twin does, so also where PyTorch lacks a kernel."""
+    calls = Calls(Choices(), rounding := Rounding(0, torch.bfloat16), math.inf)
+    with _settings(lambda x: x, torch.get_default_dtype()), calls, rounding:
+        yield
 
 
 def _from_numpy(x: Array, device: Any, dtype: Any) -> Any:

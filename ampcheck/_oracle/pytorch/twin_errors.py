@@ -116,8 +116,8 @@ class TwinErrors:
     @property
     def _after_a_sum(self) -> tuple[float, float]:
         """How many times the twin's errors count, and the gain that is allowed besides."""
-        results, inputs = self._evidence.judged.size, self._reference.inputs.values()
-        longest = max([1, *(max(x.size // results, *x.shape, 1) for x in inputs)])
+        size, axis = self._reference.largest_input
+        longest = max(size // self._evidence.judged.size, axis)
         # A sum in turn errs with the root of its length, and PyTorch's hardly does.
         return max(thresholds.AFTER_A_SUM, math.sqrt(longest) / 2), thresholds.FP32_GAIN
 

@@ -1,0 +1,98 @@
+"""Takes the user's kernel, reference and example, and gives them back unchanged."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from ampcheck._compare.cases import Example
+from ampcheck._compare.inventory import Inventory
+from ampcheck._compare.matching import match
+from ampcheck._compare.reach import Reach, positional_names
+from ampcheck._compare.sides import Side, kernel_side, reference_side
+from ampcheck._compare.snapshot import Snapshot, initialise_lazy_modules, stand_ins
+from ampcheck._compare.watch import watch
+from ampcheck._errors import InputError
+from ampcheck._results import Reason, Verdict
+from ampcheck._spec.limits import EXAMPLE_ELEMENTS
+from ampcheck._tensors import gradient_name
+from ampcheck._usercode import LiveCode
+
+_ONLY_WITHOUT_GRADIENTS = Verdict.of(
+    Reason.NO_REFERENCE_GRADIENT,
+    "The reference runs only with autograd off, so this gradient was not checked.",
+)
+
+
+@contextlib.contextmanager
+def borrowed(
+    kernel: Any,
+    reference: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    max_elements: int = EXAMPLE_ELEMENTS,
+) -> Iterator[tuple[Example, Side]]:
+    """A context with the example and the kernel. Autograd is on in it, if the reference allows."""
+    _require_callables(kernel, reference)
+    call, was_off = (args, kwargs, positional_names(reference)), not torch.is_grad_enabled()
+    # Inference tensors do not count their writes, and that count shows what a reference changes.
+    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
+        ours, theirs = Reach(reference, *call), Reach(kernel, *call)
+        _require_open(ours)
+        _require_small(ours, theirs, max_elements)
+        if stack.enter_context(stand_ins([ours, theirs])):
+            for each in (ours, theirs):
+                with torch.random.fork_rng([]):  # so both start from one seed
+                    initialise_lazy_modules(each.again())
+            ours, theirs = ours.again(), theirs.again()
+            _require_small(ours, theirs, max_elements)
+        snapshot = stack.enter_context(Snapshot(ours, theirs))
+        if (effects := watch(ours, snapshot)).raised and was_off:
+            stack.enter_context(torch.no_grad())  # as for a step that changes a parameter in place
+            effects = watch(ours, snapshot)
+        if effects.results > max_elements:
+            raise _too_large(f"the reference returns {effects.results:,} elements", max_elements)
+        found = match(ours, effects, Inventory.of(theirs, ours))
+        if effects.results and not torch.is_grad_enabled():
+            trained = (name for name in found.inputs if ours.tensors[name].tensor.requires_grad)
+            lost = dict.fromkeys(map(gradient_name, trained), _ONLY_WITHOUT_GRADIENTS)
+            found = replace(found, gaps=found.gaps | lost)
+        side = reference_side(ours, found.ours, snapshot, effects)
+        stack.callback(side.reset)  # it also knows the tensors that have no holder
+        name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
+        example = Example(name, side, found, torch.is_grad_enabled())
+        yield example, kernel_side(theirs, found.theirs, snapshot, side)
+
+
+def _require_callables(kernel: Any, reference: Any) -> None:
+    for role, given in (("kernel", kernel), ("reference", reference)):
+        if not callable(given):
+            raise InputError(
+                f"the {role} must be a function or a module, and is a {type(given).__name__}. "
+                "compare(kernel, reference, args) runs both itself."
+            )
+
+
+def _require_open(reference: Reach) -> None:
+    scripts = torch.jit.ScriptFunction | torch.jit.ScriptModule
+    if any(isinstance(holder.owner, scripts) for holder in reference.holders):
+        raise InputError("the reference cannot run in float64: TorchScript hides its casts")
+
+
+def _require_small(reference: Reach, kernel: Reach, most: int) -> None:
+    named = [*kernel.tensors.items(), *reference.tensors.items()]
+    sizes = {id(x): (x.numel(), name) for name, each in named if not is_lazy(x := each.tensor)}
+    if (total := sum(size for size, _ in sizes.values())) > most:
+        size, name = max(sizes.values())
+        raise _too_large(f"the call has {total:,} elements, of which {name} has {size:,}", most)
+
+
+def _too_large(what: str, most: int) -> InputError:
+    return InputError(
+        f"{what}. That is over the limit of {most:,}. Use a smaller example, or raise "
+        "`max_elements` if this machine can run it in float64."
+    )

@@ -1,0 +1,68 @@
+"""The reference and the kernel, each as a function that starts from the example's state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ampcheck._compare.flatten import Binding, flat_function
+from ampcheck._compare.reach import Reach
+from ampcheck._compare.snapshot import Snapshot
+from ampcheck._compare.watch import Effects
+
+
+@dataclass(frozen=True)
+class Side:
+    reach: Reach
+    binding: Binding
+    reset: Callable[[], None]
+
+    def function(self) -> Callable[..., Any]:
+        return flat_function(self.reach, self.binding, self.reset)
+
+
+def reference_side(reach: Reach, binding: Binding, snapshot: Snapshot, effects: Effects) -> Side:
+    """Each run starts afresh, since nothing of a run in float64 may reach the next."""
+    inputs = {each.name for each in binding.targets if each}
+    written = snapshot.of(reach.tensors[name].tensor for name in effects.written - inputs)
+    saved = snapshot.of(each.tensor for each in reach.tensors.values())
+
+    def reset() -> None:
+        for holder in reach.holders:
+            holder.restore()
+        for each in (*written, *effects.unreached, *(x for x in saved if x.is_written)):
+            each.restore()
+
+    return Side(reach, binding, reset)
+
+
+def kernel_side(reach: Reach, binding: Binding, snapshot: Snapshot, other: Side | None) -> Side:
+    """What a kernel keeps between calls stays, since the series of calls looks for its faults.
+
+    But it starts afresh if it may have state of its own, or has written to a parameter or buffer.
+    """
+    inputs = {each.name for each in binding.targets if each}
+    own = [each for name, each in reach.tensors.items() if name not in inputs]
+    saved = snapshot.of(each.tensor for each in own)
+    declared = snapshot.of(each.tensor for each in own if each.is_declared)
+    holders = list(reach.holders)
+    always = [
+        holder
+        for holder, place in reach.holders.items()
+        if place.in_arguments or any(map(torch.is_tensor, holder.saved))
+    ]
+
+    def reset() -> None:
+        is_fresh = binding.has_own_state or any(each.is_changed for each in declared)
+        if other:
+            other.reset()
+        for holder in reach.holders if is_fresh else always:
+            if holder.is_state or binding.has_own_state:
+                holder.restore()
+        for _, number, key in binding.stored:
+            holders[number].restore_entry(key)
+        for each in saved if is_fresh else ():
+            each.restore()
+
+    return Side(reach, binding, reset)

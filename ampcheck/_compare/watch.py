@@ -1,0 +1,158 @@
+"""Runs the reference once, to see which tensors it reads, writes and stores."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ampcheck._compare.holders import Holder, changed_keys, tensors_under
+from ampcheck._compare.reach import Reach, Slot
+from ampcheck._compare.snapshot import Saved, Snapshot, has_memory
+from ampcheck._errors import is_device_fault
+from ampcheck._oracle.pytorch.runs import as_written
+from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
+from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
+from ampcheck._torch.tensors import tensors_in, writes_to
+
+
+@dataclass(frozen=True)
+class Effects:
+    read: set[str]
+    written: set[str]  # in place
+    stored: list[Slot]  # that it gives another tensor or number, as `cache["k"] = k` does
+    counts_calls: bool  # whether it changes something else that outlives the call, such as a step
+    unreached: list[Saved]  # tensors that it uses, of which no holder is known
+    unreached_lost: list[str]  # those of them that it writes or trains, in words
+    results: int  # elements
+    has_results_on_host: bool
+    raised: bool
+
+
+class _Watch(TorchFunctionMode):  # type: ignore[misc]
+    """Notes the storages that the code uses, and saves each stranger before the code can write."""
+
+    def __init__(self, known: Snapshot) -> None:
+        super().__init__()
+        self.used: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.strangers: list[Saved] = []
+        tensors = (each.tensor for each in known.saved.values())
+        self._known = weakref.WeakSet(x.untyped_storage() for x in tensors if has_memory(x))
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with no_function_modes(), no_dispatch_modes():
+            for x in filter(has_memory, tensors_in([*args, *(kwargs or {}).values()])):
+                if (storage := x.untyped_storage()) not in self._known:
+                    self.strangers.append(Saved(x))
+                self.used.add(storage)
+        result = function(*args, **kwargs or {})
+        if function != torch.Tensor.grad.__get__:
+            with no_function_modes():
+                made = (x.untyped_storage() for x in tensors_in(result) if has_memory(x))
+                self._known.update(each for each in made if each not in self.used)
+        return result
+
+
+def watch(reference: Reach, snapshot: Snapshot) -> Effects:
+    """It leaves all as it was. An exception is left to the audit, which words it."""
+    try:
+        return _effects(reference, snapshot)
+    except CompilerNotLoaded:
+        load_compiler()
+        return _effects(reference, snapshot)
+
+
+def _effects(reference: Reach, snapshot: Snapshot) -> Effects:
+    with _undone(reference, snapshot) as seen:
+        returned, raised = _run(reference, seen)
+        results = [(x.numel(), x.is_cpu) for x in tensors_under(returned)]
+        tensors = {name: each.tensor for name, each in reference.tensors.items()}
+        saved = {
+            name: snapshot.saved[id(x)] for name, x in tensors.items() if id(x) in snapshot.saved
+        }
+        written = {name for name, each in saved.items() if each.is_changed}
+        changes = {
+            (holder, k): x for holder in reference.holders for k, x in holder.changes().items()
+        }
+        slots = _without_caches(reference, changes, seen)
+        has_used = (
+            n for n, x in tensors.items() if not has_memory(x) or x.untyped_storage() in seen.used
+        )
+        read = set(tensors if raised else has_used)
+        stored = [slot for slot in slots if _is_result(reference, slot, changes[slot])]
+        del returned, changes
+        lost = {id(x.tensor) for x in seen.strangers if x.is_changed or x.tensor.requires_grad}
+    unreached = _outliving(seen.strangers)
+    in_words = [f"{list(x.tensor.shape)}" for x in unreached if id(x.tensor) in lost]
+    sizes, on_host = sum(size for size, _ in results), any(is_cpu for _, is_cpu in results)
+    return Effects(
+        read, written, stored, slots != stored, unreached, in_words, sizes, on_host, raised
+    )
+
+
+@contextlib.contextmanager
+def _undone(reference: Reach, snapshot: Snapshot) -> Iterator[_Watch]:
+    seen = _Watch(snapshot)
+    try:
+        yield seen
+    finally:
+        for holder in reference.holders:
+            holder.restore()
+        own = snapshot.of(each.tensor for each in reference.tensors.values())
+        for each in (*own, *reversed(seen.strangers)):
+            each.restore()
+
+
+def _run(reference: Reach, seen: _Watch) -> tuple[Any, bool]:
+    try:
+        with seen, as_written():
+            return reference.run(), False
+    except (Exception, SystemExit) as error:
+        if is_device_fault(error) or isinstance(error, CompilerNotLoaded):
+            raise
+        return None, True
+
+
+def _without_caches(reference: Reach, changes: dict[Slot, Any], seen: _Watch) -> list[Slot]:
+    """The slots that are no cache. A second call leaves a cache as it is."""
+    held = {slot: x for slot, x in changes.items() if not reference.holders[slot[0]].is_argument}
+    if not held:
+        return list(changes)
+    before = {holder: holder.read() for holder, _ in held}
+    inner = {slot: [(y, writes_to(y)) for y in tensors_under(x)] for slot, x in held.items()}
+    _run(reference, seen)
+    after = {holder: holder.read() for holder in before}
+    again = {holder: set(changed_keys(before[holder], after[holder])) for holder in before}
+
+    def is_cache(holder: Holder, key: Any) -> bool:
+        if key in again[holder] or len(after[holder]) > len(before[holder]):
+            return False
+        was = inner[holder, key]
+        now = list(tensors_under(after[holder].get(key)))
+        is_same = list(map(id, now)) == [id(x) for x, _ in was]
+        return is_same and all(writes_to(x) == count for x, count in was)
+
+    return [slot for slot in changes if slot not in held or not is_cache(*slot)]
+
+
+def _is_result(reference: Reach, slot: Slot, new: Any) -> bool:
+    """Numbers count beside arguments, as a cache's length does. Elsewhere they count calls."""
+    holder, key = slot
+    is_number = isinstance(new, int | float) and reference.holders[holder].is_argument
+    return is_number or any(True for _ in tensors_under([new, holder.saved.get(key)]))
+
+
+def _outliving(strangers: list[Saved]) -> list[Saved]:
+    """Those that something else holds. The others were made by the call, as from NumPy."""
+    first = {id(each.tensor): each for each in reversed(strangers)}
+    references = [(each, weakref.ref(each.tensor)) for each in first.values()]
+    for each in strangers:
+        each.tensor = None
+    for each, reference in references:
+        each.tensor = reference()
+    return [each for each, _ in references if each.tensor is not None]
