@@ -2,6 +2,8 @@
 
 The public Python surface is `__all__` and the module `ampcheck.backend`. Every module whose name
 starts with an underscore is private and may change in any release.
+
+Under `ampcheck emulate` it is imported before pytest, which need not warn: PYTEST_DONT_REWRITE
 """
 
 from ampcheck._api import assert_accurate, check, compare

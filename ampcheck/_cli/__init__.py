@@ -11,6 +11,7 @@ import click
 from ampcheck._cli.capture import capture
 from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
+from ampcheck._cli.emulate import emulate
 from ampcheck._cli.explain import explain
 from ampcheck._cli.ranges import ranges
 from ampcheck._cli.run import report, run
@@ -26,7 +27,7 @@ class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
-            _refuse_repeats(click.Context(command, ctx, name), rest)
+            _refuse_repeats(click.Context(command, ctx, name, **command.context_settings), rest)
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -71,6 +72,7 @@ def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
         compare,
         report,
         explain,
+        emulate,
         capture,
         ranges,
         sweep,

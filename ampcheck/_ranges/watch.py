@@ -10,12 +10,12 @@ from typing import Any
 
 from ampcheck._errors import described
 from ampcheck._formats import Format
+from ampcheck._hooks import wrapping
 from ampcheck._ranges.calls import Call, op_of
 from ampcheck._ranges.record import Record
 from ampcheck._ranges.recorder import Recorder
 from ampcheck._ranges.tensors import extremes, has_floats, is_readable
 from ampcheck._script.compiled import UNCOMPILED, noticing_compiled
-from ampcheck._script.hooks import wrapping
 from ampcheck._script.modes import entered, isolated
 from ampcheck._torch import modes, ops
 from ampcheck._torch.compiler import COMPILE_GRAPH, in_cuda_graph, keeps_ops

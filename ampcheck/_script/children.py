@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ampcheck._script.hooks import after_import, with_path, wrapping
+from ampcheck._hooks import after_import, with_path, wrapping
 
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _IGNORES_PATH = re.compile(r"-[bBdOPqsuv]*[EIS]\w*")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ampcheck import _triton
 from ampcheck._errors import printable, shortened
-from ampcheck._script.hooks import wrapping
+from ampcheck._hooks import wrapping
 from ampcheck._torch import compiler
 from ampcheck._torch.tensors import pytree, tensors_in
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ampcheck._script.hooks import wrapping
+from ampcheck._hooks import wrapping
 from ampcheck._torch import modes
 from ampcheck._torch.compiler import never_compile
 

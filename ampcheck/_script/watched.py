@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from rich.console import Console
 
+from ampcheck._hooks import after_import, with_path, wrapping
 from ampcheck._reports.text import make_console
 from ampcheck._results.review import Exit
 from ampcheck._script.children import noticing_children
-from ampcheck._script.hooks import after_import, with_path, wrapping
 from ampcheck._script.signals import Signals
 from ampcheck._torch import lack_of_pytorch
 

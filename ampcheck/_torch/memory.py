@@ -18,10 +18,11 @@ import torch
 from ampcheck._layouts import MOST_FILLED
 from ampcheck._results import Reason
 from ampcheck._torch.compiler import in_cuda_graph
+from ampcheck._torch.ops import pass_by_in_higher_order_ops
 from ampcheck.backend import Fallback
 
 # For each byte, a key that PyTorch sets aside for other projects and has no kernels for.
-_KEYS = {0xFF: "DeferredInit", 0: "TESTING_ONLY_GenericMode"}
+FILLING_KEYS = {0xFF: "DeferredInit", 0: "TESTING_ONLY_GenericMode"}
 _MOST_ELEMENTS = ContextVar("most_elements", default=math.inf)
 _Fill = Callable[[Any], None] | None
 _FILL = ContextVar[_Fill]("fill", default=None)
@@ -41,10 +42,15 @@ def filled_tensors(byte: int, most: float, fill: _Fill = None) -> Iterator[None]
         yield
 
 
+def is_filling() -> bool:
+    keys = map(torch._C._dispatch_key_parse, FILLING_KEYS.values())
+    return any(map(torch._C._dispatch_tls_is_dispatch_key_included, keys))
+
+
 @functools.cache
 def _registered(byte: int) -> tuple[Any, Any]:
     """The key, and the libraries that must stay alive."""
-    name = _KEYS[byte]
+    name = FILLING_KEYS[byte]
     key = torch._C._dispatch_key_parse(name)
     if torch._C._dispatch_has_backend_fallback(key):
         raise RuntimeError(f"{name} is in use")
@@ -57,10 +63,7 @@ def _registered(byte: int) -> tuple[Any, Any]:
 
         return allocate
 
-    # Ops such as torch.cond and flex_attention dispatch in Python, and must be told to pass it by.
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
-    for higher_order in torch._ops._higher_order_ops.values():
-        higher_order.fallthrough(key)
+    pass_by_in_higher_order_ops(key)
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, name)
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,20 @@ def schema_of(op: Any) -> Schema:
 
 
 @functools.cache
+def overload_named(name: str) -> Any:
+    """The op that the dispatcher calls `NAMESPACE::NAME` or `NAMESPACE::NAME.OVERLOAD`."""
+    namespace, name, overload = [*re.split(r"::|\.", name), "default"][:3]
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+def pass_by_in_higher_order_ops(key: Any) -> None:
+    """Ops such as torch.cond and flex_attention dispatch in Python, and must be told of a key."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for higher_order in torch._ops._higher_order_ops.values():
+        higher_order.fallthrough(key)
+
+
+@functools.cache
 def aten_signature(overload: str) -> tuple[list[str], dict[str, Any]]:
     """Of `NAME` or `NAME.OVERLOAD`: the positional parameters, and each one's default or None."""
     name, _, kind = overload.partition(".")
@@ -85,19 +100,19 @@ def has_autocast_rule(name: str, device: str) -> bool:
     """Whether autocast casts the inputs of any overload of the ATen op `name`."""
     overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     names = (f"{each.name}.{each.overload_name}".rstrip(".") for each in overloads)
-    return any(_has_kernel(each, f"Autocast{device.upper()}") for each in names)
+    return any(has_kernel(each, f"Autocast{device.upper()}") for each in names)
 
 
 @functools.cache
 def is_composite(op: Any, device: str) -> bool:
     """Whether the op is built from others on this kind of device, as `linear` is."""
-    return _has_kernel(op.name(), _COMPOSITE) and not _has_kernel(op.name(), device.upper())
+    return has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), device.upper())
 
 
 def run_parts(op: Any, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a composite op from inside a dispatch mode, so that the mode can see its parts."""
     # Autocast leaves the parts alone if it has a rule for the whole.
-    has_rule = _has_kernel(op.name(), f"Autocast{device.upper()}")
+    has_rule = has_kernel(op.name(), f"Autocast{device.upper()}")
     with (
         torch.overrides.enable_reentrant_dispatch(),
         torch._C._DisableAutocast() if has_rule else contextlib.nullcontext(),
@@ -106,6 +121,6 @@ def run_parts(op: Any, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _has_kernel(overload: str, key: Any) -> bool:
+def has_kernel(overload: str, key: Any) -> bool:
     is_known = torch._C._dispatch_has_kernel(overload)
     return bool(is_known and torch._C._dispatch_has_kernel_for_dispatch_key(overload, key))

@@ -22,6 +22,7 @@ from ampcheck._triton import Function, Launches
 
 # What the autotuner takes to mean that a configuration is not for this launch.
 _UNFIT = CompileTimeAssertionFailure, OutOfResources, PTXASError
+_AUTOTUNE = Autotuner.run  # under `emulate`, ours has its place when an audit begins
 _PYTORCH = torch.__path__[0] + os.sep
 
 
@@ -31,11 +32,12 @@ def replaced_launchers(
 ) -> Iterator[None]:
     """A context in which kernels are interpreted through `lowering`, or compiled if it is None."""
     launch = lowering.launch if lowering else functools.partial(_compiled, JITFunction.run)
-    tuning = Autotuning(Autotuner.run, launches, tuned, is_interpreted=bool(lowering))
+    tuning = Autotuning(_AUTOTUNE, launches, tuned, is_interpreted=bool(lowering))
     launches.spent = 0.0
     with contextlib.ExitStack() as stack:
-        if lowering:
+        if lowering and not lowering.has_device:
             stack.enter_context(_passing_for_cuda())
+        if lowering:
             stack.enter_context(_launched_by(InterpretedFunction, launch, launches))
         stack.enter_context(_launched_by(JITFunction, launch, launches))
         stack.enter_context(_launched_by(Autotuner, tuning.launch))

@@ -48,6 +48,8 @@ class DoesNotCompile(Exception):
 class Lowering:
     """Compiles kernels to IR and interprets that, with caches that leave the kernels' own alone."""
 
+    has_device = False  # whether tensors are on a virtual CUDA device
+
     def __init__(self) -> None:
         # Of TF32 products, "dot" is a `tl.dot` and "sum" one that the compiler made of a sum.
         self.seen_tf32: set[str] = set()
@@ -215,6 +217,6 @@ def _flat(name: str, x: Any, kind: Any) -> list[Any]:
 
 def _pointer(name: str, x: Any) -> Span:
     tensor = x.base if isinstance(x, TensorWrapper) else x
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
+    if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage().device.type != "cpu":
         raise Uninterpretable(f"a kernel whose {name} is not a PyTorch tensor on the CPU")
     return Span(name, tensor.data_ptr(), *reach_of(tensor))

@@ -1,10 +1,10 @@
-"""Hooks into libraries that a script has yet to import, and may never import."""
+"""Hooks into libraries that a program has yet to import, and may never import."""
 
 import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
@@ -66,6 +66,13 @@ def wrapping(target: str, wrapper: Callable[..., Any]) -> contextlib.AbstractCon
             setattr(owner, name, stored)
 
     return after_import(module, replaced)
+
+
+def replacing(owner: Any, attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """A context in which a module or a class has these attributes, be they new or not."""
+    from unittest.mock import patch  # slow to import, and this file is read as Python starts
+
+    return patch.multiple(owner, create=True, **attributes)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
