@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampcheck._results import Reason
-from ampcheck._triton.casts import DType
+from ampcheck._triton.casts import DType, unsigned
 from ampcheck._triton.doubts import (
     Doubt,
     Doubtful,
@@ -43,8 +43,10 @@ class Checks:
         found, unwritten = self._memory.load(access, dtype, pointers, mask, actual(other))
         if type(other) is Doubtful:
             found = across(np.where, mask, found, other)
-        if moved:
-            found = unknown(found, moved[0], (id(access), "moved"), Reason.FALSE_HINT, moved[1])
+        if moved:  # a GPU has other values there, and inverted bits stand in for those
+            values, (lanes, said) = actual(found), moved
+            instead = np.where(lanes, (~unsigned(values)).view(dtype), values)
+            found = with_others(found, [(Doubt(id(access), Reason.FALSE_HINT, said), instead)])
         return self._unwritten(access, found, unwritten, pointers) if unwritten else found
 
     def store(self, access: Access, pointers: Any, x: Any, mask: Any = None) -> None:
@@ -64,16 +66,15 @@ class Checks:
 
     def hint(self, hints: Hints, operation: Operation, x: Any) -> Any:
         promised, constant = hints.promised(under(_PROMISED, x)), hints.constant(actual(x))
-        lanes = differs(constant, actual(x))
-        if not (lanes | differs(promised, under(_PROMISED, x))).any():
+        if not (differs(constant, actual(x)) | differs(promised, under(_PROMISED, x))).any():
             return x
         self.has_doubts, faults = True, self._faults
         said = (
             f"A hint of {faults.kernel} is false in program {faults.program}, and the compiler "
             f"relies on it. It is on the value from {faults.where(operation)}."
         )
-        x = unknown(x, lanes, id(hints), Reason.FALSE_HINT, said) if lanes.any() else x
-        return with_others(x, [(Doubt(_PROMISED.key, Reason.FALSE_HINT, said), promised)])
+        doubts = (Doubt(key, Reason.FALSE_HINT, said) for key in (_PROMISED.key, id(hints)))
+        return with_others(x, zip(doubts, (promised, constant), strict=True))
 
     def assume(self, operation: Operation, condition: Any) -> None:
         faults = self._faults
@@ -98,7 +99,7 @@ class Checks:
             f"{faults.kernel} uses memory of {found.tensor} that nothing wrote. "
             f"{faults.at(access.operation)} loads index {found.index:,}."
         )
-        return unknown(x, found.lanes, id(access), Reason.READ_UNWRITTEN, said, pointers)
+        return unknown(x, found.lanes, id(access), said, pointers)
 
     def _addressed(
         self, access: Access, dtype: DType, pointers: Any, mask: Any
@@ -112,8 +113,8 @@ class Checks:
                 if ((other_at != at) & is_on | (other_is_on != is_on)).any():
                     self._used(doubt, access.operation, "an address or a mask")
                 continue
-            misaligned, moved = harmed(dtype.itemsize, (other_at, other_is_on), at, is_on)
-            if misaligned.any():
+            is_misaligned, moved = harmed(dtype.itemsize, (other_at, other_is_on), at, is_on)
+            if is_misaligned:
                 self._used(doubt, access.operation, "an access that a GPU finds misaligned")
             elif moved.any() and access.operation.name != LOAD:
                 self._used(doubt, access.operation, "a store that a GPU makes to other elements")

@@ -62,12 +62,13 @@ def with_others(x: Any, others: Iterable[tuple[Doubt, Any]]) -> Any:
     return Doubtful(actual(x), known | found) if found else x
 
 
-def unknown(x: Any, lanes: Any, key: Hashable, reason: Reason, said: str, at: Any = None) -> Any:
-    """The value, of which these lanes could hold anything. `at` has the pointers to it."""
+def unknown(x: Any, lanes: Any, key: Hashable, said: str, pointers: Any) -> Any:
+    """A loaded value, of which nothing wrote these lanes."""
     others = []
     for n, guess in enumerate(_guesses(actual(x).dtype)):
         other = np.where(lanes, guess, actual(x))
-        others.append((Doubt((key, n), reason, said, None if at is None else (at, other)), other))
+        loaded = None if pointers is None else (pointers, other)
+        others.append((Doubt((key, n), Reason.READ_UNWRITTEN, said, loaded), other))
     return with_others(x, others)
 
 

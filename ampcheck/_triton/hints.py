@@ -61,21 +61,23 @@ class Hints:
         return x
 
 
-def harmed(size: int, believed: tuple[Any, Any], pointers: Any, mask: Any) -> tuple[Any, Any]:
-    """The lanes whose vector is misaligned, and those that it takes from another place.
+def harmed(size: int, believed: tuple[Any, Any], pointers: Any, mask: Any) -> tuple[bool, Any]:
+    """Whether a vector of an access is misaligned, and the lanes that it takes from another place.
 
     `believed` has the pointers and the mask as the hints promise them, which set a vector's width.
     """
     for axis, run in sorted(enumerate(_runs(believed[0], size)), key=lambda each: -each[1]):
         width = min(run, _VECTOR_BYTES // size)
         while width > 1:
-            start, is_on = (_firsts(each, axis, width) for each in believed)
-            if not (start % (width * size)).any() and (is_on == believed[1]).all():
-                start, is_on = (_firsts(each, axis, width) for each in (pointers, mask))
+            excess, every = width * size - 1, (*[slice(None)] * axis, slice(None, None, width))
+            is_aligned = not (believed[0][every] & excess).any()
+            if is_aligned and (_firsts(believed[1], axis, width) == believed[1]).all():
+                is_on = _firsts(mask, axis, width)
                 is_moved = _continued(pointers, axis, width, size) != pointers
-                return is_on & (start % (width * size) != 0), (is_on & is_moved) | (is_on != mask)
+                is_misaligned = (mask[every] & (pointers[every] & excess != 0)).any()
+                return bool(is_misaligned), (is_on & is_moved) | (is_on != mask)
             width //= 2
-    return np.False_, np.False_
+    return False, np.False_
 
 
 def _numbers(name: str, text: str) -> list[int]:
@@ -88,6 +90,9 @@ def _runs(x: Any, unit: int) -> list[int]:
     """Along each axis, the greatest contiguity that is true."""
     found = []
     for axis, length in enumerate(x.shape):
+        if length == 1 or x.item(math.prod(x.shape[axis + 1 :])) - x.item(0) != unit:
+            found.append(1)
+            continue
         others = tuple(n for n in range(x.ndim) if n != axis)
         breaks = np.flatnonzero((np.diff(x, axis=axis) != unit).any(others)) + 1
         found.append(int(np.gcd.reduce(breaks, initial=length)))

@@ -23,7 +23,7 @@ from ampcheck._triton.uses import LOAD, Access, Uses
 _TAG = 52  # the lowest bit of the argument's number
 _HALF = 1 << _TAG - 1
 _MOST_WATCHED = 2**26  # elements of a tensor whose accesses are noted
-_MOST_SEARCHED = 2**20  # words of a tensor that are searched for unwritten ones, all at once
+_SEARCH_GAIN = 16  # how much faster a whole tensor is searched than single elements are
 _WORD = np.dtype(np.uint32)
 
 ATOMICS: dict[str, Function] = {
@@ -50,6 +50,7 @@ class Span:
     start: int
     end: int
     _views: dict[DType, Array] = field(default_factory=dict)
+    _asked: int = 0
 
     def elements(self, dtype: DType) -> Array:
         if dtype not in self._views:
@@ -58,10 +59,14 @@ class Span:
             self._views[dtype] = np.frombuffer(memoryview(memory), dtype, count)
         return self._views[dtype]
 
+    def may_be_unwritten(self, count: int) -> bool:
+        """Asked before so many elements are looked at. Once it pays, the whole is searched."""
+        self._asked += count
+        return self._asked * _SEARCH_GAIN < len(self.elements(_WORD)) or self._has_unwritten
+
     @functools.cached_property
-    def may_be_unwritten(self) -> bool:
-        words = self.elements(_WORD)
-        return len(words) > _MOST_SEARCHED or bool((words == UNWRITTEN).any())
+    def _has_unwritten(self) -> bool:
+        return UNWRITTEN in self.elements(_WORD)
 
     def unwritten(self, size: int, at: Array) -> Array:
         """Whether each element is in a word that nothing wrote. Fewer bytes could be a value."""
@@ -112,7 +117,7 @@ class Memory:
         self, access: Access, dtype: DType, pointers: Any, mask: Any, other: Any
     ) -> tuple[Any, Unwritten | None]:
         """The values. A masked one with no `other` is 0, as on NVIDIA's GPUs, and a stray NaN."""
-        mask = None if mask is None or mask.all() else mask
+        mask = _partial(mask)
         (active,) = _active(mask, pointers)
         targets = self._targets(access, dtype, active)
         for span, at, _ in targets:
@@ -134,7 +139,7 @@ class Memory:
         return found, _unwritten(targets, dtype, pointers, mask)
 
     def store(self, access: Access, pointers: Any, x: Any, mask: Any) -> None:
-        pointers, x = _active(None if mask is None or mask.all() else mask, pointers, x)
+        pointers, x = _active(_partial(mask), pointers, x)
         for span, at, lanes in self._targets(access, x.dtype, pointers):
             values = x[lanes]
             if shadow := self._shadow(span, x.dtype):
@@ -147,7 +152,7 @@ class Memory:
     ) -> tuple[Any, Unwritten | None]:
         """Returns the old values. Lanes with one address take turns, and each turn rounds."""
         dtype, shape = operands[0].dtype, pointers.shape
-        mask = None if mask is None or mask.all() else mask
+        mask = _partial(mask)
         positions = np.arange(pointers.size).reshape(shape)
         active, positions, *operands = _active(mask, pointers, positions, *operands)
         old, targets = np.zeros(shape, dtype).reshape(-1), self._targets(access, dtype, active)
@@ -225,7 +230,7 @@ class Memory:
 def _unwritten(targets: _Targets, dtype: DType, pointers: Any, mask: Any) -> Unwritten | None:
     found = None
     for span, at, lanes in targets:
-        if span.may_be_unwritten and (hits := span.unwritten(dtype.itemsize, at)).any():
+        if span.may_be_unwritten(len(at)) and (hits := span.unwritten(dtype.itemsize, at)).any():
             found = found or Unwritten(np.zeros(pointers.shape, bool), span.name, at[hits][0])
             (positions,) = _active(mask, np.arange(pointers.size).reshape(pointers.shape))
             found.lanes.put(positions[lanes][hits], True)
@@ -238,6 +243,11 @@ def _addresses(span: Span, dtype: DType, at: Array) -> list[int]:
 
 def _number(pointers: Any) -> Any:
     return pointers + _HALF >> _TAG
+
+
+def _partial(mask: Any) -> Any:
+    """The mask, or None if it leaves no lane out. To count is faster than `all`."""
+    return None if mask is None or np.count_nonzero(mask) == mask.size else mask
 
 
 def _active(mask: Any, *xs: Any) -> list[Array]:

@@ -66,7 +66,7 @@ class Races:
         """Comes before the store itself."""
         number, changed = self._logged(access), shadow.changed
         self._check(access, shadow, at, shadow.updated)
-        if changed is not None or shadow.touched.take(at).any():
+        if changed is not None or np.count_nonzero(shadow.touched.take(at)):
             changes = at[unsigned(shadow.elements.take(at)) != unsigned(x)]
             self._check(access, shadow, changes, shadow.touched)
             if changed is not None:
@@ -104,7 +104,7 @@ class Races:
         return len(self._log) - 1
 
     def _check(self, access: Access, shadow: Shadow, at: Array, numbers: Array | None) -> None:
-        if numbers is None or not (earlier := numbers.take(at)).any():
+        if numbers is None or not np.count_nonzero(earlier := numbers.take(at)):
             return
         own = self._program
         for number in np.unique(earlier[(earlier > 0) & (earlier < self._first)]).tolist():
