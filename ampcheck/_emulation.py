@@ -1,11 +1,29 @@
 """The virtual CUDA device as plain data: what it says of itself, and what it could not run."""
 
+import contextlib
+import re
+import sys
 import threading
+import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from ampcheck._errors import InputError, is_device_fault, is_out_of_memory
 
 CANNOT = "ampcheck cannot emulate "
 EAGERLY = "torch.compile made no kernels, and its functions ran as they are written"
+WAS_EMULATED = (
+    "The CUDA device was emulated. Its kernels were the CPU's, and Triton's were interpreted."
+)
 IS_ON = threading.Event()  # set while this process has the device
+
+# How PyTorch and Triton say that there is no GPU, or that a custom op has a kernel only for one.
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|support for cuda dev"
+    r"|without ATen_cuda|accelerator device when none|has no attribute '_cuda_|dummy base class"
+    r"|Could not run '(?!aten::)[^']+' with arguments from the 'CPU' .*\[CUDA"
+    r"|no kernel registered for this device type|with arguments from the 'CUDA' backend"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,7 @@ class LeftOut:
 
     causes: list[str] = field(default_factory=list)  # one for each refusal
     eager_calls: int = 0  # of functions that were to be compiled
+    faults: int = 0  # of launches, which a fault ended
 
 
 LEFT_OUT = LeftOut()
@@ -66,6 +85,44 @@ def refusal(cause: str, where: str = "") -> CannotEmulate:
     """The error to raise, which is now counted."""
     LEFT_OUT.causes.append(cause)
     return CannotEmulate(cause, where)
+
+
+@contextlib.contextmanager
+def all_emulated() -> Iterator[None]:
+    """A context that raises if its code got round a refusal, or had a compiled function not run."""
+    refusals, eager_calls = len(LEFT_OUT.causes), LEFT_OUT.eager_calls
+    yield
+    if caught := LEFT_OUT.causes[refusals:]:
+        raise CannotEmulate(caught[0])
+    if LEFT_OUT.eager_calls > eager_calls:
+        raise refusal("the kernels that torch.compile makes for a GPU")
+
+
+class NeedsCuda(Exception):
+    """A command's code asked for CUDA and found none. The command starts again, with the device."""
+
+
+def lacks_cuda(error: BaseException) -> bool:
+    """Whether the code that raised this asked for CUDA, and PyTorch has none."""
+    torch = sys.modules.get("torch")
+    return any(map(_asks_for_cuda, causes_of(error))) and not (torch and torch.cuda.is_available())
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those from which it was raised or which it words anew."""
+    while error:
+        yield error
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
+
+
+def _asks_for_cuda(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    line = frames[-1].line or "" if frames else ""
+    is_demand = isinstance(error, AssertionError | SystemExit) or line.startswith("raise ")
+    if isinstance(error, InputError) or is_device_fault(error) or is_out_of_memory(error):
+        return False
+    names_it = is_demand and re.search(r"cuda|\bgpus?\b", f"{line} {error}", re.I)
+    return bool(names_it or _NO_GPU.search(str(error)))
 
 
 def is_emulating() -> bool:

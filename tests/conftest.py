@@ -11,6 +11,7 @@ from forking import forked_workers
 from helpers import Cli
 from hypothesis import settings
 
+from ampcheck._emulation import is_emulating
 from ampcheck._spec import load
 from ampcheck._spec.find import is_bundled
 
@@ -41,7 +42,11 @@ def pytest_runtest_setup(item):
                 # CI installs them all, so there a missing one is a broken set-up and no skip.
                 stop = pytest.fail if os.environ.get("AMPCHECK_TEST_EVERYTHING") else pytest.skip
                 stop(f"{module} is not installed")
-    if item.get_closest_marker("gpu"):
+    if (gpu := item.get_closest_marker("gpu")) and is_emulating():
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if others := {*gpu.args, parameters.get("name")} & {"cupy", "jax", "paddle", "onnxruntime"}:
+            pytest.skip(f"{others.pop()} needs a real GPU")
+    elif gpu:
         from ampcheck._backends.cuda import open_cupy
         from ampcheck.backend import Unavailable
 

@@ -1,11 +1,15 @@
 import functools
 import json
+import os
 import re
+import subprocess
+import sys
 import textwrap
 import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +21,7 @@ from ampcheck._audit.plan import plan
 from ampcheck._audit.run import run
 from ampcheck._audit.selection import Selection
 from ampcheck._cli import main
+from ampcheck._emulation import is_emulating
 from ampcheck._formats import BF16, FP16
 from ampcheck._judge.judge import judge_tensor
 from ampcheck._ops import OPS, Op
@@ -36,6 +41,7 @@ IN_FOREGROUND = (
     "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     "from ampcheck._cli import main; main()"
 )
+GPU = "emulated" if is_emulating() else "cuda"  # the place of the tests marked `gpu`
 
 
 def reference(op, *inputs, fmt=FP16, cotangent=None, **attrs):
@@ -160,7 +166,8 @@ class Cli:
         words = list(map(str, args))
         if words[0] in ("run", "report") and not {"--json", "--help"} & set(words):
             words += ["--json", str(saved)]
-        result = CliRunner().invoke(main, words, catch_exceptions=False, env={"COLUMNS": "80"})
+        with mock.patch.object(os, "execve", _as_a_child):
+            result = CliRunner().invoke(main, words, catch_exceptions=False, env={"COLUMNS": "80"})
         document = json.loads(saved.read_text(), parse_constant=_refuse) if saved.exists() else None
         return Ran(result.exit_code, result.stdout, result.stderr, document)
 
@@ -169,6 +176,14 @@ class Cli:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return name
+
+
+def _as_a_child(program, words, environment):
+    """For a command that starts again under `emulate`, which would replace the tests' process."""
+    ran = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+    print(ran.stdout, end="")
+    print(ran.stderr, end="", file=sys.stderr)
+    sys.exit(ran.returncode)
 
 
 def wait_until(condition):

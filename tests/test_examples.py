@@ -64,7 +64,7 @@ def check_cuda_example(cli, *where):
     ]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_the_cuda_kernels_on_a_gpu(cli):
     check_cuda_example(cli, "--backend", "cupy", "--place", "cuda")
 

@@ -81,7 +81,9 @@ def check(
     from ampcheck._audit.plan import plan
     from ampcheck._audit.run import gather, run
     from ampcheck._audit.selection import Selection, names_of
+    from ampcheck._emulate import virtual_device
     from ampcheck._gate.baseline import as_recorded, read_baseline
+    from ampcheck._results import Run
     from ampcheck._results.properties import property_names
     from ampcheck._worker import own_workers
 
@@ -94,8 +96,16 @@ def check(
     )
     known = read_baseline(Path(baseline)) if baseline else None
     chosen = as_recorded(chosen, known)
-    with as_they_were(), own_workers():
-        found = gather(chosen, run(plan(chosen), InlineExecutor()))
+
+    def audited() -> Run:
+        with as_they_were(), own_workers():
+            return gather(chosen, run(plan(chosen), InlineExecutor()))
+
+    found = audited()
+    may_use_gpu = not chosen.places and any(result.place == "cuda" for result in found.results)
+    if found.needs_cuda and may_use_gpu:
+        with virtual_device():
+            found = audited()
     return conclude(found, strict, known, chosen.backends, chosen.places)
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck._audit.selection import Selection, posix_path
-from ampcheck._backends.registry import DEFAULT_BACKEND, TORCH_BACKEND
+from ampcheck._backends.registry import DEFAULT_BACKEND, TORCH_BACKEND, traits_of
+from ampcheck._emulation import is_emulating
 from ampcheck._errors import InputError, shown_path, unknown
 from ampcheck._formats import FORMATS, Format
 from ampcheck._machine import usual_threads
+from ampcheck._places import EMULATED
 from ampcheck._results import BUNDLED_MARK, Setup
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.digest import case_digest
@@ -40,7 +42,14 @@ class Check:
     def targets(self) -> list[Target]:
         places = self.selection.places or self.spec.places
         backends = self.selection.backends or [self._usual_backend]
-        return [(name, place) for name in backends for place in places]
+        # The CPU stands in for the spec's GPU, and the virtual device does that better.
+        moves = is_emulating() and not self.selection.places and "cuda" in places
+        found = (
+            (name, EMULATED if moves and place == "cpu" and traits_of(name).emulates else place)
+            for name in backends
+            for place in places
+        )
+        return list(dict.fromkeys(found))
 
     @property
     def _usual_backend(self) -> str:

@@ -15,8 +15,11 @@ from torch.backends import cuda, cudnn
 from ampcheck._backends import TF32, Bundled, Context, Function, Shortcut
 from ampcheck._backends.bindings.pytorch import bindings
 from ampcheck._backends.cuda import require_device
+from ampcheck._emulate import virtual_device
+from ampcheck._emulation import CARD, is_emulating
 from ampcheck._formats import BF16, EVERY_DTYPE, SPELLINGS, Array, Shape, format_of
 from ampcheck._layouts import ALIGNMENT, extent
+from ampcheck._places import EMULATED, PLACES, device_at, place_of_device
 from ampcheck._results import Reason
 from ampcheck._torch.compiler import recompile_limit, stance
 from ampcheck._torch.flags import changed, full_fp32
@@ -30,6 +33,7 @@ from ampcheck._torch.tensors import (
     to_array,
     wait_for,
 )
+from ampcheck._torch.virtual.marks import ON_DEVICE, mark_tensor
 from ampcheck.backend import Unavailable, Unsupported
 
 _COMPILATIONS = 64  # of one function: each layout is another variant of it
@@ -43,6 +47,7 @@ _CUBLAS = {
 
 
 class Torch(Bundled):
+    places = (*PLACES, EMULATED)
     ops = bindings()
     dtypes = EVERY_DTYPE
     no_kernel = (
@@ -60,9 +65,12 @@ class Torch(Bundled):
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
-        self.device = torch.device("cpu") if self.kind == "cpu" else self._cuda_device()
+        self.device = self._cuda_device() if self.kind == "cuda" else torch.device(device_at(place))
+        self._hardware = "cuda" if self.kind == "cuda" else "cpu"  # whose kernels and flags count
 
     def _cuda_device(self) -> Any:
+        if is_emulating():
+            raise Unavailable(Reason.NO_DEVICE, f"The only GPU here is the place `{EMULATED}`.")
         if torch.version.cuda is None and torch.version.hip is None:
             detail = f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
             raise Unavailable(Reason.CPU_ONLY_BUILD, detail)
@@ -80,11 +88,15 @@ class Torch(Bundled):
         found = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
         if self.kind == "cpu":
             found["device"] = torch.backends.cpu.get_cpu_capability()
+        elif self.kind == EMULATED:
+            found["device"] = CARD.name
         else:
             found["device"] = torch.cuda.get_device_name(self.device)
-        return found | precision_flags(self.kind)
+        return found | precision_flags(self._hardware)
 
     def selected(self) -> Context:
+        if self.kind == EMULATED:
+            return virtual_device()
         # Triton launches on the current device.
         return contextlib.nullcontext() if self.kind == "cpu" else torch.cuda.device(self.device)
 
@@ -92,7 +104,7 @@ class Torch(Bundled):
         wait_for(self.device)
 
     def shortcuts(self) -> dict[str, Shortcut]:
-        return shortcuts_on(self.kind)
+        return shortcuts_on(self._hardware)
 
     def with_tf32(self) -> Context:
         owners = (cuda.matmul, cudnn.conv) if self.kind == "cuda" else ()
@@ -102,8 +114,12 @@ class Torch(Bundled):
         return self._made(array, lambda x: torch.tensor(x, device=self.device))
 
     def borrow(self, array: Array) -> Any:
-        can_share = self.kind == "cpu" and not is_packed(format_of(array))
-        return self._made(array, torch.from_numpy) if can_share else None
+        if self.kind == "cuda" or is_packed(format_of(array)):
+            return None
+        tensor = self._made(array, torch.from_numpy)
+        if self.kind == EMULATED:
+            mark_tensor(tensor, ON_DEVICE)
+        return tensor
 
     def _made(self, array: Array, make: Function) -> Any:
         if format_of(array) is BF16:
@@ -116,7 +132,7 @@ class Torch(Bundled):
     def place_of(self, tensor: Any) -> str:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"the kernel returned {type(tensor).__name__}, not a torch.Tensor")
-        return str(tensor.device)
+        return place_of_device(tensor.device)
 
     def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         shape, strides, offset = as_stored(flat.dtype, shape, strides, offset)

@@ -35,10 +35,17 @@ class Traits:
     compiles: bool = False
     # It is there to run Triton kernels, so a function that launches none is worth a remark.
     launches_triton: bool = False
+    # It can use the virtual CUDA device.
+    emulates: bool = False
 
 
 _TORCH = Traits(
-    "pytorch.Torch", "torch", eager_autodiff=True, mixes_dtypes=True, takes_bf16_bits=True
+    "pytorch.Torch",
+    "torch",
+    eager_autodiff=True,
+    mixes_dtypes=True,
+    takes_bf16_bits=True,
+    emulates=True,
 )
 _BUNDLED = {
     "builtin": Traits("builtin.Builtin", mixes_dtypes=True),

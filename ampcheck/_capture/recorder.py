@@ -22,6 +22,7 @@ from ampcheck._capture.values import ByScale, digest_of, scales_of
 from ampcheck._capture.verbatim import verbatim
 from ampcheck._errors import described
 from ampcheck._ops import OPS
+from ampcheck._places import place_of_device
 from ampcheck._script.compiled import noticing_compiled
 from ampcheck._script.modes import ModuleNames, entered, isolated
 from ampcheck._script.watched import EndScript
@@ -242,7 +243,7 @@ class Recorder(overrides.TorchFunctionMode):  # type: ignore[misc]
         out_dtypes = {
             name: own for name, own in outputs.items() if own and (draft.expression or own != dtype)
         }
-        place = "cuda" if any(x.is_cuda for x in tensors.values()) else "cpu"
+        place = place_of_device("cuda") if any(x.is_cuda for x in tensors.values()) else "cpu"
         given = draft.op, dtype, out_dtypes, place, inputs, draft.attrs, statistics
         return Entry(*given, draft.expression, draft.mutates, draft.out_shape)
 

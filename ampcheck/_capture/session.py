@@ -12,6 +12,7 @@ from rich.console import Console
 
 from ampcheck._capture import folder
 from ampcheck._capture.record import Options, Record
+from ampcheck._emulation import WAS_EMULATED, NeedsCuda, is_emulating
 from ampcheck._errors import InputError, printable
 from ampcheck._reports.tables import NO_WITNESS, WITNESS_MARK
 from ampcheck._reports.text import counted, new_table, plain, print_wrapped
@@ -55,7 +56,13 @@ def capture(
         return code
 
     watch = Watch("ampcheck._capture.recorder", (record, options), record.gaps)
-    return run_watched(script, arguments, watch, conclude)
+    record.notes.update([WAS_EMULATED] * is_emulating())
+    try:
+        return run_watched(script, arguments, watch, conclude)
+    except NeedsCuda:
+        if has_marked:
+            folder.unmark(target)
+        raise
 
 
 def _written(record: Record, specs: dict[str, str], out: Path) -> str:

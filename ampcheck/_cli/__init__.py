@@ -2,8 +2,10 @@
 
 import errno
 import io
+import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,12 +13,13 @@ import click
 from ampcheck._cli.capture import capture
 from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
-from ampcheck._cli.emulate import emulate
+from ampcheck._cli.emulate import emulate, start_again_emulated
 from ampcheck._cli.explain import explain
 from ampcheck._cli.ranges import ranges
 from ampcheck._cli.run import report, run
 from ampcheck._cli.specs import list_, new, schema, validate
 from ampcheck._cli.sweep import sweep
+from ampcheck._emulation import NeedsCuda
 from ampcheck._errors import InputError, printable
 from ampcheck._results.review import Exit
 from ampcheck._version import __version__
@@ -28,6 +31,7 @@ class _Commands(click.Group):
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
             _refuse_repeats(click.Context(command, ctx, name, **command.context_settings), rest)
+        ctx.meta["words"] = list(args)
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -35,9 +39,14 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal
         # A CI job is cancelled with SIGTERM, which deserves what Ctrl-C gets.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        folder, variables = Path.cwd(), dict(os.environ)  # a script may change both
         try:
             with own_workers():
                 return super().invoke(ctx)
+        except NeedsCuda as why:
+            said = f"There is no CUDA, so this starts again on an emulated device. {why}".strip()
+            click.echo(printable(said), file=sys.__stderr__)
+            start_again_emulated(ctx.meta["words"], folder, variables)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(Exit.INTERRUPTED)

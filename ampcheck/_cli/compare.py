@@ -13,7 +13,9 @@ import click
 from ampcheck._cli import options
 from ampcheck._cli.stale import superseding
 from ampcheck._cli.startup import start_workers_early
+from ampcheck._emulation import NeedsCuda, is_emulating, lacks_cuda
 from ampcheck._errors import InputError
+from ampcheck._places import EMULATED
 
 # Less than a spec may have: here every intermediate tensor is also kept in float64.
 _ELEMENTS = 2**24
@@ -38,7 +40,7 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
     help="An input that the solution may destroy, or `cotangents`; repeatable.",
 )
 @options.repeatable("dtype", "DTYPE", "fp32 (default), tf32, fp16 or bf16; repeatable.")
-@options.repeatable("place", "PLACE", "cpu (default), cuda or cuda:N; repeatable.")
+@options.repeatable("place", "PLACE", "cpu (default), cuda, cuda:N or emulated; repeatable.")
 @options.repeatable("backend", "NAME", "One with PyTorch tensors; repeatable. Default: torch.")
 @options.require
 @options.cases
@@ -72,6 +74,10 @@ def compare(
     values = parse_settings(settings)
     if importlib.util.find_spec("torch") is None:
         raise InputError('compare needs PyTorch. Install the extra: pip install ".[torch]"')
+    if is_emulating():
+        chosen |= _when_emulating(solution, chosen)
+    elif list(chosen["places"]) == [EMULATED]:
+        raise NeedsCuda
     backends = chosen["backends"] or [TORCH_BACKEND]
     start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
     from ampcheck._audit.selection import Selection
@@ -80,6 +86,7 @@ def compare(
     from ampcheck._compare.kernelbench.plan import Request, plan_files
     from ampcheck._gate.outcome import outcome_of
     from ampcheck._gate.review import review
+    from ampcheck._results import Reason
     from ampcheck._results.properties import with_lost_gradients
 
     require_outputs([json_path], [problem, solution])
@@ -87,8 +94,16 @@ def compare(
     sources = Source(problem, values), Source(solution, values)
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
         repeated = _repeated(settings, grad, may_overwrite, chosen)
-        planned, notes = plan_files(Request(*sources, selection, grad, may_overwrite, repeated))
+        try:
+            planned, notes = plan_files(Request(*sources, selection, grad, may_overwrite, repeated))
+        except InputError as error:
+            if lacks_cuda(error) and not selection.places:
+                raise NeedsCuda from None
+            raise
         results, trouble = collect_examples_first(selection, planned.checks)
+    is_unlaunched = any(Reason.NEEDS_TRITON in each.verdict.reasons for each in results.results)
+    if not selection.places and (results.needs_cuda or (is_unlaunched and not chosen["backends"])):
+        raise NeedsCuda
     results = dataclasses.replace(
         results,
         environment=results.environment | {"notes": notes},
@@ -102,6 +117,14 @@ def compare(
     notes = notes if any(each.verdict.measured for each in results.results) else []
     message = "\n".join(filter(None, [*notes, outcome.message]))
     finish(found, dataclasses.replace(outcome, message=message), json_path, brief=False)
+
+
+def _when_emulating(solution: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults with the virtual device. Only Triton's backend audits each configuration."""
+    from ampcheck._backends.registry import TRITON_BACKEND
+
+    backends = [TRITON_BACKEND] if b"triton" in solution.read_bytes() else []
+    return {"places": chosen["places"] or [EMULATED], "backends": chosen["backends"] or backends}
 
 
 def _repeated(

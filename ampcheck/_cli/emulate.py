@@ -1,7 +1,10 @@
 """`ampcheck emulate`."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import click
 
@@ -32,9 +35,23 @@ def emulate(arguments: tuple[str, ...]) -> None:
     \b
         ampcheck emulate -m pytest tests/ -k softmax
     """
-    from ampcheck._emulate import environment
     from ampcheck._script.watched import has_pytorch
 
     if not has_pytorch("emulate"):
         sys.exit(Exit.NOT_MEASURED)
-    os.execve(sys.executable, [sys.executable, *arguments], environment(os.environ))
+    _become_python(arguments, os.environ)
+
+
+def start_again_emulated(words: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
+    """Starts a command anew, since libraries look for a GPU as they are imported."""
+    os.chdir(folder)
+    _become_python([str(Path(__file__).parents[1] / "__main__.py"), *words], variables)
+
+
+def _become_python(arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+    from ampcheck._emulate import environment
+
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        with contextlib.suppress(OSError, ValueError):  # a script may have closed it
+            stream.flush()
+    os.execve(sys.executable, [sys.executable, *arguments], environment(variables))

@@ -75,7 +75,9 @@ dtypes = repeatable(
     "DTYPE",
     "fp16, bf16, fp32, tf32 or an fp8 or fp4 format; repeatable. Default: the spec's.",
 )
-places = repeatable("place", "PLACE", "cpu, cuda or cuda:N; repeatable. Default: the spec's.")
+places = repeatable(
+    "place", "PLACE", "cpu, cuda, cuda:N or emulated; repeatable. Default: the spec's."
+)
 backends = repeatable(
     "backend",
     "NAME",

@@ -9,6 +9,7 @@ import click
 
 from ampcheck._cli import options
 from ampcheck._cli.stale import superseding
+from ampcheck._emulation import WAS_EMULATED, is_emulating
 from ampcheck._errors import printable
 from ampcheck._files import require_apart
 
@@ -67,7 +68,7 @@ def ranges(
     if not has_pytorch("ranges"):
         sys.exit(Exit.NOT_MEASURED)
     require_outputs([json_path, html_path])
-    record = Record()
+    record = Record(notes={WAS_EMULATED} if is_emulating() else set())
 
     def conclude(status: int) -> int:
         report = Report(record, target, status)

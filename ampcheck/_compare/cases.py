@@ -29,6 +29,7 @@ from ampcheck._layouts import (
 )
 from ampcheck._ops import Op
 from ampcheck._ops.registry import UserFormula
+from ampcheck._places import device_at, place_of_device
 from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import Cotangent, Values
 from ampcheck._tensors import named_outputs
@@ -76,7 +77,7 @@ class Example:
         places = sorted({str(x.device) for x in self.tensors.values()} - {"cpu"})
         if len(places) > 1:
             raise InputError(f"the tensors are on {' and '.join(places)}. Put them on one device.")
-        return places[0] if places else "cpu"
+        return place_of_device(places[0]) if places else "cpu"
 
     @property
     def formats(self) -> list[Format]:
@@ -151,7 +152,7 @@ class Example:
     def _op(self) -> Op:
         parameter = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)
         parameters = dict.fromkeys(self.tensors, parameter)
-        formula = UserFormula(self.code.given, tuple(parameters), parameters, self.place)
+        formula = UserFormula(self.code.given, tuple(parameters), parameters, device_at(self.place))
         return Op(self.name, formula, mutates=None)
 
     @functools.cached_property

@@ -16,14 +16,18 @@ from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.pairing import Role
 from ampcheck._compare.plan import inputs_named, plan
-from ampcheck._compare.reach import positional_names
+from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.sides import Side
 from ampcheck._compare.variations import VARIATIONS
+from ampcheck._emulate import virtual_device
+from ampcheck._emulation import is_emulating, lacks_cuda
 from ampcheck._errors import InputError
+from ampcheck._places import device_at
 from ampcheck._results import Reason, Run, Verdict
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
+from ampcheck._torch.virtual.marks import lent_to_device
 from ampcheck._triton import untested_triton
 from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
@@ -44,7 +48,23 @@ class Options:
 def compare_in_process(
     kernel: Any, reference: Any, args: Any, kwargs: Mapping[str, Any], options: Options
 ) -> Run:
+    """If either side asks for CUDA and there is none, their tensors go to the virtual device."""
     args = args if isinstance(args, tuple | list) else [args]
+    try:
+        if not (found := _compared(kernel, reference, args, kwargs, options)).needs_cuda:
+            return found
+    except InputError as error:
+        if not lacks_cuda(error):
+            raise
+    sides = (Reach(each, args, kwargs, {}) for each in (kernel, reference))
+    tensors = [each.tensor for side in sides for each in side.tensors.values()]
+    with virtual_device(), lent_to_device(tensors):
+        return _compared(kernel, reference, args, kwargs, options)
+
+
+def _compared(
+    kernel: Any, reference: Any, args: Any, kwargs: Mapping[str, Any], options: Options
+) -> Run:
     with borrowed(kernel, reference, args, kwargs, options.max_elements) as (example, own):
         names = example.reference.reach, positional_names(kernel)
         writable = inputs_named("may_overwrite", options.may_overwrite, *names, "cotangents")
@@ -52,7 +72,7 @@ def compare_in_process(
 
 
 def _audited(example: Example, kernel: Side, options: Options) -> Run:
-    kind, formats = example.place.partition(":")[0], example.formats
+    kind, formats = device_at(example.place).partition(":")[0], example.formats
     if torch.is_autocast_enabled(kind):
         formats = [format_named(torch.get_autocast_dtype(kind))]
     fmt, vary, seed = dtype_under_test(formats, options.dtype), options.vary, options.seed
@@ -101,7 +121,7 @@ def _unvaried_weights(example: Example) -> Iterator[tuple[str, Verdict]]:
 def _backend_for(kind: str) -> str:
     """Triton's backend is PyTorch's with an eye on launches, so it suits any kernel."""
     version = getattr(sys.modules.get("triton"), "__version__", None)
-    can_launch = version and not (kind == "cpu" and untested_triton(version))
+    can_launch = version and not ((kind == "cpu" or is_emulating()) and untested_triton(version))
     return TRITON_BACKEND if can_launch else TORCH_BACKEND
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ampcheck._emulation import EAGERLY, IS_ON, LEFT_OUT
-from ampcheck._hooks import after_import
+from ampcheck._hooks import after_import, wrapping
 from ampcheck._torch import lack_of_pytorch
 from ampcheck._torch.virtual.compiling import compiling_nothing
 
@@ -72,14 +72,20 @@ def _pytorch() -> Iterator[None]:
 def _triton() -> Iterator[None]:
     import triton
 
-    from ampcheck._triton import Launches, untested_triton
+    from ampcheck._torch.virtual.marks import memory_at
+    from ampcheck._triton import LAUNCH, Launches, untested_triton
 
-    if why := untested_triton(triton.__version__):
-        raise RuntimeError(why)
-    from ampcheck._triton.launchers import replaced_launchers
-    from ampcheck._triton.virtual import DeviceLowering, with_driver
+    def refuse(*_: object, **__: object) -> None:
+        raise RuntimeError(why)  # and no skip, or a whole suite would stay green
 
-    with with_driver(), replaced_launchers(Launches(raises=True), {}, DeviceLowering()):
+    with contextlib.ExitStack() as stack:
+        if why := untested_triton(triton.__version__):
+            for each in LAUNCH:
+                stack.enter_context(wrapping(each, refuse))
+        else:
+            from ampcheck._triton.virtual import launching_on_device
+
+            stack.enter_context(launching_on_device(Launches(raises=True, memory_at=memory_at)))
         yield
 
 

@@ -244,6 +244,11 @@ class Run:
         return [result for result in self.results if not result.verdict.is_absent]
 
     @property
+    def needs_cuda(self) -> bool:
+        """Whether the code under test asked for CUDA on a machine that has none."""
+        return any(Reason.NEEDS_CUDA in result.verdict.reasons for result in self.results)
+
+    @property
     def missing_shards(self) -> list[Shard]:
         wholes = dict.fromkeys((each.count, each.whole) for each in self.shards)
         needed = (Shard(n + 1, count, whole) for count, whole in wholes for n in range(count))

@@ -211,6 +211,11 @@ class Reason(StrEnum):
     # No result came.
     EXCEPTION = "exception", ERROR
     DEVICE_FAULT = "device_fault", ERROR
+    NEEDS_CUDA = (
+        "needs_cuda",
+        ERROR,
+        "The code asks for CUDA, and there is none. Use --place emulated.",
+    )
     NEEDS_TRITON = "needs_triton", ERROR, "{advice}"
     CRASH = "crash", ERROR, "The process died {how}."
     TIMEOUT = (

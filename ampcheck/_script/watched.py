@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from rich.console import Console
 
+from ampcheck._emulation import CANNOT, LEFT_OUT, NeedsCuda, lacks_cuda
+from ampcheck._errors import described
 from ampcheck._hooks import after_import, with_path, wrapping
 from ampcheck._reports.text import make_console
 from ampcheck._results.review import Exit
@@ -103,6 +105,12 @@ class _Run:
             vars(threading)["_shutdown"]()
             vars(atexit)["_run_exitfuncs"]()
 
+    def abandon(self) -> None:
+        """Ends the watch with no report, and the processes that would outlast this one."""
+        self._watching.close()
+        for child in {*multiprocessing.active_children()} - self._others:
+            child.terminate()
+
     def end(self, status: int) -> int:
         self.signals.are_held = True
         with self._ending:
@@ -110,6 +118,7 @@ class _Run:
                 status = self.signals.status or status
                 sys.path = [*self._path, *sys.path]
                 self._watching.close()
+                self._watch.gaps.update(f"{CANNOT}{cause}." for cause in LEFT_OUT.causes)
                 self._code = self._conclude(status)
         return self.signals.status or self._code
 
@@ -166,6 +175,9 @@ def _run_script(path: Path, arguments: Sequence[str], run: _Run) -> int:
         run.signals.are_held = True
     except BaseException as error:
         run.signals.are_held = True
+        if lacks_cuda(error) and not run.is_forked:
+            run.abandon()
+            raise NeedsCuda(described(error)) from None
         return _status_of(error)
     return 0
 

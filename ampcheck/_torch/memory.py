@@ -78,7 +78,7 @@ def _filled(x: Any, byte: int) -> Any:
             raise MemoryError(f"it allocates {x.numel():,} elements")
         with contextlib.suppress(RuntimeError):  # such a tensor has no storage
             if (storage := x.untyped_storage()).nbytes() <= MOST_FILLED and storage.data_ptr():
-                if (fill := _FILL.get()) and x.is_cpu:
+                if (fill := _FILL.get()) and storage.device.type == "cpu":
                     fill(x)
                 else:
                     storage.fill_(byte)

@@ -121,6 +121,8 @@ class Launches:
     tuning: int = 0  # which choice of autotune configurations to take; 0 is the usual one
     seconds: float = float("inf")  # of estimated work, for each call
     raises: bool = False  # whether the first fault ends its launch, as a KernelFault
+    # The start and the end of the tensor that holds an address, where that can be known.
+    memory_at: Callable[[int], tuple[int, int] | None] = lambda address: None
     spent: float = 0.0  # of those, in the present call
     interpreted: bool | None = None  # None until a Triton kernel is launched
     fault: Verdict | None = None

@@ -81,7 +81,7 @@ class Interpreter:
         self._launches, self._grid = launches, [*map(np.int32, grid)]
         self._faults = faults = Faults(self._name, self._module, self._library, launches)
         spans = {name: x for name, x in given.items() if isinstance(x, Span)}
-        self._memory = memory = Memory(spans, self._uses, faults)
+        self._memory = memory = Memory(spans, self._uses, faults, launches.memory_at)
         self._checks = Checks(memory, faults)
         values = [
             memory.pointers[name] if name in spans else _scalar(x, kind.dtype)

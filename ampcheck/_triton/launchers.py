@@ -22,7 +22,7 @@ from ampcheck._triton import Function, Launches
 
 # What the autotuner takes to mean that a configuration is not for this launch.
 _UNFIT = CompileTimeAssertionFailure, OutOfResources, PTXASError
-_AUTOTUNE = Autotuner.run  # under `emulate`, ours has its place when an audit begins
+AUTOTUNE = Autotuner.run  # under `emulate`, ours has its place when an audit begins
 _PYTORCH = torch.__path__[0] + os.sep
 
 
@@ -32,21 +32,21 @@ def replaced_launchers(
 ) -> Iterator[None]:
     """A context in which kernels are interpreted through `lowering`, or compiled if it is None."""
     launch = lowering.launch if lowering else functools.partial(_compiled, JITFunction.run)
-    tuning = Autotuning(_AUTOTUNE, launches, tuned, is_interpreted=bool(lowering))
+    tuning = Autotuning(AUTOTUNE, launches, tuned, is_interpreted=bool(lowering))
     launches.spent = 0.0
     with contextlib.ExitStack() as stack:
         if lowering and not lowering.has_device:
             stack.enter_context(_passing_for_cuda())
         if lowering:
-            stack.enter_context(_launched_by(InterpretedFunction, launch, launches))
-        stack.enter_context(_launched_by(JITFunction, launch, launches))
-        stack.enter_context(_launched_by(Autotuner, tuning.launch))
+            stack.enter_context(launched_by(InterpretedFunction, launch, launches))
+        stack.enter_context(launched_by(JITFunction, launch, launches))
+        stack.enter_context(launched_by(Autotuner, tuning.launch))
         yield
     if launches.refusal:
         raise launches.refusal
 
 
-def _launched_by(kind: type, launch: Function, *first: Any) -> Any:
+def launched_by(kind: type, launch: Function, *first: Any) -> Any:
     return patch.object(kind, "run", lambda *args, **kwargs: launch(*first, *args, **kwargs))
 
 

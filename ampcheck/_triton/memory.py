@@ -6,6 +6,7 @@ which tensor a pointer has strayed from, even if it now points into another.
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from ampcheck._triton.uses import LOAD, Access, Uses
 
 _TAG = 52  # the lowest bit of the argument's number
 _HALF = 1 << _TAG - 1
+_MOST_SPANS = 2 ** (63 - _TAG) - 2
 _MOST_WATCHED = 2**26  # elements of a tensor whose accesses are noted
 _SEARCH_GAIN = 16  # how much faster a whole tensor is searched than single elements are
 _WORD = np.dtype(np.uint32)
@@ -90,7 +92,9 @@ _Targets = list[tuple[Span, Array, Any]]
 class Memory:
     """The tensors of one launch."""
 
-    def __init__(self, spans: Mapping[str, Span], uses: Uses, faults: Faults) -> None:
+    def __init__(
+        self, spans: Mapping[str, Span], uses: Uses, faults: Faults, memory_at: Function
+    ) -> None:
         """`spans` are by the kernel's parameters. Several may be of one tensor."""
         self._spans, self._faults = dict(enumerate(spans.values(), 1)), faults
         self.pointers = {
@@ -101,6 +105,7 @@ class Memory:
             {spans[name].start for name in names & spans.keys()}
             for names in (uses.read, uses.written, uses.acquired)
         )
+        self._memory_at = memory_at
         self._shadows: dict[tuple[int, int, int], Shadow] = {}
         self.races, self.changes = Races(faults), 0
 
@@ -109,9 +114,24 @@ class Memory:
 
     def pointer_to(self, addresses: Any) -> Any:
         numbers = np.zeros_like(addresses)
-        for number, span in self._spans.items():
+        for number in itertools.count(1):
+            if numbers.all() or not (number in self._spans or self._adopt(addresses[numbers == 0])):
+                break
+            span = self._spans[number]
             numbers = np.where((span.start <= addresses) & (addresses < span.end), number, numbers)
         return addresses + (numbers << _TAG)
+
+    def _adopt(self, addresses: Array) -> bool:
+        """Takes on a tensor that is no argument, if any of these addresses is in one."""
+        known = filter(None, map(self._memory_at, np.unique(addresses).tolist()))
+        if len(self._spans) == _MOST_SPANS or not (reach := next(known, None)):
+            return False
+        self._spans[len(self._spans) + 1] = Span(
+            "a tensor that it has by address", reach[0], *reach
+        )
+        for uses in (self._read, self._written, self._acquired):
+            uses.add(reach[0])
+        return True
 
     def load(
         self, access: Access, dtype: DType, pointers: Any, mask: Any, other: Any

@@ -1,22 +1,26 @@
 """Triton's side of the virtual CUDA device: a driver, and launches that return a handle."""
 
 import contextlib
+import copy
 import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime import Autotuner, JITFunction
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ampcheck._emulation import CARD, refusal
-from ampcheck._triton import Launches, Uninterpretable
+from ampcheck._emulation import CARD, LEFT_OUT, refusal
+from ampcheck._hooks import replacing
+from ampcheck._triton import KernelFault, Launches, Uninterpretable
+from ampcheck._triton.launchers import AUTOTUNE, launched_by
 from ampcheck._triton.lowering import Lowering
 
 _PROPERTIES = {
@@ -49,10 +53,35 @@ class _Driver(CudaDriver):  # type: ignore[misc]
         return torch.empty(0, device="cuda")
 
 
-def with_driver() -> contextlib.AbstractContextManager[object]:
-    """A context in which Triton finds the virtual device."""
-    driver = _Driver()
-    return patch.multiple(triton.runtime.driver, _default=driver, _active=driver)
+@contextlib.contextmanager
+def launching_on_device(launches: Launches) -> Iterator[None]:
+    """A context in which Triton finds the virtual device, and launches there."""
+    driver, launch = _Driver(), functools.partial(_lowering().launch, launches)
+    with (
+        replacing(triton.runtime.driver, {"_default": driver, "_active": driver}),
+        launched_by(JITFunction, launch),
+        launched_by(InterpretedFunction, launch),
+        launched_by(Autotuner, _tune),
+    ):
+        yield
+
+
+def _tune(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Has the autotuner choose its first configuration that runs. Timing here would say nothing."""
+    has_run = False
+
+    def bench(launch: Callable[[], None], quantiles: Any) -> list[float]:
+        nonlocal has_run
+        if not has_run:
+            launch()
+        seconds, has_run = float(has_run), True
+        return [seconds] * len(quantiles)
+
+    stand_in = copy.copy(tuner)  # it shares the cache, but none on the disk
+    stand_in.do_bench, stand_in.cache_results = bench, False
+    found = AUTOTUNE(stand_in, *args, **kwargs)
+    tuner.best_config = stand_in.best_config
+    return found
 
 
 class DeviceLowering(Lowering):
@@ -67,10 +96,13 @@ class DeviceLowering(Lowering):
         else:
             for name, x in (*zip(kernel.arg_names, args, strict=False), *kwargs.items()):
                 _require_device_memory(kernel.__name__, name, x)
-            with _one_at_a_time, _counting_refusals(launches):
+            with _one_at_a_time, _counting(launches):
                 super().launch(launches, kernel, *args, grid=grid, warmup=False, **kwargs)
         launch = functools.partial(self.launch, launches, kernel, warmup=False)
         return Handle(kernel, launch, args, kwargs, self._backend.parse_options)
+
+
+_lowering = functools.cache(DeviceLowering)
 
 
 def _require_device_memory(kernel: str, name: str, x: Any) -> None:
@@ -86,13 +118,14 @@ def _require_device_memory(kernel: str, name: str, x: Any) -> None:
 
 
 @contextlib.contextmanager
-def _counting_refusals(launches: Launches) -> Iterator[None]:
-    """For a program, an error that says what emulation lacks. An audit words its own."""
+def _counting(launches: Launches) -> Iterator[None]:
+    """A context in which a launch that is cut short is counted, since its error may be caught."""
     try:
         yield
+    except KernelFault:
+        LEFT_OUT.faults += 1
+        raise
     except Uninterpretable as what:
-        if not launches.raises:
-            raise
         launches.refusal = None
         raise refusal(*what.args) from None
 

@@ -2,15 +2,16 @@
 
 import re
 import sys
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 from ampcheck._backends.builtin import Builtin
+from ampcheck._emulation import CannotEmulate, causes_of, lacks_cuda
 from ampcheck._errors import described, facts_of, is_device_fault, is_out_of_memory, line_in
 from ampcheck._formats import format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
+from ampcheck._places import EMULATED
 from ampcheck._results import Finding, Reason
 from ampcheck._results.wording import worded
 from ampcheck._triton import Launcher, raised_in_launch, untested_triton
@@ -18,14 +19,17 @@ from ampcheck._worker.allocations import has_huge_strides
 from ampcheck._worker.messages import OTHER_DTYPES, Call
 from ampcheck.backend import Backend
 
-_NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
-
 
 def diagnosis(backend: Backend, call: Call, error: BaseException) -> Finding:
     if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
         detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
         return Finding.of(Reason.NO_BINDING, detail)
+    if raised_in_launch(error) and not isinstance(backend, Launcher) and backend.kind == "cpu":
+        return Finding.of(Reason.NEEDS_TRITON, advice=_needs_triton(), **_facts(call, error))
     inner = backend.missing_kernel(error) if isinstance(error, Exception) else None
+    # An op that the CPU lacks may have a kernel for CUDA.
+    if (inner is None or "::" in inner) and (found := about_cuda(backend, error)):
+        return found
     if inner is not None:
         kernel = f"{call.dtype} kernel" + (f" for `{inner}`" if inner else "")
         if not call.cotangents:
@@ -39,13 +43,10 @@ def diagnosis(backend: Backend, call: Call, error: BaseException) -> Finding:
             return Finding.of(Reason.NO_HUGE_STRIDES, detail)
         hint = "Fewer --jobs may help too."
         return Finding.of(Reason.OUT_OF_MEMORY, who="kernel", hint=hint, **facts_of(error))
-    facts: dict[str, Any] = dict(facts_of(error))
-    facts["source"] = call.code and line_in(call.code.module, error)
+    facts = _facts(call, error)
     if is_device_fault(error):
         hint = "(After a fault on the device, later calls in the same process may fail too.)"
         return Finding.of(Reason.DEVICE_FAULT, hint=hint, **facts)
-    if raised_in_launch(error) and not isinstance(backend, Launcher) and backend.kind == "cpu":
-        return Finding.of(Reason.NEEDS_TRITON, advice=_needs_triton(), **facts)
     facts["hint"] = _hint(backend, call, error)
     is_mixed = len({format_of(x) for x in call.inputs.values()} - {None}) > 1
     match call.may_refuse:
@@ -57,6 +58,20 @@ def diagnosis(backend: Backend, call: Call, error: BaseException) -> Finding:
             raised = worded(Finding(Reason.EXCEPTION, facts))
             return Finding.of(Reason.NO_KERNEL, f"{OTHER_DTYPES} {raised}")
     return Finding(Reason.EXCEPTION, facts)
+
+
+def about_cuda(backend: Backend, error: BaseException) -> Finding | None:
+    """The finding on code that the virtual device could run, or that needs more than that."""
+    for each in causes_of(error):
+        if isinstance(each, CannotEmulate):
+            return Finding.of(Reason.NOT_INTERPRETABLE, f"{each} It needs --place cuda.")
+    if backend.kind == "cpu" and EMULATED in backend.places and lacks_cuda(error):
+        return Finding.of(Reason.NEEDS_CUDA, **facts_of(error))
+    return None
+
+
+def _facts(call: Call, error: BaseException) -> dict[str, Any]:
+    return {**facts_of(error), "source": call.code and line_in(call.code.module, error)}
 
 
 def _on_options(call: Call, facts: Mapping[str, Any]) -> Finding:
@@ -90,18 +105,9 @@ def _hint(backend: Backend, call: Call, error: BaseException) -> str:
     if code and isinstance(backend, Builtin) and isinstance(error, AttributeError | TypeError):
         hint = "(Without --backend, a kernel gets NumPy or CuPy arrays.)"
         return hint + " For a Triton kernel, pass --backend triton." * ("triton" in sys.modules)
-    if code and backend.kind == "cpu" and "triton" in sys.modules and _asks_for_a_gpu(error):
-        hint = "On the CPU there is no GPU to ask for. Take the device from an input, as x.device."
-        return f"({hint if isinstance(backend, Launcher) else _needs_triton()})"
     if call.in_pytorch and re.search("same (dtype|device)|should be the same", str(error)):
         return "(A module runs with its weights as they are. Cast and move it to match.)"
     return ""
-
-
-def _asks_for_a_gpu(error: BaseException) -> bool:
-    line = traceback.extract_tb(error.__traceback__)[-1].line
-    is_demand = isinstance(error, AssertionError) and "cuda" in (line or "").lower()
-    return is_demand or bool(_NO_GPU.search(str(error)))
 
 
 def _needs_triton() -> str:

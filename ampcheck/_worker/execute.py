@@ -13,6 +13,7 @@ import numpy as np
 from ampcheck._backends import TF32, Bundled, shortcuts_of
 from ampcheck._backends.builtin import Builtin
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
+from ampcheck._emulation import all_emulated
 from ampcheck._errors import is_device_fault
 from ampcheck._formats import FORMATS, FP32, format_of
 from ampcheck._ops import OPS
@@ -64,7 +65,7 @@ def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict
             warnings.simplefilter("always", Fallback)
             _require_formats(backend, call)
             kernels = _kernels(backend, call)  # a user's module may set flags as it loads
-            with _precision_flags(backend, call):
+            with _precision_flags(backend, call), all_emulated():
                 for perturbed in _perturbations(call):
                     if answer := _series(backend, call, kernels, perturbed, launches):
                         break

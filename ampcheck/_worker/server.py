@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from ampcheck._backends.registry import backend_class, traits_of
+from ampcheck._emulation import all_emulated
 from ampcheck._errors import facts_of
 from ampcheck._formats import FORMATS
 from ampcheck._imports import IMPORTS
 from ampcheck._results import Reason, Status, Verdict
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._usercode import Code
+from ampcheck._worker.diagnosis import about_cuda
 from ampcheck.backend import Backend, Unavailable
 
 _backends: dict[tuple[str, str], Backend] = {}  # by name and place
@@ -50,8 +52,15 @@ def describe(name: str, place: str) -> tuple[dict[str, Any], dict[str, str]] | N
     return None
 
 
-def load_code(_: Backend, code: Code) -> None:
-    code.load()
+def load_code(backend: Backend, code: Code) -> Verdict | None:
+    try:
+        with all_emulated():
+            code.load()
+    except Exception as error:
+        if found := about_cuda(backend, error):
+            return Verdict((found,))
+        raise
+    return None
 
 
 def is_healthy(name: str, place: str) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ampcheck._formats import Array, same_bits
 from ampcheck._layouts import Layout, View, by_storage, far_rows, is_contiguous, overlaps, placement
+from ampcheck._places import EMULATED
 from ampcheck._results import Finding, Reason
 from ampcheck._worker.guards import CannotReserve, Guarded
 from ampcheck.backend import Backend
@@ -78,7 +79,9 @@ class Uploads:
         array, strides, offset = placed[name]
         is_far = far_rows(array.shape, strides) is not None
         has_views, borrows = _overrides(backend, "strided"), _overrides(backend, "borrow")
-        if is_far and not (has_views and backend.kind == "cpu" and _can_share(backend, array)):
+        if is_far and not (
+            has_views and backend.kind in ("cpu", EMULATED) and _can_share(backend, array)
+        ):
             detail = "This library cannot put a strided tensor in reserved memory on this place."
             raise CannotReserve(detail)
         if has_views:

@@ -299,7 +299,7 @@ def test_the_self_tests_kernels_fit_the_installed_cupy(monkeypatch):
         assert bool(found.fault) == (name == "writes_outside")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_two_gpus_in_one_run():
     import cupy
 
@@ -309,20 +309,20 @@ def test_two_gpus_in_one_run():
     assert {each.status for each in found.values()} == {"pass"}
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_cupy_has_no_error_for_what_it_lacks():
     found = audit(names=["sort", "median", "cumsum"], backends=["cupy"], places=["cuda"])
     assert [key for key, v in found.items() if v.status == "error"] == []
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_builtin_on_a_gpu():
     on_gpu = audit(backends=["builtin"], places=["cuda"])
     assert len(on_gpu) == len(catalogue("builtin"))
     assert [key for key, v in on_gpu.items() if v.status not in ("pass", "warn")] == []
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_cupys_own_functions_on_a_gpu():
     found = audit(names=["mean", "isnan", "linspace"], backends=["cupy"], places=["cuda"])
     assert [key for key, v in found.items() if v.status in ("error", "skipped")] == []

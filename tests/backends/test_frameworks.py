@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from helpers import HALVES, audit, results_of, uniform
+from helpers import GPU, HALVES, audit, results_of, uniform
 
 from ampcheck._audit.selection import Selection
 from ampcheck._audit.survey import probes
@@ -183,11 +183,13 @@ def test_doctor(cli):
 @pytest.mark.gpu
 @on("torch", "jax", "paddle", "onnxruntime")
 def test_frameworks_on_a_gpu(name):
-    found = audit(names=["sum", "isnan", "index_select"], backends=[name], places=["cuda"])
+    found = audit(names=["sum", "isnan", "index_select"], backends=[name], places=[GPU])
     if {verdict.reason for verdict in found.values()} == {"cpu_only_build"}:
         pytest.skip(f"{name} was built without CUDA")
-    assert [key for key, v in found.items() if v.status in ("error", "skipped")] == []
-    assert found[f"isnan/every_pattern/{name}/cuda/fp16/out"].status == "pass"
+    # Huge strides need addresses without memory, which only the host can reserve.
+    unrun = {v.reason for v in found.values() if v.status in ("error", "skipped")}
+    assert unrun <= {"no_huge_strides"}
+    assert found[f"isnan/every_pattern/{name}/{GPU}/fp16/out"].status == "pass"
 
 
 @on("numpy", "torch", "jax", "paddle", "onnxruntime")

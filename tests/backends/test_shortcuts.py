@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import audit, results_of
+from helpers import GPU, audit, results_of
 
 import ampcheck
 from ampcheck._audit.calls import call_for
@@ -251,7 +251,7 @@ def skip_a_cpu_build(verdicts):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cupy", "torch", "jax", "paddle", "onnxruntime"])
 def test_fp32_products_on_a_gpu_are_not_tf32(name):
-    found = audit(names=["matmul", "conv2d"], backends=[name], places=["cuda"], dtypes=["fp32"])
+    found = audit(names=["matmul", "conv2d"], backends=[name], places=[GPU], dtypes=["fp32"])
     skip_a_cpu_build(found.values())
     assert any(each.measured for each in found.values())
     assert [key for key, each in found.items() if each.reason == "tf32"] == []
@@ -260,12 +260,12 @@ def test_fp32_products_on_a_gpu_are_not_tf32(name):
 @pytest.mark.gpu
 def test_what_cublas_gets_wrong_in_a_long_sum_is_put_down_to_split_k(cli):
     spec = cli.write("s.yaml", LONG_SUM)
-    (found,) = audit(names=[spec], backends=["torch"], places=["cuda"], dtypes=["fp16"]).values()
+    (found,) = audit(names=[spec], backends=["torch"], places=[GPU], dtypes=["fp16"]).values()
     skip_a_cpu_build([found])
     assert found.status == "pass" or SPLIT_K in found.detail
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("paddle")
 def test_paddles_norms_run_on_a_gpu():
     ops = ["batch_norm", "batch_norm_eval", "instance_norm"]
     chosen = Selection(ops, dtypes=["fp16"], places=["cuda"], backends=["paddle"])

@@ -124,7 +124,7 @@ def test_an_error_exits_1_only_with_strict(cli, monkeypatch, broken, words):
     assert (ran.code, cli(*command, "--strict").code) == (0 if broken == "run" else 3, 1)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_the_gpu_can_be_trusted(cli):
     ran = cli(*SELF_TEST, "--place", "cuda")
     assert (ran.code, "builtin on cuda" in ran.said) == (0, True)

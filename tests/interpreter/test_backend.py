@@ -268,10 +268,16 @@ def test_a_dot_that_the_compiler_makes_of_a_sum_is_not_blamed_on_tl_dot(kernels)
         assert ampcheck.compare(kernel, torch.matmul, operands, vary=False)[0]["status"] == "pass"
 
 
-def test_a_launcher_that_asks_for_a_gpu_is_told_what_to_do(kernels, cli):
+def test_a_launcher_that_asks_for_a_gpu_gets_one_or_is_told_what_to_do(kernels, cli):
     row = compared(kernels.demands_a_device)
-    assert (row["status"], "Take the device from an input" in row["detail"]) == ("error", True)
-    row = checked(kernels.sound, cli.write("square.yaml", SPEC), backend="torch")["ragged"]
+    assert (row["status"], row["place"]) == ("pass", "emulated")
+    row = checked(kernels.sound, spec := cli.write("square.yaml", SPEC), backend="torch")["ragged"]
+    assert (row["reason"], "--place emulated" in row["detail"]) == ("needs_cuda", True)
+
+    def unguarded(x):
+        kernels.square_kernel[(1,)](x, x.clone(), 1, "", 64)
+
+    row = checked(unguarded, spec, backend="torch")["ragged"]
     assert (row["status"], "needs --backend triton" in row["detail"]) == ("error", True)
 
 

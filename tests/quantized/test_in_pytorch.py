@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from helpers import EXAMPLES, ROOT
+from helpers import EXAMPLES, GPU, ROOT
 
 import ampcheck
 
@@ -144,7 +144,7 @@ def test_the_published_figures_hold():
 
 @pytest.mark.needs("triton")
 @pytest.mark.usefixtures("in_this_process")
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("place", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 def test_the_triton_example(cli, place):
     def run(kernel, *more):
         named = f"{EXAMPLES}/fp8/matmul.py:{kernel}"

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, audit
+from helpers import GPU, ROOT, audit
 
 from ampcheck._backends.registry import backend_class
 from ampcheck._formats import FORMATS
@@ -33,7 +33,7 @@ TAKEN = {
 KNOWN = re.compile(r"quantize/(\w+\.(zeros|all_zeros)|mx\.subnormal)/torchao/")
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("place", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.needs(x)) for x in TAKEN])
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.slow

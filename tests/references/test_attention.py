@@ -171,11 +171,11 @@ def test_causal_biases(name, offset, made, device):
     def kernel(q, k, v, given=None, offset=offset):
         return written_out(q, k, v, hiding(distance(8, 16) >= -offset))
 
-    mask = getattr(bias, name)(8, 16)
+    mask, construct = getattr(bias, name)(8, 16), vars(torch.Tensor).get("__new__")
     args = *qkv(8, device=device), *[mask] * (made == "argument")
     assert statuses(kernel, reference, *args) == PASS
     assert failing(lambda *x: kernel(*x, offset=8 - offset), reference, *args) == ALL
-    assert "__new__" not in vars(torch.Tensor)
+    assert vars(torch.Tensor).get("__new__") is construct
 
 
 class Window(torch.Tensor):

@@ -112,12 +112,12 @@ def test_the_reference_of_a_remainder_needs_no_fallback(rehearsed, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_every_op_on_a_gpu(capsys):
     assert_every_op_is_served(open_cupy(0), capsys)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cupy")
 def test_a_large_case_on_a_gpu(cli, capsys):
     spec = "op: softmax\ncases: [{name: large, inputs: {x: {shape: [1024, 4096]}}}]"
     found = audit(names=[cli.write("s.yaml", spec)], places=["cuda"])

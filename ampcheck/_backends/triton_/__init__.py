@@ -10,8 +10,10 @@ import triton
 from ampcheck._backends import Context, Function, Shortcut
 from ampcheck._backends.pytorch import Torch
 from ampcheck._formats import Shape
+from ampcheck._places import EMULATED
 from ampcheck._results import Reason
 from ampcheck._torch.memory import filled_tensors
+from ampcheck._torch.virtual.marks import memory_at
 from ampcheck._triton import Launcher, Launches, confine, mark_unwritten, untested_triton
 from ampcheck.backend import Unavailable
 
@@ -32,7 +34,7 @@ class Triton(Torch, Launcher):
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
-        if self.kind == "cpu" and (why := untested_triton(triton.__version__)):
+        if self.kind != "cuda" and (why := untested_triton(triton.__version__)):
             raise Unavailable(Reason.UNTESTED_VERSION, why)
         self._tuned: dict[Any, set[Any]] = {}
 
@@ -47,7 +49,7 @@ class Triton(Torch, Launcher):
         return found
 
     def filled_allocations(self, byte: int, most: float) -> Context:
-        return filled_tensors(byte, most, mark_unwritten if byte and self.kind == "cpu" else None)
+        return filled_tensors(byte, most, mark_unwritten if byte and self.kind != "cuda" else None)
 
     def strided(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         confine(view := super().strided(flat, shape, strides, offset))
@@ -56,12 +58,15 @@ class Triton(Torch, Launcher):
     def launching(self, launches: Launches) -> Context:
         from ampcheck._triton.launchers import replaced_launchers
 
+        if self.kind == EMULATED:
+            launches.memory_at = memory_at
         return replaced_launchers(launches, self._tuned, self._lowering)
 
     @functools.cached_property
     def _lowering(self) -> Any:
-        if self.kind != "cpu":
+        if self.kind == "cuda":
             return None
         from ampcheck._triton.lowering import Lowering
+        from ampcheck._triton.virtual import DeviceLowering
 
-        return Lowering()
+        return DeviceLowering() if self.kind == EMULATED else Lowering()

@@ -24,6 +24,7 @@ from ampcheck._compare.watch import watch
 from ampcheck._errors import InputError
 from ampcheck._formats import FORMATS, FP32
 from ampcheck._machine import usual_threads
+from ampcheck._places import EMULATED, device_at
 from ampcheck._results import Reason, Verdict
 from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import worker_for
@@ -53,7 +54,9 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
     require_defined(request.problem.settings, [request.problem, request.solution])
     _require_pytorch(selection.backends)
     require_cases(selection.cases)
-    problem = Problem.load(request.problem, seed, selection.max_elements)
+    # On the virtual device, the problem too may count on CUDA.
+    device = device_at(EMULATED) if list(selection.places) == [EMULATED] else "cpu"
+    problem = Problem.load(request.problem, seed, selection.max_elements, device)
     positional = positional_names(problem.model)
     recipe = Recipe(problem.outline, problem.drops_out, tuple(positional.items()))
     solution = Solution(request.solution, request.problem, seed, recipe)

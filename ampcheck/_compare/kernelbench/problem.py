@@ -28,7 +28,7 @@ class Problem:
     drops_out: bool  # whether it draws random numbers in training mode, and so is in eval mode
 
     @classmethod
-    def load(cls, source: Source, seed: int, max_elements: int) -> Self:
+    def load(cls, source: Source, seed: int, max_elements: int, device: str) -> Self:
         names = ", ".join(dict.fromkeys(source.names()))
         hint = f"Make it smaller with --set NAME=VALUE ({names}), or raise --max-elements."
         with unseen_constructors(), _SizeLimit(max_elements, hint), torch.no_grad():
@@ -39,7 +39,7 @@ class Problem:
                 arguments = _listed(found, "get_init_inputs")
             with source.blamed("get_inputs() fails"):
                 seed_all(seed + 1)  # or the inputs would repeat the weights
-                inputs = _mapped(lambda x: x.detach().cpu(), _listed(found, "get_inputs"))
+                inputs = _mapped(lambda x: x.detach().to(device), _listed(found, "get_inputs"))
             with source.blamed("its arguments cannot be sent to the solution"):
                 zeros = _mapped(lambda x: x.new_zeros(()).expand(x.shape), inputs)
                 outline = pickle.dumps((arguments, zeros))
@@ -48,7 +48,7 @@ class Problem:
                 model = found["Model"](*arguments)
                 if not isinstance(model, torch.nn.Module):
                     raise InputError("Model must be a torch.nn.Module")
-                model.cpu()
+                model.to(device)
             with source.blamed("Model fails on get_inputs()"):
                 initialise_lazy_modules(Reach(model, inputs, {}, {}))
                 drops_out = _draws(*_cast(model, inputs, torch.float32))
@@ -75,7 +75,7 @@ def _mapped(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
     return list(pytree.tree_map_only(torch.Tensor, lambda x: made[id(x)], inputs))
 
 
-def cast_inputs(inputs: list[Any], dtype: Any, device: Any = "cpu") -> list[Any]:
+def cast_inputs(inputs: list[Any], dtype: Any, device: Any = None) -> list[Any]:
     """Copies, with every float in `dtype` but for quantised ones."""
 
     def cast(x: Any) -> Any:
@@ -90,9 +90,10 @@ def _cast(model: Any, inputs: list[Any], dtype: Any) -> tuple[Any, list[Any]]:
 
 
 def _draws(model: Any, inputs: list[Any]) -> bool:
-    before = torch.get_rng_state()
+    generators = torch.default_generator, *torch.cuda.default_generators
+    before = [each.get_state() for each in generators]
     model(*inputs)
-    return not torch.equal(before, torch.get_rng_state())
+    return not all(map(torch.equal, before, (each.get_state() for each in generators)))
 
 
 class _SizeLimit(DispatchMode):

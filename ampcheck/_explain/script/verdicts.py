@@ -10,6 +10,7 @@ from ampcheck._explain.script.tensors import variable
 from ampcheck._explain.trial import RUNS_IF_VARYING, Trial
 from ampcheck._formats import widen
 from ampcheck._oracle.budgets import loose_bound
+from ampcheck._places import device_at
 from ampcheck._results import Reason, Status
 from ampcheck._spec.schema import Limit
 
@@ -31,7 +32,10 @@ def comparison(reproducer: Reproducer, varies: bool) -> str:
         got, expected = seen + reproducer.written_outside, "0"
     elif verdict.reason == Reason.WRONG_DEVICE:
         where = "result.place" if templates.library == "paddle" else "result.device"
-        got, expected = f'"cpu" if "cpu" in str({where}).lower() else "cuda"', repr(trial.place[:4])
+        got, expected = (
+            f'"cpu" if "cpu" in str({where}).lower() else "cuda"',
+            repr(device_at(trial.place)[:4]),
+        )
     elif verdict.reason == Reason.WRONG_DTYPE:
         wanted = trial.result_format.dtype if trial.evidence.is_float else trial.expected.dtype
         got, expected = 'str(result.dtype).split(".")[-1].lower()', repr(wanted.name)

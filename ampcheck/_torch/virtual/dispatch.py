@@ -16,7 +16,7 @@ from ampcheck._torch.memory import FILLING_KEYS, is_filling
 from ampcheck._torch.ops import has_kernel, overload_named, pass_by_in_higher_order_ops, schema_of
 from ampcheck._torch.tensors import tensors_in
 from ampcheck._torch.virtual import marks, random
-from ampcheck._torch.virtual.kernels import device_kernel
+from ampcheck._torch.virtual.kernels import as_on_device, device_kernel
 from ampcheck._torch.virtual.marks import ON_DEVICE, ON_HOST, PINNED, Mark, Memory
 
 _Keys, _parse = torch._C.DispatchKeySet, torch._C._dispatch_key_parse
@@ -251,10 +251,10 @@ def _on_device(op: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
             return random.drawn_on_device(kernel, args, kwargs)
         return kernel(*args, **kwargs)
-    except NotImplementedError as error:
-        # The CPU lacks the op, or this dtype of it. PyTorch's words stay, since callers read them.
-        said = str(error).partition(" backend.")[0]
-        raise refusal(f"{op}, for which PyTorch has no kernel on the CPU ({said})") from None
+    except (RuntimeError, ValueError, IndexError) as error:
+        if (instead := as_on_device(op, error)) is None:
+            raise
+        raise instead from None
 
 
 def _mark_new(x: Any, address: int, mark: Mark, op: str) -> None:

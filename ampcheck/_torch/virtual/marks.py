@@ -1,6 +1,9 @@
 """Which memory stands for the device's. The mark is on the storage, so that views share it."""
 
+import contextlib
 import enum
+import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +43,7 @@ class Usage:
 USAGE = Usage()
 # By a storage's address. Asking for the storage itself would be a call that modes see.
 _MARKS: dict[int, Mark] = {}
+_STORAGES = weakref.WeakSet[Any]()
 
 
 class _Entry:
@@ -85,12 +89,33 @@ def is_on_device(x: Any) -> bool:
 def mark_storage(storage: Any, mark: Mark) -> None:
     if not hasattr(storage, "_ampcheck_entry"):
         storage._ampcheck_entry = _Entry(storage._cdata)
+        _STORAGES.add(storage)
     storage._ampcheck_entry.set(mark, storage.nbytes())
 
 
 def mark_tensor(x: Any, mark: Mark) -> None:
     with torch._C.DisableTorchFunction():
         mark_storage(x.untyped_storage(), mark)
+
+
+def memory_at(address: int) -> tuple[int, int] | None:
+    """The start and the end of the storage that holds this address, if a kernel can reach it."""
+    for storage in list(_STORAGES):
+        start = storage.data_ptr() if mark_at(storage._cdata).memory is not Memory.HOST else 0
+        if 0 < start <= address < start + storage.nbytes():
+            return start, start + storage.nbytes()
+    return None
+
+
+@contextlib.contextmanager
+def lent_to_device(tensors: Iterable[Any]) -> Iterator[None]:
+    """A context in which these host tensors are on the device, with all their views."""
+    lent = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and storage_id(x) and x.is_cpu]
+    with contextlib.ExitStack() as stack:
+        for storage in (x.untyped_storage() for x in lent):
+            stack.callback(mark_storage, storage, mark_at(storage._cdata))
+            mark_storage(storage, ON_DEVICE)
+        yield
 
 
 def register_with_serialization() -> None:

@@ -123,6 +123,18 @@ def test_a_move_copies_and_staying_does_not():
         x.numpy()
 
 
+def test_a_bad_index_is_an_assertion_on_the_device():
+    with pytest.raises(torch.AcceleratorError, match="device-side assert"):
+        ones(2)[ones(1).long() + 1]
+    with pytest.raises(IndexError):
+        ones(2).index_select(1, ones(1).long())
+
+
+def test_a_loader_pins_its_batches():
+    (batch,) = torch.utils.data.DataLoader(torch.ones(2), 2, num_workers=1, pin_memory=True)
+    assert (batch.is_pinned(), batch.cuda(non_blocking=True).device) == (True, CUDA)
+
+
 def test_a_default_device():
     with torch.device("cuda"):
         made = torch.ones(1), torch.tensor([1]), nn.Linear(1, 1).weight

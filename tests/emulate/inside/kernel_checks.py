@@ -88,7 +88,22 @@ def test_an_autotuner_makes_its_trial(resets):
     x, out = torch.ones(16, device="cuda"), torch.zeros(16, device="cuda")
     tuned[lambda meta: (16 // meta["BLOCK"],)](x, out, 16)
     assert torch.equal(out, x) is bool(resets)
-    assert tuned.best_config in configs
+    assert [tuned.best_config] == [*tuned.cache.values()] == configs[:1]
+
+
+@triton.jit
+def sum_of(table_ptr, out_ptr, BLOCK: tl.constexpr):
+    x_ptr = tl.load(table_ptr + tl.program_id(0)).to(tl.pointer_type(tl.float32))
+    tl.store(out_ptr + tl.program_id(0), tl.sum(tl.load(x_ptr + tl.arange(0, BLOCK))))
+
+
+def test_a_table_of_pointers_reaches_tensors_and_keeps_their_bounds():
+    xs, out = [torch.full([4], n, device="cuda") for n in (1.0, 2.0)], torch.zeros(2, device="cuda")
+    table = torch.tensor([x.data_ptr() for x in xs], device="cuda")
+    sum_of[(2,)](table, out, 4)
+    assert out.tolist() == [4, 8]
+    with pytest.raises(RuntimeError, match="reads outside a tensor"):
+        sum_of[(2,)](table, out, 8)
 
 
 def test_a_benchmark_ends():

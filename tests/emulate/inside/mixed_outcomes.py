@@ -34,6 +34,11 @@ def test_stray_store():
     check("stray")
 
 
+def test_a_caught_fault():
+    with contextlib.suppress(RuntimeError):
+        check("stray")
+
+
 def test_race():
     check("race")
 

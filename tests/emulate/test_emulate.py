@@ -37,6 +37,7 @@ def test_faults_are_red_and_what_needs_a_gpu_is_counted_also_under_xdist():
     assert ran.returncode == 1
     assert outcomes == {
         "sound": "PASSED",
+        "a_caught_fault": "PASSED",
         "stray_store": "FAILED",
         "race": "FAILED",
         "unwritten": "FAILED",
@@ -46,6 +47,7 @@ def test_faults_are_red_and_what_needs_a_gpu_is_counted_also_under_xdist():
     assert re.search(r"mixed_outcomes\.py:\d+: KernelFault", ran.stdout)
     counted = ran.stdout.partition("not emulated")[2]
     for line in (
+        "1 passed, in which a fault ended a launch",
         "3 skipped: CUDA graphs",
         "1 skipped: CUDA C++ (the extension fast)",
         "1 skipped: inline assembly",
