@@ -2,7 +2,6 @@ import functools
 import importlib.util
 import os
 import shutil
-import sys
 from importlib.metadata import version
 from unittest import mock
 
@@ -56,7 +55,7 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a GPU: {why.reason}")
 
 
-@pytest.fixture(scope="session", autouse=sys.platform == "linux")
+@pytest.fixture(scope="session", autouse=hasattr(os, "pidfd_open"))
 def _quick_workers():
     with forked_workers():
         yield
