@@ -16,6 +16,14 @@ import ampcheck
 pytestmark = [pytest.mark.slow, pytest.mark.needs("triton", "torch", "liger_kernel")]
 
 
+@pytest.fixture
+def tritons_interpreter():
+    import triton
+
+    if triton.__version__.startswith("3.6."):
+        pytest.skip("Triton 3.6's own interpreter cannot run a loop with NumPy 2.4")
+
+
 def benchmark():
     with patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
         return importlib.import_module("triton_libraries")
@@ -53,6 +61,7 @@ def test_ligers_faults_are_found():
         ampcheck.check(lambda x, axis: LigerSoftmaxFunction.apply(x), "softmax", **options)
 
 
+@pytest.mark.usefixtures("tritons_interpreter")
 def test_tritons_own_interpreter_confirms_them():
     page = (ROOT / "docs/examples/library_faults.md").read_text(encoding="utf-8")
     section = page.partition("## liger")[2]
@@ -76,6 +85,7 @@ def test_the_benchmark_flags_a_failure_that_has_no_proof(capsys):
     assert "| fail (nan_lost), 1 WITHOUT PROOF |" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("tritons_interpreter")
 def test_the_benchmarks_proofs_hold_without_ampcheck():
     program = "import runpy, sys; sys.modules['ampcheck'] = None; "
     program += "runpy.run_path(sys.argv[1], run_name='__main__')"

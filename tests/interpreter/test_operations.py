@@ -156,6 +156,15 @@ def test_some_functions_flush_subnormal_numbers(check):
         check(code, x, gives=np.float32(gives))
 
 
+def test_a_launch_may_turn_that_off(jit, launches):
+    import torch
+
+    kernel, x = jit("tl.store(X, tl.sqrt(tl.load(X)))", ["X"]), torch.tensor([2.0**-128] * 2)
+    kernel[(1,)](x)
+    kernel[(1,)](x[1:], enable_reflect_ftz=False)
+    assert x.tolist() == [0, 2.0**-64]
+
+
 def test_integers(check):
     x, y = np.int32([7, -7, 7, -7, 2**31 - 1, -1, 5, 0]), np.int32([2, 2, -2, -2, 3, 31, 1, 9])
     pairs = list(zip(x.tolist(), y.tolist(), strict=True))
