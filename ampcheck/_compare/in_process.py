@@ -27,7 +27,7 @@ from ampcheck._results import Reason, Run, Verdict
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
-from ampcheck._torch.virtual.marks import lent_to_device
+from ampcheck._torch.virtual.marks import lent
 from ampcheck._triton import untested_triton
 from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
@@ -58,7 +58,7 @@ def compare_in_process(
             raise
     sides = (Reach(each, args, kwargs, {}) for each in (kernel, reference))
     tensors = [each.tensor for side in sides for each in side.tensors.values()]
-    with virtual_device(), lent_to_device(tensors):
+    with virtual_device(), lent(tensors):
         return _compared(kernel, reference, args, kwargs, options)
 
 

@@ -27,7 +27,8 @@ _CPU = torch.device("cpu")
 _IMPLICIT = "CompositeImplicitAutograd"
 _PYTORCHS_OWN = ("aten", "prims", "c10d", "_c10d_functional")
 # These take host tensors beside the device's.
-_COPIES = ("copy_", "copy", "_foreach_copy_", "is_set_to", "is_same_size")
+_PACK = "_pack_padded_sequence"  # its second result is on the host too
+_MIXING = ("copy_", "copy", "_foreach_copy_", "is_set_to", "is_same_size", "_ctc_loss", _PACK)
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
 _EMPTIES = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided")
 
@@ -130,10 +131,11 @@ def _is_view(name: str) -> bool:
 @functools.cache
 def _route(name: str) -> None:
     namespace, _, overload = name.partition("::")
-    run = _run if namespace in _PYTORCHS_OWN else _run_custom
+    is_own = namespace in _PYTORCHS_OWN
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return run(overload_named(name), keys, args, kwargs)
+        op = overload_named(name)
+        return _run(op, args, kwargs) if is_own else _run_custom(op, keys, args, kwargs)
 
     chosen = torch.library.fallthrough_kernel if _is_view(name) else kernel
     _library_of(namespace).impl(overload, _NAME, chosen, True)
@@ -147,9 +149,7 @@ def _replace_factories(library: Any) -> None:
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             select = functools.partial(usual.call_boxed, keys)
-            return (
-                _run(op, keys, args, kwargs, select) if keys.has(_KEY) else select(*args, **kwargs)
-            )
+            return _run(op, args, kwargs, select) if keys.has(_KEY) else select(*args, **kwargs)
 
         library.impl(op, kernel, "BackendSelect", with_keyset=True)
 
@@ -160,21 +160,21 @@ def _replace_factories(library: Any) -> None:
                 replace(op)
 
 
-def _run(op: Any, keys: Any, args: Any, kwargs: dict[str, Any], kernel: Any = None) -> Any:
+def _run(op: Any, args: Any, kwargs: dict[str, Any], kernel: Any = None) -> Any:
     """Runs one of PyTorch's own ops, and marks what it makes."""
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_HANDLED):
         operands = [(x, marks.storage_id(x)) for x in tensors_in((args, [*kwargs.values()]))]
         mark = _asked_for(kwargs, bool(operands)) or _common_mark(operands)
         _thread.latest, name = mark.memory, schema_of(op).name
         if mark.memory is Memory.DEVICE:
-            if mark is ON_DEVICE and name not in _COPIES:
+            if mark is ON_DEVICE and name not in _MIXING:
                 _require_one_device(op, args, kwargs)
             result = _on_device(op, kernel or device_kernel(op), args, kwargs)
         else:
             result = (kernel or op)(*args, **kwargs)
         if mark is not ON_HOST:
             known = {address for _, address in operands}
-            for x in tensors_in(result):
+            for x in tensors_in(result[0] if name == _PACK else result):
                 if (address := marks.storage_id(x)) not in known and not x.is_meta:
                     _mark_new(x, address, mark, name)
         if not mark.is_guess:
@@ -240,10 +240,8 @@ def _in_builtin_backward() -> bool:
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     schema = schema_of(op)
-    for name in schema.written:
-        yield from tensors_in(
-            kwargs[name] if name in kwargs else args[schema.parameters.index(name) :][:1]
-        )
+    given = dict(zip(schema.parameters, args, strict=False)) | kwargs if schema.written else {}
+    return tensors_in([given.get(name) for name in schema.written])
 
 
 def _on_device(op: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:

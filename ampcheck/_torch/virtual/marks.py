@@ -108,13 +108,13 @@ def memory_at(address: int) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def lent_to_device(tensors: Iterable[Any]) -> Iterator[None]:
-    """A context in which these host tensors are on the device, with all their views."""
-    lent = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and storage_id(x) and x.is_cpu]
+def lent(tensors: Iterable[Any], mark: Mark = ON_DEVICE) -> Iterator[None]:
+    """A context in which these tensors and all their views have this mark."""
+    dense = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and storage_id(x)]
     with contextlib.ExitStack() as stack:
-        for storage in (x.untyped_storage() for x in lent):
+        for storage in (x.untyped_storage() for x in dense if not x.is_meta):
             stack.callback(mark_storage, storage, mark_at(storage._cdata))
-            mark_storage(storage, ON_DEVICE)
+            mark_storage(storage, mark)
         yield
 
 

@@ -141,6 +141,8 @@ _IN_CPP = {
     "_cuda_resetPeakMemoryStats": _reset_peak,
     "_cuda_resetAccumulatedMemoryStats": _nothing,
     "_cuda_set_sync_debug_mode": _refusing("the detection of synchronising calls"),
+    # A choice among CUDA's kernels for attention must leave the CPU one.
+    "_set_sdp_use_math": _nothing,
     "_accelerator_getAccelerator": lambda: torch.device("cuda"),
     "_accelerator_getDeviceIndex": lambda: 0,
     "_accelerator_setDeviceIndex": _select,

@@ -64,6 +64,8 @@ def showing_marks() -> Iterator[None]:
         replacing(torch.Tensor, {name: _read(name) for name in _ON_DEVICE}),
         replacing(torch.Tensor, {"grad": _GRAD, "__new__": staticmethod(_construct)}),
         replacing(_device.DeviceContext, {"__init__": lambda c, x: as_default(c, _named(x))}),
+        replacing(torch.nn.Module, {"to": StandIn(torch.nn.Module.to, _module_to)}),
+        replacing(torch.cuda, _LEGACY_TYPES),
         replacing(torch.serialization, {"_package_registry": list(formats)}),
     ):
         marks.register_with_serialization()
@@ -121,6 +123,14 @@ def _factory(make: Any, /, *args: Any, **kwargs: Any) -> Any:
     return make(*args, **kwargs)
 
 
+def _module_to(to: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], torch.Tensor):
+        args = (args[0].device, args[0].dtype, *args[1:])
+    elif args and type(args[0]) is int:
+        args = (_named(args[0]), *args[1:])
+    return _factory(to, module, *args, **kwargs)
+
+
 def _from_data(make: Any, /, *args: Any, device: Any = None, **kwargs: Any) -> Any:
     source = args[0] if args else kwargs.get("data", kwargs.get("obj"))
     if (device := _request(source, device)) is not None:
@@ -159,6 +169,23 @@ def _cuda(_: Any, x: Any, device: Any = None, non_blocking: bool = False, **kwar
 
 def _cpu(cpu: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return x.to(HOST, **kwargs) if is_on_device(x) else cpu(x, *args, **kwargs)
+
+
+class _LegacyType(type):
+    """The type of such as `torch.cuda.FloatTensor`."""
+
+    def __call__(cls, *args: Any, **_: Any) -> Any:
+        return getattr(torch, cls.__name__)(*args).cuda()
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, getattr(torch, cls.__name__)) and is_on_device(x)
+
+
+_LEGACY_TYPES = {
+    name: _LegacyType(name, (), {"__module__": "torch.cuda"})
+    for name in vars(torch.cuda)
+    if name.endswith("Tensor")
+}
 
 
 def _type(usual: Any, x: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,9 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -64,6 +66,10 @@ def evaluated(code):
         "F.scaled_dot_product_attention(x, x, x, causal_lower_right(2, 2))",
         "nn.Linear(2, 2).cuda().weight",
         "nn.Linear(2, 2, device='cuda').half().bias",
+        "nn.Linear(2, 2).to(0).weight",
+        "nn.Linear(2, 2).to(x).weight",
+        "torch.cuda.FloatTensor([1, 2])",
+        "nn.utils.rnn.pack_padded_sequence(x, [2, 1]).data",
         "nn.LSTM(2, 2).cuda()(x)[0]",
         "copy.deepcopy(x)",
         "copy.deepcopy(nn.Linear(2, 2).to('cuda')).weight",
@@ -128,6 +134,11 @@ def test_a_bad_index_is_an_assertion_on_the_device():
         ones(2)[ones(1).long() + 1]
     with pytest.raises(IndexError):
         ones(2).index_select(1, ones(1).long())
+
+
+def test_attention_by_a_kernel_that_only_cuda_has():
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert torch.equal(F.scaled_dot_product_attention(*[x := ones(1, 1, 2, 8)] * 3), x)
 
 
 def test_a_loader_pins_its_batches():
@@ -306,11 +317,21 @@ def test_a_custom_op_runs_its_cuda_kernel():
     which.register_kernel("cuda")(lambda x: x * 3)
     on_device = which(ones(1))
     assert (on_device.item(), on_device.is_cuda, which(torch.ones(1)).item()) == (3, True, 2)
+    which.register_fake(torch.empty_like)
+    torch.library.opcheck(which, (ones(1),))
 
 
 def test_a_compiled_module_runs():
     compiled = torch.compile(model := nn.Linear(2, 2).cuda(), fullgraph=True)
     torch.testing.assert_close(compiled(ones(2)), model(ones(2)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_traces_its_backward():
+    q, bias = torch.randn(1, 1, 4, 16, device="cuda", requires_grad=True), ones(4, 4).tril()
+    out = flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j])
+    expected = F.scaled_dot_product_attention(q, q, q, bias)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q) for x in (out, expected)))
 
 
 def test_a_scripted_function_runs():
