@@ -60,6 +60,14 @@ def _dense(shape: Shape, layout: str) -> Shape:
     return tuple(strides)
 
 
+def in_order_of(shape: Shape, strides: Shape) -> Shape:
+    """Dense strides, with the axes in the order that those others have."""
+    found, size = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda at: (strides[at], -at)):
+        found[axis], size = size, size * shape[axis]
+    return tuple(found)
+
+
 def _huge(shape: Shape, position: int) -> Shape:
     """Strides for which, on each axis but the last, the last row lies past 2³¹.
 

@@ -20,6 +20,9 @@ def compare(
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
+    keep: str | Iterable[str] = (),
+    assume: Callable[..., Any] | None = None,
+    effort: float = 1,
     vary: bool | str = True,
     strict: bool = False,
     seed: int = 0,
@@ -31,27 +34,41 @@ def compare(
     """Asserts that `kernel` is as accurate as `reference` is when run soundly in its own types.
 
     Both are PyTorch functions or modules, and are called with `*args, **kwargs`. It judges every
-    output, every tensor that the reference changes in place, and the gradients of the parameters
-    and of the arguments that require them. `vary=False` runs the given values only, and the name of
-    a case runs that case. `require` may name "deterministic" and "batch_invariant". With
-    `dtype="tf32"`, products of fp32 tensors may round their operands. `may_overwrite` names the
-    arguments that the kernel may destroy, and "cotangents" for a backward that works in place.
-    `max_elements` raises the limit on the example's size. It raises and warns as `assert_accurate`
-    does.
+    output, all that the reference changes or stores, and every gradient. It then searches other
+    values, layouts, sizes, indices and options for an input on which the kernel is wrong.
+
+    `keep` names the arguments that stay as they are. `assume` takes the arguments, and says whether
+    the kernel must take them. `effort=4` searches four times as long. `vary=False` runs the example
+    alone, and the name of a case runs that case. `may_overwrite` names the arguments that the
+    kernel may destroy, and "cotangents" for a backward that works in place. `require` may name
+    "deterministic" and "batch_invariant". With `dtype="tf32"`, products of fp32 tensors may round
+    their operands. `max_elements` raises the limit on the example's size. It raises and warns as
+    `assert_accurate` does.
     """
     __tracebackhide__ = True
-    from ampcheck._api.conclusion import conclude
     from ampcheck._api.settings import as_they_were
-    from ampcheck._compare.in_process import Options, compare_in_process
-    from ampcheck._results.properties import property_names
-    from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 
-    writable = [may_overwrite] if isinstance(may_overwrite, str) else list(map(str, may_overwrite))
-    most = max_elements or EXAMPLE_ELEMENTS
-    options = Options(vary, seed, property_names(require), dtype, writable, most)
-    with as_they_were():
+    with as_they_were():  # to import some libraries draws random numbers
+        from ampcheck._api.conclusion import conclude
+        from ampcheck._compare.in_process import Options, compare_in_process
+        from ampcheck._results.properties import property_names
+        from ampcheck._spec.limits import EXAMPLE_ELEMENTS
+
+        if not (isinstance(effort, int | float) and 0 <= effort <= 1e6):
+            raise InputError(f"`effort` must be a number from 0 up, and is {effort!r}")
+        given = (
+            property_names(require),
+            dtype,
+            _names(may_overwrite),
+            max_elements or EXAMPLE_ELEMENTS,
+        )
+        options = Options(vary, seed, *given, _names(keep), assume, effort)
         found = compare_in_process(kernel, reference, args, kwargs or {}, options)
     return conclude(found, strict)
+
+
+def _names(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(str, given))
 
 
 def check(

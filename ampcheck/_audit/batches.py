@@ -61,6 +61,8 @@ def rows_alone(
             if not any(same.values()):
                 break
             parts = batch.row_of(call.inputs, row), batch.row_of(call.cotangents, row)
+            if not check.case.allows(parts[0]):
+                return {}
             alone = dataclasses.replace(call, inputs=parts[0], cotangents=parts[1])
             if isinstance(reply := check.worker(target[0]).run(execute, alone), Verdict):
                 return {name: so_far and reply for name, so_far in same.items()}

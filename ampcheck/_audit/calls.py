@@ -144,13 +144,14 @@ def _ask(worker: Worker, call: Call) -> Answer | Verdict:
     """The series, and one more call for each further choice that an autotuner has."""
     if isinstance(reply := _series(worker, call), Verdict):
         return reply
-    tuned = {}
+    tuned, work = {}, reply.work
     for number in range(1, len(reply.tunings)):
         other = worker.run(execute, replace(call, steps=(Step.OWN,), tuning=number))
+        work += other.work
         is_new = any(each not in reply.findings for each in other.findings)
         if isinstance(other, Verdict) or is_new or differing(reply.tensors, other.tensors):
             tuned[number] = other
-    return replace(reply, tuned=tuned)
+    return replace(reply, tuned=tuned, work=work)
 
 
 def _series(worker: Worker, call: Call) -> Answer | Verdict:

@@ -152,6 +152,7 @@ def _concluded(
         name: replace(
             verdict.plus(*(finding for tensor, finding in found if tensor == name)),
             interpreted=replies[name].interpreted,
+            work=replies[name].work,
             **figures[name],
         )
         for name, verdict in verdicts.items()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ampcheck._audit.searched import with_searched_cases
 from ampcheck._audit.selection import Selection, posix_path
 from ampcheck._backends.registry import DEFAULT_BACKEND, TORCH_BACKEND, traits_of
 from ampcheck._emulation import is_emulating
@@ -171,13 +172,13 @@ def _reload(
 
 @functools.lru_cache(maxsize=1)  # checks come spec by spec
 def _load(path: Path, max_elements: int, digest: str) -> tuple[Spec, dict[str, Case]]:
-    spec = load_spec(path, max_elements)
+    spec = with_searched_cases(load_spec(path, max_elements))
     return spec, {case.name: case for case in spec.cases}
 
 
 def plan(selection: Selection) -> list[Check]:
     paths = find_specs(selection.names, selection.specs_dir)
-    specs = load_specs(paths, selection.max_elements)
+    specs = list(map(with_searched_cases, load_specs(paths, selection.max_elements)))
     if (selection.kernel or selection.kernel_grad) and len({spec.op for spec in specs}) > 1:
         raise InputError(
             "a kernel implements one op. Name that op or its spec: run OP --kernel ..."

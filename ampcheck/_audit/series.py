@@ -64,15 +64,17 @@ def interpreted_seconds(check: Check) -> float:
     if not effort > 0:
         raise InputError(f"{_EFFORT} must be a positive number, and is {text!r}")
     is_example = check.spec.command and not check.case.is_variation
-    return effort * (_SECONDS_IF_EXAMPLE if is_example else _SECONDS)
+    return effort * (check.case.seconds or (_SECONDS_IF_EXAMPLE if is_example else _SECONDS))
 
 
 def series_for(check: Check, reference: Reference, backend: str) -> Series:
     if not is_users_code(check, backend):
         is_cheap = reference.size <= _SMALL and not traits_of(backend).compiles
         usual = _LIBRARIES if is_cheap else Series()
-    elif reference.is_large:  # the example has the same shapes as its variations
-        usual = Series() if check.case.is_variation else _USERS_IF_LARGE
+    elif check.case.is_variation:  # its example shows what one call leaves to the next
+        usual = Series()
+    elif reference.is_large:
+        usual = _USERS_IF_LARGE
     else:
         usual = _USERS if reference.size <= _MEDIUM else _USERS_IF_MEDIUM
     again = (OWN,) * _REQUIRED_CALLS if DETERMINISTIC in check.required else ()

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ampcheck._audit.executors import executor_for
 from ampcheck._audit.plan import Check
@@ -16,6 +17,9 @@ from ampcheck._files import write_whole
 from ampcheck._results import Run, Status
 from ampcheck._results.file import to_json
 from ampcheck._results.review import Exit, Outcome
+
+if TYPE_CHECKING:  # it imports PyTorch
+    from ampcheck._compare.plan import Plan
 
 _AUTOSAVE_SECONDS = 30
 
@@ -61,10 +65,9 @@ def collect(
     return so_far(complete=not cut_short), cut_short
 
 
-def collect_examples_first(
-    selection: Selection, checks: Sequence[Check]
-) -> tuple[Run, Outcome | None]:
-    """For a comparison. Where its own inputs cannot run, a dozen more hangs add nothing."""
+def collect_comparison(selection: Selection, plans: Sequence["Plan"]) -> tuple[Run, Outcome | None]:
+    """The examples come first. Where one cannot run, a dozen more hangs add nothing."""
+    checks = [check for each in plans for check in each.checks]
     found, trouble = collect(selection, [check for check in checks if not check.case.is_variation])
     rows = [row for row in found.results if row.direction == "forward"]
     ran = [row for row in rows if row.verdict.status in (Status.PASS, Status.WARN, Status.FAIL)]
@@ -73,4 +76,16 @@ def collect_examples_first(
     if rest and not trouble:
         later, trouble = collect(selection, rest)
         found = dataclasses.replace(later, results=found.results + later.results)
-    return dataclasses.replace(found, all_cases=found.all_cases and not stuck), trouble
+    rows = list(found.results)
+
+    def search() -> None:
+        with progress_of(len(plans), "searches") as advance:
+            for each in plans:
+                rows.extend(each.searched(found.results))
+                advance(each.searcher.template.format.name)
+
+    trouble = trouble or interruptibly(search)
+    all_cases = found.all_cases and not stuck
+    return dataclasses.replace(
+        found, results=rows, complete=not trouble, all_cases=all_cases
+    ), trouble

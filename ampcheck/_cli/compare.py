@@ -39,6 +39,19 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
     metavar="NAME",
     help="An input that the solution may destroy, or `cotangents`; repeatable.",
 )
+@click.option(
+    "--keep", multiple=True, metavar="NAME", help="An input that stays as it is; repeatable."
+)
+@click.option(
+    "--assume", metavar="CONDITION", help="On the inputs, such as 'x.shape[1] % 64 == 0'."
+)
+@click.option(
+    "--effort",
+    type=click.FloatRange(0, 1e6),
+    default=1,
+    metavar="N",
+    help="Search N times as long for other inputs.",
+)
 @options.repeatable("dtype", "DTYPE", "fp32 (default), tf32, fp16 or bf16; repeatable.")
 @options.repeatable("place", "PLACE", "cpu (default), cuda, cuda:N or emulated; repeatable.")
 @options.repeatable("backend", "NAME", "One with PyTorch tensors; repeatable. Default: torch.")
@@ -58,6 +71,9 @@ def compare(
     settings: Sequence[str],
     grad: bool,
     may_overwrite: Sequence[str],
+    keep: Sequence[str],
+    assume: str | None,
+    effort: float,
     strict: bool,
     json_path: Path | None,
     **chosen: Any,
@@ -81,7 +97,7 @@ def compare(
     backends = chosen["backends"] or [TORCH_BACKEND]
     start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
     from ampcheck._audit.selection import Selection
-    from ampcheck._cli.collect import collect_examples_first
+    from ampcheck._cli.collect import collect_comparison
     from ampcheck._cli.output import finish, require_outputs, save_results
     from ampcheck._compare.kernelbench.plan import Request, plan_files
     from ampcheck._gate.outcome import outcome_of
@@ -93,14 +109,18 @@ def compare(
     selection = dataclasses.replace(Selection(**chosen), backends=backends, jobs=1)
     sources = Source(problem, values), Source(solution, values)
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
-        repeated = _repeated(settings, grad, may_overwrite, chosen)
+        repeated = _repeated(
+            {"set": settings, "may-overwrite": may_overwrite, "keep": keep}, chosen
+        )
+        repeated += ["--grad"] * grad
+        request = Request(*sources, selection, grad, may_overwrite, keep, assume, effort, repeated)
         try:
-            planned, notes = plan_files(Request(*sources, selection, grad, may_overwrite, repeated))
+            plans, notes = plan_files(request)
         except InputError as error:
             if lacks_cuda(error) and not selection.places:
                 raise NeedsCuda from None
             raise
-        results, trouble = collect_examples_first(selection, planned.checks)
+        results, trouble = collect_comparison(selection, plans)
     is_unlaunched = any(Reason.NEEDS_TRITON in each.verdict.reasons for each in results.results)
     if not selection.places and (results.needs_cuda or (is_unlaunched and not chosen["backends"])):
         raise NeedsCuda
@@ -110,7 +130,7 @@ def compare(
         scopes=(),  # it has no specs
         results=with_lost_gradients(results.results),
     )
-    results = planned.completed(results)
+    results = plans[0].completed(results)
     trouble = save_results(json_path, results) or trouble
     found = review(results, None, strict)
     outcome = trouble or outcome_of(found, chosen["backends"], selection.places)
@@ -127,16 +147,13 @@ def _when_emulating(solution: Path, chosen: Mapping[str, Any]) -> dict[str, Any]
     return {"places": chosen["places"] or [EMULATED], "backends": chosen["backends"] or backends}
 
 
-def _repeated(
-    settings: Sequence[str], grad: bool, may_overwrite: Sequence[str], chosen: Mapping[str, Any]
-) -> list[str]:
+def _repeated(lists: Mapping[str, Sequence[str]], chosen: Mapping[str, Any]) -> list[str]:
     """The options that a finding's command needs besides its case and dtype."""
-    pairs = [("set", each) for each in settings]
-    pairs += [("may-overwrite", each) for each in may_overwrite]
+    pairs = [(name, each) for name, values in lists.items() for each in values]
     pairs += [(kind, each) for kind in ("backend", "place") for each in chosen[f"{kind}s"]]
     pairs += [("require", each) for each in chosen["require"]]
     source = click.get_current_context().get_parameter_source
     for name in ("seed", "threads", "timeout", "max_elements"):
         if source(name) is click.core.ParameterSource.COMMANDLINE:
             pairs.append((name.replace("_", "-"), str(chosen[name])))
-    return [word for name, value in pairs for word in (f"--{name}", value)] + ["--grad"] * grad
+    return [word for name, value in pairs for word in (f"--{name}", value)]

@@ -56,13 +56,15 @@ def borrowed(
             effects = watch(ours, snapshot)
         if effects.results > max_elements:
             raise _too_large(f"the reference returns {effects.results:,} elements", max_elements)
+        for holder in theirs.holders if effects.has_counters else ():
+            holder.is_state |= any(type(each) in (int, float) for each in holder.saved.values())
         found = match(ours, effects, Inventory.of(theirs, ours))
         if effects.results and not torch.is_grad_enabled():
             trained = (name for name in found.inputs if ours.tensors[name].tensor.requires_grad)
             lost = dict.fromkeys(map(gradient_name, trained), _ONLY_WITHOUT_GRADIENTS)
             found = replace(found, gaps=found.gaps | lost)
         side = reference_side(ours, found.ours, snapshot, effects)
-        stack.callback(side.reset)  # it also knows the tensors that have no holder
+        stack.callback(side.reset, found.ours)  # it also knows the tensors that have no holder
         name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
         example = Example(name, side, found, torch.is_grad_enabled())
         yield example, kernel_side(theirs, found.theirs, snapshot, side)

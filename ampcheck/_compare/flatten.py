@@ -1,20 +1,25 @@
 """Makes a PyTorch callable a function of its tensors by position, wherever those live."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ampcheck._compare.holders import Holder, contents_of, is_data, tensors_under
 from ampcheck._compare.reach import Reach, Slot
 from ampcheck._compare.snapshot import bits_of, has_memory
 from ampcheck._layouts import extent, overlaps
 from ampcheck._tensors import WithStored
-from ampcheck._torch.autograd import as_intermediate
+from ampcheck._torch.autograd import as_intermediate, gradient_hooks
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.tensors import negated_view, pytree
+from ampcheck._triton import TooLarge
 
 # For each result that a call stores: its label, the number of its holder, and its key there.
 Stored = tuple[tuple[str, int, Any], ...]
@@ -27,6 +32,8 @@ class Target:
     name: str
     is_own: bool = False  # it is not the reference's, and may have another shape or layout
     transposed: bool = False
+    is_trained: bool = True
+    is_resized: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,12 +44,29 @@ class Binding:
     stored: Stored = ()
     has_own_state: bool = False  # whether the op has state that the two sides do not share
     has_results_on_host: bool = False
+    # The rest is for a search. Each setting has a holder's number, the keys there, and a value.
+    settings: tuple[tuple[int, tuple[Any, ...], Any], ...] = ()
+    resizes_weights: bool = False
+    most_calls: int = 0  # of PyTorch, if there is a limit
 
 
-def flat_function(reach: Reach, binding: Binding, reset: Callable[[], None]) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Added:
+    """As a setting's value, the input at this position."""
+
+    position: int
+
+
+def flat_function(
+    reach: Reach,
+    binding: Binding,
+    reset: Callable[[], None],
+    instead: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
     """The call as a function of the inputs. `reset` undoes what earlier calls have changed.
 
     The inputs stay in place when it returns, since a backward pass may look for them there.
+    `instead` gets the arguments in the callable's place.
     """
     found = [reach.tensors[each.name] if each else None for each in binding.targets]
     inputs = {id(each.tensor) for each in found if each}
@@ -50,6 +74,7 @@ def flat_function(reach: Reach, binding: Binding, reset: Callable[[], None]) -> 
     views = list(views_among(everything, lambda x: id(x) not in inputs, lambda x: id(x) in inputs))
     replaced = inputs | {id(view) for view, _ in views}
     holders = [holder for holder in reach.holders if holder.holds(replaced)]
+    objects = [holder for holder in holders if id(holder.owner) not in replaced]
     numbered = list(reach.holders)
     stored = {label: (numbered[number], key) for label, number, key in binding.stored}
     rebound = set(map(id, rebound_tensors(stored.values())))
@@ -69,26 +94,46 @@ def flat_function(reach: Reach, binding: Binding, reset: Callable[[], None]) -> 
                     new[id(own.tensor)] = each.passed
             for view, base in views:
                 new[id(view)] = _view_like(view, base, new[id(base)])
-            for holder in holders:
-                holder.bind(new)
-        returned = reach.run()
+            bind(new, tensors, holders)
+        if instead:
+            return instead(*reach.call["args"], **reach.call["kwargs"])
+        with _Limit(binding.most_calls) if binding.most_calls else contextlib.nullcontext():
+            returned = reach.run()
         with no_function_modes():
             for each, own in given:
                 each.write_back(each.passed if id(own.tensor) in rebound else own.place.value(new))
             kept = {label: _stored(reach, *slot, new) for label, slot in stored.items()}
             device = next((x.device for x in tensors), None)
-            result, kept = _outputs((returned, kept), device, binding.has_results_on_host)
+            result, kept = _outputs((returned, kept), device, binding.has_results_on_host, new)
             for x in tensors_under([result, kept]):
                 if x.grad_fn:  # another call may come before this one's backward
-                    x.grad_fn.register_prehook(lambda _: bind_again(new))
+                    x.grad_fn.register_prehook(lambda _: bind(new, tensors, objects))
         return WithStored(result, pytree.tree_map_only(torch.Tensor, _at_most_fp32, kept))
 
-    def bind_again(new: Mapping[int, Any]) -> None:
+    def bind(new: Mapping[int, Any], tensors: Sequence[Any], holders: list[Holder]) -> None:
         for holder in holders:
-            if id(holder.owner) not in new:
-                holder.bind(new)
+            holder.bind(new)
+        for number, keys, x in binding.settings:
+            numbered[number].put(keys, tensors[x.position] if isinstance(x, Added) else x)
 
     return call
+
+
+class _Limit(TorchFunctionMode):  # type: ignore[misc]
+    """Ends a kernel that loops over a very long axis in Python."""
+
+    def __init__(self, calls: int) -> None:
+        super().__init__()
+        self._left = calls
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            self._left -= 1
+            if self._left < 0:
+                raise TooLarge
+        return function(*args, **kwargs or {})
 
 
 def rebound_tensors(slots: Iterable[Slot]) -> Iterator[Any]:
@@ -120,13 +165,19 @@ class _Given:
         passed = x.t() if target.transposed else x
         if own.dtype is torch.float64:  # no case has other values for it
             passed = _InFloat64.apply(x, own)
+        elif target.is_own and target.is_resized:
+            passed = passed.contiguous()
         elif target.is_own:
             passed = passed if passed.shape == own.shape else passed.reshape(own.shape)
             if passed.stride() != own.stride() and not overlaps(own.shape, own.stride()):
                 passed = passed.new_empty_strided(own.shape, own.stride()).copy_(passed)
         passed = negated_view(passed) if own.is_neg() else passed
         passed = passed.to(own.device)
-        self.passed = passed if own.is_leaf else as_intermediate(passed)  # it may change in place
+        # A result may change in place. Hooks must not pile up on an input that is used again.
+        hooks = gradient_hooks(own) if passed.requires_grad else []
+        self.passed = passed if own.is_leaf and not hooks else as_intermediate(passed)
+        for hook in hooks if self.passed.requires_grad else ():
+            self.passed.register_hook(hook)
         is_copy = has_memory(x) and passed.untyped_storage() is not x.untyped_storage()
         self._before = bits_of(passed).clone() if is_copy else None
 
@@ -181,17 +232,25 @@ def _view_like(view: Any, base: Any, new: Any) -> Any:
     )
 
 
-def _outputs(value: Any, device: Any, moves: bool) -> Any:
+def _outputs(value: Any, device: Any, moves: bool, inputs: Mapping[int, Any] = {}) -> Any:
     """Only containers and tensors. Numbers are outputs too, and text is not."""
 
     def leaf(x: Any) -> Any:
         if isinstance(x, bool | int | float):
             return torch.tensor(x, device=device)
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iub":
+            return torch.tensor(x, device=device)
+        if isinstance(x, GeneratorType):
+            return _outputs(list(x), device, moves, inputs)
         if isinstance(x, torch.Tensor):
-            return x.to(device) if moves else x
+            # It may have more hanging on it, as a quantised tensor has its scale.
+            more = {key: part for key, part in vars(x).items() if torch.is_tensor(part)}
+            is_new = more and not any(x is each for each in inputs.values())
+            x = x.to(device) if moves else x
+            return (x, more) if is_new else x
         if isinstance(x, set | frozenset) or not is_data(x):
             return None
         parts = contents_of(x)
-        return _outputs({k: parts[k] for k in parts if k != "__class__"}, device, moves)
+        return _outputs({k: parts[k] for k in parts if k != "__class__"}, device, moves, inputs)
 
     return pytree.tree_map(leaf, value)

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, cast
 
 import torch
+
+from ampcheck._torch.tensors import ScriptTable
 
 Contents = dict[Any, Any]  # by key, position or attribute
 Replacements = Mapping[int, Any]  # by the `id` of the tensor that each stands for
@@ -19,7 +21,7 @@ _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
 def contents_of(owner: Any) -> Contents:
-    if isinstance(owner, dict):
+    if isinstance(owner, dict | ScriptTable):
         return dict(owner.items())
     if isinstance(owner, list | tuple | deque | set | frozenset):
         return dict(zip(getattr(owner, "_fields", range(len(owner))), owner, strict=True))
@@ -73,6 +75,9 @@ def fill(owner: Any, contents: Contents) -> None:
     elif isinstance(owner, list | deque | set):
         owner.clear()
         (owner.update if isinstance(owner, set) else owner.extend)(contents.values())
+    elif isinstance(owner, ScriptTable):
+        for key in changed_keys(contents_of(owner), contents):
+            owner[key] = contents[key]
     elif isinstance(owner, functools.partial):
         owner.__setstate__((*contents.values(), vars(owner)))  # type: ignore[attr-defined]
     else:
@@ -126,8 +131,20 @@ def replaced(value: Any, new: Replacements) -> Any:
         return value
     if isinstance(value, METHODS):
         return getattr(after["__self__"], value.__name__)
-    parts = after.values()
+    return _like(value, after)
+
+
+def _like(value: Any, contents: Contents) -> Any:
+    parts = contents.values()
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+
+
+def _with(value: Any, keys: Sequence[Any], part: Any) -> Any:
+    """Nested tuples, with another part at these keys."""
+    if not keys:
+        return part
+    contents = contents_of(value)
+    return _like(value, contents | {keys[0]: _with(contents[keys[0]], keys[1:], part)})
 
 
 @dataclass(eq=False)
@@ -175,6 +192,11 @@ class Holder:
         elif (now := self.read()).get(key, _ABSENT) is not (old := self.saved.get(key, _ABSENT)):
             self.write({k: x for k, x in (now | {key: old}).items() if x is not _ABSENT})
 
+    def put(self, keys: Sequence[Any], value: Any) -> None:
+        """Sets an entry, or a part of the tuple that lies there."""
+        now = self.read()
+        self.write(now | {keys[0]: _with(now.get(keys[0]), keys[1:], value)})
+
     def holds(self, tensors: Set[int]) -> bool:
         """Whether one of these, by `id`, is its owner, a key in it, or in it or its tuples."""
         return not tensors.isdisjoint(map(id, [self.owner, *self.saved, *_leaves(self.saved)]))
@@ -185,9 +207,11 @@ class Holder:
             return
         after = {new.get(id(key), key): replaced(x, new) for key, x in self.saved.items()}
         if id(self.owner) in new:
-            # Another gradient than an input's is left over from the user's own backward.
-            after["grad"] = new.get(id(self.saved["grad"]))
-            fill(new[id(self.owner)], after)
+            tensor, gradient = new[id(self.owner)], after["grad"]
+            if gradient is not None and id(self.saved["grad"]) not in new:  # it is no input
+                fits = gradient.shape == tensor.shape
+                after["grad"] = gradient.to(tensor.dtype, copy=True) if fits else None
+            fill(tensor, after)
         elif any(isinstance(key, torch.Tensor) for key in after):  # as in an optimizer's state
             self.write(after)
         elif keys := changed_keys(self.saved, after):

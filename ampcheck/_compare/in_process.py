@@ -1,6 +1,7 @@
 """`ampcheck.compare`: the kernel runs in the caller's process, on the example's device."""
 
 import functools
+import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from ampcheck._audit.selection import Selection, dtype_under_test, format_named
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
+from ampcheck._compare.flatten import Binding
 from ampcheck._compare.pairing import Role
-from ampcheck._compare.plan import inputs_named, plan
+from ampcheck._compare.plan import Caller, inputs_named, plan, with_contract
 from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.sides import Side
 from ampcheck._compare.variations import VARIATIONS
@@ -24,6 +26,8 @@ from ampcheck._emulation import is_emulating, lacks_cuda
 from ampcheck._errors import InputError
 from ampcheck._places import device_at
 from ampcheck._results import Reason, Run, Verdict
+from ampcheck._search.search import INPUTS
+from ampcheck._search.wording import Exclusion
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
@@ -43,6 +47,9 @@ class Options:
     dtype: Any
     may_overwrite: Sequence[str]
     max_elements: int
+    keep: Sequence[str]
+    assume: Any
+    effort: float
 
 
 def compare_in_process(
@@ -68,7 +75,10 @@ def _compared(
     with borrowed(kernel, reference, args, kwargs, options.max_elements) as (example, own):
         names = example.reference.reach, positional_names(kernel)
         writable = inputs_named("may_overwrite", options.may_overwrite, *names, "cotangents")
-        return _audited(replace(example, seed=options.seed, may_overwrite=writable), own, options)
+        example = replace(example, seed=options.seed, may_overwrite=writable)
+        return _audited(
+            with_contract(example, options.keep, options.assume, names[1]), own, options
+        )
 
 
 def _audited(example: Example, kernel: Side, options: Options) -> Run:
@@ -79,36 +89,56 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
 
     def command(case: str) -> str:
         given = ", kwargs" * bool(kernel.reach.call["kwargs"])
-        for name in ("require", "may_overwrite"):
+        for name in ("require", "may_overwrite", "keep"):
             given += f", {name}={list(getattr(options, name))}" * bool(getattr(options, name))
         given += f', dtype="{fmt.name}"' * (options.dtype is not None)
-        given += f", max_elements={options.max_elements}" * (
-            options.max_elements > EXAMPLE_ELEMENTS
-        )
+        most = options.max_elements
+        given += f", max_elements={most}" * (most > EXAMPLE_ELEMENTS)
         call = f'ampcheck.compare(kernel, reference, args{given}, vary="{case}", seed={seed})'
         return f"{call}  # {VARIATIONS[case].about}" if case in VARIATIONS else call
 
     names = [vary] if isinstance(vary, str) else [] if vary else [EXAMPLE]
     selection = Selection(cases=names, seed=seed, require=options.require)
-    own = LiveCode(kernel.function(), kernel.reach.function)
+
+    def kernel_for(binding: Binding) -> LiveCode:
+        return LiveCode(kernel.function(binding), kernel.reach.function)
+
     gaps = example.match.gaps | dict(() if names else _unvaried_weights(example))
-    planned = plan(example, own, selection, fmt, command, gaps)
+    caller = Caller(
+        command, functools.partial(_spelled, example.reference.reach, options), options.effort
+    )
+    planned = plan(example, kernel_for, selection, fmt, gaps, caller)
 
-    def audit(backend: str) -> Run:
-        checks = [check.with_settings(backends=[backend]) for check in planned.checks]
-        return gather(checks[0].selection, _named_by_launches(list(run(checks, InlineExecutor()))))
+    def audit(backend: str) -> list[Checked]:
+        return list(run(planned.with_settings(backends=[backend]).checks, InlineExecutor()))
 
-    # Each layout is compiled with and without gradients.
-    with own_workers(), recompile_limit(lambda limit: limit + 4 * len(CASES)):
-        found = audit(first := _backend_for(kind))
+    # Each layout is compiled with and without gradients, and some sizes and options are too.
+    with own_workers(), recompile_limit(lambda limit: limit + 4 * len(CASES) + 2 * INPUTS):
+        done = audit(backend := _backend_for(kind))
         # The kernel may import Triton only when it is called.
-        reasons = {x for r in found.results for x in r.verdict.reasons}
+        reasons = {x for each in done for row in each.results for x in row.verdict.reasons}
         hints = {Reason.NEEDS_TRITON, Reason.TRITON_INTERPRET, Reason.EXCEPTION}
-        if reasons & hints and _backend_for(kind) != first:
-            found = audit(TRITON_BACKEND)
+        if reasons & hints and _backend_for(kind) != backend:
+            done = audit(backend := TRITON_BACKEND)
+        rows = [row for each in done for row in each.results]
+        done.append(
+            Checked(len(done), planned.with_settings(backends=[backend]).searched(rows), {}, {})
+        )
+    found = gather(replace(selection, backends=[backend]), _named_by_launches(done))
     if all(result.verdict.is_left_out for result in found.results):
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
     return planned.completed(found)
+
+
+def _spelled(reach: Reach, options: Options, exclusion: Exclusion) -> str:
+    """The option of `compare` that states it, beside those that were given."""
+    count, keywords = len(reach.call["args"]), reach.call["kwargs"]
+    names = [reach.positional.get(at, f"arg{at}") for at in range(count)]
+    names += [name for name in keywords if name in exclusion.arguments]
+    if exclusion.condition and not options.assume and {*exclusion.arguments} <= {*names}:
+        return f"assume=lambda {', '.join(names)}: {exclusion.condition}"
+    kept = list(dict.fromkeys([*options.keep, *exclusion.arguments]))
+    return f"keep={json.dumps(kept if kept[1:] else kept[0])}"
 
 
 def _unvaried_weights(example: Example) -> Iterator[tuple[str, Verdict]]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from ampcheck._compare.flatten import views_among
 from ampcheck._compare.holders import METHODS
 from ampcheck._compare.pairing import Role, Weight
 from ampcheck._compare.reach import Found, Reach
+from ampcheck._compare.scalars import Numbers
 from ampcheck._formats import Array
 from ampcheck._torch.tensors import format_of_dtype, is_plain, to_array
 
@@ -24,9 +26,12 @@ class Inventory:
     weights: list[Weight]  # the tensors that are its own
     shared: dict[str, str]  # by the reference's names, those that are the very same
     slots: dict[str, tuple[int, Any]]  # by a tensor's name, its holder and its key there
+    gradients: dict[str, str]  # by a tensor's name, that of its `.grad`
     common: dict[int, int]  # by the reference's numbers, the holders that are the very same
     holders: dict[str, int]  # the others, by label
     keys: set[object]  # that its code names, and with a label those that its holders have
+    numbers: Numbers
+    viewed: set[str]  # the tensors of which it also holds a view
 
     @classmethod
     def of(cls, kernel: Reach, reference: Reach | None = None) -> "Inventory":
@@ -34,9 +39,13 @@ class Inventory:
         names = {id(x.tensor): name for name, x in reference.tensors.items()} if reference else {}
         ours = {x.identity: at for at, x in enumerate(reference.holders)} if reference else {}
         numbers = {holder: number for number, holder in enumerate(kernel.holders)}
-        found = cls([], {}, {}, {}, {}, set(kernel.names))
+        found = cls(
+            [], {}, {}, {}, {}, {}, set(kernel.names), Numbers.of(kernel), viewed_tensors(kernel)
+        )
         for name, each in kernel.tensors.items():
             found.slots[name] = numbers[each.slot[0]], each.slot[1]
+            if each.gradient_of is not None:
+                found.gradients[kernel.name_of(each.gradient_of)] = name
             if id(each.tensor) in names or each.place.is_argument:
                 found.shared[names.get(id(each.tensor), name)] = name
             elif is_judgeable(each):
@@ -55,8 +64,16 @@ class Inventory:
         return label in self.holders and (is_known or is_position)
 
 
+def viewed_tensors(reach: Reach) -> set[str]:
+    held = {id(x.tensor) for x in reach.tensors.values() if not x.place.is_argument}
+    tensors = [each.tensor for each in reach.tensors.values()]
+    views = views_among(tensors, lambda x: id(x) in held, lambda _: True)
+    return {reach.name_of(x) for pair in views for x in pair}
+
+
 def weight_of(name: str, found: Found, role: Role) -> Weight:
-    return Weight(name, values_of(found.tensor), role, str(found.tensor.device))
+    x = found.tensor
+    return Weight(name, values_of(x), role, str(x.device), x.requires_grad)
 
 
 def role_of(found: Found, is_changed: bool = False) -> Role:

@@ -6,15 +6,23 @@ from typing import Any
 
 import torch
 
-from ampcheck._compare.domains import is_computed
 from ampcheck._compare.flatten import Binding, Stored, Target, rebound_tensors, views_among
-from ampcheck._compare.inventory import Inventory, has_known_dtype, is_judgeable, role_of, weight_of
+from ampcheck._compare.inventory import (
+    Inventory,
+    has_known_dtype,
+    is_judgeable,
+    role_of,
+    viewed_tensors,
+    weight_of,
+)
 from ampcheck._compare.pairing import Pair, Role, Weight, pair_up, spare, unrelated
 from ampcheck._compare.reach import Found, Reach, Slot
+from ampcheck._compare.scalars import Numbers, Settable
 from ampcheck._compare.watch import Effects
 from ampcheck._errors import InputError
 from ampcheck._precision import unknown_dtype
 from ampcheck._results import Reason, Verdict
+from ampcheck._search.domains import is_computed
 from ampcheck._tensors import gradient_name, mutated_name
 from ampcheck._torch.tensors import name_of
 
@@ -33,6 +41,15 @@ _OPAQUE = Verdict.of(
     "It is complex, sparse or of a subclass with its own ops, so its gradient or update was not "
     "checked. Pass a plain tensor.",
 )
+_FROZEN = Verdict.of(
+    Reason.NO_COUNTERPART,
+    "The kernel's own requires no gradient, so none was checked. Have both or neither require one.",
+)
+_IN_BACKWARD = Verdict.of(
+    Reason.NO_COUNTERPART,
+    "The reference changes this in its backward pass, where only gradients are checked. Compare "
+    "two functions that call backward() themselves.",
+)
 _UNREACHED = Verdict.of(
     Reason.NO_COUNTERPART,
     "The reference changes or trains a tensor of this shape, and what holds it was not found, so "
@@ -45,12 +62,17 @@ class Match:
     ours: Binding
     theirs: Binding
     varied: frozenset[str]  # the inputs that are no arguments, and may still get other values
-    rebound: tuple[str, ...]  # those that the reference replaces, so a kernel may write to them
+    writable: tuple[str, ...]  # those that the reference replaces, or writes in backward
     gaps: dict[str, Verdict]  # by row
     pairs: list[Pair]
     unpaired: list[Weight]
     unrelated: list[str]  # learned weights, in whose place the kernel has others
     differing: list[str]  # constants, for which the kernel has others of the same name
+    unread: set[str]  # by the reference
+    rigid: set[str]  # the inputs that can have no other shape
+    own_lengths: set[int]  # of the kernel's tensors that are no inputs
+    numbers: Numbers  # the kernel's
+    settable: Settable
 
     @property
     def inputs(self) -> dict[str, Target | None]:
@@ -75,8 +97,12 @@ def match(reference: Reach, effects: Effects, kernel: Inventory, guess: bool = F
     idle = {name for name, each in used.items() if _is_idle_counter(each)}
     own = (name for name in roles if name not in kernel.shared and not (guess and name in idle))
     ours = [_weight(name, used[name], roles[name]) for name in own]
-    pairs = pair_up(ours, kernel.weights, guess)
-    targets |= {each.ours: Target(each.theirs, True, each.transposed) for each in pairs}
+    pairs = _pairs(reference, ours, kernel, guess)
+    others = {each.name: each for each in kernel.weights}
+    for each in pairs:
+        targets[each.ours] = Target(
+            each.theirs, True, each.transposed, others[each.theirs].is_trained
+        )
     unpaired = [each for each in ours if each.name not in targets]
     if guess and not spare(kernel.weights, pairs):
         # A parameter for which the kernel has nothing that could stand is varied like the rest.
@@ -84,17 +110,31 @@ def match(reference: Reach, effects: Effects, kernel: Inventory, guess: bool = F
     targets = {name: targets[name] for name in used if name in targets}
     lost = {name: x for name, x in used.items() if name not in targets and name not in idle}
     stored, their_stored, unmatched = _stored(reference, effects.stored, targets, kernel)
-    has_own_state = effects.counts_calls or bool(unmatched or effects.written & lost.keys())
+    has_own_state = effects.has_caches or len(stored) < len(effects.stored)
+    has_own_state |= bool(effects.written & lost.keys())
     traits = has_own_state, effects.has_results_on_host
-    others = {each.name: each for each in kernel.weights}
-    constants = (x for x in unpaired if x.role in (Role.BUFFER, Role.OTHER) and x.name in others)
+    constants = [x for x in unpaired if x.is_computed or x.role in (Role.BUFFER, Role.OTHER)]
+    constants = [x for x in constants if x.name in others]
+    gaps = dict(_gaps(lost, effects)) | dict.fromkeys(map(mutated_name, unmatched), _NO_STATE)
+    for name, target in targets.items() if torch.is_grad_enabled() else ():
+        if target and not target.is_trained and used[name].tensor.requires_grad:
+            gaps[gradient_name(name)] = _FROZEN
     return Match(
         ours=Binding(tuple(map(Target, targets)), stored, *traits),
         theirs=Binding(tuple(targets.values()), their_stored, *traits),
         varied=frozenset(name for name in targets if roles[name] is not Role.OTHER),
-        rebound=tuple(name for name in rebound if name in targets),
-        gaps=dict(_gaps(lost, effects)) | dict.fromkeys(map(mutated_name, unmatched), _NO_STATE),
+        writable=(*rebound, *effects.written_in_backward),
+        gaps=gaps,
         pairs=pairs,
+        unread=used.keys() - effects.read,
+        rigid=viewed_tensors(reference) | set(_rigid(ours, targets, kernel)),
+        own_lengths={
+            n
+            for name in others.keys() - {x.theirs for x in pairs}
+            for n in others[name].values.shape
+        },
+        numbers=kernel.numbers,
+        settable=Settable.of(reference, kernel.numbers),
         unpaired=unpaired,
         unrelated=unrelated(ours, kernel.weights, pairs),
         differing=[each.name for each in constants if each.digest != others[each.name].digest],
@@ -104,8 +144,39 @@ def match(reference: Reach, effects: Effects, kernel: Inventory, guess: bool = F
 def _weight(name: str, found: Found, role: Role) -> Weight:
     """A frozen parameter may well be a table, which the kernel has to get right itself."""
     weight = weight_of(name, found, role)
-    is_frozen = role is Role.LEARNED and not (found.tensor.requires_grad or weight.is_constant)
-    return replace(weight, role=Role.BUFFER) if is_frozen and is_computed(weight.values) else weight
+    is_frozen = role is Role.LEARNED and not weight.is_trained
+    return replace(weight, is_computed=is_frozen and is_computed(weight.values))
+
+
+def _pairs(reference: Reach, ours: list[Weight], kernel: Inventory, guess: bool) -> list[Pair]:
+    """A tensor's `.grad` goes where that tensor goes."""
+    tensors = ((x.name, reference.tensors[x.name]) for x in ours)
+    owners = {name: x.gradient_of for name, x in tensors}
+    attributes = set(kernel.gradients.values())
+    theirs = [each for each in kernel.weights if each.name not in attributes]
+    found = pair_up([each for each in ours if owners[each.name] is None], theirs, guess)
+    paired, own = {each.ours: each for each in found}, {each.name for each in kernel.weights}
+    for name, owner in owners.items():
+        pair = None if owner is None else paired.get(reference.name_of(owner))
+        if pair and (other := kernel.gradients.get(pair.theirs, "")) in own:
+            found.append(replace(pair, ours=name, theirs=other))
+    return found
+
+
+def _rigid(
+    ours: list[Weight], targets: Mapping[str, Target | None], kernel: Inventory
+) -> Iterator[str]:
+    """The inputs of which the kernel holds a view, or which it holds in another shape or layout."""
+    shapes, others = (
+        {x.name: x.values.shape for x in ours},
+        {x.name: x.values for x in kernel.weights},
+    )
+    for name, target in targets.items():
+        if not target or target.name in kernel.viewed:
+            yield name
+        elif target.is_own:
+            own, shape = others[target.name], shapes[name][:: -1 if target.transposed else 1]
+            yield from [name] * (own.shape != shape or not own.flags.c_contiguous)
 
 
 def _used(reference: Reach, effects: Effects) -> dict[str, Found]:
@@ -151,14 +222,17 @@ def _stored(
     ours, theirs, unmatched = [], [], []
     for holder, key in slots:
         label, place = reference.slot_label(holder, key), reference.holders[holder]
-        if numbers[holder] in kernel.common:
+        # A number that only the reference's code knows counts its calls.
+        is_number = type(holder.saved.get(key)) in (int, float, bool) and not place.is_argument
+        is_known = not is_number or key in kernel.keys
+        if numbers[holder] in kernel.common and is_known:
             slot = kernel.common[numbers[holder]], key
         elif target := given.get(id(holder.saved.get(key))):
             slot = kernel.slots[target.name]
         elif kernel.has(owner := reference.label(place), key, isinstance(holder.owner, list)):
             slot = kernel.holders[owner], key
         else:
-            unmatched.append(label)
+            unmatched += [label] * (not is_number)
             continue
         ours.append((label, numbers[holder], key))
         theirs.append((label, *slot))
@@ -172,5 +246,7 @@ def _gaps(lost: Mapping[str, Found], effects: Effects) -> Iterator[tuple[str, Ve
             yield gradient_name(name), _NO_WEIGHT if is_judgeable(each) else _OPAQUE
         if name in effects.written:
             yield mutated_name(name), _NO_STATE if is_judgeable(each) else _OPAQUE
+    for name in sorted(effects.written_in_backward):
+        yield mutated_name(name), _IN_BACKWARD
     for shape in effects.unreached_lost:
         yield f"tensor:{shape}", _UNREACHED

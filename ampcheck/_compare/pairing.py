@@ -31,6 +31,8 @@ class Weight:
     values: Array
     role: Role
     device: str = "cpu"
+    is_trained: bool = False
+    is_computed: bool = False  # it may be a table or a constant, and must be right by itself
 
     @cached_property
     def is_constant(self) -> bool:
@@ -104,12 +106,13 @@ def pair_up(ours: Sequence[Weight], theirs: Sequence[Weight], guess: bool = True
     pair_by([*both, Role.BUFFER], lambda x: (x.name, x.digest))
     pair_by(both, lambda x: None if x.is_constant else x.digest)
     pair_by(both, lambda x: None if x.is_constant else x.transposed_digest, lambda x: x.digest)
-    pair_by([Role.LEARNED] * by_name, lambda x: x.outline)
+    pair_by([Role.LEARNED] * by_name, lambda x: None if x.is_computed else x.outline)
     pair_by([Role.STATE], lambda x: (x.name, x.values.size, x.values.dtype, x.device))
     pair_by(both, lambda x: (x.digest, x.role is Role.LEARNED, *re.findall(r"\d+", x.name)))
     pair_by(both, lambda x: (x.digest, x.role is Role.LEARNED))
     if guess:
-        rest = [[x for x in side.values() if x.role is Role.LEARNED] for side in (left, right)]
+        free = ((x for x in side.values() if not x.is_computed) for side in (left, right))
+        rest = [[x for x in side if x.role is Role.LEARNED] for side in free]
         if [x.values.shape for x in rest[0]] == [x.values.shape for x in rest[1]]:
             for a, b in zip(*rest, strict=True):
                 take(a, b)
@@ -133,7 +136,7 @@ def unrelated(ours: Iterable[Weight], theirs: Iterable[Weight], pairs: Sequence[
     """
     paired, others = {pair.ours for pair in pairs}, spare(theirs, pairs)
     learned = (x for x in ours if x.role is Role.LEARNED and format_of(x.values))
-    wanted = [x for x in learned if x.name not in paired and not x.is_constant]
+    wanted = [x for x in learned if not (x.name in paired or x.is_constant or x.is_computed)]
     if not wanted or sum(x.values.size for x in others) < max(x.values.size for x in wanted):
         return []
     sides = ([widen(x.values, np.float32).ravel() for x in side] for side in (wanted, others))

@@ -1,20 +1,27 @@
 """From an example to checks, and to a row for all that they leave out. Both forms of `compare`."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ampcheck._audit.plan import Check, matches
 from ampcheck._audit.selection import Selection
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
+from ampcheck._compare.contract import Contract
+from ampcheck._compare.flatten import Binding
 from ampcheck._compare.matching import Match
 from ampcheck._compare.reach import Reach
+from ampcheck._compare.searching import Searcher, coverage_rows
 from ampcheck._compare.variations import VARIATIONS, NewLayout
-from ampcheck._errors import InputError, unknown
+from ampcheck._errors import InputError, described, unknown
 from ampcheck._formats import Format
 from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
 from ampcheck._results.wording import listed
+from ampcheck._search.subject import Input
+from ampcheck._search.wording import Exclusion
 from ampcheck._spec.cases import Spec
 from ampcheck._tensors import OUT, is_gradient
 from ampcheck._usercode import Code
@@ -25,10 +32,46 @@ _MAY_OVERWRITE = Finding.of(
 
 
 @dataclass(frozen=True)
+class Caller:
+    """How long the user wants to search, and how they write an option."""
+
+    command: Callable[[str], str]  # that repeats the case of this name
+    spelled: Callable[[Exclusion], str]
+    effort: float
+
+
+@dataclass(frozen=True)
 class Plan:
-    checks: list[Check]
+    """A comparison in one dtype."""
+
+    checks: list[Check]  # those that need no search
     gaps: dict[tuple[str, str], Verdict]  # by case and tensor
-    match: Match
+    searcher: Searcher
+    searches: bool
+
+    @property
+    def match(self) -> Match:
+        return self.searcher.example.match
+
+    def with_settings(self, **changes: Any) -> "Plan":
+        searcher = replace(self.searcher, template=self.searcher.template.with_settings(**changes))
+        return replace(
+            self, checks=[x.with_settings(**changes) for x in self.checks], searcher=searcher
+        )
+
+    def searched(self, earlier: Sequence[Result]) -> list[Result]:
+        """The rows of the search, given those of the checks, and then one for each argument."""
+        earlier = [row for row in earlier if row.dtype == self.searcher.template.format.name]
+        if not (
+            self.searches and (first := next((x for x in earlier if x.verdict.measured), None))
+        ):
+            return []
+        found = self.searcher.search(earlier) if self.searcher.effort else "`effort` is 0"
+        rows = coverage_rows(self.searcher.example, found).items()
+        said = [
+            replace(first, case=EXAMPLE, tensor=name, verdict=verdict) for name, verdict in rows
+        ]
+        return [*([] if isinstance(found, str) else found.results), *said]
 
     def completed(self, run: Run) -> Run:
         """The run with the rows for its gaps. Raises if the two sides had unrelated weights."""
@@ -48,10 +91,21 @@ class Plan:
             for row in measured[:1]
             for (case, tensor), verdict in self.gaps.items()
         ]
-        return replace(run, results=[*map(self._advised, run.results), *gaps])
+        on_example = (x for x in measured if x.case == EXAMPLE and x.verdict.status is Status.FAIL)
+        advised = functools.partial(self._advised, {row.tensor for row in on_example})
+        return replace(run, results=[*map(advised, run.results), *gaps])
 
-    def _advised(self, row: Result) -> Result:
+    def _advised(self, failed: Collection[str], row: Result) -> Result:
+        """`failed` are the tensors that fail on the example."""
         found = [_MAY_OVERWRITE] * (Reason.INPUT_MODIFIED in row.verdict.reasons)
+        is_new = row.verdict.status is Status.FAIL and row.tensor not in failed
+        if is_new and (varied := self.searcher.example.varied_in(row.case)):
+            line = self.searcher.spelled(Exclusion(varied))
+            found.append(
+                Finding.of(
+                    Reason.ADVICE, f"If the kernel need not take such values, pass `{line}`."
+                )
+            )
         if self.match.differing and row.verdict.status is Status.FAIL and row.verdict.worst:
             note = (
                 f"The kernel ran with its own {listed(self.match.differing)}, whose values are not "
@@ -67,10 +121,9 @@ def inputs_named(
     """The tensors that an option names, also as whole arguments, and by the kernel's `synonyms`."""
     theirs = {name: synonyms.get(at, name) for at, name in reach.positional.items()}
     theirs = {f"arg{at}": name for at, name in synonyms.items()} | theirs
-    names = {id(each.tensor): name for name, each in reach.tensors.items()}
     labels = [
         *((x, x) for x in (*reach.tensors, *others)),
-        *((reach.label(at), names[id(x)]) for at, x in reach.repeats),
+        *((reach.label(at), reach.name_of(x)) for at, x in reach.repeats),
     ]
     known: list[dict[str, list[str]]] = [defaultdict(list), defaultdict(list)]
     for label, name in labels:
@@ -80,40 +133,69 @@ def inputs_named(
                 side[".".join([head, *rest[:end]])].append(name)
     found = known[0] | known[1]
     if mistakes := [each for each in wanted if each not in found]:
-        raise InputError(f"{option}: {unknown('tensor argument', mistakes[0], found)}")
+        raise InputError(f"{option}: {unknown('argument', mistakes[0], found)}")
     return list(dict.fromkeys(name for each in wanted for name in found[each]))
 
 
 def require_cases(patterns: Sequence[str]) -> None:
     for pattern in patterns:
-        if not any(matches(name, name, [pattern]) for name in CASES):
+        if "=" not in pattern and not any(matches(name, name, [pattern]) for name in CASES):
             raise InputError(unknown("case", pattern, CASES))
+
+
+def with_contract(
+    example: Example, keep: Sequence[str], assume: Any, synonyms: Mapping[int, str]
+) -> Example:
+    """The example under `keep` and `assume`, which must hold for the example itself."""
+    options = example.match.settable.scalars
+    kept = inputs_named("keep", keep, example.reference.reach, synonyms, *options)
+    example = replace(example, contract=Contract(frozenset(kept), assume))
+    try:
+        holds = not assume or example.assumed(Input(example.arrays), example.storages.layouts)
+    except Exception as error:
+        raise InputError(f"`assume` fails on the example: {described(error)}") from error
+    if not holds:
+        raise InputError("`assume` is false for the example itself")
+    return example
 
 
 def plan(
     example: Example,
-    kernel: Code,
+    kernel_for: Callable[[Binding], Code],
     selection: Selection,
     fmt: Format,
-    command: Callable[[str], str],
     unpaired: Mapping[str, Verdict],
+    caller: Caller,
 ) -> Plan:
-    """`command` repeats the case of that name. `unpaired` has a verdict by row."""
+    """`unpaired` has a verdict by row."""
     require_cases(selection.cases)
     gaps = {("", tensor): verdict for tensor, verdict in unpaired.items()}
     for name in example.storages.separated:
-        gaps["", f"input:{name}"] = Verdict.of(Reason.NOT_AS_GIVEN, argument=name)
+        gaps["", f"memory:{name}"] = Verdict.of(Reason.NOT_AS_GIVEN, argument=name)
     # A case that is asked for by name runs whatever it costs.
     omitted = {} if selection.cases else example.omitted_cases()
-    names = [name for name in CASES if matches(name, name, selection.cases) and name not in omitted]
-    if not (cases := list(filter(None, map(example.case, names)))):
-        is_layout = isinstance(VARIATIONS[names[0]], NewLayout)
-        lack = "it would change no layout" if is_layout else "no argument's values allow it"
-        raise InputError(f"this example has no case {names[0]!r}: {lack}")
-    for name, why in {} if selection.cases else example.unvaried().items():
-        gaps[EXAMPLE, f"input:{name}"] = Verdict.of(Reason.NOT_VARIED, argument=name, why=why)
     for name, why in omitted.items():
         gaps[name, OUT] = Verdict.of(Reason.NOT_VARIED, f"This case was not run: {why}.")
-    code, scope = example.code, ([fmt.name], [example.place])
-    spec = Spec(Path(code.module), example.name, *scope, cases, code, kernel, None, command)
-    return Plan([Check(selection, spec, x, fmt, kernel, None) for x in cases], gaps, example.match)
+    names = [name for name in CASES if matches(name, name, selection.cases) and name not in omitted]
+    cases = []
+    for case in filter(None, map(example.case, names)):
+        if example.allows_case(case):
+            cases.append(case)
+        else:
+            gaps[case.name, OUT] = Verdict.of(Reason.EXCLUDED)
+    code, kernel, scope = (
+        example.code,
+        kernel_for(example.match.theirs),
+        ([fmt.name], [example.place]),
+    )
+    spec = Spec(Path(code.module), example.name, *scope, cases, code, kernel, None, caller.command)
+    template = Check(selection, spec, example.given_case, fmt, kernel, None)
+    searcher = Searcher(example, template, kernel_for, caller.spelled, caller.effort)
+    checks = [replace(template, case=each) for each in cases]
+    checks += [searcher.replayed(name) for name in selection.cases if "=" in name]
+    if not checks:
+        is_layout = isinstance(VARIATIONS[names[0]], NewLayout)
+        lack = "it would change no layout" if is_layout else "no argument's values allow it"
+        lack = "`assume` excludes it" if (names[0], OUT) in gaps else lack
+        raise InputError(f"this example has no case {names[0]!r}: {lack}")
+    return Plan(checks, gaps, searcher, searches=not selection.cases)

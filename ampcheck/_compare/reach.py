@@ -19,12 +19,16 @@ from typing import Any
 import torch
 
 from ampcheck._compare.holders import METHODS, Holder, Replacements, part_of
-from ampcheck._torch.tensors import MODULE_TABLES, is_plain
+from ampcheck._torch.tensors import MODULE_TABLES, ScriptTable, is_plain
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "pytest", "_pytest", "ampcheck"}
 _ATOMS = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device, enum.Enum)
+_SCALARS = (str, int, float, type(None), enum.Enum)
+_MOST_SCALARS = 16  # in one container. More are data, and no options
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset, UserDict, UserList, ChainMap)
-_WHOLE = (*_CONTAINERS, *METHODS, functools.partial, torch.nn.Module, torch.optim.Optimizer)
+_WHOLE = (*_CONTAINERS, *METHODS, functools.partial, torch.nn.Module, ScriptTable)
+# They are opened by code that is not read here, as a BlockMask or an optimizer is.
+_OPENED = ("torch.nn.", "torch.optim.")
 # Python and PyTorch use these for the code, which need not name them.
 _IMPLICIT = """
     __class__ __call__ __getattr__ __getitem__ __setitem__ __iter__ __next__ __enter__ __exit__
@@ -81,6 +85,12 @@ class Found:
         return self.place.through[-1], self.place.keys[-1]
 
     @property
+    def gradient_of(self) -> Any:
+        """The tensor whose `.grad` it is, or None."""
+        holder, key = self.slot
+        return holder.owner if isinstance(holder.owner, torch.Tensor) and key == "grad" else None
+
+    @property
     def is_learned(self) -> bool:
         return isinstance(self.tensor, torch.nn.Parameter) or bool(self.tensor.requires_grad)
 
@@ -116,6 +126,8 @@ class Reach:
         self.holders: dict[Holder, Place] = {}
         self.names = set(_IMPLICIT.split())  # that the code uses
         self.repeats: list[tuple[Place, Any]] = []  # arguments that are an earlier one again
+        self._atoms: list[tuple[Place, Any, bool]] = []  # with whether it counts, named or not
+        self.code: list[CodeType] = []  # of the user's functions, the nearest first
         self._found: dict[int, Found] = {}
         self._seen: dict[object, Any] = {}
         self._code: deque[tuple[Any, Place]] = deque()
@@ -148,6 +160,18 @@ class Reach:
         """What the call reaches now."""
         return Reach(**self.call, positional=self.positional)
 
+    @property
+    def scalars(self) -> list[tuple[Place, Any]]:
+        """The numbers, flags and words that the code may read."""
+        return [(at, x) for at, x, counts in self._atoms if counts or at.keys[-1] in self.names]
+
+    def name_of(self, tensor: Any) -> str:
+        return self._names[id(tensor)]
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(each.tensor): name for name, each in self.tensors.items()}
+
     def slot_label(self, holder: Holder, key: Any) -> str:
         label = None if holder.only else _label(key, len(holder.saved))
         return self.label(self.holders[holder].to(key, holder, label))
@@ -168,6 +192,8 @@ class Reach:
             value, place = todo.pop()
             if isinstance(value, torch.Tensor):
                 self._note(value, place)
+            if isinstance(value, _SCALARS) and value is first and place.through:
+                self._atoms.append((place, value, True))
             if isinstance(value, _ATOMS) or id(value) in self._seen:
                 continue
             if isinstance(value, (FunctionType, ModuleType, type, *_WRAPPERS)):
@@ -196,16 +222,21 @@ class Reach:
         elif is_module or not (is_tensor or is_users or isinstance(value, _CONTAINERS)):
             place = replace(place, in_library=True)
         holder = self._holder(value, place)
-        holder.is_state |= is_module or is_tensor
-        # A wrapper of PyTorch's, such as a BlockMask, is opened by code that is not read here.
-        is_opened = type(value).__module__.startswith("torch.nn") or is_tensor
+        is_opened = is_tensor or any(x.__module__.startswith(_OPENED) for x in type(value).__mro__)
+        holder.is_state |= is_opened
         is_whole = is_opened or isinstance(value, _WHOLE) or (is_users and place.in_arguments)
         for position, (key, part) in enumerate(holder.saved.items()):
             if isinstance(key, torch.Tensor):
                 holder.is_state = True
-            if isinstance(part, _ATOMS):
+            is_listed = isinstance(value, _CONTAINERS) and len(holder.saved) > _MOST_SCALARS
+            if isinstance(part, _ATOMS) and (
+                is_listed or is_tensor or not isinstance(part, _SCALARS)
+            ):
                 continue
             at = place.to(key, holder, _label(key, position))
+            if isinstance(part, _SCALARS):
+                self._atoms.append((at, part, is_whole))
+                continue
             if is_whole or key in self.names or (is_users and _ANY in self.names):
                 yield part, at
             else:
@@ -245,6 +276,7 @@ class Reach:
                     self._start(holder, "cell_contents", (name,))
         if not is_library:
             names = list(_names_in(function.__code__))
+            self.code.append(function.__code__)
             for name in (*names, *[_ANY] * bool(_DYNAMIC.intersection(names))):
                 self.names.add(name)
                 for follow in self._waiting.pop(name, ()):

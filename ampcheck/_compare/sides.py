@@ -16,10 +16,12 @@ from ampcheck._compare.watch import Effects
 class Side:
     reach: Reach
     binding: Binding
-    reset: Callable[[], None]
+    reset: Callable[[Binding], None]  # before a call with that binding
 
-    def function(self) -> Callable[..., Any]:
-        return flat_function(self.reach, self.binding, self.reset)
+    def function(
+        self, binding: Binding, instead: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        return flat_function(self.reach, binding, lambda: self.reset(binding), instead)
 
 
 def reference_side(reach: Reach, binding: Binding, snapshot: Snapshot, effects: Effects) -> Side:
@@ -28,7 +30,7 @@ def reference_side(reach: Reach, binding: Binding, snapshot: Snapshot, effects: 
     written = snapshot.of(reach.tensors[name].tensor for name in effects.written - inputs)
     saved = snapshot.of(each.tensor for each in reach.tensors.values())
 
-    def reset() -> None:
+    def reset(_: Binding) -> None:
         for holder in reach.holders:
             holder.restore()
         for each in (*written, *effects.unreached, *(x for x in saved if x.is_written)):
@@ -53,12 +55,20 @@ def kernel_side(reach: Reach, binding: Binding, snapshot: Snapshot, other: Side 
         if place.in_arguments or any(map(torch.is_tensor, holder.saved))
     ]
 
-    def reset() -> None:
-        is_fresh = binding.has_own_state or any(each.is_changed for each in declared)
+    last = binding
+
+    def reset(coming: Binding) -> None:
+        nonlocal last
+        # What it has derived from its weights is of no use with others.
+        is_whole = binding.has_own_state or coming.resizes_weights or last.resizes_weights
+        is_fresh = is_whole or any(each.is_changed for each in declared)
         if other:
-            other.reset()
+            other.reset(other.binding)
+        for number, keys, _ in last.settings:
+            holders[number].restore_entry(keys[0])
+        last = coming
         for holder in reach.holders if is_fresh else always:
-            if holder.is_state or binding.has_own_state:
+            if holder.is_state or is_whole:
                 holder.restore()
         for _, number, key in binding.stored:
             holders[number].restore_entry(key)

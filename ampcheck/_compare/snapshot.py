@@ -42,7 +42,9 @@ class Saved:
     def _is_moved(self) -> bool:
         """As after `x.data = y`, `x.resize_()` or `x.t_()`."""
         x, alias = self.tensor, self._alias
-        return self._memory is not None and not (x.dtype == alias.dtype and x.is_set_to(alias))
+        if self._memory is None:
+            return is_dense(x) and x.shape != alias.shape
+        return not (x.dtype == alias.dtype and x.is_set_to(alias))
 
     @property
     def _has_other_bits(self) -> bool:
@@ -91,6 +93,8 @@ class Snapshot:
         found = (each.tensor for side in (reference, *kernels) for each in side.tensors.values())
         unique = {id(x): x for x in found if not is_lazy(x)}
         self.saved = {key: Saved(x) for key, x in unique.items()}
+        owners = (holder.owner for side in (reference, *kernels) for holder in side.holders)
+        self._generators = [(x, x.get_state()) for x in owners if isinstance(x, torch.Generator)]
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -105,6 +109,8 @@ class Snapshot:
             holder.restore()
         for each in self.saved.values():
             each.restore()
+        for generator, state in self._generators:
+            generator.set_state(state)
 
     def of(self, tensors: Iterable[Any]) -> list[Saved]:
         return [self.saved[id(x)] for x in tensors if id(x) in self.saved]
@@ -119,10 +125,9 @@ def stand_ins(sides: Sequence[Reach]) -> Iterator[bool]:
     found = {id(x := each.tensor): x for side in sides for each in side.tensors.values()}
     new = {key: y for key, x in found.items() if (y := _stand_in(x)) is not None}
     holders = [holder for side in sides for holder in side.holders] if new else []
-    with_gradients = found | new
     try:
         for holder in (each for each in holders if each.holds(new.keys())):
-            holder.bind(with_gradients if id(holder.owner) in new else new)
+            holder.bind(new)
         yield bool(new)
     finally:
         for holder in holders:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck._compare.domains import Domain, Draw, Random
 from ampcheck._formats import Array, format_of, widen
+from ampcheck._search.domains import Domain, Draw, Random
 
 
 def _normal(random: Random, x: Array, scale: float) -> Array:

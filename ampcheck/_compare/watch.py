@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampcheck._compare.holders import Holder, changed_keys, tensors_under
 from ampcheck._compare.reach import Reach, Slot
-from ampcheck._compare.snapshot import Saved, Snapshot, has_memory
+from ampcheck._compare.snapshot import Saved, Snapshot, bits_of, has_memory
 from ampcheck._errors import is_device_fault
 from ampcheck._oracle.pytorch.runs import as_written
 from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
@@ -23,13 +23,16 @@ from ampcheck._torch.tensors import tensors_in, writes_to
 class Effects:
     read: set[str]
     written: set[str]  # in place
+    written_in_backward: set[str]
     stored: list[Slot]  # that it gives another tensor or number, as `cache["k"] = k` does
-    counts_calls: bool  # whether it changes something else that outlives the call, such as a step
+    has_caches: bool  # whether it fills others, once
     unreached: list[Saved]  # tensors that it uses, of which no holder is known
-    unreached_lost: list[str]  # those of them that it writes or trains, in words
+    unreached_lost: list[str]  # the shapes of those of them that it writes or trains
     results: int  # elements
+    sums: list[float]  # of each result
     has_results_on_host: bool
     raised: bool
+    has_counters: bool = False  # numbers outside any module, on which its results depend
 
 
 class _Watch(TorchFunctionMode):  # type: ignore[misc]
@@ -61,38 +64,57 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
 def watch(reference: Reach, snapshot: Snapshot) -> Effects:
     """It leaves all as it was. An exception is left to the audit, which words it."""
     try:
-        return _effects(reference, snapshot)
+        found = _effects(reference, snapshot)
     except CompilerNotLoaded:
         load_compiler()
-        return _effects(reference, snapshot)
+        found = _effects(reference, snapshot)
+    # A number that it changes may be a count of steps, or a test's count of calls.
+    counters = [each for each in reference.holders if changed_keys(each.saved, each.read())]
+    if not counters or str(_effects(reference, snapshot).sums) == str(found.sums):
+        return found
+    for each in counters:
+        each.is_state = True
+        each.restore()
+    return replace(_effects(reference, snapshot), has_counters=True)
 
 
 def _effects(reference: Reach, snapshot: Snapshot) -> Effects:
+    tensors = {name: each.tensor for name, each in reference.tensors.items()}
+    saved = {name: snapshot.saved[id(x)] for name, x in tensors.items() if id(x) in snapshot.saved}
     with _undone(reference, snapshot) as seen:
         returned, raised = _run(reference, seen)
-        results = [(x.numel(), x.is_cpu) for x in tensors_under(returned)]
-        tensors = {name: each.tensor for name, each in reference.tensors.items()}
-        saved = {
-            name: snapshot.saved[id(x)] for name, x in tensors.items() if id(x) in snapshot.saved
-        }
+        results = list(filter(has_memory, tensors_under(returned)))
         written = {name for name, each in saved.items() if each.is_changed}
-        changes = {
-            (holder, k): x for holder in reference.holders for k, x in holder.changes().items()
-        }
-        slots = _without_caches(reference, changes, seen)
-        has_used = (
+        size, on_host = sum(x.numel() for x in results), any(x.is_cpu for x in results)
+        outputs = [*results, *(tensors[name] for name in sorted(written))]
+        sums = [float(bits_of(x).sum()) for x in outputs if has_memory(x)]
+        changes = {(x, key): new for x in reference.holders for key, new in x.changes().items()}
+        others = {n: x for n, x in saved.items() if n not in written and not x.tensor.requires_grad}
+        if any(each.tensor.is_floating_point() for each in others.values()):
+            _backward(results, tensors.values())
+        late = {name for name, each in others.items() if each.is_changed}
+        stored = _without_caches(reference, changes, seen)
+        has_caches = len(stored) < len(changes)
+        stored = [slot for slot in stored if _is_result(slot, changes[slot])]
+        used = (
             n for n, x in tensors.items() if not has_memory(x) or x.untyped_storage() in seen.used
         )
-        read = set(tensors if raised else has_used)
-        stored = [slot for slot in slots if _is_result(reference, slot, changes[slot])]
-        del returned, changes
+        read = set(tensors if raised else used)
         lost = {id(x.tensor) for x in seen.strangers if x.is_changed or x.tensor.requires_grad}
+        del returned, results, outputs, changes
     unreached = _outliving(seen.strangers)
-    in_words = [f"{list(x.tensor.shape)}" for x in unreached if id(x.tensor) in lost]
-    sizes, on_host = sum(size for size, _ in results), any(is_cpu for _, is_cpu in results)
+    shapes = [f"{list(x.tensor.shape)}" for x in unreached if id(x.tensor) in lost]
     return Effects(
-        read, written, stored, slots != stored, unreached, in_words, sizes, on_host, raised
+        read, written, late, stored, has_caches, unreached, shapes, size, sums, on_host, raised
     )
+
+
+def _backward(results: list[Any], tensors: Iterable[Any]) -> None:
+    ends, trained = ([x for x in each if x.requires_grad] for each in (results, tensors))
+    if ends and trained:
+        incoming = list(map(torch.ones_like, ends))
+        with contextlib.suppress(Exception), as_written():
+            torch.autograd.grad(ends, trained, incoming, allow_unused=True)
 
 
 @contextlib.contextmanager
@@ -140,11 +162,9 @@ def _without_caches(reference: Reach, changes: dict[Slot, Any], seen: _Watch) ->
     return [slot for slot in changes if slot not in held or not is_cache(*slot)]
 
 
-def _is_result(reference: Reach, slot: Slot, new: Any) -> bool:
-    """Numbers count beside arguments, as a cache's length does. Elsewhere they count calls."""
-    holder, key = slot
-    is_number = isinstance(new, int | float) and reference.holders[holder].is_argument
-    return is_number or any(True for _ in tensors_under([new, holder.saved.get(key)]))
+def _is_result(slot: Slot, new: Any) -> bool:
+    has_tensors = any(True for _ in tensors_under([new, slot[0].saved.get(slot[1])]))
+    return has_tensors or isinstance(new, int | float)
 
 
 def _outliving(strangers: list[Saved]) -> list[Saved]:

@@ -43,7 +43,7 @@ class UserFormula:
     parameters: Mapping[str, inspect.Parameter]
     pytorch_device: str | None = None  # where it runs, if it takes PyTorch tensors
 
-    def __call__(self, **given: Any) -> Any:
+    def __call__(self, /, **given: Any) -> Any:
         positional = [given.pop(name) for name in self.positional_only]
         return self.function(*positional, **given)
 

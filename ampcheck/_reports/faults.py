@@ -51,11 +51,17 @@ class Fault:
                 of_values = each.reason.is_about_values
                 if not (of_values and each.reason.status is not self.worst.verdict.status):
                     first.setdefault(of_values or each.reason, (result, each))
+        needs = {
+            worded(x): r
+            for r in self.results
+            for x in r.verdict.findings
+            if x.reason is Reason.NEEDS
+        }
         return [
             f"Also {each.reason}, in {result.case}/{result.tensor}: {worded(each)}"
             for result, each in first.values()
             if result is not self.worst
-        ]
+        ] + [f"In {r.case}: {words}" for words, r in needs.items() if r.case != self.worst.case]
 
 
 def faults_of(review: Review) -> list[Fault]:

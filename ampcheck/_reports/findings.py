@@ -18,6 +18,7 @@ from ampcheck._results.wording import listed
 
 Note = tuple[Verdict, str, str]  # one of the verdicts, where it holds, and why
 
+_MOST_CAUSES = 12
 _PASS_NOTES = {
     "": "Some elements have no defined value, such as a gradient at NaN, and were not judged.",
     Reason.BLIND: "Passed, but all zeros or a 5% error might pass too.",
@@ -69,13 +70,16 @@ def gaps_of(results: Sequence[Result]) -> list[Note]:
 
 
 def _gap(group: list[Result]) -> Note:
-    first = next((result for result in group if result.verdict.is_forward_only), group[0])
+    first = max(group, key=lambda result: (result.verdict.is_forward_only, _has_needs(result)))
     verdict, what, why = _note(group, f"{first.backend} on {first.place}")
     causes = grouped(group, lambda r: r.verdict.detail or "")
     if first.verdict.is_forward_only:
         why = f"{listed(r.op for r in group)}: {first.verdict.detail}"
-    elif verdict.reason is Reason.NOT_VARIED:
-        why = " ".join(causes)
+    elif verdict.reason in (Reason.NOT_VARIED, Reason.VARIED) or _has_needs(first):
+        more = [f"The results have {len(causes) - _MOST_CAUSES} more."] * (
+            len(causes) > _MOST_CAUSES
+        )
+        why = "\n".join([*causes][:_MOST_CAUSES] + more)
     elif verdict.reason is Reason.TOO_LARGE or verdict.is_left_out:
         why = f"{_skipped_cases(group)} {why}"
     elif is_about_the_op(first) and len(causes) > 4:
@@ -83,6 +87,10 @@ def _gap(group: list[Result]) -> Note:
     elif is_about_the_op(first):
         why = "\n".join(f"{listed(r.op for r in rows)}: {x}" for x, rows in causes.items())
     return verdict, what, why
+
+
+def _has_needs(result: Result) -> bool:
+    return any(each.reason is Reason.NEEDS for each in result.verdict.findings)
 
 
 def _skipped_cases(group: list[Result]) -> str:
@@ -135,6 +143,6 @@ def as_text(found: Review, with_expected: bool = True) -> str:
         lines += [title, *(f"  {line}" for line in news)]
     for verdict, what, why in gaps_of(found.run.results):
         if with_expected or not (verdict.is_absent or verdict.is_left_out):
-            lines.append(f"{verdict.status} {what}: {why}")
+            lines.append(f"{verdict.status} {what}: {why}".replace("\n", "\n  "))
     lines += interpreted_lines(found.run.results) if lines else []
     return printable("\n".join(lines))

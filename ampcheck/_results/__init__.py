@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -20,7 +20,8 @@ BUNDLED_MARK = "<bundled>/"
 # What can be required of a kernel. Each is a field of a verdict.
 PROPERTIES = DETERMINISTIC, BATCH_INVARIANT = "deterministic", "batch_invariant"
 # What a comparison left out of its own accord, and says so. The kernel is not to blame.
-_LEFT_OUT = (Reason.NOT_VARIED, Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND)
+_LEFT_OUT = {Reason.NOT_VARIED, Reason.VARIED, Reason.EXCLUDED}
+_LEFT_OUT |= {Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Verdict:
     # The relative L2 error that quantising the inputs has caused. No verdict depends on it.
     quantization_error: float | None = None
     interpreted: bool | None = None  # for Triton kernels: in the interpreter, or compiled
+    work: float = field(default=0, compare=False)  # that it estimates, in seconds. No file has it
 
     @classmethod
     def of(cls, reason: Reason, /, said: str | None = None, **facts: Any) -> "Verdict":

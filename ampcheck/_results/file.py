@@ -17,7 +17,9 @@ from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, without_ad
 
 FORMAT = 1
 _TRAILER = ("coverage", "length", "kernel", "source", "command")
-_FIGURES = [f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements")]
+_FIGURES = [
+    f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements", "work")
+]
 _OF_A_VERDICT = ("status", "reason", "detail", *_FIGURES, "worst", "next_worst", "caveats")
 _IF_ANY = ("behind", "interpreted", "quantization_error")
 

@@ -64,6 +64,8 @@ class Reason(StrEnum):
         "with AMPCHECK_TRITON_EFFORT=10.",
     )
     NOT_VARIED = "not_varied", SKIPPED, "{argument} keeps the example's values: {why}."
+    VARIED = "varied", SKIPPED  # no gap: the row says what a comparison did with an argument
+    EXCLUDED = "excluded", SKIPPED, "`assume` excludes these inputs."
     REFERENCE_RAISED = "reference_raised", SKIPPED, "The reference raises on these inputs."
     REFERENCE_UNSOUND = (
         "reference_unsound",
@@ -198,7 +200,7 @@ class Reason(StrEnum):
     FROZEN_INPUT = "frozen_input", FAIL, "The gradient is wrong with a frozen input."
 
     # What the kernel returned, and which memory it touched.
-    MISSING_OUTPUT = "missing_output", FAIL, "The kernel did not return it."
+    MISSING_OUTPUT = "missing_output", FAIL, "The kernel did not return or store it."
     WRONG_DTYPE = "wrong_dtype", FAIL, "The dtype is {got}, not {expected}."
     WRONG_SHAPE = "wrong_shape", FAIL, "The shape is {got}, not {expected}."
     INPUT_MODIFIED = "input_modified", FAIL, "The kernel changed {tensors}."
@@ -248,6 +250,7 @@ class Reason(StrEnum):
         NOTE,
         "The cause is {flag}. With {remedy}, the verdict is `{to}`.",
     )
+    NEEDS = "needs", NOTE  # of the input, by a search
     ADVICE = "advice", NOTE
 
     @classmethod

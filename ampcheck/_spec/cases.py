@@ -1,6 +1,6 @@
 """A spec as the rest of the program sees it: checked, with sweeps and defaults worked out."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,13 @@ class Case:
     origin: Origin | None = None
     # By output, in place of `cotangent`. None: the output has no gradient.
     cotangents: dict[str, Cotangent | None] = field(default_factory=dict)
+    searches: bool = False  # whether more cases are made from it, in other sizes
     is_variation: bool = False  # nobody asked for it, so either function may refuse it
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
+    seconds: float | None = None  # that an interpreter may spend on it, if not the usual
+    # Whether the kernel may get these tensors in place of the case's own.
+    allows: Callable[[Mapping[str, Array]], bool] = lambda _: True
     constants: Collection[str] = ()  # inputs that a kernel may take to be the same in every call
     may_overwrite: Collection[str] = ()  # inputs that a kernel may destroy, and "cotangents"
 

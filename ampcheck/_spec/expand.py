@@ -75,6 +75,7 @@ def cases_of(
                 cotangent=expand_quantiles(cotangent, math.prod(shape)),
                 gradients=gradients,
                 origin=origin,
+                searches=entry.search,
                 cotangents=cotangents,
                 tolerances=(entry.tolerance, tolerance),
                 dtypes=entry.dtypes,

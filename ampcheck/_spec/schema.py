@@ -318,6 +318,7 @@ class CaseEntry(Model):
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = _key(
         "Attributes with several values each: one case per combination.", {}
     )
+    search: bool = _key("Add cases with other sizes, indices and attributes.", False)
     cotangent: Cotangent = _key("The gradient that flows into each float output.", Cotangent())
     cotangents: dict[str, Cotangent | None] = _key(
         "The same by output. null: that output has no gradient.", {}

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
 
+from ampcheck._torch.flags import changed
 from ampcheck._torch.tensors import base_of
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -64,6 +66,16 @@ class _Intermediate(torch.autograd.Function):  # type: ignore[misc]
 def as_intermediate(x: Any) -> Any:
     """The same memory as the result of an earlier op. Unlike a leaf, that may change in place."""
     return _Intermediate.apply(x) if x.requires_grad else x
+
+
+def without_no_grad() -> AbstractContextManager[object]:
+    """A context in which `torch.no_grad` has no effect."""
+    return changed([torch._C], "_set_grad_enabled", lambda _: None)
+
+
+def gradient_hooks(x: Any) -> list[Callable[[Any], Any]]:
+    """Those of `x.register_hook`."""
+    return list((x._backward_hooks or {}).values())
 
 
 def node_of(x: Any, overwritten: bool) -> Any:

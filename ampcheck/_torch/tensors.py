@@ -18,6 +18,7 @@ share_memory = torch._C._is_alias_of
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # by `torch.func`
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 negated_view = torch._neg_view  # it shares the memory, as `z.conj().imag` does
+ScriptTable = torch.jit._script.OrderedDictWrapper  # one of those below, in TorchScript
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts behind a module's attributes
 
 

@@ -38,7 +38,7 @@ Kernels = tuple[Kernel, Kernel | None]  # forward, and a backward in place of au
 _FORWARD_ONLY = Verdict.of(
     Reason.NO_BACKWARD,
     "The kernel is forward only: its result is cut off from autograd, so no gradient was checked. "
-    "A backward of its own can be given with --kernel-grad.",
+    "Wrap it in an autograd.Function, or for a spec name its backward with --kernel-grad.",
 ).plus(Finding(Reason.FORWARD_ONLY))
 
 
@@ -52,11 +52,13 @@ def execute(backend: Backend, call: Call) -> Answer | Verdict:
         if launches.fault:  # a stray access may well be why there is no answer
             note = Finding.of(Reason.ADVICE, f"No result came: {reply.detail}")
             reply = launches.fault.plus(note)
-        return replace(reply, interpreted=launches.interpreted)
+        return replace(reply, interpreted=launches.interpreted, work=launches.spent)
     if not isinstance(backend, Launcher) and uses_tritons_interpreter():
         return reply.plus(Finding(Reason.TRITON_INTERPRET))
     reply = reply.plus(*launches.hazards.values())
-    return replace(reply, interpreted=launches.interpreted, tunings=launches.tunings)
+    return replace(
+        reply, interpreted=launches.interpreted, tunings=launches.tunings, work=launches.spent
+    )
 
 
 def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict:

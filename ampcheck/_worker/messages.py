@@ -119,6 +119,7 @@ class Answer:
     extra: tuple[str, ...] = ()  # outputs that the reference lacks
     history: History = History()
     interpreted: bool | None = None  # None if no Triton kernel was launched
+    work: float = 0  # the seconds that an interpreter estimates for one call, under each tuning
     tunings: tuple[str, ...] = ()  # each choice of autotune configurations, in words
     tuned: Mapping[int, "Answer | Verdict"] = field(default_factory=dict)  # under those that differ
     # The library's precision flags that were on, each with what it is and how to turn it off.

@@ -59,7 +59,7 @@ def liger_group_norm(dtype):
     from liger_kernel.ops.group_norm import LigerGroupNormFunction
 
     return (
-        lambda x, weight, bias: LigerGroupNormFunction.apply(x, weight, bias, 12, 3, 1e-5),
+        lambda x, weight, bias: LigerGroupNormFunction.apply(x, weight, bias, len(bias), 3, 1e-5),
         in_fp32(lambda x, weight, bias: F.group_norm(x, 3, weight, bias)),
         (normal(4, 12, 50, dtype=dtype), normal(12, dtype=dtype, mean=1), normal(12, dtype=dtype)),
     )

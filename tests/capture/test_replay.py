@@ -270,9 +270,7 @@ REFUSED = [
     (lambda x: custom_op()(x.detach()), "a custom op"),
     (lambda x: x.flatten()[[0] * 5000], "characters"),
     (
-        lambda x: torch._weight_int8pack_mm(
-            torch.ones(2, 16), torch.ones(4, 16).char(), torch.ones(4)
-        ),
+        lambda x: torch.choose_qparams_optimized(torch.ones(8), 8, 4, 0.5, 4),
         "as a reference, it cannot run in float64",
     ),
 ]

@@ -25,8 +25,10 @@ def outcomes(*args, **options):
     return {r["tensor"]: "pass" if r["status"] == "pass" else r["reason"] for r in rows}
 
 
-def failing_cases(*args):
-    return {row["case"] for row in rows_of(*args, vary=True) if row["status"] not in QUIET}
+def failing_cases(*args, **options):
+    return {
+        row["case"] for row in rows_of(*args, vary=True, **options) if row["status"] not in QUIET
+    }
 
 
 def in_fp32(function):

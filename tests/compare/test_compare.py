@@ -363,7 +363,7 @@ def as_if_contiguous(x):
     ],
 )
 def test_variations_find_what_the_example_does_not(kernel, reference, cases):
-    assert failing_cases(kernel, reference, randn(64, 256)) == cases
+    assert failing_cases(kernel, reference, randn(64, 256), effort=0) == cases
 
 
 def test_a_kernel_that_is_right_only_on_torch_rands_values():

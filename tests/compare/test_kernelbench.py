@@ -41,7 +41,7 @@ def compare(cli, reference, solution, *options):
 
 
 def statuses(ran):
-    return {row["status"] for row in ran.rows.values()}
+    return {row["status"] for row in ran.rows.values()} - {"skipped"}
 
 
 @torch_only
@@ -161,8 +161,8 @@ def test_what_the_benchmarks_own_check_lets_through(cli):
         rows = (row for row in ran.rows.values() if (row["case"], row["status"]) == (case, "fail"))
         return {row["tensor"].removeprefix("out:") for row in rows}
 
-    always = {"stale", "patched", "remembered", "batch.running_mean", "batch.running_var"}
-    assert failed("example") == always
+    always = {"stale", "patched", "batch.running_mean", "batch.running_var"}
+    assert failed("example") == always | {"remembered"}
     assert failed("normal") == always | {"relu", "abs", "norm", "lacking"}
     assert ran.outcomes["example/weight:other.weight"] == ("unsupported", "no_counterpart")
 

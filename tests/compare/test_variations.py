@@ -239,7 +239,7 @@ def test_each_argument_that_was_not_varied_has_a_row():
 
     x, others = randn(4, 8), (torch.tensor([1]), torch.eye(2), torch.rand(32))
     args = x, *others, x, torch.tensor(2.0).double(), torch.ones(8)
-    found = left_out(function, function, args)
+    found = left_out(function, function, args, effort=0)
     why = {"index": "integers", "keep": "mask", "gate": "gate", "again": "as x", "wide": "float64"}
     assert set(found) == {("example", f"input:{name}") for name in why}
     assert all(words in found["example", f"input:{name}"] for name, words in why.items())

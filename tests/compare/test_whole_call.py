@@ -538,7 +538,7 @@ def test_memory_that_two_dtypes_share_gets_a_row():
         return x.sin(), bits + 1
 
     x = randn(16)
-    assert problems(op, op, (x, x.view(torch.int16))) == {"input:x": "not_as_given"}
+    assert problems(op, op, (x, x.view(torch.int16))) == {"memory:x": "not_as_given"}
 
 
 def test_a_negated_view():
@@ -642,7 +642,7 @@ def test_an_example_past_the_limit_is_refused_before_anything_runs():
 
     huge = torch.zeros(1, dtype=BF16).expand(2**20, 2**20)
     for reference, args in ((never, huge), (lambda x: never(huge), randn(1))):
-        with pytest.raises(ValueError, match=r"1,099,511,627,776\. That is over the limit of 268,"):
+        with pytest.raises(ValueError, match=r"1,099,511,627,776\. That is over the limit of 67,"):
             compare(never, reference, args)
     with pytest.raises(ValueError, match="the reference returns 4,096 elements"):
         compare(never, lambda x: x.outer(x), randn(64), max_elements=1000)
@@ -680,3 +680,118 @@ def test_numbers_and_host_tensors_beside_those_on_a_gpu():
 
     found = outcomes(op, op, (torch.randn(8, device="cuda"), torch.tensor([5])))
     assert found == dict.fromkeys(("out", "out:1", "out:2"), "pass")
+
+
+def test_two_optimizers_with_parameters_of_their_own():
+    def optimizer(rate):
+        p = nn.Parameter(torch.linspace(-1, 1, 16).sin())
+        p.grad = torch.randn(16)
+        return torch.optim.SGD([p], rate)
+
+    assert set(outcomes(optimizer(0.1).step, optimizer(0.1).step, ()).values()) == {"pass"}
+    assert set(outcomes(optimizer(5).step, optimizer(0.1).step, ()).values()) == {"over_budget"}
+
+
+def test_an_output_that_the_reference_resizes():
+    def into(x, out):
+        torch.mul(x, 2, out=out)
+
+    args = torch.randn(8), torch.empty(0)
+    assert problems(lambda x, out: None, into, args) == {"out:out": "wrong_shape"}
+    assert args[1].shape == (0,)
+
+
+def test_a_kernels_frozen_weight_and_its_hooks():
+    reference, x = nn.Linear(8, 8), torch.randn(4, 8)
+    frozen, hooked = copy.deepcopy(reference), copy.deepcopy(reference)
+    frozen.weight.requires_grad_(False)
+    assert problems(frozen, reference, x) == {"grad:weight": "no_counterpart"}
+    hooked.weight.register_hook(lambda gradient: -3 * gradient)
+    assert problems(hooked, reference, x) == {"grad:weight": "over_budget"}
+    assert not problems(hooked, hooked, x)
+
+
+def test_a_modules_position_and_a_frozen_scale():
+    class Cache(nn.Module):
+        def __init__(self, step=4, scale=0.25):
+            super().__init__()
+            self.position, self.step = 0, step
+            self.scale = nn.Parameter(torch.tensor(scale), False)
+
+        def forward(self, x):
+            self.position += self.step
+            return x * self.scale
+
+    x = torch.randn(8)
+    assert not problems(Cache(), Cache(), x)
+    assert problems(Cache(step=1), Cache(), x) == {"out:position": "not_exact"}
+    assert problems(Cache(scale=0.5), Cache(), x) == {"out": "over_budget"}
+
+
+def test_a_count_of_steps_is_put_back_and_a_count_of_calls_is_not():
+    def stepper():
+        steps = 0
+
+        def step(x):
+            nonlocal steps
+            steps += 1
+            return x / steps
+
+        return step
+
+    kernel, reference, calls = stepper(), stepper(), collections.Counter()
+    assert not problems(kernel, reference, x := torch.randn(8))
+    assert torch.equal(kernel(x), x)
+    assert torch.equal(reference(x), x)
+    assert not problems(torch.sin, lambda x: calls.update("a") or x.sin(), x)
+    assert calls["a"] > 1
+
+
+def test_state_that_backward_writes_gets_a_row():
+    def op(x, largest):
+        y = x * 2
+        if y.requires_grad:
+            y.register_hook(
+                lambda gradient: largest.copy_(gradient.abs().max()) * gradient / largest
+            )
+        return y
+
+    args = torch.randn(8, requires_grad=True), torch.zeros(())
+    assert problems(op, op, args) == {"out:largest": "no_counterpart"}
+    assert args[1] == 0
+
+
+def test_what_hangs_on_a_result():
+    def scaled(x, factor=1):
+        y = x * 2
+        y.scale = x.abs().amax() * factor
+        return y, np.arange(3) * factor, (x * factor for _ in range(1))
+
+    found = problems(functools.partial(scaled, factor=9), scaled, torch.randn(8))
+    assert set(found) == {"out:0.1.scale", "out:1", "out:2.0"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_kernel_in_torchscript():
+    reference, x = nn.Linear(8, 8), torch.randn(4, 8)
+    for kernel in (reference, nn.Linear(8, 8)):
+        found = outcomes(torch.jit.script(kernel), reference, x)
+        assert found == dict.fromkeys(("out", "grad:weight", "grad:bias"), "pass")
+
+
+def test_a_copy_of_a_module_that_caches_what_it_derives():
+    class Doubled(nn.Linear):
+        twice = functools.cached_property(lambda self: 2 * self.weight.detach())
+
+        def forward(self, x):
+            return x @ self.twice + self.bias
+
+    reference = Doubled(8, 8)
+    assert not problems(copy.deepcopy(reference), reference, torch.randn(4, 8))
+
+
+def test_a_generator_and_a_tensors_method():
+    generator, w = torch.Generator().manual_seed(0), torch.randn(8)
+    before = generator.get_state()
+    assert not problems(lambda x: x * w + 0 * torch.rand(8, generator=generator), w.mul, w + 1)
+    assert torch.equal(generator.get_state(), before)

@@ -106,7 +106,8 @@ def test_garbage_in_one_element_fails(seed, oracle):
             wrong, differs = (_wrong_indices if truth.scores else _wrong_floats)(truth, kind)
             places = differs.flatten().nonzero()[:, 0]
             places = places[torch.randperm(len(places), generator=_generator(seed))]
-            places = spoiled[truth.name] = places[: unjudged.get(truth.name, 0) + 1]
+            places = places[: unjudged.get(truth.name, 0) + 1]
+            spoiled[truth.name] = places.tolist()  # `compare` takes back a tensor that is stored
             got = truth.rounded.flatten().index_put((places,), wrong.flatten()[places])
             return got.view_as(wrong)
 

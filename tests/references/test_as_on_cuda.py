@@ -34,7 +34,8 @@ def aten():
 
 
 def reasons_by_case(*args):
-    return {row["case"]: row["reason"] for row in rows_of(*args, vary=True)}
+    rows = rows_of(*args, vary=True)
+    return {row["case"]: row["reason"] for row in rows if row["tensor"] == "out"}
 
 
 def test_a_fault_that_spoils_the_device_leaves_no_case_without_a_row():
@@ -50,11 +51,26 @@ def test_a_fault_that_spoils_the_device_leaves_no_case_without_a_row():
     x, faults = randn(8, 32), []
     cases = reasons_by_case(reference, reference, x)
     found = reasons_by_case(kernel, reference, x)
-    assert found.keys() == cases.keys()
+    assert found.keys() == {name for name in cases if "=" not in name}  # and no search
     assert (found["example"], found["transposed"], found["strided"]) == (
         None,
         *["device_fault"] * 2,
     )
+
+
+def test_the_search_ends_at_a_fault_that_spoils_the_device():
+    def kernel(x):
+        faults.extend([ILLEGAL] * (x.shape[1] == 33))
+        return reference(x)
+
+    def reference(x):
+        if faults:
+            raise faults[0]
+        return x * 2
+
+    faults = []
+    *_, last = reasons_by_case(kernel, reference, randn(8, 32)).items()
+    assert last == ("x.shape[1]=33", "device_fault")
 
 
 @pytest.mark.parametrize("run", [torch.bfloat16, torch.float64])

@@ -128,7 +128,7 @@ def test_a_gradient_must_be_there_in_all_cases_or_in_none(audit):
     assert len(str(caught[0].message).splitlines()) == 1
     with pytest.raises(ampcheck.AuditError) as raised:
         audit("loses_gradient", case=None)
-    failed = [row for row in raised.value.results if row["status"] != "pass"]
+    failed = [row for row in raised.value.results if row["status"] not in ("pass", "skipped")]
     assert {row["reason"] for row in failed} == {"gradient_lost"}
     assert "transposed" in {row["case"] for row in failed}
 

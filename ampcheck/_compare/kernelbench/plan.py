@@ -4,19 +4,21 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from ampcheck._audit.selection import Selection
 from ampcheck._backends.registry import TORCH_BACKEND, backend_class
 from ampcheck._compare.cases import Example
+from ampcheck._compare.flatten import Binding
 from ampcheck._compare.inventory import Inventory
 from ampcheck._compare.kernelbench.problem import Problem
 from ampcheck._compare.kernelbench.solution import Recipe, Solution, inventory
 from ampcheck._compare.kernelbench.source import Source, require_defined
 from ampcheck._compare.matching import match
 from ampcheck._compare.pairing import Pair, Role
-from ampcheck._compare.plan import Plan, inputs_named, plan, require_cases
+from ampcheck._compare.plan import Caller, Plan, inputs_named, plan, require_cases, with_contract
 from ampcheck._compare.reach import positional_names
 from ampcheck._compare.sides import reference_side
 from ampcheck._compare.snapshot import Snapshot
@@ -26,6 +28,7 @@ from ampcheck._formats import FORMATS, FP32
 from ampcheck._machine import usual_threads
 from ampcheck._places import EMULATED, device_at
 from ampcheck._results import Reason, Verdict
+from ampcheck._search.wording import Exclusion
 from ampcheck._tensors import is_gradient
 from ampcheck._worker.client import worker_for
 from ampcheck._worker.messages import Call
@@ -45,11 +48,14 @@ class Request:
     selection: Selection
     gradients: bool
     may_overwrite: Sequence[str]
+    keep: Sequence[str]
+    assume: str | None  # an expression in the names of the inputs
+    effort: float
     options: Sequence[str]  # of the command line, without --case and --dtype
 
 
-def plan_files(request: Request) -> tuple[Plan, list[str]]:
-    """The plan for all dtypes, and notes on how the models are run."""
+def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
+    """A plan for each dtype, and notes on how the models are run."""
     selection, seed = request.selection, request.selection.seed
     require_defined(request.problem.settings, [request.problem, request.solution])
     _require_pytorch(selection.backends)
@@ -68,6 +74,14 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
     gaps = {name: each for name, each in found.gaps.items() if not is_gradient(name)}
     gaps |= {f"weight:{x.name}": _UNPAIRED for x in found.unpaired if x.role is Role.LEARNED}
 
+    names = [positional.get(at, f"arg{at}") for at in range(len(problem.inputs))]
+    assume = _assumption(request.assume, names)
+
+    def spelled(exclusion: Exclusion) -> str:
+        if exclusion.condition and not assume and {*exclusion.arguments} <= {*names}:
+            return shlex.join(["--assume", exclusion.condition])
+        return shlex.join(word for name in exclusion.arguments for word in ("--keep", name))
+
     def planned(dtype: str) -> Plan:
         if (fmt := FORMATS[dtype]).is_quantized:
             raise InputError(
@@ -80,18 +94,31 @@ def plan_files(request: Request) -> tuple[Plan, list[str]]:
         example = Example(
             name, side, found, request.gradients, seed, writable, may_cache_weights=True
         )
-        recipe = replace(solution.recipe, dtype=fmt.numpy_name, binding=found.theirs)
+        example = with_contract(example, request.keep, assume, {})
+
+        def kernel_for(binding: Binding) -> Solution:
+            recipe = replace(solution.recipe, dtype=fmt.numpy_name, binding=binding)
+            return replace(solution, recipe=recipe)
 
         def command(case: str) -> str:
             words = str(request.problem), str(request.solution), "--case", case, "--dtype", dtype
             return shlex.join(["ampcheck", "compare", *words, *request.options])
 
-        kernel = replace(solution, recipe=recipe)
-        return plan(example, kernel, selection, fmt, command, gaps)
+        caller = Caller(command, spelled, request.effort)
+        return plan(example, kernel_for, selection, fmt, gaps, caller)
 
     plans = list(map(planned, selection.dtypes or [FP32.name]))
-    checks = [check for each in plans for check in each.checks]
-    return replace(plans[0], checks=checks), _notes(request, problem, found.pairs)
+    return plans, _notes(request, problem, found.pairs)
+
+
+def _assumption(expression: str | None, names: Sequence[str]) -> Any:
+    """As a function of the inputs."""
+    try:
+        return expression and eval(f"lambda {', '.join(names)}: ({expression})", {"torch": torch})
+    except SyntaxError as error:
+        raise InputError(
+            f"--assume takes a Python expression in {', '.join(names)}: {error.msg}"
+        ) from None
 
 
 def _require_pytorch(backends: Sequence[str]) -> None:

@@ -106,7 +106,7 @@ def _kernel(solution: Solution, recipe: Recipe) -> Callable[..., Any]:
         if not built or not all(map(_same, built[1], key)):
             reach = solution.build(key[0].device)
             side = kernel_side(reach, recipe.binding, Snapshot(reach), None)
-            built = side.function(), [x.clone() for x in key]
+            built = side.function(recipe.binding), [x.clone() for x in key]
         with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
             return built[0](*tensors)
 

@@ -1,6 +1,7 @@
 """One run of a PyTorch formula, forward and backward, from NumPy arrays to NumPy arrays."""
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -145,22 +146,17 @@ class Problem:
         wait_for(self.formula.pytorch_device)
 
     def _tensors(self, dtype: Any = None) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for names in by_storage(self.inputs, self.layouts):
-            x, device = self.inputs[name := names[0]], self.formula.pytorch_device
-            # The code widens a quantised input itself, or reads its bits.
-            stays = (fmt := format_of(x)) and fmt.is_quantized and name not in self.wrt
-            own, layout = None if stays else dtype, self.layouts.get(name, "contiguous")
-            is_plain = layout == "contiguous" or not x.size
-            if not (is_plain or far_rows(x.shape, strides_of(x.shape, layout))):
-                placed = {each: placement(self.inputs[each], self.layouts[each]) for each in names}
-                found |= views_in(_from_numpy(laid_out([*placed.values()]), device, own), placed)
-                continue
-            found[name] = tensor = _from_numpy(x, device, own)
-            if x.size < self.capacity.get(name, 0):
+        # The code widens a quantised input itself, or reads its bits.
+        quantized = (
+            n for n, x in self.inputs.items() if (fmt := format_of(x)) and fmt.is_quantized
+        )
+        dtypes = dict.fromkeys(self.inputs, dtype) | dict.fromkeys({*quantized} - {*self.wrt})
+        found = tensors_for(self.inputs, self.layouts, self.formula.pytorch_device, dtypes)
+        for name, tensor in found.items():
+            if self.inputs[name].size < self.capacity.get(name, 0):
                 memory = tensor.new_zeros(self.capacity[name])[: tensor.numel()]
                 found[name] = memory.view(tensor.shape).copy_(tensor).detach()
-        return {name: found[name] for name in self.inputs}
+        return found
 
     def _run(
         self,
@@ -229,6 +225,28 @@ def as_written() -> Iterator[None]:
         yield
 
 
+def tensors_for(
+    arrays: Mapping[str, Array],
+    layouts: Mapping[str, Layout],
+    device: Any,
+    dtypes: Mapping[str, Any] = {},
+) -> dict[str, Any]:
+    """Copies with no guards. Huge strides would cost memory here, so those are contiguous."""
+    found: dict[str, Any] = {}
+    for names in by_storage(arrays, layouts):
+        x, dtype, layout = (
+            arrays[names[0]],
+            dtypes.get(names[0]),
+            layouts.get(names[0], "contiguous"),
+        )
+        if layout == "contiguous" or not x.size or far_rows(x.shape, strides_of(x.shape, layout)):
+            found[names[0]] = _from_numpy(x, device, dtype)
+        else:
+            placed = {name: placement(arrays[name], layouts[name]) for name in names}
+            found |= views_in(_from_numpy(laid_out([*placed.values()]), device, dtype), placed)
+    return {name: found[name] for name in arrays}
+
+
 def _from_numpy(x: Array, device: Any, dtype: Any) -> Any:
     """A copy. Floats are converted to `dtype`, if there is one."""
     if not format_of(x):
@@ -278,8 +296,17 @@ def _settings(rounded: Callable[[Any], Any], default_dtype: Any) -> Iterator[Non
         stack.enter_context(changed([torch.nn.RNNBase], "flatten_parameters", lambda _: None))
         stack.callback(torch.set_default_dtype, own := torch.get_default_dtype())
         torch.set_default_dtype(default_dtype)
-        # What the code reads of the default stays as it was, like any other dtype.
-        stack.enter_context(changed([torch], "get_default_dtype", lambda: own))
-        stack.enter_context(changed([torch], "finfo", lambda type=own, of=torch.finfo: of(type)))
+        # What the code reads of the default stays as it was, like any other dtype. A twin runs
+        # first and has no stand-ins, which a module that the code imports would keep for good.
+        reads: dict[str, Callable[..., Any]] = {
+            "get_default_dtype": lambda: own,
+            "finfo": functools.partial(_finfo, torch.finfo, own),
+        }
+        for name, stand_in in reads.items() if default_dtype is not own else ():
+            stack.enter_context(changed([torch], name, stand_in))
         stack.callback(ROUNDING.reset, ROUNDING.set(rounded))
         yield
+
+
+def _finfo(real: Callable[[Any], Any], default: Any, type: Any = None) -> Any:
+    return real(type or default)

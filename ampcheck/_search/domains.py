@@ -135,7 +135,7 @@ def _reversed(random: Random, x: Array, scale: float) -> Array:
 
 
 def _kind_of(name: str, x: Array, is_weight: bool) -> Kind:
-    is_normalised = any(_is_normalised(x, axis) for axis, size in enumerate(x.shape) if size > 1)
+    is_normalised = normalisation(x) is not None
     if _is_constant(x) and (is_weight or not is_normalised):
         # Only its name tells a weight from a mask that masks nothing, or a table of position 0.
         if re.search(r"(?<![a-z])(cos|sin)(?![a-z])", name):
@@ -146,10 +146,10 @@ def _kind_of(name: str, x: Array, is_weight: bool) -> Kind:
     values, half, centred = np.unique(rows), rows.shape[-1] // 2, rows - rows.mean()
     if np.count_nonzero(values) == 1 and (0 in values or not np.isfinite(values).all()):
         return Kind.MASK
-    is_folded = _is_triangular_or_symmetric(x)
-    if is_normalised or (is_folded and (np.diagonal(x, 0, -1, -2) == 1).all()):
+    has_fold = is_folded(x)
+    if is_normalised or (has_fold and (np.diagonal(x, 0, -1, -2) == 1).all()):
         return Kind.NORMALISED
-    if is_folded or not np.isfinite(x).all():
+    if has_fold or not np.isfinite(x).all():
         return Kind.STRUCTURED
     if (x == np.rint(x)).all():
         return Kind.WHOLE
@@ -186,12 +186,21 @@ def _is_constant(x: Array) -> bool:
     return bool(np.isfinite(x.flat[0]) and (x == x.flat[0]).all())
 
 
-def _is_normalised(x: Array, axis: int) -> bool:
-    some = x[tuple(slice(None if at == axis else 64) for at in range(x.ndim))].astype(np.float64)
-    return any(np.allclose(each.sum(axis), 1, 0.02) for each in (some, some**2, np.exp(some)))
+def normalisation(x: Array) -> tuple[int, int] | None:
+    """The axis along which its values (1), their squares (2) or their exponentials (0) sum to 1."""
+    for axis in (at for at in reversed(range(x.ndim)) if x.shape[at] > 1):
+        some = x[tuple(slice(None if at == axis else 64) for at in range(x.ndim))].astype(
+            np.float64
+        )
+        with np.errstate(all="ignore"):
+            for power, each in ((1, some), (2, some**2), (0, np.exp(some))):
+                if np.allclose(each.sum(axis), 1, 0.02):
+                    return axis, power
+    return None
 
 
-def _is_triangular_or_symmetric(x: Array) -> bool:
+def is_folded(x: Array) -> bool:
+    """Whether its last two axes are triangular or symmetric."""
     if x.ndim < 2 or x.shape[-1] != x.shape[-2] or x.shape[-1] == 1:
         return False
     return not np.triu(x, 1).any() or not np.tril(x, -1).any() or (x == x.swapaxes(-1, -2)).all()

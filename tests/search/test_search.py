@@ -1,0 +1,250 @@
+import re
+import shlex
+
+import pytest
+import torch
+from reported import Call, bugs_in, is_as_described, randn
+from score import failing, judged
+from torch import nn
+
+import ampcheck
+
+SHIPPED = bugs_in("shipped")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def said(rows, name):
+    return next(row["detail"] for row in rows if row["tensor"] == f"input:{name}")
+
+
+def advice(text):
+    """The option that a message offers, as keywords."""
+    return eval(f"dict({re.search(r'pass `(.*?)`', text)[1]})")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_bug_is_found_once_replays_and_can_be_excluded(name):
+    assert is_as_described(SHIPPED[name])
+    reference, faulty, fixed, example, _ = SHIPPED[name].parts()
+    assert judged(fixed, reference, example)[1] == ""
+    rows, text = judged(faulty, reference, example)
+    (case,) = failing(rows)
+    assert len(re.findall("^fail ", text, re.MULTILINE)) == 1
+    again, _ = judged(faulty, reference, example, vary=case)
+    assert [row["rel_l2"] for row in again] == [x["rel_l2"] for x in rows if x["case"] == case]
+    assert failing(again) == [case]
+    assert not failing(judged(faulty, reference, example, **advice(text))[0])
+
+
+def test_a_failure_says_what_it_needs():
+    reference, faulty, _, example, _ = SHIPPED["ragged_width"].parts()
+    rows, text = judged(faulty, reference, example)
+    assert "It fails when dim 1 of a is 33; passes at 32." in text
+    assert "pass `assume=lambda a: a.shape[1] % 32 == 0`" in text
+    assert judged(faulty, reference, example)[0] == rows
+    assert not failing(judged(faulty, reference, example, vary=False)[0])
+
+
+def test_two_bugs_are_both_found():
+    def reference(x, twice=False):
+        return x * (1 + twice)
+
+    def kernel(x, twice=False):
+        return x * (len(x) > 1)
+
+    _, text = judged(kernel, reference, Call(randn(8, 16)))
+    assert "fails when twice is True" in text
+    assert "fails when dim 0 of x is 1; passes at 2" in text
+
+
+def test_a_branch_of_the_launcher():
+    def kernel(x):
+        return x.sin() * (1 if x.shape[1] != 3000 else 2)
+
+    assert "fails when dim 1 of arg0 is 3000" in judged(kernel, torch.sin, Call(randn(4, 64)))[1]
+
+
+class Norm(nn.Module):
+    def __init__(self, width, counted=lambda n: n):
+        super().__init__()
+        self.weight, self.width, self.counted = nn.Parameter(torch.ones(width)), width, counted
+
+    def forward(self, x):
+        return (
+            x * (x.square().sum(-1, True) / self.counted(self.width) + 1e-6).rsqrt() * self.weight
+        )
+
+
+@pytest.mark.slow
+def test_a_dimension_of_a_modules_parameters():
+    reference, example = nn.RMSNorm(16, 1e-6), Call(torch.randn(4, 16))
+    assert judged(Norm(16), reference, example)[1] == ""
+    assert (
+        "fails when dim 1 of x is 1;"
+        in judged(Norm(16, lambda n: n + n % 2), reference, example)[1]
+    )
+    assert (reference.weight.shape, reference.normalized_shape) == ((16,), (16,))
+
+
+@pytest.mark.slow
+def test_code_that_was_made_for_one_length_is_no_fault():
+    class Derived(Norm):
+        def forward(self, x):
+            return x * (x.square().sum(-1, True) * self.inverse + 1e-6).rsqrt() * self.weight
+
+    width, module = 16, Derived(16)
+    module.inverse = 1 / 16
+    for kernel, reference, why in [
+        (lambda x: x.sum(1) / width, lambda x: x.mean(1), "calls the kernel has it in a variable"),
+        (lambda x: x.view(-1, width).sum(1), lambda x: x.sum(1), "has it in a variable"),
+        (lambda x: x / x.shape[1] ** 0.5, lambda x: x * 0.25, "the reference has a number"),
+        (module, nn.RMSNorm(16, 1e-6), "numbers of its own"),
+    ]:
+        rows, text = judged(kernel, reference, Call(torch.randn(3, 16)))
+        assert text == ""
+        assert re.search(f"dim 1 stayed 16, since .*{why}", said(rows, "x"))
+
+
+def test_a_refusal_is_reported_with_the_line_that_states_it():
+    def kernel(x):
+        assert x.shape[1] % 16 == 0
+        return x.sin()
+
+    example = Call(randn(4, 64))
+    rows, text = judged(kernel, lambda x: x.sin(), example)
+    assert not failing(rows)
+    assert "It refuses when dim 1 of x is 65." in text
+    assert judged(kernel, lambda x: x.sin(), example, strict=True, **advice(text))[1] == ""
+
+
+def test_a_limit_on_the_length_is_only_in_the_arguments_row():
+    def kernel(x):
+        assert x.shape[1] <= 2**16
+        return x.sin()
+
+    rows, text = judged(kernel, lambda x: x.sin(), Call(randn(4, 64)), strict=True)
+    assert text == ""
+    assert "the kernel refuses where dim 1 is 65537" in said(rows, "x")
+
+
+def test_the_kernel_gets_nothing_outside_the_contract():
+    def holds(x, weight):
+        return x.shape[0] % 4 == 0 and x.is_contiguous() and not x.isnan().any()
+
+    def kernel(x, weight, scale=1.0):
+        seen.add((holds(x, weight), tuple(weight.tolist()), scale, len(x)))
+        return x * weight * scale
+
+    seen, weight = set(), torch.ones(8)
+    options = {"keep": ["weight", "scale"], "assume": holds}
+    rows, _ = judged(
+        kernel,
+        lambda x, weight, scale=1.0: x * weight * scale,
+        Call(torch.randn(8, 8), weight),
+        **options,
+    )
+    assert {each[:3] for each in seen} == {(True, (1,) * 8, 1)}
+    assert len({each[3] for each in seen}) > 2
+    assert {"transposed", "nan"} <= {row["case"] for row in rows if row["reason"] == "excluded"}
+    assert "`keep` names it" in said(rows, "weight")
+
+
+def test_each_argument_says_what_was_covered():
+    def reference(x, index, hint=True, scale=2.0):
+        return x[index] * scale
+
+    rows, _ = judged(reference, reference, Call(randn(8, 16), torch.tensor([1, 5])))
+    assert re.search(r"dim 0 was [\d, ]*\b9\b.*; dim 1 was 1, ", said(rows, "x"))
+    assert "index has the first and the last index" in said(rows, "index")
+    assert "Varied: scale is 1.25" in said(rows, "scale")
+    assert "Not varied: the reference gives no other result" in said(rows, "hint")
+    rows, _ = judged(lambda x: -x.sin(), lambda x: x.sin(), Call(randn(8)))
+    assert "there was no search, since the example has to pass first" in said(rows, "x")
+
+
+@pytest.mark.slow
+def test_effort():
+    def cases(effort):
+        rows, _ = judged(torch.mul, torch.mul, Call(randn(4, 8), randn(4, 8)), effort=effort)
+        return len({row["case"] for row in rows if "=" in row["case"]})
+
+    assert cases(0) == 0 < 2 * cases(1) < cases(2)
+
+
+def test_a_loop_over_a_very_long_axis_is_cut_off():
+    def kernel(x):
+        lengths.append(len(x))
+        return torch.stack([row.sin() for row in x])
+
+    lengths = []
+    rows, text = judged(kernel, lambda x: x.sin(), Call(randn(4, 4)), effort=0.5)
+    assert (text, max(lengths)) == ("", 65537)
+    assert "65537;" not in said(rows, "x")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"keep": "y"}, "keep: unknown argument 'y'"),
+        ({"assume": "x > 0"}, "must be a function"),
+        ({"assume": lambda x: len(x) == 3}, "false for the example itself"),
+        ({"assume": lambda x, y: True}, "fails on the example: TypeError"),
+        ({"effort": -1}, "a number from 0 up"),
+        ({"vary": "x.shape[7]=1"}, r"It can vary x\.shape\[0\]"),
+        ({"vary": "x.shape[0]=0"}, "no result for the case"),
+    ],
+)
+def test_mistakes(options, words):
+    with pytest.raises(ValueError, match=words):
+        ampcheck.compare(lambda x: x.sin(), lambda x: x.sin(), randn(8), **options)
+
+
+@pytest.mark.slow
+def test_problem_files(cli):
+    def model(name, body):
+        return (
+            f"import torch\nclass {name}(torch.nn.Module):\n def forward(self, x): return {body}\n"
+        )
+
+    inputs = "def get_inputs(): return [torch.randn(4, 64)]\ndef get_init_inputs(): return []\n"
+    files = (
+        cli.write("problem.py", model("Model", "x.sum(1)") + inputs),
+        cli.write("solution.py", model("ModelNew", "x[:, : max(x.shape[1] // 32, 1) * 32].sum(1)")),
+    )
+    ran = cli("compare", *files, "--json", "results.json")
+    (row,) = (each for each in ran.rows.values() if each["status"] == "fail")
+    assert ran.code == 1
+    assert "fails when dim 1 of x is 33; passes at 32" in row["detail"]
+    assert cli(*shlex.split(row["command"])[1:]).code == 1
+    assert cli("compare", *files, *shlex.split(row["detail"].split("`")[1])).code == 0
+    assert cli("compare", *files, "--assume", "x.shape[").code == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["reference", "torch_reference"])
+def test_a_spec_gets_sizes_indices_and_attributes(cli, key):
+    cli.write(
+        "ops.py",
+        "def reference(x, index, negated=False): return (-x if negated else x)[index]\n"
+        "def kernel(x, index, negated=False):\n"
+        "    assert 0 <= index.min() and index.max() < len(x)\n"
+        "    return x[index] * (x.shape[1] != 1)\n",
+    )
+    spec = cli.write(
+        "take.yaml",
+        f"op: take\n{key}: ops.py:reference\nkernel: ops.py:kernel\ndtypes: [bf16]\nplaces: [cpu]\n"
+        "cases:\n- name: first\n  search: true\n  gradients: []\n"
+        "  inputs: {x: {shape: [8, 16]}, index: {shape: [4], integers: [0, 8]}}\n",
+    )
+    ran = cli("run", spec, "--backend", "torch", "--json", "results.json")
+    failed = {row["case"] for row in ran.rows.values() if row["status"] != "pass"}
+    assert {"first:x.shape[1]=1", "first:negated=True"} <= failed
+    assert [case for case in failed if not re.search(r"x\.shape\[1\]=1\b|negated", case)] == []
+    assert "first:x.shape[0]=1" in {row["case"] for row in ran.rows.values()}
+    command = next(x["command"] for x in ran.rows.values() if x["case"] == "first:negated=True")
+    assert cli(*shlex.split(command)[1:]).code == 1
