@@ -99,7 +99,8 @@ class _Run:
         self._failures: list[Changes] = []
 
     def searched(self) -> Searched:
-        trials, failed, refused, steps = self._trials, [], [], set[str]()
+        trials, failed, steps = self._trials, [], set[str]()
+        refused: list[list[Result]] = []
         try:
             for changes in self._search.failures():
                 before = set(trials.by_name)
