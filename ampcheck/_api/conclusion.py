@@ -1,4 +1,9 @@
-"""Turns a run into what a test expects: rows, a warning or an AssertionError."""
+"""Turns a run into what a test expects: rows, a warning or an AssertionError.
+
+Every public function that judges ends in `return conclude(run, strict)`, which also puts it under
+pytest's `--ampcheck-*` options. For those, each row needs an id of its own that is the same in
+every run, and a `Setup` whose digest changes with the example's shapes.
+"""
 
 import warnings
 from collections import Counter
