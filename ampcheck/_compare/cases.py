@@ -229,7 +229,7 @@ class Example:
                 continue
             elif not overlaps(example.shape, strides):
                 found[name] = in_order_of(shapes[name], strides)
-        return found
+        return found | {name: x for name, x in given.layouts.items() if name in shapes}
 
     def allows(self, given: Input, layouts: Mapping[str, Layout] | None = None) -> bool:
         """Whether `assume` holds. It does not where it raises, as on an argument that is None."""

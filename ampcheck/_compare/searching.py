@@ -78,7 +78,17 @@ class Searcher:
             return "the example has to pass first"
         if not (space := self.space()):
             return "the reference runs for too long"
-        return _Run(self, space, known, sound).searched()
+        return _Run(self, space, known, sound, _layouts_taken(earlier)).searched()
+
+
+def _layouts_taken(earlier: Sequence[Result]) -> list[str]:
+    """Those in which the example has passed. A transposed image stands for channels last too."""
+    outcomes = {
+        name: _outcome_of([row.verdict for row in earlier if row.case == name])
+        for name in ("sliced", "strided", "transposed")
+    }
+    outcomes["channels_last"] = outcomes["transposed"]
+    return [name for name, outcome in outcomes.items() if outcome is Outcome.PASSED]
 
 
 class _Broken(Exception):
@@ -87,13 +97,18 @@ class _Broken(Exception):
 
 class _Run:
     def __init__(
-        self, searcher: Searcher, space: Space, known: set[str], sound: list[Result]
+        self,
+        searcher: Searcher,
+        space: Space,
+        known: set[str],
+        sound: list[Result],
+        layouts: list[str],
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
         self._sound = {row.tensor for row in sound}
         self._trials = Trials(space, self._judge, searcher.effort)
-        self._search = Search(self._trials, searcher.effort, _work_of(sound))
+        self._search = Search(self._trials, searcher.effort, _work_of(sound), layouts)
         self._rows: dict[str, list[Result]] = {}
         self._tied: dict[str, str] = {}
         self._failures: list[Changes] = []

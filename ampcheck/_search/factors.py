@@ -17,6 +17,13 @@ from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Site, Trace, is_same
 from ampcheck._search.values import Pattern, patterns_of
 
+LAYOUT = "layout"
+_LAYOUTS = {
+    "sliced": "the tensors are slices of wider ones",
+    "strided": "the tensors have every second element of a buffer",
+    "transposed": "the tensors have their axes reversed in memory",
+    "channels_last": "the tensors have their channels last in memory",
+}
 _MOST_OPTIONS = 24
 _PER_CHANNEL = re.compile("bias|weight|gamma|beta")
 _PER_ELEMENT = re.compile(r"resid|state|^(z|gate|h0|skip)$")
@@ -30,6 +37,7 @@ class Sort(enum.Enum):
     INTEGERS = enum.auto()
     VALUES = enum.auto()
     RANK = enum.auto()
+    LAYOUT = enum.auto()
 
 
 @dataclass
@@ -41,7 +49,7 @@ class Draft:
     options: dict[str, Any] = field(default_factory=dict)
     steps: list[Callable[[Input], Input | None]] = field(default_factory=list)  # once it is sized
     has_gradients: bool = True
-    has_nans: bool = False
+    values: set[str] = field(default_factory=set)  # the names of the patterns of floats
 
     def made(self, sizer: Sizer) -> Input | None:
         if given := sizer.sized(self.lengths, self.patterns, self.options):
@@ -62,7 +70,7 @@ class Factor:
     @property
     def is_guess(self) -> bool:
         """Whether nothing says that the kernel takes it, so that a refusal is no news."""
-        return self.sort in (Sort.LEFT_OUT, Sort.ADDED, Sort.RANK)
+        return self.sort in (Sort.LEFT_OUT, Sort.ADDED, Sort.RANK, Sort.LAYOUT)
 
 
 Named = Iterator[tuple[str, Factor]]
@@ -211,17 +219,24 @@ class Factors:
                     yield f"{names[0]}.shape[{axis}]", factor
 
     def _made_full(self, names: list[str], axis: int, other: Site) -> Factor | None:
-        def apply(draft: Draft, _: object) -> None:
-            length = draft.lengths.get(other, self._sizer.lengths[other])
-            draft.lengths |= {(name, axis): length for name in names}
+        """Or half as long, as between one head of keys for all queries and one for each."""
 
-        apply(draft := Draft(), None)
-        given, result = draft.made(self._sizer), self._run(draft)
-        if not (given and result and result.shapes == self._trace.shapes):
-            return None
-        words = {"full": f"dim {axis} of {names[0]} is as long as dim {other[1]} of {other[0]}"}
-        is_used = self._subject.uses_last(given, result, (names[0], axis))
-        return Factor(Sort.FULL, (*names,), words, apply) if is_used else None
+        def apply(draft: Draft, how: str) -> None:
+            length = draft.lengths.get(other, self._sizer.lengths[other])
+            own = length if how == "full" or length % 2 else length // 2
+            draft.lengths |= {(name, axis): own for name in names}
+
+        def is_taken(how: str) -> bool:
+            apply(draft := Draft(), how)
+            given, result = draft.made(self._sizer), self._run(draft)
+            if not (given and result and result.shapes == self._trace.shapes):
+                return False
+            return self._subject.uses_last(given, result, (names[0], axis))
+
+        long = f"as long as dim {other[1]} of {other[0]}"
+        ways = {"full": long} | ({"half": f"half {long}"} if self._sizer.lengths[other] > 3 else {})
+        words = {n: f"dim {axis} of {names[0]} is {x}" for n, x in ways.items() if is_taken(n)}
+        return Factor(Sort.FULL, (*names,), words, apply) if words else None
 
     def values(self) -> Named:
         by_tensors: dict[tuple[str, ...], dict[str, Pattern]] = defaultdict(dict)
@@ -233,7 +248,7 @@ class Factors:
                 random = self._sizer.random(name, patterns[name].tensors)
                 draft.steps.append(functools.partial(patterns[name].applied, random=random))
                 draft.has_gradients &= patterns[name].is_finite
-                draft.has_nans |= name == "nan"
+                draft.values.add(name)
 
             words = {
                 name: f"{' and '.join(tensors)} {each.words}" for name, each in patterns.items()
@@ -264,6 +279,18 @@ class Factors:
                 f"{names[0]}.ndim",
                 Factor(Sort.RANK, (*names,), words, lambda x, _: x.steps.append(split)),
             )
+
+    def layouts(self) -> Named:
+        subject = self._subject
+        free = [name for name in subject.arguments if name not in subject.fixed]
+        has_images = any(subject.arrays[name].ndim > 3 for name in free)
+
+        def apply(draft: Draft, layout: str) -> None:
+            draft.steps.append(lambda given: replace(given, layouts=dict.fromkeys(free, layout)))
+
+        if subject.has_layouts and free:
+            words = {n: x for n, x in _LAYOUTS.items() if has_images or n != "channels_last"}
+            yield LAYOUT, Factor(Sort.LAYOUT, (*free,), words, apply)
 
 
 def _keeps_shapes(new: Trace, old: Trace) -> bool:

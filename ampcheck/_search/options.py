@@ -21,6 +21,7 @@ _FAMILIES = (
     ("same", "valid"),
 )
 _FLOAT = re.compile(r"scale$|cap$|eps|temperature|limit|clip|clamp|threshold")
+_COUNT = re.compile(r"(^|_|top)k$")
 _INTEGER = re.compile(r"window|top_?k$")
 
 
@@ -82,7 +83,10 @@ def _candidates(subject: Subject, name: str, scalar: Scalar) -> Iterable[Any]:
         return _floats(value, tested)
     if re.fullmatch(r"(.*[._])?(dim|axis)", name):
         return [0, -1, 1, -2]
-    return _integers(value, [x for x in tested if type(x) is int], subject.boundaries, name)
+    found = _integers(value, [x for x in tested if type(x) is int], subject.boundaries, name)
+    # As when a top-k takes all there is.
+    widths = [x.shape[-1] for x in [*subject.arrays.values()][:1] if x.ndim and _COUNT.search(name)]
+    return [*found[:2], *widths, *found[2:]]
 
 
 def _floats(value: float, tested: list[float]) -> list[float]:

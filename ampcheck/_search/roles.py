@@ -32,7 +32,8 @@ def roles_of(subject: Subject, trace: Trace, lengths: Mapping[Site, int]) -> dic
         if len(found) < _MOST_TENSORS and name not in subject.unread:
             role = (
                 _segments(subject, trace, name, bounds)
-                or _Prober(subject, trace, name, bounds).role()
+                or (prober := _Prober(subject, trace, name, bounds)).role()
+                or prober.labels()
             )
         fitting = [bound for bound in bounds if bound >= x.max()]
         if not role and fitting and x.min() >= 0 and x.ndim < 2:
@@ -147,9 +148,22 @@ class _Prober:
         if is_length:
             return _role(Use.LENGTH, self._x, self._bounds, bound) if self._x.min() >= 0 else None
         found = _role(Use.INDEX, self._x, self._bounds, bound)
+        return self._as_indices(found, tuple(self._special(bound, beyond))[:2])
+
+    def labels(self) -> Role | None:
+        """Labels with no bound in sight, as of experts. The example has each, many times over."""
+        x, seen = self._x, np.unique(self._x[self._x >= 0])
+        is_full = 2 < len(seen) == seen[-1] + 1 <= x.size // 4 and x.min() >= -1
+        # Rows in order are positions or documents, which a kernel may take to lie together.
+        if not is_full or (x.ndim > 1 and (np.diff(x) >= 0).mean() > 0.9):
+            return None
+        has_sentinel = x.min() < 0 or (self._trace.tests_sign and x.dtype.kind == "i")
+        return self._as_indices(Role(Use.INDEX, x, bound=len(seen)), (-1,) * int(has_sentinel))
+
+    def _as_indices(self, found: Role, special: tuple[int, ...]) -> Role:
         flat = self._x.ravel()[self._x.ravel() >= 0]
         is_sorted = len(flat) >= 8 and (np.diff(flat) >= 0).all() and (np.diff(flat) == 0).any()
-        special, distinct = tuple(self._special(bound, beyond))[:2], self._distinct(bound)
+        distinct = self._distinct(found.bound)
         return replace(found, special=special, distinct=distinct, is_sorted=bool(is_sorted))
 
     def _is_computed_with(self, large: int) -> bool:

@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ampcheck._search.dimensions import Dimension
 from ampcheck._search.domains import Random
-from ampcheck._search.factors import Sort
+from ampcheck._search.factors import LAYOUT, Sort
 from ampcheck._search.space import UNUSED, Changes
 from ampcheck._search.trials import Outcome, Trials
 
-INPUTS = 72  # that a search of the usual effort gives the kernel, besides those of shrinking
+INPUTS = 88  # that a search of the usual effort gives the kernel, besides those of shrinking
 _COMBINATIONS = 10
 _SMALL = 2**15  # the cost to which an example is shortened
 _LITTLE_WORK = 0.02  # the same for an interpreter. An input with more counts as several
@@ -20,8 +20,11 @@ LONG = (2**16 + 1, 2**12 + 1, 2**10 + 1, 2**8 + 1)
 
 
 class Search:
-    def __init__(self, trials: Trials, effort: float = 1, work: float = 0) -> None:
-        """`work` is that of the example, if its kernel is interpreted."""
+    def __init__(
+        self, trials: Trials, effort: float = 1, work: float = 0, layouts: Sequence[str] = ()
+    ) -> None:
+        """`work` is the example's, if it is interpreted. The kernel takes it in these `layouts`."""
+        self._layouts = layouts
         self.trials, self.space, self._effort, self._work = trials, trials.space, effort, work
         self.base: dict[str, int] = {}  # shorter dimensions, on which the kernel is right
         self.settled: set[str] = set()  # what is no longer varied, as it is known to fail
@@ -90,7 +93,7 @@ class Search:
     def _candidates(self) -> Iterator[Changes]:
         """The likeliest to show a bug come first, since the search may end anywhere."""
         factors, dimensions = self.space.factors, self.space.dimensions
-        singles = [[{name: value} for value in each.values] for name, each in factors.items()]
+        singles = [[{n: value} for value in x.values] for n, x in factors.items() if n != LAYOUT]
         rounds = itertools.zip_longest(*singles, *map(self._resized, dimensions.values()))
 
         def alone(count: int | None) -> Iterator[Changes]:
@@ -104,10 +107,12 @@ class Search:
         yield from (self._with_new_pairs(random) for _ in range(count // 2))
         yield from self._several_blocks()
         yield from alone(2)
+        yield from self._in_other_layouts()
         yield from self._second_chances()
         yield from self._at_boundaries(1)
         yield from (self._with_new_pairs(random) for _ in range(count - count // 2))
         yield from alone(None)
+        yield self.base | self._widest()
         yield from (self.base | {each.name: 0} for each in self._wholes if each.least < 1)
         yield from itertools.chain(self._at_boundaries(0), self._at_boundaries(-1))
         for _ in range(int(4 * INPUTS * (self._effort - 1))):
@@ -123,11 +128,37 @@ class Search:
             return
         yield from (n + 1, 1)
         if n + 1 in self._refused[dimension.name] or not self._passed[dimension.name]:
+            # The least step that the kernel takes is the likeliest to leave it a partial block.
+            steps = (n + step for step in (2, 8, 16, 32, 64) if step < n)
+            yield from itertools.takewhile(lambda _: not self._has_longer(dimension), steps)
             yield from (2 * n, max(n // 2, 1), 3 * n, dimension.units_at(8 if n > 16 else 64))
         else:
             yield 3 if n > 4 else 7
             yield from [min(dimension.units, 256) + 1] * (n < dimension.units)
+            yield from [n + 8] * (n > 8)  # which a vectorised path takes, with a partial block
             yield from (n - 1 if n > 8 else 33, 2, 2 * n)
+
+    def _has_longer(self, dimension: Dimension) -> bool:
+        return any(units > self._units(dimension) for units in self._passed[dimension.name])
+
+    def _widest(self) -> Changes:
+        """Each dimension at the longest that has passed, short of very long."""
+        free = (x for x in self._wholes if x.name not in self.settled)
+        known = {x.name: [n for n in self._passed[x.name] if n <= 2 * x.units + 33] for x in free}
+        return {name: max(each) for name, each in known.items() if each}
+
+    def _in_other_layouts(self) -> Iterator[Changes]:
+        """A launcher may have its own path for a layout, or take an axis of 1 for contiguous."""
+        known = self.space.factors[LAYOUT].values if LAYOUT in self.space.factors else {}
+        if not (layouts := [each for each in known if each in self._layouts]):
+            return
+        for each in (x for x in self._wholes if 1 in self._passed[x.name]):
+            yield self.base | {LAYOUT: layouts[0], each.name: 1}
+        options = self._first_of(Sort.OPTION, Sort.ADDED)
+        yield from (self.base | options | {LAYOUT: x} for x in (layouts[0], layouts[-1]))
+        yield from (
+            self.base | {LAYOUT: layouts[-1], name: x} for name, x in [*options.items()][:4]
+        )
 
     def _together(self) -> Iterator[Changes]:
         """All dimensions short, and all ragged. Those and odd integers, with all options."""

@@ -9,7 +9,7 @@ from ampcheck._search.dimensions import Dimension, Finder
 from ampcheck._search.factors import Draft, Factor, Factors, Sort
 from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Subject, Trace, is_integer
-from ampcheck._search.values import with_unused_nans
+from ampcheck._search.values import LOWEST, with_unused_nans
 
 # By a dimension's name its units, and by a factor's name one of its values.
 Changes = Mapping[str, Any]
@@ -44,6 +44,7 @@ class Space:
         words = {"nan": "the elements that the reference does not use are NaN"}
         unused = UNUSED, Factor(Sort.VALUES, (), words, lambda *_: None)
         self.factors = dict([*of.options(), *structure, *of.values(), unused, *of.ranks()])
+        self.factors |= of.layouts()
 
     def sized(self, changes: Changes) -> Input | None:
         """The input, whether or not the reference takes it."""
@@ -66,9 +67,9 @@ class Space:
         given = (draft := self._draft(changes)) and draft.made(self.sizer)
         if not (draft and given and (trace := self.subject.run(given))):
             return None
-        has_new_nans = trace.has_nans and not (draft.has_nans or self.trace.has_nans)
+        has_new_nans = trace.has_nans and not ("nan" in draft.values or self.trace.has_nans)
         is_empty = not any(x.size for x in trace.outputs.values())
-        if has_new_nans or is_empty or trace.hides_a_row > self.trace.hides_a_row:
+        if has_new_nans or is_empty or self._rests_on_a_mask(trace, draft):
             return None
         if not self._has_its_shapes(trace, changes):
             return None
@@ -80,6 +81,12 @@ class Space:
         names = tuple(dict.fromkeys([*self.factors[UNUSED].arguments, *nans]))
         self.factors[UNUSED] = replace(self.factors[UNUSED], arguments=names)
         return Made(replace(given, arrays={**given.arrays, **nans}), has_gradients=False)
+
+    def _rests_on_a_mask(self, trace: Trace, draft: Draft) -> bool:
+        """Whether a finite mask's own value decides the result, which then has no meaning."""
+        if LOWEST in draft.values:
+            return trace.has_finite_mask
+        return trace.hides_a_row > self.trace.hides_a_row and not trace.has_row_of_zeros
 
     def _has_its_shapes(self, trace: Trace | None, changes: Changes) -> bool:
         """A length of 1 may be broadcast or squeezed away, which no kernel is asked to follow."""

@@ -1,7 +1,7 @@
 """What the search knows of a call. Of the reference it knows only what running it shows."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ Site = tuple[str, int | None]  # an axis of a tensor, or with None an integer
 class Input:
     arrays: Mapping[str, Array]
     scalars: Mapping[str, Any] = field(default_factory=dict)  # those that are not the example's
+    layouts: Mapping[str, str] = field(default_factory=dict)  # likewise
 
     @property
     def size(self) -> int:
         return sum(x.size for x in self.arrays.values())
 
     def but(self, name: str, values: Array) -> "Input":
-        return Input({**self.arrays, name: values}, self.scalars)
+        return replace(self, arrays={**self.arrays, name: values})
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Trace:
     thresholds: Collection[float] = ()  # the numbers that it compares floats with
     tests_sign: bool = False  # whether it compares integers with 0 or -1
     calls: int = 0
-    # Whether a finite mask hides a whole row from a softmax, whose result then has no meaning.
-    hides_a_row: bool = False
+    hides_a_row: bool = False  # whether all scores in a row of a softmax are as low as a mask's
+    has_finite_mask: bool = False  # whether the scores in such a row are that far apart
 
     @property
     def ops(self) -> Collection[str]:
@@ -50,6 +51,10 @@ class Trace:
     @property
     def has_nans(self) -> bool:
         return any(np.isnan(x).any() for x in self.outputs.values())
+
+    @property
+    def has_row_of_zeros(self) -> bool:
+        return any(x.ndim and not x.any(-1).all() for x in self.outputs.values())
 
     @property
     def is_finite(self) -> bool:
@@ -80,6 +85,7 @@ class Subject:
     optional: Collection[str] = ()  # those whose place could hold None
     words: Collection[str] = ()  # the strings in the reference's code
     boundaries: Sequence[int] = ()  # the integers in the kernel's code, the likeliest first
+    has_layouts: bool = False  # whether an input may have other layouts than the example
     flattens: bool = False  # whether the kernel's code merges leading axes, as `view(-1, n)` does
     # The reference's by tensor, under cotangents that are all one number. Empty if there are none.
     gradients: Callable[[Input, float], Mapping[str, Array]] = lambda *_: {}

@@ -94,6 +94,7 @@ class Trials:
                 ]
                 calls = long.calls + (long.calls - short.calls) * 2 * (times - 1)
                 fits = max(peaks, default=0) <= max([2 * most, *example.sizes.values()])
+                fits &= len(long.outputs) == len(short.outputs)  # each output is a row
                 return fits and bool(calls <= max(_MOST_CALLS, 2 * example.calls) * effort)
         return True
 

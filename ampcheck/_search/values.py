@@ -17,7 +17,10 @@ from ampcheck._search.subject import Input, Subject, Trace, is_same
 _RANKS = re.compile("topk|sort|kthvalue|median|^(a|arg|cum|f|adaptive_)?(max|min)")
 _SOFTMAXES = re.compile("softmax|logsumexp|logaddexp|logcumsumexp|cross_entropy|attention")
 _EXPONENTIALS, _SPREADS = re.compile("^exp(?!and)"), re.compile("^var|^std|_norm$")
+_PRODUCTS = re.compile("matmul|mm$|einsum|linear|attention")
 _MOST_TENSORS = 3
+# A score below the finite numbers that kernels take for -inf, such as -5e4, but above -1e6.
+LOWEST, _LOWEST_SCORE = "lowest", -(2.0**17)
 
 Change = Callable[[Array, Random], Array]  # on float64 values, or on a mask's own
 
@@ -50,6 +53,9 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
     )
     has_softmax |= has_exp and (ranks or {"sum", "log"} <= {*trace.ops})  # it is written out
     has_exp |= has_softmax
+    has_mean = has_spread or "mean" in trace.ops
+    is_fp32 = all(subject.arrays[name].dtype == np.float32 for name in data)
+    has_range = is_fp32 or all(subject.arrays[name].dtype.name == "bfloat16" for name in data)
     thresholds = sorted(x for x in trace.thresholds if np.isfinite(x))[:4]
     around = functools.partial(_around, thresholds)
     for count, name, words, change, is_finite in (
@@ -59,7 +65,9 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
         (2 * bool(thresholds), "thresholds", f"is at and around {thresholds}", around, True),
         (has_spread or ranks, "constant", "has rows that are all one number", _constant, True),
         (has_softmax, "masked_row", "has a row of -inf", _masked_row, False),
-        (ranks, "nan", "has a NaN as its last element", _last_nan, False),
+        (ranks, "nan", "has a NaN as its last element", _last(np.nan), False),
+        (ranks and not has_exp, "inf", "has inf as its last element", _last(np.inf), False),
+        (has_mean and is_fp32, "far_off", "has a mean of 8192 deviations", _far_off, False),
     ):
         yield from (Pattern((x,), name, words, (change,), is_finite) for x in data[:count])
     for name, domain in domains.items():
@@ -68,6 +76,8 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
         yield Pattern(
             (*data[:2],), "opposed", "have products far below zero", (_far_above, _opposite)
         )
+    if has_softmax and has_range and data:
+        yield _lowest(data, any(map(_PRODUCTS.search, trace.ops)))
     signed = [name for name, x in domains.items() if x.is_data or x.kind is Kind.ONE_SIGN]
     pairs = itertools.combinations(signed[:6], 2)
     alike = [(a, b) for a, b in pairs if subject.arrays[a].shape == subject.arrays[b].shape]
@@ -141,9 +151,32 @@ def _constant(x: Array, random: Random) -> Array:
     return np.broadcast_to(random.choice([-2.0, 0.5, 1.0], (*x.shape[:-1], 1)), x.shape)
 
 
-def _last_nan(x: Array, _: Random) -> Array:
-    x.flat[-1] = np.nan
-    return x
+def _last(value: float) -> Change:
+    def change(x: Array, _: Random) -> Array:
+        x.flat[-1] = value
+        return x
+
+    return change
+
+
+def _far_off(x: Array, _: Random) -> Array:
+    """So far that E[x²] - E[x]² has no digit left in fp32."""
+    return np.asarray(x + 8192 * (x.std() or 1))
+
+
+def _lowest(data: list[str], has_products: bool) -> Pattern:
+    """All scores are one power of two, so that no rounding tells them apart."""
+
+    def scores(x: Array, _: Random) -> Array:
+        return np.full(x.shape, _LOWEST_SCORE)
+
+    def terms(x: Array, _: Random) -> Array:
+        return np.full(x.shape, _LOWEST_SCORE / 64 / 2 ** int(np.log2(x.shape[-1])))
+
+    if not (has_products and data[1:]):
+        return Pattern((data[0],), LOWEST, "is all about -1e5", (scores,), False)
+    changes = (lambda x, _: np.full(x.shape, 64.0)), terms
+    return Pattern((*data[:2],), LOWEST, "have products of about -1e5", changes, False)
 
 
 def _around(thresholds: list[float], x: Array, random: Random) -> Array:

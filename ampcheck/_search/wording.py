@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ampcheck._search.dimensions import Dimension
-from ampcheck._search.factors import Sort
+from ampcheck._search.factors import LAYOUT, Sort
 from ampcheck._search.search import Search
 from ampcheck._search.shrinking import Failure
 from ampcheck._search.space import UNUSED, Changes, Space
@@ -58,7 +58,7 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
     space = search.space
     # Odd values are the rarest need, and a size can be excluded more closely than an option.
     odd = {name for name, each in space.factors.items() if each.sort is Sort.VALUES}
-    name = min(needs, key=lambda each: (each not in odd, each not in space.dimensions, each))
+    name = min(needs, key=lambda x: (x not in odd, x not in space.dimensions, x == LAYOUT, x))
     if not (dimension := space.dimensions.get(name)):
         return Exclusion(space.factors[name].arguments)
     tensor, axis = dimension.shown[0]
@@ -138,7 +138,7 @@ def _sizes(space: Space, seen: Seen, tied: Mapping[str, str]) -> Iterator[tuple[
 
 def _factors(space: Space, seen: Seen) -> Iterator[tuple[str, bool, str]]:
     for name, factor in space.factors.items():
-        for value, words in factor.values.items():
+        for value, words in factor.values.items() if name != LAYOUT else ():
             outcomes = {outcome for outcome, values in seen[name].items() if value in values}
             if outcomes & {Outcome.PASSED, Outcome.FAILED}:
                 yield from ((each, True, words) for each in factor.arguments)

@@ -38,7 +38,7 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.sizes: dict[str, int] = {}
         self.thresholds: set[float] = set()
-        self.tests_sign = self.hides_a_row = False
+        self.tests_sign = self.hides_a_row = self.has_finite_mask = False
         self.groups = 0  # of convolutions, counted as calls: in float64 they run one by one
         self._is_on = False
 
@@ -75,7 +75,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     def _note(self, name: str, x: Any, numbers: list[float]) -> None:
         if name in _SOFTMAXES:
             with no_dispatch_modes(), contextlib.suppress(RuntimeError, IndexError):  # as if empty
-                top = x.detach().amax(numbers[0] if numbers else -1)
+                top = x.detach().amax(numbers[0] if numbers else -1, keepdim=True)
+                self.has_finite_mask |= bool(((x - top < _MASKED) & x.isfinite()).any())
                 self.hides_a_row |= bool(((top < _MASKED) & top.isfinite()).any())
         elif x.is_floating_point():
             self.thresholds.update(numbers)
@@ -105,7 +106,8 @@ class Probe:
             problem = self._problem(seen.around(self.formula.function), [])
             found = problem.twin(0, Choices(), lambda *_: None, _MOST_CALLS)
             facts = seen.sizes, seen.thresholds, seen.tests_sign, found.calls + seen.groups
-            return Trace(found.tensors, found.mutated, *facts, seen.hides_a_row)
+            masks = seen.hides_a_row, seen.has_finite_mask
+            return Trace(found.tensors, found.mutated, *facts, *masks)
         return None
 
     def gradients(self, cotangent: float) -> dict[str, Array]:
