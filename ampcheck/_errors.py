@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,19 @@ DEVICE_FAULT = re.compile(
     r"|illegal (memory access|address|instruction)|misaligned address|memory access fault",
     re.I,
 )
+# A frame in one of these is never where a user's mistake lies. An installed kernel's may be.
+_FRAMEWORKS = {*sys.stdlib_module_names, "ampcheck", "torch", "triton", "numpy", "scipy", "cupy"}
+_FRAMEWORKS |= {"cupyx", "jax", "jaxlib", "paddle", "onnx", "onnxruntime", "ml_dtypes"}
+
+
+class RemoteTraceback(Exception):
+    """Stands for an exception that cannot be kept or sent. Its message is the traceback."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RemoteTraceback":
+        if isinstance(error, cls):
+            return error
+        return cls(printable("\n" + "".join(traceback.format_exception(error))))
 
 
 class InputError(ValueError):
@@ -99,15 +113,33 @@ def is_device_fault(error: BaseException | None) -> bool:
     return any(DEVICE_FAULT.search(described(x)) for x in causes if not isinstance(x, checks))
 
 
+def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Those that it passed through and that are no framework's, the innermost last."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    pairs = zip(traceback.extract_tb(error.__traceback__), packages, strict=False)
+    return [frame for frame, package in pairs if frame.line and package not in _FRAMEWORKS]
+
+
 def _innermost(file: str, error: BaseException) -> traceback.FrameSummary | None:
-    frames = traceback.extract_tb(error.__traceback__)
-    return next((frame for frame in reversed(frames) if frame.filename == file), None)
+    in_file = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
+    return next(reversed(in_file + _own_frames(error)), None)
+
+
+def _place(frame: traceback.FrameSummary | None) -> str | None:
+    return f"{shown_path(Path(frame.filename))}:{frame.lineno}" if frame else None
 
 
 def line_in(file: str, error: BaseException) -> str | None:
-    """`file:line` of the innermost frame in `file` that the error passed through."""
-    frame = _innermost(file, error)
-    return f"{shown_path(Path(file))}:{frame.lineno}" if frame else None
+    """`file:line` of the innermost frame that is no framework's, or else of that in `file`."""
+    return _place(_innermost(file, error))
+
+
+def caller_in(file: str, error: BaseException) -> str | None:
+    """`file:line` at which the user's `file` called the code in another that raised this."""
+    frames = _own_frames(error)
+    calls = (x for x in reversed(frames) if x.filename == file != frames[-1].filename)
+    return _place(next(calls, None))
 
 
 def source_in(file: str, error: BaseException) -> str:

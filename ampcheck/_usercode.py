@@ -49,7 +49,7 @@ class CodeRef:
             found: Any = _module(self.module, self.folder)
         except (Exception, SystemExit) as error:
             where = line_in(self.module, error) or shown_path(Path(self.module))
-            raise InputError(f"{where}: cannot be imported: {described(error)}") from None
+            raise InputError(f"{where}: cannot be imported: {described(error)}") from error
         for part in self.function.split("."):
             if not hasattr(found, part):
                 names = [name for name in dir(found) if callable(getattr(found, name, None))]

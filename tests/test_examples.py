@@ -126,6 +126,9 @@ def test_attention(cli):
     # One bug is one finding, though it spoils four tensors.
     assert faulty.out.count("ampcheck explain ") == faulty.out.count("\nfail ") == 1
     page = " ".join((ROOT / "docs/verdicts.md").read_text(encoding="utf-8").split())
-    for words in ("max error rel L2 noise grad error verdict", "It is in rows 32 to 47 of head 1."):
+    for words in (
+        "max error rel L2 noise grad error verdict",
+        "off by 1% in rows 32 to 47 of head 1",
+    ):
         assert words in faulty.said
         assert words in page

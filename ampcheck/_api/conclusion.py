@@ -14,6 +14,7 @@ from ampcheck._api.types import AuditError, AuditWarning, Row
 from ampcheck._gate.outcome import outcome_of
 from ampcheck._gate.record import Baseline
 from ampcheck._gate.review import review
+from ampcheck._reports.faults import faults_of
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Run
 from ampcheck._results.file import as_row
@@ -37,7 +38,12 @@ def conclude(
     outcome = outcome_of(found, backends, places)
     rows = [cast(Row, as_row(result)) for result in run.results]
     if outcome.code:
-        raise AuditError("\n".join(filter(None, [outcome.message, as_text(found)])), rows)
+        parts = [as_text(found), outcome.message]  # a failure comes first, if there is one
+        message = "\n".join(filter(None, parts if found.red else parts[::-1]))
+        raised = (x.raised for each in faults_of(found) for x in each.worst.verdict.findings)
+        error = AuditError(message, rows)
+        error.__cause__ = next(filter(None, raised), None)
+        raise error
     doubts = [as_text(found, with_expected=False)]
     measured = [result.verdict for result in run.results if result.verdict.measured]
     findings = (each for verdict in measured for each in verdict.findings)

@@ -11,9 +11,16 @@ from ampcheck._audit.causes import convention_notes, flag_notes
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.state import verdicts_on_calls
+from ampcheck._audit.terms import missing_terms
 from ampcheck._audit.verdicts import judge_for
 from ampcheck._backends.cuda import open_cupy
-from ampcheck._errors import InputError, facts_of, is_device_fault, is_out_of_memory
+from ampcheck._errors import (
+    InputError,
+    RemoteTraceback,
+    facts_of,
+    is_device_fault,
+    is_out_of_memory,
+)
 from ampcheck._imports import IMPORTS
 from ampcheck._judge.judge import Judge
 from ampcheck._machine import cores
@@ -34,7 +41,8 @@ def audit_check(check: Check) -> tuple[Verdicts, Descriptions, Modules]:
     except (InputError, CancelledError):
         raise
     except Exception as error:  # it must not cost the other checks' results
-        trouble = _on_raising(error, Reason.INTERNAL_ERROR)
+        (finding,) = _on_raising(error, Reason.INTERNAL_ERROR).findings
+        trouble = Verdict((replace(finding, raised=RemoteTraceback.of(error)),))
         names = tensors_of(check)
         verdicts = {t: dict.fromkeys(names, no or trouble) for t, no in _refusals(check).items()}
     workers = {backend: check.worker(backend) for backend, _ in check.targets}
@@ -141,6 +149,7 @@ def _concluded(
     # A kernel that varies could get a better verdict by luck.
     steady = {name: x for name, x in verdicts.items() if figures[name].get("varies") is False}
     found = convention_notes(check, judge, replies, verdicts)
+    found += missing_terms(check, judge.reference, replies, verdicts)
     found += flag_notes(check, judge, target, replies, steady)
     for name, same in rows_alone(check, judge.reference, target, replies, verdicts).items():
         if not isinstance(same, Verdict):

@@ -127,7 +127,7 @@ def _validated(traced: Reference, check: Check) -> Reference:
         where = line_in(file, error) or check.spec.reference
         message = f"{where}: the reference fails on case {check.case.name!r}: {described(error)}"
         message += f" {_IN_PYTORCH}" * mentions_pytorch(check.spec.reference.load())
-        raise InputError(message) from None
+        raise InputError(message) from error
     try:
         found = as_it_runs(traced, sample, check.case.gradients)
         found = without_cotangents_at_ties(found)

@@ -12,10 +12,11 @@ from ampcheck._audit.verdicts import verdicts_on
 from ampcheck._errors import InputError
 from ampcheck._formats import Array, widen
 from ampcheck._judge.judge import Judge
+from ampcheck._oracle.reference import Reference
 from ampcheck._results import Finding, Reason, Status, Verdict
 from ampcheck._spec.cases import Case
-from ampcheck._tensors import cotangent_name, is_gradient
-from ampcheck._worker.messages import Answer, Step, Tensors
+from ampcheck._tensors import is_gradient
+from ampcheck._worker.messages import Answer, History, Step, Tensors
 
 _GROSS = 8  # times a kernel's usual error: more than another order of summing explains
 
@@ -107,7 +108,8 @@ def _of_state(
     if name in history.overwritten:
         yield Finding(Reason.OUTPUT_OVERWRITTEN)
     elif any(each.is_about_values and each.status is Status.FAIL for each in verdict.reasons):
-        if name in history.stale and _is_telling(reply.tensors[name]):
+        is_stale = name in history.stale and _is_telling(reply.tensors[name])
+        if is_stale and _should_differ(judge.reference, name, history):
             yield Finding(Reason.STALE_RESULT)
     elif history.on_perturbed and verdict.measured:
         yield from _on_perturbed(judge, case, name, reply, verdict)
@@ -120,6 +122,19 @@ def _is_telling(x: Array) -> bool:
     return len(values) > 1 or bool(x.size == 1 and values.any())
 
 
+def _should_differ(reference: Reference, name: str, history: History) -> bool:
+    """Whether the right result is another for the perturbed inputs. That of `sign` is not."""
+    if reference.is_large:  # it is not run whole
+        return True
+    with contextlib.suppress(InputError, KeyError), np.errstate(all="ignore"):
+        own, other = (
+            x.tight[name].value for x in (reference, reference.on(name, history.perturbed))
+        )
+        room = reference.format_of(name).unit_roundoff
+        return own.shape != other.shape or not np.allclose(own, other, room, 0, equal_nan=True)
+    return False
+
+
 def _on_perturbed(
     judge: Judge, case: Case, name: str, reply: Answer, verdict: Verdict
 ) -> Iterator[Finding]:
@@ -129,13 +144,7 @@ def _on_perturbed(
     usual = max(verdict.rel_l2 or 0, reference.format_of(name).unit_roundoff)
     if _distance(first, last, name) <= _GROSS * usual:
         return
-    given = reference.cotangents if is_gradient(name) else {}
-    cotangents = {key: history.perturbed.get(cotangent_name(key), x) for key, x in given.items()}
-    of_perturbed = reference.but(
-        op=dataclasses.replace(reference.op, differentiable=is_gradient(name)),
-        inputs={key: history.perturbed.get(key, x) for key, x in reference.inputs.items()},
-        draw_cotangent=lambda output, *_: cotangents.get(output),
-    )
+    of_perturbed = reference.on(name, history.perturbed)
     answers = [dataclasses.replace(reply, tensors=each, findings=()) for each in (first, last)]
     together = [key for key in reply.tensors if is_gradient(key) == is_gradient(name)]
     with contextlib.suppress(InputError):  # the reference may refuse the perturbed inputs

@@ -16,6 +16,7 @@ from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.flatten import Binding
+from ampcheck._compare.notes import about
 from ampcheck._compare.pairing import Role
 from ampcheck._compare.plan import Caller, inputs_named, plan, with_contract
 from ampcheck._compare.reach import Reach, positional_names
@@ -95,7 +96,7 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
         most = options.max_elements
         given += f", max_elements={most}" * (most > EXAMPLE_ELEMENTS)
         call = f'ampcheck.compare(kernel, reference, args{given}, vary="{case}", seed={seed})'
-        return f"{call}  # {VARIATIONS[case].about}" if case in VARIATIONS else call
+        return f"{call}  # {about(example, case)}" if case in VARIATIONS else call
 
     names = [vary] if isinstance(vary, str) else [] if vary else [EXAMPLE]
     selection = Selection(cases=names, seed=seed, require=options.require)

@@ -13,6 +13,7 @@ from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.contract import Contract
 from ampcheck._compare.flatten import Binding
 from ampcheck._compare.matching import Match
+from ampcheck._compare.notes import with_inputs_named, without_needless_blindness
 from ampcheck._compare.reach import Reach
 from ampcheck._compare.searching import Searcher, coverage_rows
 from ampcheck._compare.variations import VARIATIONS, NewLayout
@@ -93,7 +94,8 @@ class Plan:
         ]
         on_example = (x for x in measured if x.case == EXAMPLE and x.verdict.status is Status.FAIL)
         advised = functools.partial(self._advised, {row.tensor for row in on_example})
-        return replace(run, results=[*map(advised, run.results), *gaps])
+        rows = with_inputs_named(self.searcher.example, without_needless_blindness(run.results))
+        return replace(run, results=[*map(advised, rows), *gaps])
 
     def _advised(self, failed: Collection[str], row: Result) -> Result:
         """`failed` are the tensors that fail on the example."""

@@ -96,12 +96,12 @@ VARIATIONS: dict[str, NewValues | NewLayout] = {
     "offset": NewValues("a mean of 16 deviations", _offset),
     "large": NewValues("values 32 times as large", factor=32),
     **{
-        f"large_{n}": NewValues(f"values 32 times as large in input {n}", factor=32, position=n - 1)
+        f"large_{n}": NewValues("values 32 times as large", factor=32, position=n - 1)
         for n in (2, 3, 4)
     },
     "huge": NewValues("values 512 times as large", factor=512),
     "small": NewValues("values 512 times as small", factor=1 / 512),
-    "small_2": NewValues("values 512 times as small in input 2", factor=1 / 512, position=1),
+    "small_2": NewValues("values 512 times as small", factor=1 / 512, position=1),
     "outliers": NewValues("a few channels 32 times as large", _outliers),
     "zeros": NewValues("a row of zeros", _zeros),
     "nan": NewValues("a NaN as the first element", _planted(np.nan), gradients=False),
@@ -112,10 +112,12 @@ VARIATIONS: dict[str, NewValues | NewLayout] = {
     "permuted": NewLayout("heads and tokens swapped in memory", "permuted", "permuted"),
     "huge_strides": NewLayout("offsets past 2³¹", "huge_stride", "huge_stride"),
     # A kernel may refuse one tensor's layout and ignore another's, or check only some of them.
-    "cotangent_strided": NewLayout("only the cotangents strided", None, "strided"),
-    "cotangent_expanded": NewLayout("cotangents with stride 0", None, "expanded"),
+    "cotangent_strided": NewLayout("every second element of a buffer", None, "strided"),
+    "cotangent_expanded": NewLayout("ones with stride 0", None, "expanded"),
     **{
-        f"strided_{at + 1}": NewLayout(f"only tensor {at + 1} strided", "strided", "contiguous", at)
+        f"strided_{at + 1}": NewLayout(
+            "every second element of a buffer", "strided", "contiguous", at
+        )
         for at in range(8)
     },
 }

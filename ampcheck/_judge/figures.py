@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ampcheck._formats import Shape
+from ampcheck._judge.patterns import Compared
 from ampcheck._judge.pool import Pool
 from ampcheck._judge.squares import Squares
 from ampcheck._results import Element
@@ -70,6 +71,7 @@ class Figures:
     squares: Squares | None = None  # None for bool and integers
     # One for each tier of twins, from the sound ones. None where the budgets are the sharper check.
     pools: tuple[Pool, ...] = ()
+    compared: Compared | None = None  # only for the words on a tensor that is judged in one block
 
     @property
     def pool(self) -> Pool | None:

@@ -12,6 +12,7 @@ from ampcheck._formats import Array, Format, Shape
 from ampcheck._judge.block import Block
 from ampcheck._judge.exemptions import against_nearest, excused
 from ampcheck._judge.figures import Figures
+from ampcheck._judge.patterns import Compared
 from ampcheck._judge.pool import Pool
 from ampcheck._judge.pooling import Errors, pooled
 from ampcheck._judge.scope import as_judged
@@ -23,6 +24,7 @@ from ampcheck._spec.schema import Tolerance
 from ampcheck._tensors import is_gradient
 
 _SAMPLE = 1024  # elements, for how small an error the budgets would show
+_MOST_COMPARED = 2**22  # elements of a tensor in whose errors a pattern is looked for
 
 Budget = DerivedBudget | StatedBudget
 
@@ -77,6 +79,7 @@ def _integers(values: Array, evidence: Evidence, request: Request) -> Figures:
         max_abs=float(gap.max()),
         budget_used=np.inf if reason else 0.0,
         misses=Block(evidence, request.corner).misses(reason, marked, gap, seen, expected),
+        compared=_compared(evidence, request, seen, expected, marked) if reason else None,
     )
 
 
@@ -170,7 +173,15 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
         profile=block.profile(ulps) if request.profiled else (),
         squares=squares,
         pools=pools,
+        compared=_compared(evidence, request, tested.got, tight.expected, used > 1)
+        if reason or pools
+        else None,
     )
+
+
+def _compared(evidence: Evidence, request: Request, *picked: Array) -> Compared | None:
+    is_whole = evidence.judged.shape == request.shape and evidence.judged.size <= _MOST_COMPARED
+    return Compared(*map(evidence.spread, picked)) if is_whole else None
 
 
 def _certain(evidence: Evidence, tested: _Tested) -> Array:

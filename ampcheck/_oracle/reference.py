@@ -22,7 +22,7 @@ from ampcheck._oracle.regions import Cuts, cuts_of, scratch_size
 from ampcheck._oracle.tie_breaking import TieBreaking
 from ampcheck._oracle.values import Estimate, Provenance
 from ampcheck._precision import Precision
-from ampcheck._tensors import OUT, is_gradient, mutated_name
+from ampcheck._tensors import OUT, cotangent_name, is_gradient, mutated_name
 
 THE_FORMULA = Variant()
 # A case is cut into blocks if its inputs, result and largest intermediate have more elements.
@@ -74,6 +74,16 @@ class Reference:
 
     def but(self, **changes: Any) -> "Reference":
         return dataclasses.replace(self, **changes)
+
+    def on(self, tensor: str, changed: Mapping[str, Array]) -> "Reference":
+        """The reference for one tensor, with other values for some inputs or cotangents."""
+        given = self.cotangents if is_gradient(tensor) else {}
+        cotangents = {name: changed.get(cotangent_name(name), x) for name, x in given.items()}
+        return self.but(
+            op=dataclasses.replace(self.op, differentiable=is_gradient(tensor)),
+            inputs={name: changed.get(name, x) for name, x in self.inputs.items()},
+            draw_cotangent=lambda output, *_: cotangents.get(output),
+        )
 
     def bounded(self, bounds: Bounds) -> Tensors:
         """The true values, with the bounds of the op's formula."""

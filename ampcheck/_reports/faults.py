@@ -1,5 +1,6 @@
 """Groups findings, so that one fault is one entry and not forty rows."""
 
+import math
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
@@ -7,10 +8,12 @@ from ampcheck._reports.text import counted
 from ampcheck._results import Finding, Result, Status, grouped, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
-from ampcheck._results.wording import described, worded
+from ampcheck._results.wording import described, percent, worded
 
 # The warnings that are small amounts of a failure.
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
+_BESIDE_THE_VALUES = {Reason.INPUT_MODIFIED, Reason.WRONG_DTYPE, Reason.WRONG_DEVICE}
+_ADVICE = {Reason.ADVICE, Reason.NEEDS}
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,70 @@ class Fault:
 
     @property
     def lines(self) -> list[str]:
-        verdict = self.worst.verdict
-        lines = [f"Changed: {self.change}."] if self.change else []
-        lines.append(f"{verdict.reason}: {verdict.detail}")
+        first, *rest = self._findings
+        changed = [f"Changed: {self.change}."] * bool(self.change)
+        return [*changed, f"{first.reason}: {worded(first)}", *self._details(rest)]
+
+    @property
+    def as_message(self) -> list[str]:
+        """The lines of a test's failure. The first, which is all that a summary has, says most."""
+        (first, *rest), worst = self._findings, self.worst
+        return [
+            f"{worst.verdict.status}: {worded(first, worst.tensor)}",
+            *[f"Changed: {self.change}."] * bool(self.change),
+            *self._details(rest),
+            f"{first.reason} in {worst.id} ({self.scope})",
+            *worst.commands,
+        ]
+
+    @property
+    def _findings(self) -> list[Finding]:
+        """Worst first. But wrong values are more harm than an input that was written to."""
+        ranked = self.worst.verdict.ranked
+        if self.worst.verdict.reason is not Reason.INPUT_MODIFIED:
+            return ranked
+        is_wrong = (
+            x for x in ranked if x.reason.is_about_values and x.reason.status is Status.FAIL
+        )
+        return [first := next(is_wrong, ranked[0]), *(x for x in ranked if x is not first)]
+
+    def _details(self, findings: list[Finding]) -> list[str]:
+        """What else is known of the worst row, where else the fault shows, and then warnings."""
+        verdict, said = self.worst.verdict, [(x.reason, worded(x)) for x in findings]
+        also = [(x.status, f"Also {x}: {words}") for x, words in said if x.is_problem and words]
+        grave = [line for status, line in also if status is not Status.WARN]
+        lines = [words for reason, words in said if not reason.status and reason not in _ADVICE]
+        if any(x.is_about_values for x in verdict.reasons) and verdict.elements:
+            lines.append(described(verdict.elements[0]))
+        elif verdict.reason in _BESIDE_THE_VALUES and verdict.judged and len(verdict.reasons) == 1:
+            lines.append("Its values are right.")
+        lines += [*grave, *(words for reason, words in said if reason in _ADVICE)]
         if (origin := self.worst.captured) and origin.statistics:
             drawn = ", ".join(origin.statistics)
             lines.append(f"Drawn from statistics, not the model's data: {drawn}.")
         if origin and not origin.witness:
             lines.append("No independent witness: the reference is the same call in float64.")
-        lines += [described(verdict.worst)] if verdict.worst else []
-        tensors = dict.fromkeys(each.tensor for each in self.results)
-        others = [name for name in tensors if name != self.worst.tensor]
-        return lines + [f"Also in {', '.join(others)}."] * bool(others) + self._further
+        alike, milder = self._other_tensors
+        lines += [f"Also in {', '.join(alike)}."] * bool(alike) + self._further
+        lines += [line for _, line in also if line not in grave]
+        lines += [f"Only a warning in {', '.join(milder)}."] * bool(milder)
+        return list(filter(None, lines + [words for reason, words in said if reason.is_caveat]))
+
+    @property
+    def _other_tensors(self) -> tuple[list[str], list[str]]:
+        """With their errors: those that are as bad as the worst, and those that merely warn."""
+        found: tuple[list[str], list[str]] = [], []
+        for tensor, rows in grouped(self.results, lambda r: r.tensor).items():
+            if tensor == self.worst.tensor:
+                continue
+            verdict = max(
+                rows, key=lambda r: (r.verdict.status.severity, r.case == self.worst.case)
+            ).verdict
+            sizes = (x.facts["rel_l2"] for x in verdict.ranked if x.facts.get("rel_l2"))
+            size = next((x for x in sizes if isinstance(x, float)), None)
+            name = f"{tensor} ({f'off by {percent(size)}' if size else verdict.reason})"
+            found[verdict.status is Status.WARN is not self.worst.verdict.status].append(name)
+        return found
 
     @property
     def _further(self) -> list[str]:
@@ -76,12 +131,18 @@ def faults_of(review: Review) -> list[Fault]:
     faults = []
     for results in grouped(news, lambda r: (r.op, r.backend, r.place, r.kernel)).values():
         for first, *rest in _of_one_bug(results, review):
-            # What also fails on the user's own example is no matter of layout or magnitude.
-            worst = worst_of([each for each in first if each.case == "example"] or first)
+            worst = worst_of(min(grouped(first, _oddness).items())[1])
             red = any(each.id in review.red for each in first)
             members = [each for group in (first, *rest) for each in group]
             faults.append(Fault(members, worst, red, review.red.get(worst.id, "")))
     return sorted(faults, key=lambda fault: (fault.red, fault.worst.verdict.badness), reverse=True)
+
+
+def _oddness(result: Result) -> tuple[bool, bool, float]:
+    """What also fails on plain inputs, or with one argument changed, is best shown there."""
+    notes = (x for x in result.verdict.findings if x.reason is Reason.INPUT)
+    changed = next((len(x.facts.get("tensors", ())) for x in notes), math.inf)
+    return result.case != "example", not (result.case == "normal" and changed < math.inf), changed
 
 
 def _of_one_bug(results: list[Result], review: Review) -> list[list[list[Result]]]:

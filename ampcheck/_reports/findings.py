@@ -82,6 +82,9 @@ def _gap(group: list[Result]) -> Note:
         why = "\n".join([*causes][:_MOST_CAUSES] + more)
     elif verdict.reason is Reason.TOO_LARGE or verdict.is_left_out:
         why = f"{_skipped_cases(group)} {why}"
+    elif verdict.reason is Reason.REFUSED_INPUT and len({r.op for r in group}) == 1:
+        cases = ((listed((r.case for r in rows), 4), x) for x, rows in causes.items())
+        why = "\n".join(f"In {names}: {words}" for names, words in list(cases)[:4])
     elif is_about_the_op(first) and len(causes) > 4:
         why = f"{listed(r.op for r in group)}. For {first.op}: {first.verdict.detail}"
     elif is_about_the_op(first):
@@ -130,19 +133,26 @@ def totals(results: Sequence[Result]) -> Text:
     return Text(f"{counted(len(results), 'result')}: ") + Text(", ").join(parts)
 
 
+def _raised(result: Result) -> tuple[object, ...] | None:
+    facts = result.verdict.ranked[0].facts if result.verdict.findings else {}
+    return (result.op, facts["exception"], facts.get("source")) if "exception" in facts else None
+
+
 def as_text(found: Review, with_expected: bool = True) -> str:
     """The findings and what was not checked, as plain text.
 
     Missing places, and what a comparison left out, are expected: they are no cause for a warning.
     """
-    lines = []
-    for fault in faults_of(found):
-        lines.append(f"{fault.worst.verdict.status} {fault.worst.id} ({fault.scope})")
-        lines += [f"  {line}" for line in (*fault.lines, *fault.worst.commands)]
+    lines, faults = [], faults_of(found)
+    for heading, *details in (fault.as_message for fault in faults):
+        lines += [heading, *(f"  {line}" for line in details)]
     for title, news in baseline_lists(replace(found, fixed=[], stale=[])).items():
         lines += [title, *(f"  {line}" for line in news)]
-    for verdict, what, why in gaps_of(found.run.results):
-        if with_expected or not (verdict.is_absent or verdict.is_left_out):
+    # What raises on the example has no need to refuse its variations too.
+    raised = {_raised(fault.worst) for fault in faults} - {None}
+    for verdict, what, why in gaps_of([r for r in found.run.results if _raised(r) not in raised]):
+        is_expected = verdict.is_absent or verdict.is_left_out
+        if not is_expected or (with_expected and not (faults and verdict.is_left_out)):
             lines.append(f"{verdict.status} {what}: {why}".replace("\n", "\n  "))
     lines += interpreted_lines(found.run.results) if lines else []
     return printable("\n".join(lines))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck._errors import RemoteTraceback
 from ampcheck._results.reasons import Reason
 
 
@@ -21,6 +22,7 @@ class Span:
     axis: int
     name: str | None  # of one step along it, such as "row" or "head"
     ranges: tuple[tuple[int, int], ...]  # the first and the last index of each
+    step: int = 1  # between the indices of a range
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,15 @@ class Finding:
     region: tuple[Span, ...] = ()  # the axes along which the fault is confined, the last one first
     said: str | None = None  # in place of the reason's sentence: a backend's words, or a file's
     cause: str | None = None  # the part of `said` by which a baseline knows this fault again
+    raised: Any = field(default=None, compare=False)  # an exception, which no file keeps
 
     @classmethod
     def of(cls, reason: Reason, /, said: str | None = None, **facts: Any) -> "Finding":
         return cls(reason, facts, said=said)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the exception's traceback as text, since not all can be pickled."""
+        return vars(self) | {"raised": self.raised and RemoteTraceback.of(self.raised)}
 
 
 def region_of(
@@ -43,6 +50,6 @@ def region_of(
     names = ("element",) if rank == 1 else ("column", "row", *leading_axes)
     by_axis = dict(zip(reversed(range(rank)), names, strict=False))
     return tuple(
-        Span(axis, by_axis.get(axis), tuple((each[0], each[-1]) for each in ranges[axis]))
-        for axis in sorted(ranges, reverse=True)
+        Span(axis, by_axis.get(axis), tuple((x[0], x[-1]) for x in spans), spans[0].step)
+        for axis, spans in sorted(ranges.items(), reverse=True)
     )

@@ -238,8 +238,10 @@ class Reason(StrEnum):
     STALE_RESULT = (
         "stale_result",
         NOTE,
-        "It has the very bits of the call before, which had other values.",
+        "It has the very bits of the call before, whose right result was another. So it is left "
+        "over from an earlier call, or ignores an input.",
     )
+    MISSING_TERMS = "missing_terms", NOTE, "It is the right result without {terms}."
     SOME_CONFIGURATIONS = (
         "some_configurations",
         NOTE,
@@ -250,6 +252,7 @@ class Reason(StrEnum):
         NOTE,
         "The cause is {flag}. With {remedy}, the verdict is `{to}`.",
     )
+    INPUT = "input", NOTE  # how a case differs from the example. `tensors` has those that do
     NEEDS = "needs", NOTE  # of the input, by a search
     ADVICE = "advice", NOTE
 

@@ -2,16 +2,21 @@
 
 Besides the blanks of its reason's sentence, any finding may have these facts:
 
-    exception, message, source    what was raised, and the `file:line` of the user's code
-    gain                          the error is one factor throughout
+    exception, message, source    what was raised, and the `file:line` of the kernel's code
+    line, caller, root            that line, the user's own call, and what it was raised from
+    rel_l2, twin_rel_l2           the relative error of the whole tensor, and a sound twin's
+    local_rel_l2, worst_rel       that within the region, and that of the worst element
+    gain                          the error is mostly one factor throughout
+    relation                      how the values relate to the right ones
     noise, most_noise             the noise, against a tolerance
-    noise, twin_noise             the noise, against a sound twin's
-    count, judged                 how many elements are wrong, and of how many
+    count, judged, diagonal       how many elements are wrong, of how many, and on which side
     hint                          what to do about it
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from ampcheck._errors import printable, shortened
@@ -36,6 +41,18 @@ _OTHER_CALLS = {
         "Here another input requires no gradient. If all do, the verdict is `{}`.",
         "If another input requires no gradient, the verdict is `{}`.",
     ),
+}
+_RELATIONS = {
+    "constant": "{it} is all {value:.6g}.",
+    "factor": "{it} is the right result times {factor}.",
+    "offset": "{it} is the right result {sign} {offset:.3g}.",
+    "factors": "{it} is the right result times a factor for each {line}, from {least} to {most}.",
+    "offsets": "{it} is the right result plus a number for each {line}, from {least} to {most}.",
+    "shifted": "{it} is the right result shifted by {steps} towards the {end} of dim {axis}.",
+    "reversed": "{it} is the right result reversed along dim {axis}.",
+    "repeated": "{it} repeats the right result's first index along dim {axis}.",
+    "transposed": "{it} is the right result with the last two dims swapped.",
+    "permuted": "{it} has the right values in another order.",
 }
 # The reasons that stand for many faults, which a baseline tells apart.
 WITH_CAUSE = {Reason.EXCEPTION, Reason.DEVICE_FAULT, Reason.CRASH, Reason.INTERNAL_ERROR}
@@ -63,15 +80,27 @@ def detail_of(findings: Sequence[Finding]) -> str | None:
     return _joined(*first, *problems, *notes, *caveats) or None
 
 
-def worded(finding: Finding) -> str:
+def worded(finding: Finding, tensor: str | None = None) -> str:
+    """With `tensor`, the words begin with that name."""
+    facts, named = finding.facts, tensor and f"{tensor}:"
     if finding.said is not None:
-        return finding.said
-    facts = finding.facts
-    source = f"{facts['source']}:" if facts.get("source") else ""
-    count = f"({facts['count']:,} of {facts['judged']:,} elements)" if "count" in facts else ""
-    region = f"It is in {' of '.join(map(_span, finding.region))}." if finding.region else ""
-    words = _sentence(finding), source, _raised(facts), region or _size(facts), count
-    return _joined(*words, facts.get("hint"))
+        return _joined(named, finding.said)
+    size, sentence = _size(finding, tensor or "It"), _sentence(finding)
+    # Beside the two errors, that sentence would only repeat them.
+    lead = (
+        (size, sentence * (finding.reason is not Reason.OVER_BUDGET)) if size else (named, sentence)
+    )
+    is_some = "count" in facts and not (size and facts["count"] == facts["judged"])
+    count = "It affects {count:,} of {judged:,} elements.".format_map(facts) if is_some else ""
+    rest = _noise(facts), _where(finding), count, _relation(facts.get("relation"))
+    return _joined(*lead, _exception(facts), *rest, facts.get("hint"))
+
+
+def percent(share: float) -> str:
+    """A relative error to two digits, without an exponent."""
+    if not share < 100:
+        return f"{share:.2g} times its size"
+    return f"{Decimal(f'{100 * share:.2g}'):,f}%"
 
 
 def cause_of(finding: Finding) -> str | None:
@@ -125,26 +154,80 @@ def _raised(facts: Mapping[str, Any]) -> str:
     )
 
 
-def _size(facts: Mapping[str, Any]) -> str:
-    match facts:
-        case {"noise": noise, "most_noise": most}:
-            return f"The noise is {noise:.{3 if noise > 1.01 * most else 9}g}, and may be {most:g}."
-        case {"gain": gain} if abs(gain) < 0.995:
-            percent = float(f"{100 * abs(gain):.2g}")
-            return f"It is {percent:g}% too {'large' if gain > 0 else 'small'} throughout."
-        case {"gain": gain}:
-            return f"It is {1 + gain:.3g} times the right value throughout."
-        case {"noise": noise, "twin_noise": usual}:
-            return f"The noise is {noise:,.1f}, and a sound twin's {usual:,.1f}."
-    return ""
+def _exception(facts: Mapping[str, Any]) -> str:
+    source = f"{facts['source']}:" if facts.get("source") else ""
+    raised = f"{facts['exception']} {facts['line']}" if facts.get("line") else _raised(facts)
+    root = f"(It was raised from {facts['root']})" if "root" in facts else ""
+    caller = f"(It was called at {facts['caller']}.)" if "caller" in facts else ""
+    return _joined(source, raised, root, caller)
+
+
+def _size(finding: Finding, subject: str) -> str:
+    """How large the error is, where, and what would be usual."""
+    if "rel_l2" not in (facts := finding.facts):
+        return ""
+    error, gain, usual = percent(facts["rel_l2"]), facts.get("gain", 1), facts.get("twin_rel_l2")
+    if "local_rel_l2" in facts:
+        size = (
+            f"off by {percent(facts['local_rel_l2'])} in {_region(finding)}, and by {error} overall"
+        )
+    elif abs(gain) < 0.995:
+        size = f"{percent(abs(gain))} too {'large' if gain > 0 else 'small'} throughout"
+    elif "worst_rel" in facts:
+        size = f"off by {percent(facts['worst_rel'])} in its worst element, and by {error} overall"
+    else:
+        size = f"off by {error}"
+    is_telling = usual and finding.reason not in (Reason.OVER_TOLERANCE, Reason.NOT_EXACT)
+    sound = f", where a sound kernel may be off by {percent(usual or 0)}" * bool(is_telling)
+    return f"{subject} is {size}{sound}."
+
+
+def _noise(facts: Mapping[str, Any]) -> str:
+    if "most_noise" not in facts:
+        return ""
+    noise, most = facts["noise"], facts["most_noise"]
+    return f"The noise is {noise:.{3 if noise > 1.01 * most else 9}g}, and may be {most:g}."
+
+
+def _where(finding: Finding) -> str:
+    if "diagonal" in finding.facts:
+        return f"The wrong elements lie {finding.facts['diagonal']} the diagonal."
+    is_new = finding.region and "local_rel_l2" not in finding.facts
+    return f"The error is in {_region(finding)}." if is_new else ""
+
+
+def _region(finding: Finding) -> str:
+    return " of ".join(map(_span, finding.region))
 
 
 def _span(span: Span) -> str:
     listed = ", ".join(f"{a} to {b}" if b > a else str(a) for a, b in span.ranges)
+    if span.step > 1:
+        listed = f"{span.ranges[0][0]}, {span.ranges[0][0] + span.step}, ... {span.ranges[0][1]}"
     if not span.name:
         return f"index {listed} on axis {span.axis}"
     is_several = span.ranges[-1][1] > span.ranges[0][0]
     return f"{span.name}{('es' if span.name.endswith('ch') else 's') * is_several} {listed}"
+
+
+def _relation(relation: Mapping[str, Any] | None) -> str:
+    if not relation:
+        return ""
+    blanks = dict(relation, it="There it" if relation.get("is_local") else "It")
+    numbers = {key: relation[key] for key in relation.keys() & {"factor", "least", "most"}}
+    # A factor of 1.0002 needs more digits than one of 2.
+    away = max((abs(x - 1) for x in numbers.values()), default=1)
+    digits = (
+        2
+        if relation["kind"] == "offsets"
+        else min(max(2 - math.floor(math.log10(away or 1)), 3), 9)
+    )
+    blanks |= {key: f"{x:.{digits}g}" for key, x in numbers.items()}
+    if offset := relation.get("offset"):
+        blanks |= {"offset": abs(offset), "sign": "plus" if offset > 0 else "minus"}
+    if steps := relation.get("steps"):
+        blanks |= {"steps": abs(steps), "end": "end" if steps > 0 else "start"}
+    return _RELATIONS[relation["kind"]].format_map(blanks)
 
 
 def _joined(*parts: str | None) -> str:

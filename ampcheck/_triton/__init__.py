@@ -18,10 +18,13 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ampcheck._emulation import causes_of
+from ampcheck._errors import shown_path
 from ampcheck._layouts import MOST_FILLED, extent
 from ampcheck._results import Finding, Reason, Verdict
 from ampcheck.backend import Unsupported
@@ -30,6 +33,7 @@ Function = Callable[..., Any]
 
 # Their IR is read from text, which may mean something else in another version.
 _TESTED = "3.6", "3.7", "3.8", "3.9"
+_GENERATOR = "triton.compiler.code_generator"
 _REACH = "_ampcheck_reach"
 # Four bytes that nothing has written. They are NaN in each float format of 16 bits or more.
 # All bits set would not do, since that is -1, and the NaN that many of PyTorch's ops give.
@@ -55,6 +59,19 @@ def raised_in_launch(error: BaseException) -> bool:
     """Whether the error passed through Triton's launcher."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(f.f_globals.get("__name__", "").startswith("triton.runtime") for f, _ in frames)
+
+
+def compiled_line(error: BaseException) -> str | None:
+    """`file:line` in the kernel at which Triton's compiler raised this, if it did."""
+    frames = (f for each in causes_of(error) for f, _ in traceback.walk_tb(each.__traceback__))
+    visitors = (f.f_locals.get("self") for f in frames if f.f_globals.get("__name__") == _GENERATOR)
+    lines = [
+        f"{shown_path(Path(x.file_name))}:{x.begin_line + x.cur_node.lineno}"
+        for x in visitors
+        if x and hasattr(getattr(x, "cur_node", None), "lineno")
+        if not x.jit_fn.__module__.startswith("triton.")
+    ]
+    return lines[-1] if lines else None
 
 
 def uses_tritons_interpreter() -> bool:

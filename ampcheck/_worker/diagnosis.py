@@ -2,25 +2,43 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ampcheck._backends.builtin import Builtin
 from ampcheck._emulation import CannotEmulate, causes_of, lacks_cuda
-from ampcheck._errors import described, facts_of, is_device_fault, is_out_of_memory, line_in
+from ampcheck._errors import (
+    caller_in,
+    described,
+    facts_of,
+    is_device_fault,
+    is_out_of_memory,
+    line_in,
+    source_in,
+)
 from ampcheck._formats import format_of
 from ampcheck._ops import OPS
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._places import EMULATED
-from ampcheck._results import Finding, Reason
+from ampcheck._results import Finding, Reason, Status
 from ampcheck._results.wording import worded
-from ampcheck._triton import Launcher, raised_in_launch, untested_triton
+from ampcheck._triton import Launcher, compiled_line, raised_in_launch, untested_triton
 from ampcheck._worker.allocations import has_huge_strides
 from ampcheck._worker.messages import OTHER_DTYPES, Call
 from ampcheck.backend import Backend
 
 
 def diagnosis(backend: Backend, call: Call, error: BaseException) -> Finding:
+    """An error keeps the exception, though not the tensors in its frames."""
+    if (found := _finding(backend, call, error)).reason.status is not Status.ERROR:
+        return found
+    traceback.clear_frames(error.__traceback__)
+    return replace(found, raised=error)
+
+
+def _finding(backend: Backend, call: Call, error: BaseException) -> Finding:
     if isinstance(backend, Builtin) and call.reference and isinstance(error, Untraceable):
         detail = f"builtin cannot run this reference: {error}. Name a kernel with --kernel."
         return Finding.of(Reason.NO_BINDING, detail)
@@ -71,7 +89,27 @@ def about_cuda(backend: Backend, error: BaseException) -> Finding | None:
 
 
 def _facts(call: Call, error: BaseException) -> dict[str, Any]:
-    return {**facts_of(error), "source": call.code and line_in(call.code.module, error)}
+    """What was raised, where, and from what."""
+    facts: dict[str, Any] = {**facts_of(error), "source": None}
+    if not call.code:
+        return facts
+    file, root = call.code.module, [error, *_direct_causes(error)][-1]
+    facts["source"] = compiled_line(error) or line_in(file, error)
+    # A wrapper of the user's own says where the call went in, but not where it went wrong.
+    if caller := caller_in(file, error):
+        facts["caller"] = caller
+    if not facts["message"]:  # as of a bare `assert`
+        facts["line"] = source_in(file, error).strip()
+    if root is not error and facts_of(root)["message"] not in facts["message"]:
+        facts["root"] = ": ".join(filter(None, [line_in(file, root), described(root)]))
+    return facts
+
+
+def _direct_causes(error: BaseException) -> list[BaseException]:
+    found: list[BaseException] = []
+    while (cause := (found[-1] if found else error).__cause__) and cause not in found:
+        found.append(cause)
+    return found
 
 
 def _on_options(call: Call, facts: Mapping[str, Any]) -> Finding:

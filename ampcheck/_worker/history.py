@@ -45,8 +45,9 @@ class Watch:
         assert self.own
         own, first = self.own.tensors, self._on_perturbed[:1]
         stale = [name for each in first for name in own if same_bits(own[name], each.get(name))]
-        unequal = (self._perturbed, self._on_perturbed) if self._on_perturbed[1:] else ({}, [])
-        history = History(self._repeats, self._others, stale, self._overwritten, *unequal)
+        unequal = self._on_perturbed if self._on_perturbed[1:] else []
+        perturbed = self._perturbed if unequal or stale else {}
+        history = History(self._repeats, self._others, stale, self._overwritten, perturbed, unequal)
         return dataclasses.replace(self.own, history=history)
 
     def _differs(self, first: Tensors, again: Tensors) -> bool:

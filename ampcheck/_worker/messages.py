@@ -103,7 +103,8 @@ class History:
     others: Mapping[Step, Tensors] = field(default_factory=dict)  # answers with other bits
     stale: Collection[str] = ()  # the tensors whose bits are the same as for the perturbed inputs
     overwritten: Collection[str] = ()  # those that a later call changed
-    # If the calls on the perturbed inputs gave different bits: those inputs, and what each gave.
+    # Those inputs, if some tensor is stale or the calls on them gave different bits. In the
+    # second case, what each gave.
     perturbed: Mapping[str, Array] = field(default_factory=dict)
     on_perturbed: Sequence[Tensors] = ()
 

@@ -486,7 +486,7 @@ def test_a_recurrent_layer_may_round_its_state():
 
 
 def test_the_example_heads_a_fault_that_it_shows():
-    with pytest.raises(AuditError, match=r"^fail \w+/example/"):
+    with pytest.raises(AuditError, match=r"over_budget in \w+/example/"):
         compare(lambda x: x.exp() * 1.1, torch.exp, randn(32, 32))
 
 
@@ -569,7 +569,7 @@ def test_may_overwrite():
     for names in (("a", "rest.0"), ("a", "rest"), ("x", "others")):
         assert outcomes(kernel, reference, args, may_overwrite=names) == {"out": "pass"}
     assert outcomes(kernel, reference, args, may_overwrite="rest") == {"out": "input_modified"}
-    with pytest.raises(AuditError, match=r"changed a\b.*may_overwrite"):
+    with pytest.raises(AuditError, match=r"(?s)changed a\b.*may_overwrite"):
         compare(kernel, reference, args, vary=False)
     with pytest.raises(AuditError, match=r"may_overwrite=\['a', 'rest'\], vary"):
         compare(

@@ -77,7 +77,7 @@ def test_a_finding_says_where():
     got = ref.tight["out"].value.copy()
     got[0, 1, 32:48] *= 1.01
     found = verdict(got, ref)
-    assert (found.status, "It is in rows 32 to 47 of head 1." in found.detail) == ("fail", True)
+    assert (found.status, "off by 1% in rows 32 to 47 of head 1," in found.detail) == ("fail", True)
 
 
 @pytest.mark.parametrize(

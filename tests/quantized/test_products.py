@@ -46,7 +46,7 @@ def test_other_ways_to_hold_weights():
 def test_an_h100_must_add_into_fp32():
     inputs = uniform(8, 4096).astype(E4M3), uniform(4096, 8, seed=1).astype(E4M3), ONE, ONE
     assert outcomes_of(kernels.promoting(*inputs), "scaled_matmul", *inputs) == PASS
-    with pytest.raises(ampcheck.AuditError, match=r"^fail (?s:.*) 6\.\d% too small throughout"):
+    with pytest.raises(ampcheck.AuditError, match=r"^fail: out is 6\.\d% too small throughout"):
         ampcheck.assert_accurate(kernels.never_promoting(*inputs), "scaled_matmul", *inputs)
 
 

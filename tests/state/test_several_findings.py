@@ -47,8 +47,8 @@ def test_the_worst_finding_decides_in_any_order():
         assert (verdict.status, verdict.reason) == ("fail", "input_modified")
         assert (verdict.behind, verdict.caveats) == (("over_budget", "race"), ("layout_ignored",))
         assert verdict.detail == (
-            "The kernel changed x, {y}. Also over_budget: More error than rounding explains. It is "
-            "in rows 2 to 4. Also race: A race. The library has no layouts: it ran contiguous."
+            "The kernel changed x, {y}. Also over_budget: More error than rounding explains. The "
+            "error is in rows 2 to 4. Also race: A race. The library has no layouts: it ran contiguous."
         )
         row = as_row(Result("op", "case", "torch", "cpu", "bf16", "out", verdict))
         assert as_row(results_from([json.loads(dumps(row))])[0]) == row
@@ -73,7 +73,7 @@ def test_a_backward_that_overwrites_its_cotangent_is_still_judged(torch, x):
     right, wrong = (failure(tripling(torch, n), lambda x: x * 3, args, vary=False) for n in (3, 6))
     assert reasons(right.results[1]) == ["input_modified"]
     assert reasons(wrong.results[1]) == ["input_modified", "over_budget"]
-    assert "2 times the right value" in str(wrong)
+    assert "the right result times 2" in str(wrong)
     assert "over_budget" not in str(right)
 
 
@@ -185,7 +185,7 @@ def test_the_message_has_the_faults_of_every_row(torch, x):
         return out.float() if x.is_contiguous() else out
 
     said = str(failure(kernel, lambda x: x * 2, [x]))
-    assert "wrong_dtype: The dtype is float32" in said
+    assert "fail: out: The dtype is float32" in said
     assert "Also over_budget, in " in said
 
 
