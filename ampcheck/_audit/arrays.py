@@ -23,8 +23,10 @@ from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._oracle.users_formula import as_it_runs
 from ampcheck._precision import Precision, unknown_dtype
-from ampcheck._results import Finding, Reason, Result, Run
+from ampcheck._results import Finding, Reason, Result, Run, Setup
+from ampcheck._results.calls import Call, Options, arguments_text
 from ampcheck._spec.attributes import converted
+from ampcheck._spec.digest import shapes_digest, values_digest
 from ampcheck._spec.users_op import users_op
 from ampcheck._tensors import (
     OUT,
@@ -128,11 +130,15 @@ def run_of_arrays(
         why = "it got no cotangent. Pass a tuple of them, with None where there is no gradient."
         caveat = Finding.of(Reason.ONE_COTANGENT, outputs=tuple(unchecked), why=why)
         verdicts |= {name: x.plus(caveat) for name, x in verdicts.items() if is_gradient(name)}
+    where, setup = (op.name, "arrays", "python", "cpu", fmt.name), Setup(shapes_digest(arrays))
+    inputs = [f"{name}: {x.dtype.name} {list(x.shape)}" for name, x in arrays.items()]
     results = [
-        Result(op.name, "arrays", "python", "cpu", fmt.name, name, verdict)
-        for name, verdict in verdicts.items()
+        Result(*where, name, x, setup=setup, inputs=tuple(inputs * x.is_finding))
+        for name, x in verdicts.items()
     ]
-    return Run({}, results)
+    dtypes = {f"dtype of {name}": each.name for name, each in out_formats.items()}
+    options = Options(arguments=arguments_text(attrs | scalars | dtypes))
+    return Run({}, results, calls={"": Call(options, values=values_digest(arrays))})
 
 
 def _by_output(cotangent: Any, names: Sequence[str]) -> dict[str, Any]:

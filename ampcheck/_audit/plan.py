@@ -18,6 +18,7 @@ from ampcheck._formats import FORMATS, Format
 from ampcheck._machine import usual_threads
 from ampcheck._places import EMULATED
 from ampcheck._results import BUNDLED_MARK, Setup
+from ampcheck._results.calls import arguments_text
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.digest import case_digest
 from ampcheck._spec.find import BUNDLED, find_specs, is_bundled
@@ -75,6 +76,12 @@ class Check:
         kernel, grad = (str(each) if each else None for each in (self.kernel, self.kernel_grad))
         named = tuple(kind for kind, listed in is_listed.items() if not listed)
         return Setup(self.case_digest, kernel, grad, named)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """Each tensor and attribute in words."""
+        tensors = (f"{name}: {x.words(self.format.name)}" for name, x in self.case.inputs.items())
+        return *tensors, *filter(None, [arguments_text(self.case.attrs)])
 
     @property
     def key(self) -> tuple[str, str, str]:

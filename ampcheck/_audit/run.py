@@ -105,6 +105,7 @@ def _results(check: Check, verdicts: Verdicts) -> list[Result]:
             command=commands[target],
             captured=check.case.origin,
             setup=setups[target],
+            inputs=check.inputs if verdict.is_finding else (),
         )
         for target, tensors in verdicts.items()
         for tensor, verdict in tensors.items()

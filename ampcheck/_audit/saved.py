@@ -30,12 +30,19 @@ def saved_results(paths: Sequence[Path], selection: Selection) -> Run:
         named = all(not names or each in names for names, each in zip(wanted, own, strict=True))
         return named and matches(result.case, result.case.partition(".")[0], selection.cases)
 
-    results = filter(chosen, with_lost_gradients(run.results))
+    # The gate takes a test's calls together, so one chosen row stands for them all.
+    tests = {run.calls[each.call].test for each in run.results if each.call and chosen(each)}
+    calls = {name: call for name, call in run.calls.items() if call.test in tests}
+    left_out = {call.test for call in run.calls.values()} - tests
+    every = with_lost_gradients(run.results)
+    results = (each for each in every if each.call in calls or chosen(each))
     return dataclasses.replace(
         run,
         results=[requiring(each, selection.require) for each in results],
         all_cases=run.all_cases and not selection.cases,
         scopes=tuple(_narrowed(run.scopes, selection)),
+        calls=calls,
+        tests={test: ending for test, ending in run.tests.items() if test not in left_out},
     )
 
 

@@ -13,7 +13,7 @@ from ampcheck._errors import InputError
 from ampcheck._files import locked, require_apart
 from ampcheck._results.review import Exit, Outcome, Review
 
-_DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
+DEFAULT_BASELINE = Path("ampcheck-baseline.yaml")
 
 
 @click.command()
@@ -41,7 +41,7 @@ def run(**given: Any) -> None:
 @click.option(
     "--update-baseline",
     is_flag=True,
-    help=f"Record the findings in --baseline, or in {_DEFAULT_BASELINE}.",
+    help=f"Record the findings in --baseline, or in {DEFAULT_BASELINE}.",
 )
 @click.option("--junit", type=FILE, help="Write JUnit XML.")
 @click.option("--markdown", type=FILE, help="Write Markdown for a job summary.")
@@ -65,7 +65,7 @@ def _audit(
     update_baseline: bool = False,
     **chosen: Any,
 ) -> None:
-    new_path = (baseline or _DEFAULT_BASELINE) if update_baseline else None
+    new_path = (baseline or DEFAULT_BASELINE) if update_baseline else None
     pages = {kind: chosen.pop(kind, None) for kind in ("junit", "markdown", "html")}
     outputs = [json_path, *pages.values()]
     require_apart([*outputs, new_path], [*saved, None if new_path else baseline])
@@ -78,7 +78,8 @@ def _audit(
     from ampcheck._cli.output import finish, require_outputs, save, save_results
     from ampcheck._gate.baseline import as_recorded, baseline_to_update, read_baseline
     from ampcheck._gate.outcome import NO_CASES, outcome_of
-    from ampcheck._gate.review import require_seed, review
+    from ampcheck._gate.review import require_seed
+    from ampcheck._gate.suite import review_suite
 
     if saved and shard:
         raise InputError("--from runs nothing, so it takes no --shard")
@@ -97,23 +98,23 @@ def _audit(
     else:
         results, trouble = collect(selection, checks, shard, json_path)
     trouble = save_results(json_path, results) or trouble
-    found = review(results, known, strict)
+    found = review_suite(results, known, strict)
     asked = selection.backends, selection.places, bool(shard)
     if new_path and not trouble:
-        found, trouble = _update(new_path, found, lambda each: outcome_of(each, *asked))
+        found, trouble = update(new_path, found, lambda each: outcome_of(each, *asked))
     outcome = trouble or (outcome_of(found, *asked) if checks or saved else NO_CASES)
     for kind, path in pages.items():
         trouble = (path and save(path, _page(kind, found, outcome))) or trouble
     finish(found, trouble or outcome, json_path, brief, wrote=new_path)
 
 
-def _update(
+def update(
     path: Path, found: Review, outcome_of: Callable[[Review], Outcome]
 ) -> tuple[Review, Outcome | None]:
     """Merges the run into the baseline as it is now: another job may have updated it meanwhile."""
     from ampcheck._cli.output import save
     from ampcheck._gate.baseline import baseline_to_update, to_yaml
-    from ampcheck._gate.update import accept
+    from ampcheck._gate.suite import accept
 
     try:
         with locked(path):

@@ -15,6 +15,7 @@ from ampcheck._audit.selection import Selection, dtype_under_test, format_named
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
+from ampcheck._compare.contract import text_of
 from ampcheck._compare.flatten import Binding
 from ampcheck._compare.notes import about
 from ampcheck._compare.pairing import Role
@@ -27,8 +28,11 @@ from ampcheck._emulation import is_emulating, lacks_cuda
 from ampcheck._errors import InputError
 from ampcheck._places import device_at
 from ampcheck._results import Reason, Run, Verdict
+from ampcheck._results.calls import Call, arguments_text
+from ampcheck._results.calls import Options as CallOptions
 from ampcheck._search.search import INPUTS
 from ampcheck._search.wording import Exclusion
+from ampcheck._spec.digest import values_digest
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
@@ -128,7 +132,22 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
     found = gather(replace(selection, backends=[backend]), _named_by_launches(done))
     if all(result.verdict.is_left_out for result in found.results):
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
-    return planned.completed(found)
+    return replace(planned.completed(found), calls={"": _call(example, options, names)})
+
+
+def _call(example: Example, options: Options, cases: Sequence[str]) -> Call:
+    """What a baseline holds the comparison to."""
+    reach = example.reference.reach
+    scalars = {reach.label(place): x for place, x in reach.scalars if place.is_argument}
+    own = CallOptions(
+        cases=tuple(cases),
+        effort=options.effort,
+        keep=tuple(sorted(options.keep)),
+        assume=options.assume and text_of(options.assume),
+        may_overwrite=tuple(sorted(options.may_overwrite)),
+        arguments=arguments_text(scalars),
+    )
+    return Call(own, varies=not cases, values=values_digest(example.arrays, options.seed))
 
 
 def _spelled(reach: Reach, options: Options, exclusion: Exclusion) -> str:

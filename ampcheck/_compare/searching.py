@@ -182,7 +182,11 @@ class _Run:
     def _noted(self, changes: Changes, needs: Changes, said: str, outcome: Outcome) -> list[Result]:
         """An input's rows. Those with this outcome say what it needs, and how to exclude it."""
         line = self._searcher.spelled(exclusion_of(self._search, needs, outcome))
-        note = Finding.of(Reason.NEEDS, f"{said} If the kernel need not take that, pass `{line}`.")
+        said = f"{said} If the kernel need not take that, pass `{line}`."
+        # A baseline knows the fault by these. Its least length depends on the path of the search.
+        sizes = self._space.dimensions
+        changed = sorted(name if name in sizes else f"{name}={x}" for name, x in needs.items())
+        note = Finding.of(Reason.NEEDS, said, changes=changed)
         return [
             replace(row, verdict=row.verdict.plus(note))
             if _outcome_of([row.verdict]) is outcome

@@ -13,8 +13,9 @@ import yaml
 from ampcheck._audit.selection import Selection
 from ampcheck._errors import InputError
 from ampcheck._gate.migration import migrated
-from ampcheck._gate.record import FORMAT, Baseline, Entry
+from ampcheck._gate.record import FORMAT, SECTIONS, Baseline, Entry
 from ampcheck._results import Result
+from ampcheck._results.calls import test_of, within
 from ampcheck._spec import limits
 from ampcheck._spec.document import Document
 from ampcheck._spec.scalars import number
@@ -40,6 +41,7 @@ def entry_for(result: Result, note: str | None) -> Entry:
         reason=verdict.reason,
         cause=verdict.cause,
         behind=verdict.behind,
+        needs=verdict.needs,
         noise=_two_digits(verdict.noise),
         error=_two_digits(verdict.finite_budget_used),
         max_abs=_two_digits(verdict.max_abs) if verdict.varies else None,
@@ -71,7 +73,32 @@ def read_baseline(path: Path) -> Baseline:
     # What formats 1 and 2 lose by a cut after this key only makes the gate stricter.
     if ("end" if baseline.format > 2 else "unsupported") not in document.data:
         raise document.error([[*document.data][-1]], _CUT_OFF)
-    return _with_comments_as_notes(migrated(baseline), document)
+    for name in baseline.calls:
+        if name not in baseline.calls_of(test_of(name)):
+            raise document.error(["calls", name], "a test's calls are numbered without a gap")
+    return _by_call(_with_comments_as_notes(migrated(baseline), document))
+
+
+def _by_call(flat: Baseline) -> Baseline:
+    """With each call's lines under that call, where the gate of specs does not see them."""
+    parts = {call: {name: dict[str, Any]() for name in SECTIONS} for call in (None, *flat.calls)}
+    for name in SECTIONS:
+        for key, value in getattr(flat, name).items():
+            starts = (key[: found.start()] for found in re.finditer("::", key))
+            call = max(filter(flat.calls.__contains__, starts), key=len, default=None)
+            parts[call][name][key.removeprefix(within(call, "")) if call else key] = value
+    calls = {call: each.model_copy(update=parts[call]) for call, each in flat.calls.items()}
+    return flat.model_copy(update={**parts[None], "calls": calls})
+
+
+def _flat(baseline: Baseline) -> Baseline:
+    sections = {name: dict(getattr(baseline, name)) for name in SECTIONS}
+    for call, each in baseline.calls.items():
+        for name in SECTIONS:
+            sections[name] |= {within(call, key): x for key, x in getattr(each, name).items()}
+    empty: dict[str, Any] = {name: {} for name in SECTIONS}
+    calls = {call: each.model_copy(update=empty) for call, each in baseline.calls.items()}
+    return baseline.model_copy(update={**sections, "calls": calls})
 
 
 def baseline_to_update(path: Path) -> Baseline | None:
@@ -126,8 +153,8 @@ def _with_comments_as_notes(baseline: Baseline, document: Document) -> Baseline:
 def to_yaml(baseline: Baseline) -> str:
     """One line to an entry, sorted, so that a diff shows just what changed."""
     lines = []
-    for name, value in baseline:
-        if isinstance(value, dict) and (value or name != "unpooled"):
+    for name, value in _flat(baseline):
+        if isinstance(value, dict) and (value or name in SECTIONS):
             lines += [f"{name}:", *(f"  {_flow(k)}: {_flow(value[k])}" for k in sorted(value))]
         elif isinstance(value, list) and value:
             lines += [f"{name}:", *(f"  - {_flow(each)}" for each in value)]
@@ -142,6 +169,8 @@ def _flow(value: Any) -> str:
         fields = type(value).model_fields
         pairs = (f"{name}: {_flow(x)}" for name, x in value if x != fields[name].default)
         return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_flow(key)}: {_flow(x)}' for key, x in value.items())}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_flow, value))}]"
     if isinstance(value, float):

@@ -48,6 +48,9 @@ def outcome_of(
         return Outcome(Exit.FINDINGS, gaps)
     if gaps:
         return Outcome(Exit.NOT_MEASURED, gaps)
+    for name, call in review.run.calls.items():
+        if call.lack:
+            return Outcome(Exit.NOT_MEASURED, f"{name}: {call.lack}")
     refusals = {
         (r.backend, r.place): r.verdict if r.verdict.is_absent else None
         for r in sorted(results, key=lambda r: not r.verdict.is_absent)

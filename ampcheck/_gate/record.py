@@ -1,11 +1,13 @@
 """What a baseline holds: known findings, and which kernels were measured."""
 
+import itertools
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ampcheck._machine import LIBRARY_DEFAULT
 from ampcheck._results import Status
+from ampcheck._results.calls import call_name
 from ampcheck._spec.scalars import Real, Whole
 from ampcheck._spec.schema import Model
 
@@ -18,6 +20,7 @@ class Entry(Model):
     reason: str | None = None
     cause: str | None = None
     behind: tuple[str, ...] = ()  # its further reasons
+    needs: tuple[str, ...] = ()  # what the input of a search must have changed to show it
     # What the release that wrote it did not record: `cause`, `figures`, or reasons it may have had.
     unknown: tuple[str, ...] = ()
     noise: Real | None = None
@@ -47,6 +50,30 @@ class Measured(Model):
 Kernels = Annotated[dict[str, list[Literal["forward", "grad"]]], _OrEmpty]
 
 
+class Called(Model):
+    """A test's call. The first keys are its `Options`."""
+
+    cases: tuple[str, ...] = ()
+    effort: Real = 1
+    keep: tuple[str, ...] = ()
+    assume: str | None = None
+    may_overwrite: tuple[str, ...] = ()
+    strict: bool = False
+    arguments: str | None = None
+    values: str | None = None
+    catalogue: str | None = None
+    noise: dict[str, Real] = Field(default={})  # of the rows that passed, where it is over 1
+    note: str | None = None
+    # In the file, these are among the baseline's own, and their keys begin with the call's name.
+    findings: dict[str, Entry] = Field(default={})
+    measured: Kernels = Field(default={})
+    unsupported: Kernels = Field(default={})
+    checks: dict[str, Measured] = Field(default={})
+
+
+SECTIONS = ("findings", "measured", "unsupported", "checks")
+
+
 class Baseline(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -63,4 +90,9 @@ class Baseline(BaseModel):
     # Those that were last run on the bundled specs of an earlier `catalogue`.
     outdated: Annotated[list[str], BeforeValidator(lambda value: value or [])] = []
     checks: Annotated[dict[str, Measured], _OrEmpty] = {}  # by `op/case/backend/place/dtype`
+    calls: Annotated[dict[str, Called], _OrEmpty] = {}  # by their names
     end: bool = True  # the last line, so that a cut shows
+
+    def calls_of(self, test: str) -> dict[str, Called]:
+        names = (call_name(test, number) for number in itertools.count(1))
+        return {x: self.calls[x] for x in itertools.takewhile(self.calls.__contains__, names)}

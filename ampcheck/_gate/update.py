@@ -1,26 +1,17 @@
 """Brings a baseline up to date."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ampcheck._errors import InputError
 from ampcheck._gate.baseline import entry_for
 from ampcheck._gate.coverage import absent, by_check, record_of
 from ampcheck._gate.record import FORMAT, Baseline, Entry, Kernels, Measured
-from ampcheck._gate.review import only_seed, require_seed, review, stale, varying_kernels
+from ampcheck._gate.review import only_seed, require_seed, stale, varying_kernels
 from ampcheck._machine import LIBRARY_DEFAULT
 from ampcheck._results import Run, grouped
-from ampcheck._results.review import Review, kernel_of
+from ampcheck._results.review import kernel_of
 
 Kernel = tuple[str, str]  # `op/backend/place/dtype`, and a direction
-
-
-def accept(found: Review, old: Baseline | None) -> tuple[Baseline, Review]:
-    """A baseline that knows the run's findings, and the run's review against it."""
-    new = updated(found.run, old)
-    news = review(found.run, new)
-    given_up = {key: why for key, why in found.lost.items() if key not in news.lost}
-    return new, replace(news, fixed=found.fixed, stale=found.stale, given_up=given_up)
 
 
 def updated(run: Run, old: Baseline | None) -> Baseline:

@@ -1,5 +1,7 @@
 """Whether a finding is worse than its entry in the baseline. An entry excuses only itself."""
 
+from dataclasses import replace
+
 from ampcheck._gate.record import Entry
 from ampcheck._results import Status, Verdict
 from ampcheck._results.reasons import Reason
@@ -13,6 +15,7 @@ _MANY, _NOISE_IF_VARYING = 32, 4
 _GROWTH_IF_VARYING, _VARYING_FLOOR = 8, 128
 # How far another machine may move the figures of a kernel that has not changed.
 _UNCHANGED = 1.25
+_STEADY = 256  # elements, from which the noise of a pass is as steady as that
 
 # Reasons that differ only in the size of the error, and all that come with an error to compare.
 _BY_DEGREE = {Reason.OVER_BUDGET, Reason.OVER_TOLERANCE, Reason.TF32, Reason.BIASED}
@@ -97,6 +100,30 @@ def _noise_growth(verdict: Verdict, entry: Entry | None, allowed: float) -> str 
 def _error_growth(verdict: Verdict, entry: Entry | None) -> str:
     before, now = (entry and entry.error) or 1, verdict.finite_budget_used or 0
     return f"error grew from {before:.3g} to {now:.3g} times the budget"
+
+
+def has_grown_noisier(verdict: Verdict, before: float) -> str | None:
+    """How a pass is worse than one with this noise, if it is."""
+    is_steady = (verdict.judged or 0) >= _STEADY and verdict.deterministic is not False
+    if verdict.status is Status.PASS and is_steady and (verdict.noise or 0) > GROWTH * before:
+        return f"still a pass, but noise grew from {before:.3g} to {verdict.noise:.3g}"
+    return None
+
+
+def may_be_chance(verdict: Verdict, entry: Entry | None, usual_noise: float) -> bool:
+    """Whether other random inputs may explain how a known kernel's error differs from its entry."""
+    known = {entry.reason, *entry.behind} if entry else set()
+    problems = {each for each in verdict.reasons if each.is_problem}
+    if verdict.reason not in _BY_DEGREE or verdict.unbounded or problems - _BY_DEGREE - known:
+        return False
+    if (verdict.judged or 0) < _STEADY:
+        return not _beyond_variation(replace(verdict, noise=None), entry)
+    noise, error = (entry and entry.noise) or usual_noise, max((entry and entry.error) or 0, 1)
+    # An error that lies at a threshold falls on either side of it.
+    is_worse = not entry or verdict.status.severity > entry.status.severity
+    most_noise, most_error = (_UNCHANGED, GROWTH) if is_worse else (GROWTH, _GROWTH_IF_VARYING)
+    is_louder = (verdict.noise or 0) > most_noise * noise
+    return not is_louder and (verdict.finite_budget_used or 0) <= most_error * error
 
 
 def is_unchanged(verdict: Verdict, entry: Entry | None) -> bool:

@@ -3,10 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._formats import Shape
+import numpy as np
+
+from ampcheck._formats import Array, Shape
 from ampcheck._judge.patterns import Compared
 from ampcheck._judge.pool import Pool
 from ampcheck._judge.squares import Squares
@@ -68,6 +70,7 @@ class Figures:
     too_low: float = math.inf
     truncation: float = 0.0  # the share that tensor cores would lose
     profile: tuple[tuple[float, float], ...] = ()
+    error_map: Array | None = field(default=None, compare=False)
     squares: Squares | None = None  # None for bool and integers
     # One for each tier of twins, from the sound ones. None where the budgets are the sharper check.
     pools: tuple[Pool, ...] = ()
@@ -93,5 +96,6 @@ _SMALLEST = "zeros_pass too_high too_low"
 _COMBINE: dict[str, Callable[[Any, Any], object]] = {
     **dict.fromkeys(f"{_LARGEST} {_ANY}".split(), max),
     **dict.fromkeys(_SMALLEST.split(), min),
+    "error_map": np.maximum,
     "pools": lambda one, other: tuple(map(operator.add, one, other)) or one or other,
 }

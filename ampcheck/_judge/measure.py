@@ -13,6 +13,7 @@ from ampcheck._judge.block import Block
 from ampcheck._judge.exemptions import against_nearest, excused
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.patterns import Compared
+from ampcheck._judge.picture import map_of
 from ampcheck._judge.pool import Pool
 from ampcheck._judge.pooling import Errors, pooled
 from ampcheck._judge.scope import as_judged
@@ -25,6 +26,7 @@ from ampcheck._tensors import is_gradient
 
 _SAMPLE = 1024  # elements, for how small an error the budgets would show
 _MOST_COMPARED = 2**22  # elements of a tensor in whose errors a pattern is looked for
+_WHOLLY_WRONG = 1e9  # budgets, for an integer
 
 Budget = DerivedBudget | StatedBudget
 
@@ -80,6 +82,7 @@ def _integers(values: Array, evidence: Evidence, request: Request) -> Figures:
         budget_used=np.inf if reason else 0.0,
         misses=Block(evidence, request.corner).misses(reason, marked, gap, seen, expected),
         compared=_compared(evidence, request, seen, expected, marked) if reason else None,
+        error_map=_map(marked * _WHOLLY_WRONG, evidence, request) if reason else None,
     )
 
 
@@ -171,6 +174,7 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
         too_low=too_low,
         truncation=evidence.estimate.truncation,
         profile=block.profile(ulps) if request.profiled else (),
+        error_map=_map(used, evidence, request),
         squares=squares,
         pools=pools,
         compared=_compared(evidence, request, tested.got, tight.expected, used > 1)
@@ -182,6 +186,10 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
 def _compared(evidence: Evidence, request: Request, *picked: Array) -> Compared | None:
     is_whole = evidence.judged.shape == request.shape and evidence.judged.size <= _MOST_COMPARED
     return Compared(*map(evidence.spread, picked)) if is_whole else None
+
+
+def _map(used: Array, evidence: Evidence, request: Request) -> Array:
+    return map_of(evidence.spread(used), request.corner, request.shape)
 
 
 def _certain(evidence: Evidence, tested: _Tested) -> Array:

@@ -11,6 +11,7 @@ from ampcheck._formats import Format, Shape
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.findings import finding_of
 from ampcheck._judge.limits import Limits
+from ampcheck._judge.picture import picture_of
 from ampcheck._judge.squares import Squares, ratio
 from ampcheck._results import Finding, Verdict
 from ampcheck._results.reasons import Reason, status_of
@@ -52,7 +53,8 @@ def decide(figures: Figures, info: TensorInfo) -> Verdict:
         return Verdict((blindness,) if blindness else (), elements=elements[:1], **own)
     where = info.shape, info.leading_axes
     finding = finding_of(reason, figures, info.format, *where, info.most_noise)
-    return Verdict((finding,), elements=elements, **own)
+    picture = None if figures.error_map is None else picture_of(figures.error_map, info.shape)
+    return Verdict((finding,), elements=elements, picture=picture, **own)
 
 
 def _by_elements(figures: Figures) -> Reason | None:

@@ -8,11 +8,12 @@ from ampcheck._reports.text import counted
 from ampcheck._results import Finding, Result, Status, grouped, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
-from ampcheck._results.wording import described, percent, worded
+from ampcheck._results.wording import described, listed, percent, worded
 
 # The warnings that are small amounts of a failure.
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
 _BESIDE_THE_VALUES = {Reason.INPUT_MODIFIED, Reason.WRONG_DTYPE, Reason.WRONG_DEVICE}
+_PASSED = Finding.of(Reason.of("pass", Status.PASS), "It is within its budget.")  # but noisier
 _ADVICE = {Reason.ADVICE, Reason.NEEDS}
 
 
@@ -51,7 +52,7 @@ class Fault:
     @property
     def _findings(self) -> list[Finding]:
         """Worst first. But wrong values are more harm than an input that was written to."""
-        ranked = self.worst.verdict.ranked
+        ranked = self.worst.verdict.ranked or [_PASSED]
         if self.worst.verdict.reason is not Reason.INPUT_MODIFIED:
             return ranked
         is_wrong = (
@@ -129,7 +130,7 @@ def faults_of(review: Review) -> list[Fault]:
     # Without a baseline, the diagnostics already say what is unsupported.
     news = (each for each in news if each.verdict.is_finding or review.has_baseline)
     faults = []
-    for results in grouped(news, lambda r: (r.op, r.backend, r.place, r.kernel)).values():
+    for results in grouped(news, lambda r: (r.subject, r.backend, r.place, r.kernel)).values():
         for first, *rest in _of_one_bug(results, review):
             worst = worst_of(min(grouped(first, _oddness).items())[1])
             red = any(each.id in review.red for each in first)
@@ -194,6 +195,10 @@ def baseline_lists(review: Review) -> dict[str, list[str]]:
     lists = {
         "Not measured as in the baseline, which is red": _by_op(review.lost),
         "No longer measured as before, which the baseline now accepts": _by_op(review.given_up),
+        "Compared loosely, since the example's values differ from the baseline's. Seed them": [
+            listed(review.redrawn, 4)
+        ]
+        * bool(review.redrawn),
         "Fixed": _by_kernel(dict.fromkeys(review.fixed)),
         "Stale: these cases are gone": _by_kernel(dict.fromkeys(review.stale)),
         f"Flagged by a sharper judge than the baseline's: {look}": _by_kernel(sharper),
@@ -206,12 +211,18 @@ def _by_kernel(said: Mapping[str, str | None]) -> list[str]:
     """A line for each kernel among these result ids, with the words on the first of them."""
     return [
         first + f" and {len(rest)} more" * bool(rest) + f": {said[first]}" * bool(said[first])
-        for first, *rest in grouped(said, kernel_of).values()
+        for first, *rest in grouped(said, lambda key: (_call_of(key), kernel_of(key))).values()
     ]
 
 
 def _by_op(lost: dict[str, str]) -> list[str]:
     return [
         first + f" (and {len(rest)} more)" * bool(rest) + f" {lost[first]}."
-        for first, *rest in grouped(lost, lambda key: (key.partition("/")[0], lost[key])).values()
+        for first, *rest in grouped(
+            lost, lambda k: (_call_of(k) or k.split("/")[0], lost[k])
+        ).values()
     ]
+
+
+def _call_of(key: str) -> str:
+    return key.rpartition("::")[0]

@@ -12,7 +12,7 @@ from ampcheck._results.wording import described
 
 def to_junit(review: Review, outcome: Outcome) -> str:
     root = Element("testsuites", name="ampcheck")
-    for op, results in grouped(review.run.results, lambda r: r.op).items():
+    for op, results in grouped(review.run.results, lambda r: r.subject).items():
         suite = SubElement(root, "testsuite", name=printable(op))
         suite.extend(_case(result, review) for result in results)
         if remarks := interpreted_lines(results):
@@ -40,13 +40,15 @@ def _case(result: Result, review: Review) -> Element:
     verdict = result.verdict
     case = Element(
         "testcase",
-        classname=printable(".".join((result.op, result.backend, result.place, result.dtype))),
+        classname=printable(".".join((result.subject, result.backend, result.place, result.dtype))),
         name=printable(f"{result.case}/{result.tensor}"),
         time="0",
     )
     if result.spec_file:
         case.set("file", printable(result.spec_file))
-    summary = printable(f"{verdict.status} ({verdict.reason}): {verdict.detail}")
+    summary = printable(
+        verdict.status + f" ({verdict.reason}): {verdict.detail}" * bool(verdict.reason)
+    )
     lines = [summary, *([described(verdict.worst)] if verdict.worst else []), result.command]
     if result.id in review.red:
         tag = "error" if verdict.status is Status.ERROR else "failure"

@@ -33,7 +33,7 @@ def matrices(results: Sequence[Result]) -> Iterator[tuple[str, Matrix]]:
 def matrix_of(results: Sequence[Result], cell: Callable[[Sequence[Result]], Text]) -> Matrix:
     columns = sorted(grouped(results, lambda r: (r.place, r.dtype)), key=lambda each: each[0])
     rows = {}
-    for op, of_op in grouped(results, lambda r: r.op).items():
+    for op, of_op in grouped(results, lambda r: r.subject).items():
         cells = grouped(of_op, lambda r: (r.place, r.dtype))
         rows[op] = [cell(cells[column]) if cells[column] else Text("-") for column in columns]
     return [f"{place} {dtype}" for place, dtype in columns], rows

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ampcheck._results.findings import Element, Finding
+from ampcheck._results.calls import Call, Ending, within
+from ampcheck._results.findings import Element, Finding, Picture
 from ampcheck._results.reasons import Reason, Status, status_of
 from ampcheck._results.wording import cause_of, detail_of
 from ampcheck._tensors import is_gradient
@@ -41,6 +42,7 @@ class Verdict:
     unjudged: int | None = None
     blind: int | None = None
     elements: tuple[Element, ...] = ()  # the worst few, worst first
+    picture: Picture | None = field(default=None, compare=False)  # only of a finding
     # For a baseline. These three count against the tolerance or the tight budget, without the room
     # for declared roundings and tensor cores. One NaN makes `budget_used` infinite, so the last two
     # tell how the rest of the tensor fares.
@@ -100,6 +102,11 @@ class Verdict:
     @property
     def caveats(self) -> tuple[Reason, ...]:
         return tuple(reason for reason in reversed(self.reasons) if reason.is_caveat)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """For a finding of a search, what an input must have changed to show it."""
+        return tuple(x for each in self.findings for x in each.facts.get("changes", ()))
 
     @property
     def worst(self) -> Element | None:
@@ -189,10 +196,19 @@ class Result:
     captured: Origin | None = None
     setup: Setup | None = None
     required: tuple[str, ...] = ()  # of PROPERTIES
+    inputs: tuple[str, ...] = ()  # for a finding, each input in words
+    call: str | None = None  # under pytest, the name of the test's call that gave it
 
     @property
     def id(self) -> str:
-        return "/".join((self.op, self.case, self.backend, self.place, self.dtype, self.tensor))
+        return "/".join(
+            (self.subject, self.case, self.backend, self.place, self.dtype, self.tensor)
+        )
+
+    @property
+    def subject(self) -> str:
+        """The op, and the call that it is from."""
+        return within(self.call, self.op) if self.call else self.op
 
     @property
     def direction(self) -> str:
@@ -239,6 +255,8 @@ class Run:
     all_cases: bool = False  # True if no case of its specs was left out
     shards: tuple[Shard, ...] = ()  # that the results come from
     scopes: tuple[Scope, ...] = ()  # what was asked for
+    calls: dict[str, Call] = field(default_factory=dict)  # under pytest, by their names
+    tests: dict[str, Ending] = field(default_factory=dict)
 
     @property
     def present(self) -> list[Result]:

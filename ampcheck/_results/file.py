@@ -12,6 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ampcheck._errors import InputError
 from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
+from ampcheck._results.calls import Ending
 from ampcheck._results.findings import Element, Span
 from ampcheck._results.wording import WITH_CAUSE, as_cause, cause_of, without_advice, worded
 
@@ -21,7 +22,7 @@ _FIGURES = [
     f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements", "work")
 ]
 _OF_A_VERDICT = ("status", "reason", "detail", *_FIGURES, "worst", "next_worst", "caveats")
-_IF_ANY = ("behind", "interpreted", "quantization_error")
+_IF_ANY = ("behind", "interpreted", "quantization_error", "picture")
 
 
 class _StoredFinding(BaseModel):
@@ -73,7 +74,7 @@ class _StoredRow(BaseModel):
 def as_row(result: Result) -> dict[str, Any]:
     fields = dict(vars(result))
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
-    optional = ("captured", "required", "setup")
+    optional = ("captured", "required", "setup", "inputs", "call")
     trailer |= {name: plain(each) for name in optional if (each := fields.pop(name))}
     own = {name: plain(getattr(verdict, name)) for name in (*_OF_A_VERDICT, "behind")}
     own["findings"] = list(map(_as_stored, verdict.ranked))
@@ -94,6 +95,7 @@ def to_json(run: Run) -> str:
     head |= {"count": len(run.results), "scopes": run.scopes}
     head |= {"shards": run.shards} if run.shards else {}
     head |= {"environment": run.environment}
+    head |= {"calls": run.calls, "tests": run.tests} if run.calls or run.tests else {}
     lines = [f'"{key}": {dumps(value)}' for key, value in head.items()]
     rows = ",\n".join(dumps(as_row(result)) for result in run.results)
     return "{" + ",\n".join([*lines, f'"results": [\n{rows}\n]']) + "}\n"
@@ -128,9 +130,15 @@ def results_from(rows: list[dict[str, Any]]) -> list[Result]:
 
 def read_run(path: Path) -> Run:
     try:
-        document = json.loads(path.read_bytes())
+        return from_json(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def from_json(text: str | bytes, path: str) -> Run:
+    """`path` is what an error calls it."""
+    try:
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is cut off, or is not JSON: {error}") from None
     version = document.get("format") if isinstance(document, dict) else None
@@ -150,8 +158,16 @@ def read_run(path: Path) -> Run:
     others, count = run.environment.get("merged_with", []), document.get("count")
     if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
         raise InputError(f"{path} is damaged at environment.merged_with")
+    if unlisted := {result.call for result in run.results} - {None, *run.calls}:
+        raise InputError(f"{path} is damaged at calls: it lacks {unlisted.pop()}")
     has_all = not isinstance(count, int) or len({result.id for result in run.results}) >= count
     return run if has_all else dataclasses.replace(run, complete=False)
+
+
+def _endings(runs: Sequence[Run]) -> dict[str, Ending]:
+    """A test that one machine skips, another may finish."""
+    pairs = (pair for run in runs for pair in run.tests.items())
+    return dict(sorted(pairs, key=lambda pair: list(Ending).index(pair[1]), reverse=True))
 
 
 def merged(runs: Sequence[Run]) -> Run:
@@ -170,4 +186,6 @@ def merged(runs: Sequence[Run]) -> Run:
         all_cases=all(run.all_cases for run in runs),
         shards=tuple(dict.fromkeys(shard for run in runs for shard in run.shards)),
         scopes=tuple(dict.fromkeys(scope for run in runs for scope in run.scopes)),
+        calls={name: call for run in runs for name, call in run.calls.items()},
+        tests=_endings(runs),
     )

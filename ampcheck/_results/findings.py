@@ -16,6 +16,18 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """A tensor as a grid of cells, with a hexadecimal digit for the worst element of each.
+
+    A digit d says that it used at most 2^(d - 4) of its budget. `e` has no limit, and `f` is NaN
+    or inf.
+    """
+
+    shape: tuple[int, ...]
+    rows: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Span:
     """The part of one axis of a tensor that holds a fault."""
 

@@ -50,7 +50,7 @@ def with_lost_gradients(results: Sequence[Result]) -> list[Result]:
     """A kernel that has a gradient in some cases fails in those where it silently has none."""
 
     def kernel(result: Result) -> tuple[object, ...]:
-        return result.op, result.backend, result.place, result.kernel
+        return result.subject, result.backend, result.place, result.kernel
 
     # A fault of the forward pass fails the gradient's row too, though no gradient came back.
     gradients = (r for r in results[::-1] if r.direction == "grad" and r.verdict.measured)

@@ -37,6 +37,7 @@ class Review:
     # `op/case/backend/place/dtype` -> how it measures less than the baseline did. That is red,
     lost: dict[str, str] = field(default_factory=dict)
     given_up: dict[str, str] = field(default_factory=dict)  # unless an update has just accepted it
+    redrawn: list[str] = field(default_factory=list)  # calls whose examples have other values
     lacks_checks: bool = False  # the baseline names the kernels that ran, but not their cases
 
     def excuses(self, result_id: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ampcheck._errors import shortened
 from ampcheck._formats import Array, Shape
 from ampcheck._layouts import Layout
 from ampcheck._ops import Op
@@ -21,6 +22,14 @@ class Tensor:
     dtype: str | None = None  # None: the dtype under test
     layout: Layout = "contiguous"
     make: Callable[[], Array] | None = None  # in place of `values`, for a case that no file has
+
+    def words(self, dtype: str) -> str:
+        """As in `bf16 [4, 64], transposed, uniform: [0, 1]`."""
+        layout = self.layout if isinstance(self.layout, str) else "strides of its own"
+        stated = {} if self.make else self.values.model_dump(exclude_defaults=True)
+        values = (shortened(f"{key}: {x}") for key, x in stated.items())
+        parts = [f"{self.dtype or dtype} {list(self.shape)}", layout * (layout != "contiguous")]
+        return ", ".join(filter(None, [*parts, *values]))
 
 
 @dataclass(frozen=True)

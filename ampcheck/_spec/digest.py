@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import hashlib
 import json
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from ampcheck._formats import Array
 from ampcheck._spec.cases import Case, Spec
 from ampcheck._spec.find import BUNDLED
 from ampcheck._tensors import OUT, gradient_name
@@ -23,6 +26,17 @@ def case_digest(spec: Spec, case: Case, dtype: str) -> str:
     reference = spec.reference and spec.reference.function
     tensors = case.inputs, case.cotangent, case.cotangents, case.out_dtypes
     return _digest([spec.op, case.name, reference, attrs, tolerances, *tensors])
+
+
+def shapes_digest(arrays: Mapping[str, Array]) -> str:
+    return _digest({name: (x.shape, x.dtype.name) for name, x in arrays.items()})
+
+
+def values_digest(arrays: Mapping[str, Array], seed: int = 0) -> str:
+    """Of a sample of their values, which is enough to tell that they were drawn anew."""
+    return _digest(
+        [seed, *(zlib.crc32(x.flat[:: x.size >> 12 | 1].tobytes()) for x in arrays.values())]
+    )
 
 
 @functools.cache

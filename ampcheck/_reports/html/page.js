@@ -8,6 +8,12 @@ const cells = data.cells.map(({ key: [op, backend, place, dtype], ...rest }, ind
   op, backend, place, dtype, index, column: `${backend}\n${place} ${dtype}`, ...rest,
 }));
 
+const bySeverity = (a, b) => SEVERITY.indexOf(b.status) - SEVERITY.indexOf(a.status);
+const byRank = (a, b) => (a.rank ?? Infinity) - (b.rank ?? Infinity) || 0;
+const worstFirst = cells.toSorted((a, b) => byRank(a, b) || bySeverity(a, b) || a.op.localeCompare(b.op));
+// The page opens on the worst finding.
+const current = () => (location.hash ? cells[location.hash.slice(1)] : !data.overview && worstFirst[0]);
+
 function rowsOf(cell) {
   return cell.rows.map(([name, tensor, status, label, error, l2, noise, gain, detects, length, more]) => ({
     name, tensor, status, label, length, noise: numeric(noise),
@@ -24,7 +30,7 @@ function table(headers, rows) {
 
 function drawMap() {
   const { op, backend, dtype, show } = Object.fromEntries(new FormData(filters));
-  const chosen = cells.filter((cell) => cell.op.toLowerCase().includes(op.trim().toLowerCase())
+  const chosen = worstFirst.filter((cell) => cell.op.toLowerCase().includes(op.trim().toLowerCase())
     && (!backend || cell.backend === backend) && (!dtype || cell.dtype === dtype));
   const wanted = { all: () => true, findings: isFinding, red: (cell) => cell.red }[show];
   const columns = unique(chosen.map((cell) => cell.column)).sort();
@@ -32,19 +38,19 @@ function drawMap() {
   const link = (cell) => cell && make("a",
     { href: `#${cell.index}`, class: `${cell.status}${cell.red ? " red" : ""}` },
     cell.text.replace("unsupported", "none"));
-  const rows = unique(chosen.filter(wanted).map((cell) => cell.op)).sort().map((name) =>
+  const rows = unique(chosen.filter(wanted).map((cell) => cell.op)).map((name) =>
     make("tr", {}, make("th", { scope: "row" }, name),
       columns.map((column) => make("td", {}, link(at.get(`${name}\n${column}`))))));
-  const head = make("tr", {}, ["op", ...columns].map((text) => make("th", { scope: "col" }, text)));
+  const head = make("tr", {}, ["worst first", ...columns].map((text) => make("th", { scope: "col" }, text)));
   document.getElementById("map").replaceChildren(rows.length
     ? make("table", {}, make("thead", {}, head), make("tbody", {}, rows))
-    : make("p", {}, "No op matches."));
+    : make("p", {}, "Nothing matches."));
   markCurrent();
 }
 
 function markCurrent() {
   for (const link of document.querySelectorAll("#map a")) {
-    link.toggleAttribute("aria-current", link.hash === location.hash);
+    link.toggleAttribute("aria-current", link.hash === `#${current()?.index}`);
   }
 }
 
@@ -96,55 +102,119 @@ function plotByLength(tensor, rows) {
 }
 
 const tag = (row) => make("span", { class: `tag ${row.status}` }, row.label);
+const list = (lines) => make("ul", {}, lines.map((line) => make("li", {}, line)));
+const titled = (title, ...content) => make("div", {}, make("h3", {}, title), content);
 
+// By a picture's digit: up to 4 is within the budget, each step doubles, and 15 is NaN or inf.
+const SHADES = ["#f6f8fa", "#eef3f6", "#e2ebf0", "#d0dfe8", "#b9d0de", "#ffe9a3", "#ffd166", "#fdae45",
+  "#f9863a", "#ef5f33", "#dc3b2e", "#bf2230", "#9c1433", "#780c31", "#55062a", "#8a2be2"];
+
+function picture({ picture: { shape, rows }, tensor, elements }) {
+  const last = Math.max(shape.findLastIndex((length) => length > 1), 0);
+  const product = (lengths) => lengths.reduce((a, b) => a * b, 1);
+  const [height, width] = [product(shape.slice(0, last)), product(shape.slice(last))];
+  const [left, top, wide] = [44, 4, 352];
+  const [dx, dy] = [wide / rows[0].length, Math.min(28, 132 / rows.length)];
+  const bottom = top + dy * rows.length;
+  const box = (row, column, more) =>
+    make("rect", { x: left + column * dx, y: top + row * dy, width: dx, height: dy, ...more });
+  const text = (x, y, anchor, words) => make("text", { x, y, "text-anchor": anchor }, String(words));
+  const worst = elements?.[0][0];
+  const flat = worst?.slice(0, last).reduce((sum, at, axis) => sum * shape[axis] + at, 0);
+  const key = [[2, "within budget"], [5, "2×"], [8, "16×"], [11, "128×"], [14, "more"], [15, "NaN, inf"]];
+  const down = last > 1 ? `dims 0 to ${last - 1}` : "dim 0";
+  const caption = `${tensor} [${shape.join(", ")}]` + (height > 1 ? `, with ${down} down the page` : "");
+  return make("figure", { class: "picture" },
+    make("svg", { viewBox: `0 0 400 ${bottom + 16}`, role: "img", "aria-label": `The error in ${caption}` },
+      rows.map((row, y) => [...row].map((digit, x) =>
+        box(y, x, { fill: SHADES[parseInt(digit, 16)], "data-level": parseInt(digit, 16) }))),
+      worst && box(Math.floor((flat * rows.length) / height),
+        Math.floor(((worst[last] ?? 0) * rows[0].length) / width), { class: "worst" }),
+      height > 1 && [text(left - 4, top + 8, "end", 0), text(left - 4, bottom, "end", height - 1)],
+      width > 1 && [text(left, bottom + 12, "start", 0), text(left + wide / 2, bottom + 12, "middle", `dim ${last}`),
+        text(left + wide, bottom + 12, "end", width - 1)]),
+    make("figcaption", {}, `${caption}. A cell shows its worst element, and the worst of all has a frame.`,
+      make("div", {}, key.map(([level, words]) =>
+        make("span", { class: "key" }, make("i", { style: `background: ${SHADES[level]}` }), words)))));
+}
+
+function account(row) {
+  const said = (row.said ?? []).filter(([, words]) => words);
+  return [
+    row.change && make("p", { class: "changed" }, `Changed: ${row.change}.`),
+    row.known && make("p", { class: "known" }, row.known),
+    said.map(([reason, words]) => make("p", {}, reason && make("code", {}, `${reason}: `), words)),
+    make("div", { class: "columns" },
+      row.picture && titled("Where the error lies", picture(row)),
+      (row.inputs || row.elements) && make("div", {},
+        row.inputs && titled("The input that shows it", list(row.inputs)),
+        row.elements && titled("The worst elements", table(["index", "got", "expected"],
+          row.elements.map(([index, got, expected]) => [`[${index.join(", ")}]`, got, expected]))))),
+    row.command && titled("To repeat it", make("pre", { class: "command" }, row.command)),
+  ];
+}
+
+// Its body is drawn when it is first opened, since a cell may have hundreds of findings.
 function finding(row, position) {
-  return make("details", position ? {} : { open: "" },
-    make("summary", {}, tag(row), ` ${row.name}, ${row.tensor}`),
-    [row.change && `Changed: ${row.change}.`, row.known, row.detail].filter(Boolean)
-      .map((text) => make("p", {}, text)),
-    row.elements && table(["index", "got", "expected"],
-      row.elements.map(([index, got, expected]) => [`[${index.join(", ")}]`, got, expected])),
-    make("pre", { class: "command" }, row.command));
+  const node = make("details", position ? {} : { open: "", class: "first" },
+    make("summary", {}, tag(row), ` ${row.tensor} in ${row.name}`));
+  const draw = () => node.append(make("div", {}, account(row)));
+  if (position) node.addEventListener("click", draw, { once: true });
+  else draw();
+  return node;
+}
+
+function coverage(cell, rows) {
+  const cases = new Map();
+  for (const row of rows.toSorted(bySeverity)) if (!cases.has(row.name)) cases.set(row.name, row);
+  const counts = unique([...cases.values()].map((row) => row.label)).map((label) =>
+    `${[...cases.values()].filter((row) => row.label === label).length} ${label}`);
+  const dot = (row) => make("i", { class: `dot ${row.status}`, title: `${row.name}: ${row.label}` });
+  return make("div", { id: "coverage" }, make("h3", {}, "What was covered"),
+    make("p", {}, `${cases.size} input${cases.size === 1 ? "" : "s"}: ${counts.join(", ")}.`),
+    make("div", {}, [...cases.values()].map(dot)), list(cell.notes));
 }
 
 function detailOf(cell) {
   const rows = rowsOf(cell);
   const ifQuantized = (each) => (rows.some((row) => row.quantization) ? [each] : []);
-  const findings = rows.filter((row) => row.detail).sort((a, b) =>
-    SEVERITY.indexOf(b.status) - SEVERITY.indexOf(a.status) || b.noise - a.noise || 0);
+  const [first, ...rest] = rows.filter((row) => row.said || row.change)
+    .sort((a, b) => byRank(a, b) || bySeverity(a, b) || b.noise - a.noise || 0).map(finding);
   return [
-    make("h2", {}, `${cell.op}, ${cell.dtype}, ${cell.backend} on ${cell.place}`),
+    make("h2", {}, cell.op),
+    make("p", { class: "faint" }, [cell.dtype, `${cell.backend} on ${cell.place}`, cell.source]
+      .filter(Boolean).join(" · ")),
+    first,
+    coverage(cell, rows),
+    rest.length && titled("Further findings", rest),
     rows.filter((row) => row.profile).map(plotByInput),
     unique(rows.map((row) => row.tensor)).map((tensor) => plotByLength(tensor, rows)),
-    findings.length && [make("h3", {}, "Findings"), ...findings.map(finding)],
     make("h3", {}, "Every case"),
-    table(["case", "tensor", "max error", "rel L2", "noise", "gain", "detects",
+    make("div", { class: "wide" }, table(["case", "tensor", "max error", "rel L2", "noise", "gain", "detects",
       ...ifQuantized("quant error"), "verdict"],
     rows.map((row) => [row.name + (row.all ? " [all]" : ""), row.tensor, ...row.figures,
-      ...ifQuantized(row.quantization ?? null), tag(row)])),
-    make("p", {}, "Noise is the L2 error over that of one rounding, gain is the systematic relative "
-      + "error, and a row detects any uniform relative error from that size up. [all] is exhaustive.",
+      ...ifQuantized(row.quantization ?? null), tag(row)]))),
+    make("p", { class: "faint" }, "Noise is the L2 error over that of one rounding, gain is the systematic "
+      + "relative error, and a row detects any uniform relative error from that size up. [all] is exhaustive.",
     ifQuantized(" Quant error is the rel L2 that quantising the inputs costs. It is not judged.")),
   ];
 }
 
 function overview() {
+  const section = (title, lines, more) => lines.length
+    && make("details", more, make("summary", {}, `${title} (${lines.length})`), list(lines));
   return [
-    make("p", {}, "Choose a cell for its plots, worst elements and commands. A cell shows its worst "
-      + "verdict and how many results have it. A bold one is red, and “none” has no kernel."),
-    Object.entries(data.lists).filter(([, lines]) => lines.length).map(([title, lines]) =>
-      make("details", {}, make("summary", {}, `${title} (${lines.length})`),
-        make("ul", {}, lines.map((line) => make("li", {}, line))))),
+    make("h2", {}, "The whole run"),
+    Object.entries(data.news).map(([title, lines]) => section(title, lines, { open: "" })),
+    section("Not checked", data.gaps, { open: "" }),
     make("details", {}, make("summary", {}, "Environment"),
       make("pre", {}, JSON.stringify(data.environment, null, 1))),
   ];
 }
 
 function drawDetail() {
-  const cell = cells[location.hash.slice(1)];
-  const back = cell && make("a", { href: "#" }, "Overview");
   const panel = document.getElementById("detail");
-  panel.replaceChildren(make("div", {}, back, cell ? detailOf(cell) : overview()));
+  panel.replaceChildren(make("div", {}, current() ? detailOf(current()) : overview()));
   panel.scrollTop = 0;
   markCurrent();
 }
@@ -159,6 +229,10 @@ for (const name of ["backend", "dtype"]) {
 }
 filters.addEventListener("input", drawMap);
 filters.addEventListener("submit", (event) => event.preventDefault());
-addEventListener("hashchange", drawDetail);
+addEventListener("hashchange", () => {
+  drawDetail();
+  // On a narrow screen, the map is below.
+  document.getElementById("detail").scrollIntoView({ block: "start" });
+});
 drawMap();
 drawDetail();

@@ -14,10 +14,12 @@ from ampcheck._audit.plan import Check, plan
 from ampcheck._audit.run import run
 from ampcheck._audit.selection import Selection, names_of
 from ampcheck._errors import InputError
-from ampcheck._gate.baseline import as_recorded, read_baseline
+from ampcheck._gate.baseline import as_recorded
 from ampcheck._gate.coverage import unplanned
 from ampcheck._gate.outcome import unavailable, unproven
+from ampcheck._gate.record import Baseline
 from ampcheck._gate.review import require_seed, review
+from ampcheck._gate.suite import accept
 from ampcheck._reports.faults import baseline_lists
 from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Result, Run, Status
@@ -33,17 +35,18 @@ _PLUGIN = pytest.StashKey["SpecPlugin"]()
 
 
 class SpecPlugin:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(
+        self, config: pytest.Config, baseline: Baseline | None, updates: bool, results: list[Result]
+    ) -> None:
+        """It adds each test's rows to `results`."""
         option, config.stash[_PLUGIN] = config.option, self
-        self._results: list[Result] = []
+        self.baseline, self._updates, self._results = baseline, updates, results
         self.strict = option.ampcheck_strict
         try:
             kinds = "dtype", "place", "backend"
             named: Any = {f"{k}s": names_of(k, getattr(option, f"ampcheck_{k}")) for k in kinds}
             required = property_names(option.ampcheck_require)
             self.selection = Selection(seed=option.ampcheck_seed, require=required, **named)
-            path = option.ampcheck_baseline
-            self.baseline = read_baseline(Path(path)) if path else None
             if self.baseline:
                 require_seed({self.selection.seed}, self.baseline)
             self.selection = as_recorded(self.selection, self.baseline)
@@ -89,6 +92,10 @@ class SpecPlugin:
     def environment(self) -> dict[str, Any]:
         return {"seed": self.selection.seed, "catalogue": catalogue_digest()}
 
+    def review(self, results: list[Result]) -> Review:
+        found = review(Run(self.environment, results), self.baseline, self.strict)
+        return accept(found, None)[1] if self._updates else found
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
@@ -118,7 +125,7 @@ class SpecPlugin:
         if results and not any(result.verdict.measured for result in results):
             return ["nothing was measured, which fails the run."]
         lost = [r for r in with_lost_gradients(results) if r.verdict.reason == Reason.GRADIENT_LOST]
-        found = review(Run(self.environment, lost), self.baseline)
+        found = self.review(lost)
         return list(filter(None, [as_text(found) if found.red else None, unproven(results)]))
 
     @pytest.hookimpl(wrapper=True)
@@ -166,7 +173,7 @@ class CaseItem(pytest.Item):
             self.results = results = next(run([self.check], InlineExecutor())).results
         except InputError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        found = review(Run(plugin.environment, results), plugin.baseline, plugin.strict)
+        found = plugin.review(results)
         measured = any(result.verdict.measured for result in results)
         text, first = as_text(found), results[0].verdict
         if found.red or found.lost or (first.status is Status.SKIPPED and self._was_asked_for()):

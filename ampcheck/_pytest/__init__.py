@@ -1,0 +1,1 @@
+"""The parts of the pytest plugin, each loaded only if an option asks for it."""

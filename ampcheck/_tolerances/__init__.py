@@ -1,0 +1,1 @@
+"""How loose a test suite's own closeness assertions are."""
