@@ -35,6 +35,7 @@ def subject_of(example: Example, fmt: Format) -> Subject:
         optional=[name for name in arguments if name in match.settable.addresses],
         words=list(dict.fromkeys(_words(reach))),
         boundaries=_boundaries(match.numbers.variables + match.numbers.literals),
+        equalities=match.numbers.equalities[:4],
         has_layouts=True,
         flattens=match.numbers.flattens,
         gradients=lambda given, cotangent: probe(given).gradients(cotangent),

@@ -29,6 +29,7 @@ class Numbers:
     keywords: list[str]  # the parameters that it takes by name
     variables: list[float]  # in its closures and globals, and in the code of a lambda
     literals: list[float]  # in the rest of its code, the nearest first
+    equalities: list[int]  # that its code tests for with == or `in`
     flattens: bool  # whether it merges leading axes
 
     @classmethod
@@ -50,7 +51,10 @@ class Numbers:
         for code in reach.code:
             (variables if code.co_name == "<lambda>" else literals).extend(literals_in(code))
         own = [[x for x in each if type(x) in (int, float)] for each in (variables, literals)]
-        return cls(attributes, keywords, own[0], own[1], any(map(_flattens, reach.code)))
+        equalities = list(dict.fromkeys(x for code in reach.code for x in _equalities(code)))
+        return cls(
+            attributes, keywords, own[0], own[1], equalities, any(map(_flattens, reach.code))
+        )
 
 
 def literals_in(value: Any) -> Iterator[Any]:
@@ -62,6 +66,16 @@ def literals_in(value: Any) -> Iterator[Any]:
         yield from (x for part in parts for x in literals_in(part))
     else:
         yield value
+
+
+def _equalities(code: CodeType) -> Iterator[int]:
+    """Those below 5 are left out, since they are mostly ranks."""
+    if not any(type(x) is int and x > 4 for x in literals_in(code)):
+        return
+    for load, test in itertools.pairwise(dis.get_instructions(code)):
+        is_test = test.argval in ("==", "!=") or test.opname == "CONTAINS_OP"
+        if is_test and load.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            yield from (x for x in literals_in(load.argval) if type(x) is int and 4 < x <= 2**17)
 
 
 def _flattens(code: CodeType) -> bool:

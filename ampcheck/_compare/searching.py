@@ -13,6 +13,7 @@ from ampcheck._compare.probing import subject_of
 from ampcheck._compare.tied import tie_of
 from ampcheck._errors import InputError
 from ampcheck._results import Finding, Reason, Result, Status, Verdict
+from ampcheck._search.factors import Sort
 from ampcheck._search.search import LONG, Search
 from ampcheck._search.shrinking import needed, shrunk
 from ampcheck._search.space import Changes, Made, Space
@@ -78,14 +79,18 @@ class Searcher:
             return "the example has to pass first"
         if not (space := self.space()):
             return "the reference runs for too long"
-        return _Run(self, space, known, sound, _layouts_taken(earlier)).searched()
+        return _Run(self, space, known, sound, _taken(earlier)).searched()
 
 
-def _layouts_taken(earlier: Sequence[Result]) -> list[str]:
-    """Those in which the example has passed. A transposed image stands for channels last too."""
+def _symptoms(rows: Sequence[Result]) -> set[object]:
+    return {(x.tensor, x.verdict.reason) for x in rows if x.verdict.status is Status.FAIL}
+
+
+def _taken(earlier: Sequence[Result]) -> list[str]:
+    """The fixed cases that have passed. A transposed image stands for channels last too."""
     outcomes = {
         name: _outcome_of([row.verdict for row in earlier if row.case == name])
-        for name in ("sliced", "strided", "transposed")
+        for name in ("sliced", "strided", "transposed", "large")
     }
     outcomes["channels_last"] = outcomes["transposed"]
     return [name for name, outcome in outcomes.items() if outcome is Outcome.PASSED]
@@ -102,14 +107,15 @@ class _Run:
         space: Space,
         known: set[str],
         sound: list[Result],
-        layouts: list[str],
+        taken: list[str],
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
         self._sound = {row.tensor for row in sound}
         self._trials = Trials(space, self._judge, searcher.effort)
-        self._search = Search(self._trials, searcher.effort, _work_of(sound), layouts)
+        self._search = Search(self._trials, searcher.effort, _work_of(sound), taken)
         self._rows: dict[str, list[Result]] = {}
+        self._symptoms: set[object] = set()  # of the failures that need odd values
         self._tied: dict[str, str] = {}
         self._failures: list[Changes] = []
 
@@ -154,6 +160,14 @@ class _Run:
         # One bug may show along several dimensions, and then shrinks to much the same input.
         if any(self._is_alike(failure.changes, each) for each in self._failures):
             return []
+        # One overflow shows on many odd values.
+        if any(
+            self._space.factors[x].sort is Sort.VALUES for x in needs.keys() & self._space.factors
+        ):
+            symptoms = _symptoms(self._rows[self._space.name_of(failure.changes)])
+            if symptoms <= self._symptoms:
+                return []
+            self._symptoms |= symptoms
         self._failures.append(failure.changes)
         said = needs_of(self._space, failure) if failure.needs else "It fails on a smaller input."
         return [self._noted(failure.changes, needs, said, Outcome.FAILED)]

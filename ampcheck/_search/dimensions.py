@@ -136,7 +136,7 @@ class Finder:
         ):
             groups, has_parts = [merged], False
         # An integer of this length that the reference does not miss may still be the kernel's size.
-        numbers = [site for site in left if site[1] is None]
+        numbers = [site for site in left if site[1] is None and not self._is_window(site)]
         needed = [site for site in numbers if self._only_kernel_reads(site[0])]
         if groups and (needed or (numbers and len(groups) == 1)):
             joined = next(filter(is_free, (merged + numbers, merged + needed)), merged)
@@ -148,7 +148,19 @@ class Finder:
     def _is_idle(self, dimension: Dimension) -> bool:
         """Whether more of it alone is of no use, as more experts are to the same router."""
         is_bound = not self._bounding.isdisjoint(dimension.sites)
-        return not (is_bound or self._uses(dimension, dimension.units + 1, dimension.shown))
+        return not (is_bound or self._grows(dimension))
+
+    def _grows(self, dimension: Dimension) -> bool:
+        """Whether the reference uses more of it. A strided window may need more than one more."""
+        longer = dimension.units + 1, 2 * dimension.units
+        return any(self._uses(dimension, units, dimension.shown) for units in longer)
+
+    def _is_window(self, site: Site) -> bool:
+        """Whether it is a small number that alone decides a result's shape, as a stride does."""
+        if (value := self._sizer.lengths[site]) > 8:
+            return False
+        usual, other = self._trace({}), self._trace({site: value + 1})
+        return bool(usual and other and other.shapes != usual.shapes)
 
     def _only_kernel_reads(self, name: str) -> bool:
         return name in self._sizer.unread or self._subject.scalars[name].is_kernels
@@ -177,7 +189,7 @@ class Finder:
         alone = (self._made([x], whole.units) for x in sites) if 1 < len(sites) <= 4 else ()
         is_plain = all(axis is not None for _, axis in sites)
         free = filter(self._is_free, alone if is_plain else ())
-        parts = [each for each in free if self._uses(each, each.units + 1, each.shown)]
+        parts = list(filter(self._grows, free))
         if is_plain and not parts and 1 < len(sites) <= 4 and self._is_head(sites[0]):
             # More heads of queries than of keys. Fewer would not divide.
             first = replace(self._made(sites[:1], whole.units), only=[2 * whole.units])

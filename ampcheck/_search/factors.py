@@ -118,10 +118,14 @@ class Factors:
         if type(old) is int and old > 1:
             refused = [value for value in candidates if not run((), value)]
             lengths = self._sizer.lengths
-            multiples = (tuple(s for s in x.sites if lengths[s] % old == 0) for x in self._wholes)
+            multiples = [tuple(s for s in x.sites if lengths[s] % old == 0) for x in self._wholes]
+            multiples += [(site,) for each in multiples for site in each][:8]  # as packed words are
             if 2 * len(refused) > len(candidates):
-                scaled = next((each for each in multiples if each and run(each, refused[0])), ())
+                taken = (x for x in multiples if x and any(run(x, value) for value in refused[:4]))
+                scaled = next(taken, ())
         if values := telling(candidates, functools.partial(run, scaled), usual):
+            # A higher limit shows only on larger values.
+            values += [8 * old] * (type(old) is float and old > 1 and old in usual.thresholds)
             words = {value: f"{name} is {value!r}" for value in values}
             return Factor(Sort.OPTION, (name,), words, self._setter(name, scaled))
         return self._added(name) if old is None else None

@@ -24,6 +24,7 @@ class Use(enum.Enum):
 
 
 SEGMENTS = (Use.COUNTS, Use.OFFSETS, Use.STARTS, Use.ENDS)
+_LONG_SEGMENT = 2**12  # on average
 _PATTERNS = {
     Use.INDEX: {
         "repeated": "has many repeats",
@@ -65,6 +66,8 @@ class Role:
         found = dict(_PATTERNS.get(self.use, {}))
         if self.distinct == self.example.ndim or self.example.size < 2:
             found = {name: x for name, x in found.items() if name not in ("repeated", "same")}
+        if self.use is Use.OFFSETS and not self.bounds:
+            found = {"long": "has long segments", **found}
         some = {f"some{value:+}": f"has some {value}" for value in self.special}
         every = {f"all{value:+}": f"is all {value}" for value in self.special}
         return some | dict([*found.items()][:2]) | every | found
@@ -89,6 +92,8 @@ class Role:
                 if 0 in shape and self.use not in SEGMENTS
                 else None
             )
+        if pattern == "long":
+            bound *= -(-_LONG_SEGMENT * shape[0] // bound)
         makers = {Use.INDEX: self._indices, Use.NUMBERS: self._numbers}
         make = self._segments if self.use in SEGMENTS else makers.get(self.use, self._lengths)
         found = make(shape, bound, pattern, random)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ampcheck._search.subject import Input, Scalar, Subject, Trace, is_same
 
-_MOST_VALUES = 5
+_MOST_VALUES = 6
 # The words that PyTorch's functions take. A reference's last `else` may stand for one.
 _FAMILIES = (
     ("mean", "sum", "none", "batchmean"),
@@ -86,7 +86,7 @@ def _candidates(subject: Subject, name: str, scalar: Scalar) -> Iterable[Any]:
     found = _integers(value, [x for x in tested if type(x) is int], subject.boundaries, name)
     # As when a top-k takes all there is.
     widths = [x.shape[-1] for x in [*subject.arrays.values()][:1] if x.ndim and _COUNT.search(name)]
-    return [*found[:2], *widths, *found[2:]]
+    return [*found[:2], *widths, *subject.equalities, *found[2:]]
 
 
 def _floats(value: float, tested: list[float]) -> list[float]:

@@ -35,6 +35,9 @@ def roles_of(subject: Subject, trace: Trace, lengths: Mapping[Site, int]) -> dic
                 or (prober := _Prober(subject, trace, name, bounds)).role()
                 or prober.labels()
             )
+        steps = np.diff(x.ravel().astype(np.int64))
+        if not role and x.ndim == 1 and len(x) > 2 and x[0] == 0 and (steps > 1).all():
+            role = Role(Use.OFFSETS, x, bound=int(x[-1]))  # into nothing that the call is given
         fitting = [bound for bound in bounds if bound >= x.max()]
         if not role and fitting and x.min() >= 0 and x.ndim < 2:
             role = _role(Use.UNKNOWN, x, bounds, fitting[0])

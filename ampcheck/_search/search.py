@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ampcheck._search.dimensions import Dimension
@@ -11,6 +11,7 @@ from ampcheck._search.domains import Random
 from ampcheck._search.factors import LAYOUT, Sort
 from ampcheck._search.space import UNUSED, Changes
 from ampcheck._search.trials import Outcome, Trials
+from ampcheck._search.values import LARGE
 
 INPUTS = 88  # that a search of the usual effort gives the kernel, besides those of shrinking
 _COMBINATIONS = 10
@@ -21,14 +22,17 @@ LONG = (2**16 + 1, 2**12 + 1, 2**10 + 1, 2**8 + 1)
 
 class Search:
     def __init__(
-        self, trials: Trials, effort: float = 1, work: float = 0, layouts: Sequence[str] = ()
+        self, trials: Trials, effort: float = 1, work: float = 0, taken: Collection[str] = ()
     ) -> None:
-        """`work` is the example's, if it is interpreted. The kernel takes it in these `layouts`."""
-        self._layouts = layouts
+        """`work` is the example's, if it is interpreted. `taken` are the layouts and the values, by
+        their names, in which it has passed.
+        """
+        self._taken = taken
         self.trials, self.space, self._effort, self._work = trials, trials.space, effort, work
         self.base: dict[str, int] = {}  # shorter dimensions, on which the kernel is right
         self.settled: set[str] = set()  # what is no longer varied, as it is known to fail
         self._wholes = [x for x in self.space.dimensions.values() if not (x.is_part or x.only)]
+        self._ragged: Changes = {}
         self._passed: dict[str, list[Any]] = defaultdict(list)  # the values of each factor
         self._refused: dict[str, set[Any]] = defaultdict(set)
 
@@ -59,6 +63,9 @@ class Search:
     def settle(self, needs: Changes) -> None:
         """Stops varying these. Integers get other values with their size or their bound too."""
         self.settled.update(needs)
+        parts = {n: self.space.whole_of(x) for n, x in self.space.dimensions.items() if x.is_part}
+        unequal = [parts[name] for name in parts.keys() & needs]
+        self.settled.update(name for name, whole in parts.items() if whole in unequal)
         for name, factor in self.space.factors.items():
             if factor.sort is Sort.INTEGERS:
                 sites = {x for x in self.space.sizer.lengths if x[0] in factor.arguments}
@@ -93,7 +100,8 @@ class Search:
     def _candidates(self) -> Iterator[Changes]:
         """The likeliest to show a bug come first, since the search may end anywhere."""
         factors, dimensions = self.space.factors, self.space.dimensions
-        singles = [[{n: value} for value in x.values] for n, x in factors.items() if n != LAYOUT]
+        own = {n: [v for v in x.values if v != LARGE] for n, x in factors.items() if n != LAYOUT}
+        singles = [[{name: value} for value in each] for name, each in own.items()]
         rounds = itertools.zip_longest(*singles, *map(self._resized, dimensions.values()))
 
         def alone(count: int | None) -> Iterator[Changes]:
@@ -107,8 +115,10 @@ class Search:
         yield from (self._with_new_pairs(random) for _ in range(count // 2))
         yield from self._several_blocks()
         yield from alone(2)
+        yield from self._options_in_turn()
         yield from self._in_other_layouts()
         yield from self._second_chances()
+        yield from self._at_equalities()
         yield from self._at_boundaries(1)
         yield from (self._with_new_pairs(random) for _ in range(count - count // 2))
         yield from alone(None)
@@ -150,7 +160,7 @@ class Search:
     def _in_other_layouts(self) -> Iterator[Changes]:
         """A launcher may have its own path for a layout, or take an axis of 1 for contiguous."""
         known = self.space.factors[LAYOUT].values if LAYOUT in self.space.factors else {}
-        if not (layouts := [each for each in known if each in self._layouts]):
+        if not (layouts := [each for each in known if each in self._taken]):
             return
         for each in (x for x in self._wholes if 1 in self._passed[x.name]):
             yield self.base | {LAYOUT: layouts[0], each.name: 1}
@@ -170,8 +180,28 @@ class Search:
         options = self._first_of(Sort.OPTION, Sort.ADDED)
         odd = [{name: x[0]} for name, sort, x in factors if sort is Sort.INTEGERS]
         unused = [each | {UNUSED: "nan"} for each in odd]
+        self._ragged = ragged
         for each in (short, ragged, *unused, *(options | x for x in (ragged, short, *odd))):
             yield self.base | each
+
+    def _options_in_turn(self) -> Iterator[Changes]:
+        """Each alone where all sizes are ragged, since one option may hide another's fault."""
+        options = self._first_of(Sort.OPTION, Sort.ADDED, Sort.LEFT_OUT)
+        yield from (self.base | self._ragged | {name: x} for name, x in [*options.items()][:8])
+        factors = self.space.factors.items()
+        for large in (n for n, x in factors if LARGE in x.values and LARGE in self._taken):
+            yield self.base | self._first_of(Sort.OPTION) | {large: LARGE}
+            for name in (n for n, x in factors if x.sort is Sort.OPTION):
+                floats = [x for x in self.space.factors[name].values if type(x) is float]
+                yield from [self.base | {name: max(floats), large: LARGE}] if floats else ()
+
+    def _at_equalities(self) -> Iterator[Changes]:
+        """A launcher may have a path of its own for two sizes, or for a size and an option."""
+        numbers, options = self.space.subject.equalities, self._first_of(Sort.OPTION)
+        singles = [{x.name: x.units_at(n)} for n in numbers for x in self._wholes]
+        singles += [{x: n} for n in numbers for x in options if n in self.space.factors[x].values]
+        pairs = (a | b for a, b in itertools.combinations(singles, 2) if a.keys() != b.keys())
+        yield from (self.base | each for each in itertools.islice(pairs, 12))
 
     def _first_of(self, *sorts: Sort) -> dict[str, Any]:
         """For each factor of these sorts, the first value that has passed."""

@@ -85,6 +85,7 @@ class Subject:
     optional: Collection[str] = ()  # those whose place could hold None
     words: Collection[str] = ()  # the strings in the reference's code
     boundaries: Sequence[int] = ()  # the integers in the kernel's code, the likeliest first
+    equalities: Sequence[int] = ()  # those of them that it tests for with ==
     has_layouts: bool = False  # whether an input may have other layouts than the example
     flattens: bool = False  # whether the kernel's code merges leading axes, as `view(-1, n)` does
     # The reference's by tensor, under cotangents that are all one number. Empty if there are none.

@@ -19,6 +19,7 @@ _SOFTMAXES = re.compile("softmax|logsumexp|logaddexp|logcumsumexp|cross_entropy|
 _EXPONENTIALS, _SPREADS = re.compile("^exp(?!and)"), re.compile("^var|^std|_norm$")
 _PRODUCTS = re.compile("matmul|mm$|einsum|linear|attention")
 _MOST_TENSORS = 3
+LARGE = "large"
 # A score below the finite numbers that kernels take for -inf, such as -5e4, but above -1e6.
 LOWEST, _LOWEST_SCORE = "lowest", -(2.0**17)
 
@@ -53,6 +54,7 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
     )
     has_softmax |= has_exp and (ranks or {"sum", "log"} <= {*trace.ops})  # it is written out
     has_exp |= has_softmax
+    has_products = any(map(_PRODUCTS.search, trace.ops))
     has_mean = has_spread or "mean" in trace.ops
     is_fp32 = all(subject.arrays[name].dtype == np.float32 for name in data)
     has_range = is_fp32 or all(subject.arrays[name].dtype.name == "bfloat16" for name in data)
@@ -67,6 +69,7 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
         (has_softmax, "masked_row", "has a row of -inf", _masked_row, False),
         (ranks, "nan", "has a NaN as its last element", _last(np.nan), False),
         (ranks and not has_exp, "inf", "has inf as its last element", _last(np.inf), False),
+        (1, LARGE, "is 32 times as large", lambda x, _: 32 * x, True),
         (has_mean and is_fp32, "far_off", "has a mean of 8192 deviations", _far_off, False),
     ):
         yield from (Pattern((x,), name, words, (change,), is_finite) for x in data[:count])
@@ -77,13 +80,13 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
             (*data[:2],), "opposed", "have products far below zero", (_far_above, _opposite)
         )
     if has_softmax and has_range and data:
-        yield _lowest(data, any(map(_PRODUCTS.search, trace.ops)))
+        yield _lowest(data, has_products)
     signed = [name for name, x in domains.items() if x.is_data or x.kind is Kind.ONE_SIGN]
     pairs = itertools.combinations(signed[:6], 2)
     alike = [(a, b) for a, b in pairs if subject.arrays[a].shape == subject.arrays[b].shape]
     for pair in [each for each in alike if {*each} <= {*data}][:1]:
         yield Pattern(pair, "zeros", "are both 0 in the same places", (_zeros, _zeros))
-    for pair in alike[: _MOST_TENSORS * has_softmax]:
+    for pair in alike[: _MOST_TENSORS * (has_softmax and not has_products)]:
         yield Pattern(pair, "minus_inf", "are both -inf in one place", (_minus_inf,) * 2, False)
     likely = [n for n, x in domains.items() if _is_distribution(subject.arrays[n], x.kind)]
     if len(likely) == 2:

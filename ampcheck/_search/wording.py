@@ -12,6 +12,7 @@ from ampcheck._search.shrinking import Failure
 from ampcheck._search.space import UNUSED, Changes, Space
 from ampcheck._search.subject import Site
 from ampcheck._search.trials import Outcome, Trials
+from ampcheck._search.values import LARGE
 
 Seen = Mapping[str, Mapping[Outcome, set[Any]]]  # by what was varied, its values by outcome
 
@@ -142,7 +143,7 @@ def _factors(space: Space, seen: Seen) -> Iterator[tuple[str, bool, str]]:
             outcomes = {outcome for outcome, values in seen[name].items() if value in values}
             if outcomes & {Outcome.PASSED, Outcome.FAILED}:
                 yield from ((each, True, words) for each in factor.arguments)
-            elif name != UNUSED:
+            elif name != UNUSED and value != LARGE:
                 why = "not allowed" if outcomes else "not reached"
                 why = "refused by the kernel" if Outcome.REFUSED in outcomes else why
                 yield from ((each, False, f"{words} ({why})") for each in factor.arguments)
