@@ -125,7 +125,8 @@ class Factors:
                 scaled = next(taken, ())
         if values := telling(candidates, functools.partial(run, scaled), usual):
             # A higher limit shows only on larger values.
-            values += [8 * old] * (type(old) is float and old > 1 and old in usual.thresholds)
+            if type(old) is float and old > 1 and old in usual.thresholds:
+                values.append(8 * old)
             words = {value: f"{name} is {value!r}" for value in values}
             return Factor(Sort.OPTION, (name,), words, self._setter(name, scaled))
         return self._added(name) if old is None else None

@@ -77,7 +77,7 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
     good = {dimension.length, *lengths[Outcome.PASSED]}
     bad = {dimension.length_at(needs[name]), *lengths[outcome]}
     # The largest power of two that divides each of the longer lengths that pass.
-    step = min((n & -n for n in good if n >= min(bad) - 1), default=1)
+    step = min((n & -n for n in good if n >= max(min(bad) - 1, 1)), default=1)
     if max(good) < min(bad):
         return Exclusion((tensor,), f"{size} <= {max(good)}")
     if max(bad) < min(good) <= 4:

@@ -248,3 +248,27 @@ def test_a_spec_gets_sizes_indices_and_attributes(cli, key):
     assert "first:x.shape[0]=1" in {row["case"] for row in ran.rows.values()}
     command = next(x["command"] for x in ran.rows.values() if x["case"] == "first:negated=True")
     assert cli(*shlex.split(command)[1:]).code == 1
+
+
+def _ctc(logits, labels, frames, lengths):
+    return nn.functional.ctc_loss(logits.log_softmax(-1), labels, frames, lengths)
+
+
+def _sparse(indices, values, x):
+    return torch.sparse_coo_tensor(indices, values, (len(x),)).to_dense() * x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [_ctc, _sparse])
+def test_an_op_that_trusts_its_indices_gets_none_out_of_range(op):
+    def kernel(*args):
+        ends.append(int(args[op is _ctc].max()) - args[0 if op is _ctc else 2].shape[-1])
+        return op(*args)
+
+    lengths = torch.full((2,), 8), torch.full((2,), 3)
+    ctc = Call(torch.randn(8, 2, 16, requires_grad=True), torch.randint(1, 16, (2, 3)), *lengths)
+    sparse = Call(torch.tensor([[3, 15, 7, 9]]), torch.randn(4), torch.randn(16))
+    ends = []
+    rows, _ = judged(kernel, op, ctc if op is _ctc else sparse, effort=0.5)
+    assert any("=" in row["case"] for row in rows)
+    assert max(ends) < 0

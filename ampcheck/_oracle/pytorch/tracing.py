@@ -17,6 +17,7 @@ from ampcheck._layouts import Layout
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.runs import Problem
+from ampcheck._oracle.pytorch.unchecked import require_safe
 from ampcheck._precision import Precision
 from ampcheck._search.subject import Trace
 from ampcheck._tensors import gradient_name, named_outputs
@@ -54,8 +55,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if "batch_norm" in (name := getattr(function, "__name__", "")):
-            _require_channels(*args, *(kwargs or {}).values())
+        with no_function_modes():
+            require_safe(name := getattr(function, "__name__", ""), args, kwargs or {})
         result = function(*args, **kwargs or {})
         if not self._is_on or name == "__get__":
             return result
@@ -82,13 +83,6 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
             self.thresholds.update(numbers)
         else:
             self.tests_sign |= -1 in numbers or (0 in numbers and name.strip("_") in ("lt", "ge"))
-
-
-def _require_channels(x: Any, *others: Any) -> None:
-    """PyTorch's lower batch norms trust these lengths, and would write out of bounds."""
-    vectors = (each for each in others if isinstance(each, torch.Tensor) and each.ndim == 1)
-    if not x.numel() or any(len(each) != x.shape[1] for each in vectors):
-        raise ValueError("a batch norm needs one value for each channel")
 
 
 @dataclass(frozen=True)
