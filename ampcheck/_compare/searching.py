@@ -18,6 +18,7 @@ from ampcheck._search.search import LONG, Search
 from ampcheck._search.shrinking import needed, shrunk
 from ampcheck._search.space import Changes, Made, Space
 from ampcheck._search.trials import Outcome, Trials
+from ampcheck._search.values import WITH_OPTIONS
 from ampcheck._search.wording import Coverage, Exclusion, coverage_of, exclusion_of, needs_of
 from ampcheck._tensors import gradient_name
 from ampcheck._usercode import Code
@@ -90,7 +91,7 @@ def _taken(earlier: Sequence[Result]) -> list[str]:
     """The fixed cases that have passed. A transposed image stands for channels last too."""
     outcomes = {
         name: _outcome_of([row.verdict for row in earlier if row.case == name])
-        for name in ("sliced", "strided", "transposed", "large")
+        for name in ("sliced", "strided", "transposed", *WITH_OPTIONS)
     }
     outcomes["channels_last"] = outcomes["transposed"]
     return [name for name, outcome in outcomes.items() if outcome is Outcome.PASSED]

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 from ampcheck._search.integers import Use
 from ampcheck._search.sizing import Sizer
@@ -17,9 +18,9 @@ _SMALL = 2**14  # elements, above which a dimension is shortened for the further
 
 @dataclass(frozen=True)
 class Dimension:
-    """Each of its axes and integers has a whole number of elements for each of its units."""
+    """Each of its axes and integers has some elements for each of its units, rounded up."""
 
-    sites: Mapping[Site, tuple[int, int]]  # that number, and how many more it has
+    sites: Mapping[Site, tuple[Fraction, int]]  # that number, and how many more it has
     units: int  # in the example
     shown: tuple[Site, ...]  # the axes that it is named after
     is_part: bool = False  # of another, whose axes it makes unequal
@@ -40,16 +41,15 @@ class Dimension:
         return self.length_at(self.units)
 
     def length_at(self, units: int) -> int:
-        step, extra = self.sites[self.shown[0]]
-        return step * units + extra
+        return self.lengths(units)[self.shown[0]]
 
     def units_at(self, length: int) -> int:
         """Rounded up."""
         step, extra = self.sites[self.shown[0]]
-        return -(-(length - extra) // step)
+        return math.ceil((length - extra) / step)
 
     def lengths(self, units: int) -> dict[Site, int]:
-        return {site: step * units + extra for site, (step, extra) in self.sites.items()}
+        return {site: math.ceil(step * units) + more for site, (step, more) in self.sites.items()}
 
 
 class Finder:
@@ -96,9 +96,12 @@ class Finder:
     def _made(self, sites: Iterable[Site], units: int) -> Dimension:
         sizes = {x: (self._sizer.lengths[x], self._extra.get(x, 0)) for x in sites}
         steps = {
-            site: ((length - extra) // units, extra) for site, (length, extra) in sizes.items()
+            site: (Fraction(length - extra, units), extra)
+            for site, (length, extra) in sizes.items()
         }
-        return Dimension(steps, units, (min(_axes(steps), key=lambda site: steps[site][1]),))
+        return Dimension(
+            steps, units, (min(_axes(steps), key=lambda x: (steps[x][0] < 1, steps[x][1])),)
+        )
 
     def _is_free(self, dimension: Dimension) -> bool:
         """Both ways, since a loop over one tensor's length does not mind if another is longer."""
@@ -230,8 +233,13 @@ class Finder:
             steps = {1, 2, 8, 32, common, *(n for n in self._by_length if 1 < n <= 16)}
             steps = {step for step in steps if common % step == 0 and (step > 1 or len(chosen) > 1)}
             variants = dict.fromkeys(map(tuple, (sites, _axes(sites))))
+            tried: Iterator[Dimension]
             tried = (self._made(x, common // step) for step in sorted(steps) for x in variants)
-            if found := next(filter(self._is_free, tried), None):
+            # Scales for blocks of an axis, of which the last may be partial.
+            longest, *others = (left[at][0] for at in chosen)
+            if others and all(longest % n == 0 and longest >= 8 * n for n in others):
+                tried = itertools.chain([self._made(_axes(sites), longest)], tried)
+            if found := next((x for x in tried if self._is_free(x) and not self._is_idle(x)), None):
                 done.update(chosen)
                 yield found
         for at, (length, sites) in enumerate(left):

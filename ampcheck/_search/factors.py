@@ -2,10 +2,12 @@
 
 import enum
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from ampcheck._search.dimensions import Dimension
 from ampcheck._search.options import can_be_left_out, candidates_for, telling
 from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Site, Trace, is_same
-from ampcheck._search.values import Pattern, patterns_of
+from ampcheck._search.values import WITH_OPTIONS, Pattern, patterns_of
 
 LAYOUT = "layout"
 _LAYOUTS = {
@@ -68,11 +70,18 @@ class Factor:
     apply: Callable[[Draft, Any], object]
 
     @property
+    def alone(self) -> list[Any]:
+        """The values that are worth trying with no other change."""
+        known = WITH_OPTIONS if self.sort is Sort.VALUES else ()
+        return [x for x in self.values if x not in known and self.sort is not Sort.LAYOUT]
+
+    @property
     def is_guess(self) -> bool:
         """Whether nothing says that the kernel takes it, so that a refusal is no news."""
         return self.sort in (Sort.LEFT_OUT, Sort.ADDED, Sort.RANK, Sort.LAYOUT)
 
 
+Setter = Callable[[Draft, Any], None]
 Named = Iterator[tuple[str, Factor]]
 
 
@@ -108,37 +117,53 @@ class Factors:
             return None
 
         @functools.cache
-        def run(scaled: tuple[Site, ...], value: Any) -> Trace | None:
-            draft = Draft(dict(context.lengths), options=dict(context.options))
-            self._setter(name, scaled)(draft, value)
+        def run(apply: Setter, value: Any) -> Trace | None:
+            apply(draft := Draft(dict(context.lengths), options=dict(context.options)), value)
             return self._run(draft)
 
-        # A group's size that cannot change alone takes with it the axes made of such groups.
-        scaled: tuple[Site, ...] = ()
+        apply = self._setter(name)
+        # A group's size that cannot change alone takes some axes with it.
         if type(old) is int and old > 1:
-            refused = [value for value in candidates if not run((), value)]
-            lengths = self._sizer.lengths
-            multiples = [tuple(s for s in x.sites if lengths[s] % old == 0) for x in self._wholes]
-            multiples += [(site,) for each in multiples for site in each][:8]  # as packed words are
-            if 2 * len(refused) > len(candidates):
-                taken = (x for x in multiples if x and any(run(x, value) for value in refused[:4]))
-                scaled = next(taken, ())
-        if values := telling(candidates, functools.partial(run, scaled), usual):
+            refused = [value for value in candidates if not run(apply, value)]
+            ways = [
+                *self._counting(name),
+                *self._scaling(name) * (2 * len(refused) > len(candidates)),
+            ]
+            apply = next((x for x in ways if any(run(x, value) for value in refused[:4])), apply)
+        if values := telling(candidates, functools.partial(run, apply), usual):
             # A higher limit shows only on larger values.
             if type(old) is float and old > 1 and old in usual.thresholds:
                 values.append(8 * old)
-            words = {value: f"{name} is {value!r}" for value in values}
-            return Factor(Sort.OPTION, (name,), words, self._setter(name, scaled))
+            return Factor(Sort.OPTION, (name,), {x: f"{name} is {x!r}" for x in values}, apply)
         return self._added(name) if old is None else None
 
-    def _setter(self, name: str, scaled: Sequence[Site] = ()) -> Callable[[Draft, Any], None]:
-        def apply(draft: Draft, value: Any) -> None:
-            draft.options[name] = value
-            for site in scaled:
-                length = draft.lengths.get(site, self._sizer.lengths[site])
-                draft.lengths[site] = max(length // self._subject.scalars[name].value * value, 0)
+    def _setter(self, name: str) -> Setter:
+        return lambda draft, value: draft.options.update({name: value})
 
-        return apply
+    def _counting(self, name: str) -> list[Setter]:
+        """Each also sets the axes that count the groups in some dimension."""
+        step = Fraction(1, self._subject.scalars[name].value)
+
+        def apply(whole: Dimension, draft: Draft, value: int) -> None:
+            draft.options[name], length = value, draft.lengths.get(whole.shown[0], whole.length)
+            counts = (site for site, (each, _) in whole.sites.items() if each == step)
+            draft.lengths |= dict.fromkeys(counts, math.ceil(length / max(value, 1)))
+
+        wholes = (x for x in self._wholes if (step, 0) in x.sites.values())
+        return [functools.partial(apply, each) for each in wholes]
+
+    def _scaling(self, name: str) -> list[Setter]:
+        """Each also sets axes made of such groups: a dimension's, or one of packed words."""
+        old, lengths = self._subject.scalars[name].value, self._sizer.lengths
+
+        def apply(sites: list[Site], draft: Draft, value: int) -> None:
+            draft.options[name] = value
+            for site in sites:
+                draft.lengths[site] = max(draft.lengths.get(site, lengths[site]) // old * value, 0)
+
+        multiples = [[site for site in x.sites if lengths[site] % old == 0] for x in self._wholes]
+        multiples += [[site] for each in multiples for site in each][:8]
+        return [functools.partial(apply, each) for each in multiples if each]
 
     def _added(self, name: str) -> Factor | None:
         """A tensor for an argument that is None, if its shape can be told."""

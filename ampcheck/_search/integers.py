@@ -19,6 +19,7 @@ class Use(enum.Enum):
     OFFSETS = "offsets"  # from 0 to the bound
     STARTS = "starts of segments"
     ENDS = "ends of segments"
+    RUNS = "labels in runs, as of packed sequences"
     NUMBERS = "numbers that the reference computes with, such as positions"
     UNKNOWN = "integers whose range the reference does not show"
 
@@ -33,6 +34,7 @@ _PATTERNS = {
         "shuffled": "has other indices",
     },
     Use.NUMBERS: {"large": "has large values", "shuffled": "is in another order"},
+    Use.RUNS: {"ragged": "has ragged runs"},
     Use.LENGTH: {
         "ragged": "has ragged lengths",
         "ends": "has the lengths 1 and the longest",
@@ -94,7 +96,7 @@ class Role:
             )
         if pattern == "long":
             bound *= -(-_LONG_SEGMENT * shape[0] // bound)
-        makers = {Use.INDEX: self._indices, Use.NUMBERS: self._numbers}
+        makers = {Use.INDEX: self._indices, Use.RUNS: self._runs, Use.NUMBERS: self._numbers}
         make = self._segments if self.use in SEGMENTS else makers.get(self.use, self._lengths)
         found = make(shape, bound, pattern, random)
         fits = found is not None and found.max() <= np.iinfo(self.example.dtype).max
@@ -105,6 +107,16 @@ class Role:
         if pattern == "shuffled":
             return random.permuted(found, axis=-1) if shape else found
         return np.asarray(found + 70_000 * (pattern == "large"))
+
+    def _runs(self, shape: Shape, _: int, pattern: str | None, random: Random) -> Array:
+        """Each row counts up from the example's first label. Padding lies at its end."""
+        places = np.arange(shape[-1]) / shape[-1]
+        edges = np.arange(1, self.bound) / self.bound
+        if pattern == "ragged":
+            edges = random.random((*shape[:-1], 1, self.bound - 1))
+        found = np.broadcast_to((places[:, None] >= edges).sum(-1), shape) + self.example.flat[0]
+        padded = {"some-1": 0.8, "all-1": 0}.get(pattern or "", 1)
+        return np.where(places < padded, found, -1)
 
     def _lengths(self, shape: Shape, bound: int, pattern: str | None, random: Random) -> Array:
         found = np.resize(self.example, shape).astype(np.int64)

@@ -103,7 +103,7 @@ def _integers(value: int, tested: list[int], boundaries: Sequence[int], name: st
     if value in boundaries and len(boundaries) > 2:  # the kernel may list the sizes that it has
         return [max(boundaries), min(boundaries), *tested, *boundaries, value + 1]
     if value >= 8 and value.bit_count() == 1:
-        return [value // 4, value + 1, 4 * value, *tested, 1, value // 2]
+        return [value // 4, value + 1, 2 * value, 4 * value, *tested, 1, value // 2]
     return [value + 1, 1, *tested, value - 1 or 3, 2 * value, *(x + 1 for x in boundaries[:1]), 33]
 
 

@@ -156,12 +156,23 @@ class _Prober:
     def labels(self) -> Role | None:
         """Labels with no bound in sight, as of experts. The example has each, many times over."""
         x, seen = self._x, np.unique(self._x[self._x >= 0])
+        is_in_runs = len(seen) > 1 and 4 * len(seen) <= x.shape[-1]
+        is_in_runs = is_in_runs and np.isin(np.diff(x), (0, 1)).all()
+        if is_in_runs and 0 <= x.flat[0] <= 1 and self._is_matched():
+            is_padded = self._trace.tests_sign and x.dtype.kind == "i"
+            return Role(Use.RUNS, x, bound=len(seen), special=(-1,) * is_padded)
         is_full = 2 < len(seen) == seen[-1] + 1 <= x.size // 4 and x.min() >= -1
         # Rows in order are positions or documents, which a kernel may take to lie together.
         if not is_full or (x.ndim > 1 and (np.diff(x) >= 0).mean() > 0.9):
             return None
         has_sentinel = x.min() < 0 or (self._trace.tests_sign and x.dtype.kind == "i")
         return self._as_indices(Role(Use.INDEX, x, bound=len(seen)), (-1,) * int(has_sentinel))
+
+    def _is_matched(self) -> bool:
+        """Whether the reference only asks which are equal. Of a mask, it asks which are 0."""
+        return is_same(
+            self._subject.run(self._subject.example.but(self._name, self._x + 2)), self._trace
+        )
 
     def _as_indices(self, found: Role, special: tuple[int, ...]) -> Role:
         flat = self._x.ravel()[self._x.ravel() >= 0]

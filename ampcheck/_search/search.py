@@ -11,7 +11,7 @@ from ampcheck._search.domains import Random
 from ampcheck._search.factors import LAYOUT, Sort
 from ampcheck._search.space import UNUSED, Changes
 from ampcheck._search.trials import Outcome, Trials
-from ampcheck._search.values import LARGE
+from ampcheck._search.values import WITH_OPTIONS
 
 INPUTS = 88  # that a search of the usual effort gives the kernel, besides those of shrinking
 _COMBINATIONS = 10
@@ -32,7 +32,7 @@ class Search:
         self.base: dict[str, int] = {}  # shorter dimensions, on which the kernel is right
         self.settled: set[str] = set()  # what is no longer varied, as it is known to fail
         self._wholes = [x for x in self.space.dimensions.values() if not (x.is_part or x.only)]
-        self._ragged: Changes = {}
+        self._ragged: dict[str, int] = {}
         self._passed: dict[str, list[Any]] = defaultdict(list)  # the values of each factor
         self._refused: dict[str, set[Any]] = defaultdict(set)
 
@@ -100,8 +100,7 @@ class Search:
     def _candidates(self) -> Iterator[Changes]:
         """The likeliest to show a bug come first, since the search may end anywhere."""
         factors, dimensions = self.space.factors, self.space.dimensions
-        own = {n: [v for v in x.values if v != LARGE] for n, x in factors.items() if n != LAYOUT}
-        singles = [[{name: value} for value in each] for name, each in own.items()]
+        singles = [[{name: value} for value in x.alone] for name, x in factors.items()]
         rounds = itertools.zip_longest(*singles, *map(self._resized, dimensions.values()))
 
         def alone(count: int | None) -> Iterator[Changes]:
@@ -118,6 +117,7 @@ class Search:
         yield from self._options_in_turn()
         yield from self._in_other_layouts()
         yield from self._second_chances()
+        yield from self._larger_options()
         yield from self._at_equalities()
         yield from self._at_boundaries(1)
         yield from (self._with_new_pairs(random) for _ in range(count - count // 2))
@@ -151,7 +151,7 @@ class Search:
     def _has_longer(self, dimension: Dimension) -> bool:
         return any(units > self._units(dimension) for units in self._passed[dimension.name])
 
-    def _widest(self) -> Changes:
+    def _widest(self) -> dict[str, int]:
         """Each dimension at the longest that has passed, short of very long."""
         free = (x for x in self._wholes if x.name not in self.settled)
         known = {x.name: [n for n in self._passed[x.name] if n <= 2 * x.units + 33] for x in free}
@@ -189,11 +189,30 @@ class Search:
         options = self._first_of(Sort.OPTION, Sort.ADDED, Sort.LEFT_OUT)
         yield from (self.base | self._ragged | {name: x} for name, x in [*options.items()][:8])
         factors = self.space.factors.items()
-        for large in (n for n, x in factors if LARGE in x.values and LARGE in self._taken):
-            yield self.base | self._first_of(Sort.OPTION) | {large: LARGE}
-            for name in (n for n, x in factors if x.sort is Sort.OPTION):
-                floats = [x for x in self.space.factors[name].values if type(x) is float]
-                yield from [self.base | {name: max(floats), large: LARGE}] if floats else ()
+        odd = [
+            (n, v)
+            for n, x in factors
+            if x.sort is Sort.VALUES
+            for v in WITH_OPTIONS
+            if v in x.values
+        ]
+        settings = [(n, [*x.values]) for n, x in factors if x.sort is Sort.OPTION]
+        highest = [{n: max(each)} for n, each in settings if all(type(x) is float for x in each)]
+        flags = [{n: each[0]} for n, each in settings if type(each[0]) in (bool, str)]
+        for name, value in (each for each in odd if each[1] in self._taken):
+            for each in [
+                self._first_of(Sort.OPTION),
+                *(highest if value == "large" else flags)[:3],
+            ]:
+                yield from [self.base | each | {name: value}] * bool(each)
+
+    def _larger_options(self) -> Iterator[Changes]:
+        """At the example's sizes, since a window or a group may be longer than a shortened axis."""
+        usual = {name: self.space.dimensions[name].units for name in self.base}
+        for name in self._first_of(Sort.OPTION) if usual else ():
+            old = self.space.subject.scalars[name].value
+            if type(old) is int and (larger := [x for x in self._passed[name] if x >= 2 * old > 8]):
+                yield usual | {name: min(larger)}
 
     def _at_equalities(self) -> Iterator[Changes]:
         """A launcher may have a path of its own for two sizes, or for a size and an option."""

@@ -34,7 +34,8 @@ class Trace:
     written: Collection[str] = ()
     # By the name of each function that it calls, the elements of its largest result.
     sizes: Mapping[str, int] = field(default_factory=dict)
-    thresholds: Collection[float] = ()  # the numbers that it compares floats with
+    # The numbers that it compares floats with, and the shapes of those that it tests with ==.
+    thresholds: Mapping[float, Collection[Shape]] = field(default_factory=dict)
     tests_sign: bool = False  # whether it compares integers with 0 or -1
     calls: int = 0
     hides_a_row: bool = False  # whether all scores in a row of a softmax are as low as a mask's

@@ -19,7 +19,7 @@ _SOFTMAXES = re.compile("softmax|logsumexp|logaddexp|logcumsumexp|cross_entropy|
 _EXPONENTIALS, _SPREADS = re.compile("^exp(?!and)"), re.compile("^var|^std|_norm$")
 _PRODUCTS = re.compile("matmul|mm$|einsum|linear|attention")
 _MOST_TENSORS = 3
-LARGE = "large"
+WITH_OPTIONS = ("large", "zeros")  # alone, they are among the cases that are always run
 # A score below the finite numbers that kernels take for -inf, such as -5e4, but above -1e6.
 LOWEST, _LOWEST_SCORE = "lowest", -(2.0**17)
 
@@ -69,12 +69,16 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
         (has_softmax, "masked_row", "has a row of -inf", _masked_row, False),
         (ranks, "nan", "has a NaN as its last element", _last(np.nan), False),
         (ranks and not has_exp, "inf", "has inf as its last element", _last(np.inf), False),
-        (1, LARGE, "is 32 times as large", lambda x, _: 32 * x, True),
+        (1, "large", "is 32 times as large", lambda x, _: 32 * x, True),
+        (1, "zeros", "has a row of zeros", functools.partial(_row_of, 0), True),
         (has_mean and is_fp32, "far_off", "has a mean of 8192 deviations", _far_off, False),
     ):
         yield from (Pattern((x,), name, words, (change,), is_finite) for x in data[:count])
     for name, domain in domains.items():
         yield from _structured(name, subject.arrays[name], domain.kind)
+        is_signed = domain.kind in (Kind.ONE_SIGN, Kind.UNIFORM) and not domain.is_data
+        if is_signed and subject.arrays[name].shape in trace.thresholds.get(0, ()):
+            yield Pattern((name,), "some_zeros", "has some zeros", (_zeros,), False)
     if has_softmax and data[1:]:
         yield Pattern(
             (*data[:2],), "opposed", "have products far below zero", (_far_above, _opposite)
@@ -85,20 +89,23 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
     pairs = itertools.combinations(signed[:6], 2)
     alike = [(a, b) for a, b in pairs if subject.arrays[a].shape == subject.arrays[b].shape]
     for pair in [each for each in alike if {*each} <= {*data}][:1]:
-        yield Pattern(pair, "zeros", "are both 0 in the same places", (_zeros, _zeros))
+        yield Pattern(pair, "both_zero", "are both 0 in the same places", (_zeros, _zeros))
     for pair in alike[: _MOST_TENSORS * (has_softmax and not has_products)]:
         yield Pattern(pair, "minus_inf", "are both -inf in one place", (_minus_inf,) * 2, False)
     likely = [n for n, x in domains.items() if _is_distribution(subject.arrays[n], x.kind)]
     if len(likely) == 2:
         changes = tuple(functools.partial(_sparse, subject.arrays[name]) for name in likely)
         yield Pattern(
-            (*likely,), "zeros", "have the probability 0 in the same places", changes, False
+            (*likely,), "both_zero", "have the probability 0 in the same places", changes, False
         )
 
 
 def _structured(name: str, x: Array, kind: Kind) -> Iterator[Pattern]:
     if _is_distribution(x, kind):
-        yield Pattern((name,), "zeros", "has probabilities of 0", (functools.partial(_sparse, x),))
+        yield Pattern((name,), "sparse", "has probabilities of 0", (functools.partial(_sparse, x),))
+        yield Pattern(
+            (name,), "peaked", "has dominant probabilities", (functools.partial(_peaked, x),)
+        )
     elif x.dtype.kind in "iu" and x.itemsize == 1 and np.ptp(widen(x)) > 128:
         ends = np.array([np.iinfo(x.dtype).min, np.iinfo(x.dtype).max], x.dtype)
         yield Pattern((name,), "ends", f"has only {ends}", (lambda x, r: r.choice(ends, x.shape),))
@@ -207,6 +214,16 @@ def _sparse(example: Array, x: Array, _: Random) -> Array:
     axis, power = normalisation(widen(example)) or (0, 1)
     rows, zero = np.moveaxis(x, axis, -1), 0 if power else -np.inf
     rows[..., 1::2] = rows[(0,) * (x.ndim - 1)][1:] = zero
+    return _renormalised(x, example)
+
+
+def _peaked(example: Array, x: Array, _: Random) -> Array:
+    axis, power = normalisation(widen(example)) or (0, 1)
+    is_top, times = x == x.max(axis, keepdims=True), 4 * x.shape[axis]
+    return _renormalised(np.where(is_top, x * times if power else x + np.log(times), x), example)
+
+
+def _renormalised(x: Array, example: Array) -> Array:
     fmt = format_of(example)
     assert fmt
     return x if (found := renormalised(fmt.as_input(x), example)) is None else widen(found)

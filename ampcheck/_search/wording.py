@@ -12,7 +12,6 @@ from ampcheck._search.shrinking import Failure
 from ampcheck._search.space import UNUSED, Changes, Space
 from ampcheck._search.subject import Site
 from ampcheck._search.trials import Outcome, Trials
-from ampcheck._search.values import LARGE
 
 Seen = Mapping[str, Mapping[Outcome, set[Any]]]  # by what was varied, its values by outcome
 
@@ -83,7 +82,13 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
     if max(bad) < min(good) <= 4:
         return Exclusion((tensor,), f"{size} >= {min(good)}")
     if dimension.length % step == 0 and all(n % step for n in bad):
-        return Exclusion((tensor,), f"{size} % {step} == 0")
+        while dimension.length % step == 0:
+            odd_multiple = {**search.base, **needs, name: dimension.units_at(3 * step)}
+            if search.trials.tried(odd_multiple).outcome is not outcome:
+                return Exclusion((tensor,), f"{size} % {step} == 0")
+            step *= 2
+        if dimension.length.bit_count() == 1:
+            return Exclusion((tensor,), f"{size}.bit_count() == 1")
     return Exclusion((tensor,), f"{size} == {dimension.length}")
 
 
@@ -139,11 +144,11 @@ def _sizes(space: Space, seen: Seen, tied: Mapping[str, str]) -> Iterator[tuple[
 
 def _factors(space: Space, seen: Seen) -> Iterator[tuple[str, bool, str]]:
     for name, factor in space.factors.items():
-        for value, words in factor.values.items() if name != LAYOUT else ():
+        for value, words in ((each, factor.values[each]) for each in factor.alone):
             outcomes = {outcome for outcome, values in seen[name].items() if value in values}
             if outcomes & {Outcome.PASSED, Outcome.FAILED}:
                 yield from ((each, True, words) for each in factor.arguments)
-            elif name != UNUSED and value != LARGE:
+            elif name != UNUSED:
                 why = "not allowed" if outcomes else "not reached"
                 why = "refused by the kernel" if Outcome.REFUSED in outcomes else why
                 yield from ((each, False, f"{words} ({why})") for each in factor.arguments)

@@ -38,7 +38,7 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.sizes: dict[str, int] = {}
-        self.thresholds: set[float] = set()
+        self.thresholds: dict[float, set[Shape]] = {}
         self.tests_sign = self.hides_a_row = self.has_finite_mask = False
         self.groups = 0  # of convolutions, counted as calls: in float64 they run one by one
         self._is_on = False
@@ -80,7 +80,10 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
                 self.has_finite_mask |= bool(((x - top < _MASKED) & x.isfinite()).any())
                 self.hides_a_row |= bool(((top < _MASKED) & top.isfinite()).any())
         elif x.is_floating_point():
-            self.thresholds.update(numbers)
+            for number in numbers:
+                self.thresholds.setdefault(number, set()).update(
+                    [x.shape] * ("eq" in name or "ne" in name)
+                )
         else:
             self.tests_sign |= -1 in numbers or (0 in numbers and name.strip("_") in ("lt", "ge"))
 
