@@ -88,7 +88,7 @@ class Sizer:
                     self._sizes(source, arrays, lengths),
                 )
                 is_limit = self.lengths[name, None] > old.max()
-                scalars[name] = int(max(new.max(), self.lengths[name, None] * is_limit))
+                scalars[name] = int(max(new.max(initial=0), self.lengths[name, None] * is_limit))
         return Input(arrays, scalars | dict(options))
 
     def _values(
