@@ -13,7 +13,7 @@ from ampcheck._compare.probing import subject_of
 from ampcheck._compare.tied import tie_of
 from ampcheck._errors import InputError
 from ampcheck._results import Finding, Reason, Result, Status, Verdict
-from ampcheck._search.factors import Sort
+from ampcheck._search.drafts import Sort
 from ampcheck._search.search import LONG, Search
 from ampcheck._search.shrinking import needed, shrunk
 from ampcheck._search.space import Changes, Made, Space

@@ -8,7 +8,8 @@ from typing import Any
 
 from ampcheck._search.dimensions import Dimension
 from ampcheck._search.domains import Random
-from ampcheck._search.factors import LAYOUT, Sort
+from ampcheck._search.drafts import Sort
+from ampcheck._search.factors import LAYOUT
 from ampcheck._search.space import UNUSED, Changes
 from ampcheck._search.trials import Outcome, Trials
 from ampcheck._search.values import WITH_OPTIONS

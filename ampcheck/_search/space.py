@@ -6,7 +6,9 @@ from typing import Any
 
 from ampcheck._errors import InputError
 from ampcheck._search.dimensions import Dimension, Finder
-from ampcheck._search.factors import Draft, Factor, Factors, Sort
+from ampcheck._search.drafts import Draft, Factor, Sort
+from ampcheck._search.factors import Factors
+from ampcheck._search.settings import Settings
 from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Subject, Trace, is_integer
 from ampcheck._search.values import LOWEST, with_unused_nans
@@ -43,7 +45,8 @@ class Space:
         structure = [] if self.why_kept else [*of.integers(), *of.broadcasts()]
         words = {"nan": "the elements that the reference does not use are NaN"}
         unused = UNUSED, Factor(Sort.VALUES, (), words, lambda *_: None)
-        self.factors = dict([*of.options(), *structure, *of.values(), unused, *of.ranks()])
+        options = Settings(self.sizer, found).factors()
+        self.factors = dict([*options, *structure, *of.values(), unused, *of.ranks()])
         self.factors |= of.layouts()
 
     def sized(self, changes: Changes) -> Input | None:

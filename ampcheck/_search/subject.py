@@ -1,5 +1,6 @@
 """What the search knows of a call. Of the reference it knows only what running it shows."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -48,6 +49,10 @@ class Trace:
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: x.shape for name, x in self.outputs.items()}
+
+    @property
+    def has_products(self) -> bool:
+        return any(re.search("matmul|mm$|einsum|linear|attention", op) for op in self.ops)
 
     @property
     def has_nans(self) -> bool:

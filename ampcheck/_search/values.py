@@ -17,7 +17,6 @@ from ampcheck._search.subject import Input, Subject, Trace, is_same
 _RANKS = re.compile("topk|sort|kthvalue|median|^(a|arg|cum|f|adaptive_)?(max|min)")
 _SOFTMAXES = re.compile("softmax|logsumexp|logaddexp|logcumsumexp|cross_entropy|attention")
 _EXPONENTIALS, _SPREADS = re.compile("^exp(?!and)"), re.compile("^var|^std|_norm$")
-_PRODUCTS = re.compile("matmul|mm$|einsum|linear|attention")
 _MOST_TENSORS = 3
 WITH_OPTIONS = ("large", "zeros")  # alone, they are among the cases that are always run
 # A score below the finite numbers that kernels take for -inf, such as -5e4, but above -1e6.
@@ -54,7 +53,6 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
     )
     has_softmax |= has_exp and (ranks or {"sum", "log"} <= {*trace.ops})  # it is written out
     has_exp |= has_softmax
-    has_products = any(map(_PRODUCTS.search, trace.ops))
     has_mean = has_spread or "mean" in trace.ops
     is_fp32 = all(subject.arrays[name].dtype == np.float32 for name in data)
     has_range = is_fp32 or all(subject.arrays[name].dtype.name == "bfloat16" for name in data)
@@ -84,13 +82,13 @@ def patterns_of(subject: Subject, trace: Trace) -> Iterator[Pattern]:
             (*data[:2],), "opposed", "have products far below zero", (_far_above, _opposite)
         )
     if has_softmax and has_range and data:
-        yield _lowest(data, has_products)
+        yield _lowest(data, trace.has_products)
     signed = [name for name, x in domains.items() if x.is_data or x.kind is Kind.ONE_SIGN]
     pairs = itertools.combinations(signed[:6], 2)
     alike = [(a, b) for a, b in pairs if subject.arrays[a].shape == subject.arrays[b].shape]
     for pair in [each for each in alike if {*each} <= {*data}][:1]:
         yield Pattern(pair, "both_zero", "are both 0 in the same places", (_zeros, _zeros))
-    for pair in alike[: _MOST_TENSORS * (has_softmax and not has_products)]:
+    for pair in alike[: _MOST_TENSORS * (has_softmax and not trace.has_products)]:
         yield Pattern(pair, "minus_inf", "are both -inf in one place", (_minus_inf,) * 2, False)
     likely = [n for n, x in domains.items() if _is_distribution(subject.arrays[n], x.kind)]
     if len(likely) == 2:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ampcheck._search.dimensions import Dimension
-from ampcheck._search.factors import LAYOUT, Sort
+from ampcheck._search.drafts import Sort
+from ampcheck._search.factors import LAYOUT
 from ampcheck._search.search import Search
 from ampcheck._search.shrinking import Failure
 from ampcheck._search.space import UNUSED, Changes, Space

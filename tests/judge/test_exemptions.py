@@ -404,3 +404,12 @@ def test_a_right_kernel_passes_against_a_reference_that_its_own_cast_ruins():
 
     rows = compare(kernel, reference, (randn(8, 64), torch.arange(100000, 100064)), vary=False)
     assert [(row["status"], row["reason"]) for row in rows] == [("pass", None)]
+
+
+@pytest.mark.parametrize("case", ["nan", "minus_inf"])
+def test_a_row_of_nan_does_not_spoil_the_ties_of_a_quantiser(case):
+    def quantize(x):
+        scale = x.float().abs().amax(-1, keepdim=True) / 127
+        return (x.float() / scale).round().to(torch.int8)
+
+    assert status(compared(quantize, quantize, randn(128, 64), vary=case)) == "pass"

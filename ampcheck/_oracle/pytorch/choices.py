@@ -85,7 +85,7 @@ class _Choice:
             if order.seed:
                 random = torch.Generator().manual_seed(order.seed)
                 side = (2 * torch.randint(2, x.shape, generator=random) - 1).to(x.device)
-            is_computed = bool(error.any() and x.frac().any())
+            is_computed = bool(error.any() and x.frac().nan_to_num(0).any())
             return self.make(self.x + x * side * thresholds.FP32_FLOOR * is_computed)
         if self.kind is Kind.POOL:
             # A window's near ties count as kinks. Its equal values lie among all the others.
