@@ -6,7 +6,7 @@ starts with an underscore is private and may change in any release.
 Under `ampcheck emulate` it is imported before pytest, which need not warn: PYTEST_DONT_REWRITE
 """
 
-from ampcheck._api import assert_accurate, check, compare
+from ampcheck._api import assert_accurate, check, compare, explain
 from ampcheck._api.types import AuditError, AuditWarning, Row
 from ampcheck._rounded import rounded
 from ampcheck._version import __version__
@@ -19,5 +19,6 @@ __all__ = [
     "assert_accurate",
     "check",
     "compare",
+    "explain",
     "rounded",
 ]

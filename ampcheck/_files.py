@@ -32,6 +32,21 @@ def require_apart(written: Iterable[Path | None], read: Iterable[Path | None] = 
         taken[_identity(path)] = real
 
 
+def require_reproducer(path: Path, read: Iterable[Path] = ()) -> None:
+    """Refuses a path for a comparison's reproducer, before the comparison and not after it."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'bug.py'}")
+    require_apart([path], read)
+    if saved_beside(path).exists() and not path.exists():
+        raise InputError(f"{saved_beside(path)} belongs to no script, and would be overwritten")
+    require_writable(path)
+
+
+def saved_beside(script: Path) -> Path:
+    """The file for a reproducer's larger tensors."""
+    return script.with_name(f"{script.stem}.tensors.pt")
+
+
 def _identity(path: Path) -> object:
     """A key that is the same for every spelling of a file, and for its links."""
     try:

@@ -26,6 +26,7 @@ def test_the_public_surface():
         "assert_accurate",
         "check",
         "compare",
+        "explain",
         "rounded",
     ]
 

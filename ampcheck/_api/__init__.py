@@ -1,12 +1,16 @@
 """ampcheck from Python. Numerics are imported on first use, so that `import ampcheck` is free."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ampcheck._api.types import Row
 from ampcheck._errors import InputError
+
+if TYPE_CHECKING:  # it imports PyTorch
+    from ampcheck._compare.in_process import Options
 
 Kernel = Callable[..., Any] | str
 StrPath = str | os.PathLike[str]
@@ -50,21 +54,76 @@ def compare(
 
     with as_they_were():  # to import some libraries draws random numbers
         from ampcheck._api.conclusion import conclude
-        from ampcheck._compare.in_process import Options, compare_in_process
-        from ampcheck._results.properties import property_names
-        from ampcheck._spec.limits import EXAMPLE_ELEMENTS
+        from ampcheck._compare.in_process import compare_in_process
 
-        if not (isinstance(effort, int | float) and 0 <= effort <= 1e6):
-            raise InputError(f"`effort` must be a number from 0 up, and is {effort!r}")
-        given = (
-            property_names(require),
-            dtype,
-            _names(may_overwrite),
-            max_elements or EXAMPLE_ELEMENTS,
-        )
-        options = Options(vary, seed, *given, _names(keep), assume, effort)
-        found = compare_in_process(kernel, reference, args, kwargs or {}, options)
+        given = vary, seed, require, dtype, may_overwrite, max_elements, keep, assume, effort
+        found = compare_in_process(kernel, reference, args, kwargs or {}, _options(*given))
     return conclude(found, strict)
+
+
+def explain(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    script: StrPath | None = None,
+    keep: str | Iterable[str] = (),
+    assume: Callable[..., Any] | None = None,
+    effort: float = 1,
+    vary: bool | str = True,
+    strict: bool = False,
+    seed: int = 0,
+    require: str | Iterable[str] = (),
+    dtype: str | None = None,
+    may_overwrite: str | Iterable[str] = (),
+    max_elements: int | None = None,
+) -> str:
+    """The worst finding of that comparison, with its likely cause and its smallest input.
+
+    It takes all that `compare` does, and raises on no finding. `script` is the path for a
+    reproducer, which needs only PyTorch and your code, and fails until the kernel is mended.
+    """
+    from ampcheck._api.settings import as_they_were
+
+    with as_they_were():
+        from ampcheck._compare.in_process import compare_in_process
+        from ampcheck._explain.comparison.report import explained
+        from ampcheck._files import require_reproducer
+
+        if not isinstance(script, str | os.PathLike | None):
+            raise InputError(f"`script` must be a path, and is {script!r}")
+        path, texts = None if script is None else Path(script), []
+        if path:
+            require_reproducer(path)
+        given = vary, seed, require, dtype, may_overwrite, max_elements, keep, assume, effort
+        options = dataclasses.replace(
+            _options(*given),
+            then=lambda run, plan: texts.append(explained(run, [plan], path, strict).text),
+        )
+        compare_in_process(kernel, reference, args, kwargs or {}, options)
+    return texts[-1]
+
+
+def _options(
+    vary: bool | str,
+    seed: int,
+    require: str | Iterable[str],
+    dtype: str | None,
+    may_overwrite: str | Iterable[str],
+    max_elements: int | None,
+    keep: str | Iterable[str],
+    assume: Callable[..., Any] | None,
+    effort: float,
+) -> "Options":
+    from ampcheck._compare.in_process import Options
+    from ampcheck._results.properties import property_names
+    from ampcheck._spec.limits import EXAMPLE_ELEMENTS
+
+    if not (isinstance(effort, int | float) and 0 <= effort <= 1e6):
+        raise InputError(f"`effort` must be a number from 0 up, and is {effort!r}")
+    given = property_names(require), dtype, _names(may_overwrite), max_elements or EXAMPLE_ELEMENTS
+    return Options(vary, seed, *given, _names(keep), assume, effort)
 
 
 def _names(given: str | Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ from ampcheck._cli.capture import capture
 from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.emulate import emulate, start_again_emulated
-from ampcheck._cli.explain import explain
+from ampcheck._cli.explain import explain, explain_files, names_files
 from ampcheck._cli.ranges import ranges
 from ampcheck._cli.run import report, run
 from ampcheck._cli.specs import list_, new, schema, validate
@@ -29,6 +29,7 @@ from ampcheck._worker import own_workers
 class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
+        command = explain_files if command is explain and names_files(rest) else command
         if command and not ctx.resilient_parsing:
             _refuse_repeats(click.Context(command, ctx, name, **command.context_settings), rest)
         ctx.meta["words"] = list(args)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,8 @@ def compare(
     assume: str | None,
     effort: float,
     strict: bool,
-    json_path: Path | None,
+    json_path: Path | None = None,
+    then: Callable[[Any, Any], None] | None = None,  # ends the command in place of the report
     **chosen: Any,
 ) -> None:
     """Judge a solution to a KernelBench problem.
@@ -131,6 +132,8 @@ def compare(
         results=with_lost_gradients(results.results),
     )
     results = plans[0].completed(results)
+    if then and not trouble:
+        then(results, plans)
     trouble = save_results(json_path, results) or trouble
     found = review(results, None, strict)
     outcome = trouble or outcome_of(found, chosen["backends"], selection.places)

@@ -1,28 +1,63 @@
 """`ampcheck explain`."""
 
+import contextlib
 import dataclasses
+import itertools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ampcheck._cli import options
+from ampcheck._cli.compare import compare
 from ampcheck._errors import printable
-from ampcheck._files import require_apart
+from ampcheck._files import require_apart, require_reproducer
+
+_script = click.option(
+    "--script", type=options.FILE, metavar="FILE.py", help="Write a standalone reproducer."
+)
+
+
+@click.command(params=[each for each in compare.params if each.name != "json_path"])
+@_script
+def explain_files(script: Path | None, **chosen: Any) -> None:
+    """Find the cause of the worst finding of `ampcheck compare`, and its smallest input."""
+
+    def then(run: Any, plans: Any) -> None:
+        from ampcheck._explain.comparison.report import explained
+
+        with contextlib.redirect_stdout(sys.stderr):  # the problem may print
+            found = explained(run, plans, script, chosen["strict"])
+        click.echo(found.text)
+        sys.exit(found.code)
+
+    if script:
+        require_reproducer(script, [chosen["problem"], chosen["solution"]])
+    assert compare.callback
+    compare.callback(then=then, **chosen)
+
+
+def names_files(words: Sequence[str]) -> bool:
+    """Whether these arguments of `explain` are a problem's files, and so for `explain_files`."""
+    pairs, takes_code = itertools.pairwise(["", *words]), ("--script", "--kernel", "--kernel-grad")
+    return any(
+        x.endswith(".py") and x[0] != "-" and before not in takes_code for before, x in pairs
+    )
 
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[RESULT_ID] [OP | SPEC.yaml | DIR]...")
 @options.selection
-@click.option(
-    "--script", type=options.FILE, metavar="FILE.py", help="Write a standalone reproducer."
-)
+@_script
 def explain(script: Path | None, **chosen: Any) -> None:
     """Find the cause of a finding, and its smallest input.
 
     It explains the result with the id that you give, or the worst finding of the selection. Exit 0:
     it is explained, or there is none. 1: the script does not reproduce it. 2 and 3: as for `run`.
+
+    `ampcheck explain PROBLEM.py SOLUTION.py` explains a comparison, with the options of `compare`.
     """
     from ampcheck._audit.plan import files_read
     from ampcheck._audit.run import choose_jobs

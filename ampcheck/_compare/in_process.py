@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,11 @@ from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.contract import text_of
-from ampcheck._compare.flatten import Binding
 from ampcheck._compare.notes import about
 from ampcheck._compare.pairing import Role
-from ampcheck._compare.plan import Caller, inputs_named, plan, with_contract
+from ampcheck._compare.plan import Caller, Plan, inputs_named, plan, with_contract
 from ampcheck._compare.reach import Reach, positional_names
-from ampcheck._compare.sides import Side
+from ampcheck._compare.sides import LiveKernel, Side
 from ampcheck._compare.variations import VARIATIONS
 from ampcheck._emulate import virtual_device
 from ampcheck._emulation import is_emulating, lacks_cuda
@@ -38,7 +37,6 @@ from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
 from ampcheck._torch.virtual.marks import lent
 from ampcheck._triton import untested_triton
-from ampcheck._usercode import LiveCode
 from ampcheck._worker import own_workers
 
 
@@ -55,6 +53,7 @@ class Options:
     keep: Sequence[str]
     assume: Any
     effort: float
+    then: Callable[[Run, Plan], None] | None = None  # it may still call the kernel
 
 
 def compare_in_process(
@@ -105,9 +104,7 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
     names = [vary] if isinstance(vary, str) else [] if vary else [EXAMPLE]
     selection = Selection(cases=names, seed=seed, require=options.require)
 
-    def kernel_for(binding: Binding) -> LiveCode:
-        return LiveCode(kernel.function(binding), kernel.reach.function)
-
+    kernel_for = functools.partial(LiveKernel.of, kernel)
     gaps = example.match.gaps | dict(() if names else _unvaried_weights(example))
     caller = Caller(
         command, functools.partial(_spelled, example.reference.reach, options), options.effort
@@ -132,7 +129,10 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
     found = gather(replace(selection, backends=[backend]), _named_by_launches(done))
     if all(result.verdict.is_left_out for result in found.results):
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
-    return replace(planned.completed(found), calls={"": _call(example, options, names)})
+    found = replace(planned.completed(found), calls={"": _call(example, options, names)})
+    if options.then and (is_emulating() or not found.needs_cuda):  # else it starts again
+        options.then(found, planned)
+    return found
 
 
 def _call(example: Example, options: Options, cases: Sequence[str]) -> Call:

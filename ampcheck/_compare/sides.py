@@ -1,7 +1,7 @@
 """The reference and the kernel, each as a function that starts from the example's state."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ampcheck._compare.flatten import Binding, flat_function
 from ampcheck._compare.reach import Reach
 from ampcheck._compare.snapshot import Snapshot
 from ampcheck._compare.watch import Effects
+from ampcheck._usercode import LiveCode
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,18 @@ class Side:
         self, binding: Binding, instead: Callable[..., Any] | None = None
     ) -> Callable[..., Any]:
         return flat_function(self.reach, binding, lambda: self.reset(binding), instead)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveKernel(LiveCode):
+    """A side under one binding, as a check's kernel."""
+
+    side: Side = field(compare=False)
+    binding: Binding = field(compare=False)
+
+    @classmethod
+    def of(cls, side: Side, binding: Binding) -> "LiveKernel":
+        return cls(side.function(binding), side.reach.function, side=side, binding=binding)
 
 
 def reference_side(reach: Reach, binding: Binding, snapshot: Snapshot, effects: Effects) -> Side:

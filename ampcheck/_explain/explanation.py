@@ -41,19 +41,12 @@ def reproduce(result: Result, check: Check) -> Trial | Cause | str:
         return state.BY_REASON[verdict.reason]
     if verdict.reason in (Reason.OUT_OF_MEMORY, Reason.INTERNAL_ERROR):
         return gone
-    first = _as_tuned(Trial.of(check, result.backend, result.place, result.tensor), verdict)
+    first = state.as_tuned(Trial.of(check, result.backend, result.place, result.tensor), verdict)
     if verdict.is_finding and (cause := state.by_series(verdict, first)):
         return cause
     tries = itertools.chain([first], (first.but() for _ in range(_TRIES)))
     again = (t for t in tries if t.verdict.status is verdict.status or t.verdict.is_finding)
     return next(again, gone)
-
-
-def _as_tuned(usual: Trial, verdict: Verdict) -> Trial:
-    """The trial under the autotune configurations that the verdict names, if it names any."""
-    found = [each.facts.get("configuration") for each in verdict.findings]
-    named = (n for n, words in enumerate(usual.returned.tunings) if n and words in found)
-    return next((usual.but(tuning=n) for n in named), usual)
 
 
 @np.errstate(all="ignore")

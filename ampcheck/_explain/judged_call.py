@@ -135,6 +135,9 @@ class JudgedCall:
 
     @lazy
     def has_reference(self) -> bool:
+        return self._reference_runs()
+
+    def _reference_runs(self) -> bool:
         """Whether the reference runs on these inputs. It may insist on a dtype or a length."""
         try:
             return not self.op.in_pytorch or bool(self.own_reference.tight)

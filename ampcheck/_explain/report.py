@@ -1,5 +1,6 @@
 """The output of `ampcheck explain`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -161,11 +162,16 @@ def _print_fp32(console: Console, found: Explanation) -> None:
     _section(console, f"In fp32, rounded once: {status}", answer)
 
 
-def _print_case(console: Console, trial: Trial) -> None:
+def described_inputs(trial: Trial) -> Iterator[str]:
     for name, x in trial.arrays.items():
         fmt, layout = format_of(x), trial.odd_layouts.get(name)
         kind = (fmt.name if fmt else x.dtype.name) + f", {layout}" * bool(layout)
-        print_wrapped(console, f"{name.removeprefix('the ')} {list(x.shape)} {kind}: {_values(x)}")
+        yield f"{name.removeprefix('the ')} {list(x.shape)} {kind}: {_values(x)}"
+
+
+def _print_case(console: Console, trial: Trial) -> None:
+    for line in described_inputs(trial):
+        print_wrapped(console, line)
     if trial.attrs:
         print_wrapped(console, ", ".join(f"{key}={value}" for key, value in trial.attrs.items()))
 

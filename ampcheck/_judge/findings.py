@@ -63,7 +63,9 @@ def _size(reason: Reason, figures: Figures) -> dict[str, Any]:
     if squares.is_zero:  # no share of it means anything
         return {}
     facts = {"rel_l2": squares.rel_l2, "twin_rel_l2": ratio(squares.twin, squares.exact)}
-    if squares.is_uniform and abs(1 + squares.gain) > 0.005:
+    # A result that has nothing to do with the right one has a gain of -1 too.
+    rest = squares.error / squares.exact - squares.gain**2
+    if squares.is_uniform and rest < (1 + squares.gain) ** 2 / 4 and abs(1 + squares.gain) > 0.005:
         return facts | {"gain": squares.gain}
     worst = figures.misses.worst[0].element if figures.misses.worst else None
     if worst and worst.expected and _is_lost_in_the_whole(squares):

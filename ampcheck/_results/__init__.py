@@ -1,5 +1,6 @@
 """The result record."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -217,7 +218,7 @@ class Result:
     @property
     def commands(self) -> list[str]:
         """One that repeats the result, and one that looks for its cause."""
-        explain = self.command.replace("ampcheck run", "ampcheck explain", 1)
+        explain = re.sub("^ampcheck (run|compare) ", "ampcheck explain ", self.command)
         return list(dict.fromkeys(filter(None, [self.command, explain])))
 
     @property

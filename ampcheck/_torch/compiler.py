@@ -51,6 +51,12 @@ def eagerly() -> AbstractContextManager[object]:
     return stance("force_eager") if is_loaded else changed([torch], "compile", refuse)
 
 
+def compiled_from(value: Any) -> Any:
+    """The function or the module that `torch.compile` made this of, or None."""
+    own = getattr(value, "__dict__", {})
+    return own.get("_modules", {}).get("_orig_mod", own.get("_torchdynamo_orig_callable"))
+
+
 def load_compiler() -> None:
     importlib.import_module("torch._dynamo")
 

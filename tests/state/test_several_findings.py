@@ -48,7 +48,8 @@ def test_the_worst_finding_decides_in_any_order():
         assert (verdict.behind, verdict.caveats) == (("over_budget", "race"), ("layout_ignored",))
         assert verdict.detail == (
             "The kernel changed x, {y}. Also over_budget: More error than rounding explains. The "
-            "error is in rows 2 to 4. Also race: A race. The library has no layouts: it ran contiguous."
+            "error is in rows 2 to 4. Also race: A race. "
+            "The library has no layouts: it ran contiguous."
         )
         row = as_row(Result("op", "case", "torch", "cpu", "bf16", "out", verdict))
         assert as_row(results_from([json.loads(dumps(row))])[0]) == row

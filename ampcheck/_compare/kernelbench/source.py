@@ -48,7 +48,7 @@ def parse_settings(texts: Iterable[str]) -> Settings:
         value: Any = None
         with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             value = ast.literal_eval(written)
-        if not _is_settable(value):
+        if not is_settable(value):
             raise InputError(
                 f"--set {shortened(text)}: the value must be a number, or a shape such as 8,64"
             )
@@ -58,7 +58,7 @@ def parse_settings(texts: Iterable[str]) -> Settings:
     return tuple(found.items())
 
 
-def _is_settable(value: Any) -> bool:
+def is_settable(value: Any) -> bool:
     items = value if isinstance(value, tuple | list) else [value]
     return bool(items) and all(isinstance(each, Number) for each in items)
 
@@ -138,7 +138,7 @@ class Source:
     def _replacement(self, name: str, old: Any) -> Any:
         """The new value, as the same kind of thing as the old one."""
         new = dict(self.settings)[name]
-        if not _is_settable(old):
+        if not is_settable(old):
             raise InputError(f"--set {name}: it is a {type(old).__name__}, not a number or a shape")
         is_shape = isinstance(old, tuple | list)
         items = new if isinstance(new, tuple) else (new,)

@@ -62,6 +62,13 @@ _BY_STEPS = {
 _REPEATS = 6
 
 
+def as_tuned(usual: Trial, verdict: Verdict) -> Trial:
+    """The trial under the autotune configurations that the verdict names, if it names any."""
+    found = [each.facts.get("configuration") for each in verdict.findings]
+    named = (n for n, words in enumerate(usual.returned.tunings) if n and words in found)
+    return next((usual.but(tuning=n) for n in named), usual)
+
+
 def by_series(audited: Verdict, first: Trial) -> Cause | None:
     """The cause of a finding that not every call shows. `first` is a new process's first call."""
     answer, is_users = first.answer, is_users_code(first.check, first.backend)

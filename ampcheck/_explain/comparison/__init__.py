@@ -1,0 +1,1 @@
+"""Explains a comparison's worst finding: its cause, its smallest input, and a reproducer."""
