@@ -67,6 +67,13 @@ EXTREME_FACTOR = 3.0
 # and an element may be off by a rounding of the whole, or by this share of an output or gradient.
 EXTREME_OUTPUT, EXTREME_GRADIENT = 2.0**-14, 0.02
 
+# Logic, which is judged on a run without roundings
+
+# An element may differ by this share of itself and of a typical one, as from a 7-digit constant.
+LOGIC = 2.0**-19
+# It may also differ by this many times what fp32, or the last digit of a stored number, moves it.
+LOGIC_DOUBT = 4.0
+
 # Other right answers
 
 # Two scores, or a value and a kink, are nearly tied within this many times a twin's error.

@@ -122,7 +122,7 @@ def test_attention(cli):
 
     sound, faulty = run("sound"), run("faulty")
     assert set(sound.outcomes.values()) == {("pass", None)}
-    assert set(faulty.outcomes.values()) == {("fail", "over_budget")}
+    assert set(faulty.outcomes.values()) == {("fail", "wrong_logic")}
     # One bug is one finding, though it spoils four tensors.
     assert faulty.out.count("ampcheck explain ") == faulty.out.count("\nfail ") == 1
     page = " ".join((ROOT / "docs/verdicts.md").read_text(encoding="utf-8").split())

@@ -32,6 +32,7 @@ class Row(TypedDict):
     batch_invariant: bool | None
     quantization_error: NotRequired[float]  # only for a product of quantised operands
     interpreted: NotRequired[bool]  # only where a Triton kernel was launched
+    logic: NotRequired[str]  # "right", "wrong" or "unchecked", where an exact run was due
 
 
 class AuditError(AssertionError):

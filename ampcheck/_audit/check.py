@@ -8,6 +8,7 @@ from typing import Any
 from ampcheck._audit.batches import rows_alone
 from ampcheck._audit.calls import Replies, repeatability, run_kernel, tensors_of
 from ampcheck._audit.causes import convention_notes, flag_notes
+from ampcheck._audit.logic import with_logic
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import reference_for
 from ampcheck._audit.state import verdicts_on_calls
@@ -157,7 +158,7 @@ def _concluded(
         # Unless that is required, a kernel may insist on its shapes.
         elif BATCH_INVARIANT in check.required and verdicts[name].status is not Status.FAIL:
             found.append((name, Finding.of(Reason.ROW_REFUSED, hint=same.detail)))
-    return {
+    concluded = {
         name: replace(
             verdict.plus(*(finding for tensor, finding in found if tensor == name)),
             interpreted=replies[name].interpreted,
@@ -166,6 +167,7 @@ def _concluded(
         )
         for name, verdict in verdicts.items()
     }
+    return with_logic(check, judge, target, replies, concluded)
 
 
 def _device(place: str) -> Device | None:

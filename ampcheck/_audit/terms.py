@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,18 +28,35 @@ def missing_terms(
     check: Check, reference: Reference, replies: Replies, verdicts: Mapping[str, Verdict]
 ) -> list[tuple[str, Finding]]:
     """A note for the first wrong tensor that has no plainer relation to the right one."""
-    for name, verdict in verdicts.items() if reference.size <= _MOST_ELEMENTS else ():
+    for name, verdict in verdicts.items():
         failures = (x for x in verdict.ranked if x.reason.status is Status.FAIL)
         facts = next((x.facts for x in failures if "twin_rel_l2" in x.facts), None)
-        is_plain = facts and facts.get("relation", {}).get("kind", "factors") != "factors"
-        if facts and not is_plain and isinstance(reply := replies[name], Answer):
-            most = _MOST_IF_VARIATION if check.case.is_variation else _MOST_GUESSES
+        if facts and not _is_plain(facts) and isinstance(reply := replies[name], Answer):
             usual = max(facts["twin_rel_l2"], reference.format_of(name).unit_roundoff / 3)
-            for terms, changed in itertools.islice(_guesses(reference, name), most):
-                if _fits(reference, name, changed, widen(reply.tensors[name]), usual):
-                    return [(name, Finding.of(Reason.MISSING_TERMS, terms=terms))]
-            break
+            found = terms_missing(check, reference, name, widen(reply.tensors[name]), facts, usual)
+            return [(name, each) for each in found]
     return []
+
+
+def terms_missing(
+    check: Check,
+    reference: Reference,
+    tensor: str,
+    got: Array,
+    facts: Mapping[str, Any],
+    usual: float,
+) -> list[Finding]:
+    """The note on values with a finding of these facts. `usual` is a sound relative error."""
+    if reference.size <= _MOST_ELEMENTS and not _is_plain(facts):
+        most = _MOST_IF_VARIATION if check.case.is_variation else _MOST_GUESSES
+        for terms, changed in itertools.islice(_guesses(reference, tensor), most):
+            if _fits(reference, tensor, changed, got, usual):
+                return [Finding.of(Reason.MISSING_TERMS, terms=terms)]
+    return []
+
+
+def _is_plain(facts: Mapping[str, Any]) -> bool:
+    return bool(facts.get("relation", {}).get("kind", "factors") != "factors")
 
 
 def _guesses(reference: Reference, tensor: str) -> Iterator[Guess]:

@@ -336,6 +336,7 @@ class Example:
             gradients=self._trained,
             constants=frozenset(self.arrays.keys() - changing),
             is_variation=name != EXAMPLE,
+            checks_logic=name == "normal",  # the example's own values may hide a fault, as ones do
             allows=allows,
             may_overwrite=frozenset([*self.may_overwrite, *self.match.writable]),
         )

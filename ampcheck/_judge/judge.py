@@ -67,7 +67,7 @@ class Judge:
         return [{name: found[number, name] for name in each} for number, each in enumerate(answers)]
 
     @property
-    def _in_blocks(self) -> bool:
+    def in_blocks(self) -> bool:
         return self.reference.size > self.large and self.reference.cuts is not None
 
     @lazy
@@ -82,7 +82,7 @@ class Judge:
 
     def _must_confirm_cuts(self, verdicts: Iterable[Verdict]) -> bool:
         """The cut was found on a few rows, and a formula may depend on their number."""
-        cuts = self.reference.cuts if self._in_blocks and not self.reference.op.shape else None
+        cuts = self.reference.cuts if self.in_blocks and not self.reference.op.shape else None
         least = Status.WARN if cuts and cuts.fold else Status.FAIL
         return bool(cuts) and any(each.status.severity >= least.severity for each in verdicts)
 
@@ -134,7 +134,7 @@ class Judge:
     def shape(self, tensor: str) -> Shape:
         if is_gradient(tensor):
             return self.reference.inputs[input_name(tensor)].shape
-        if self._in_blocks and self.reference.cuts:
+        if self.in_blocks and self.reference.cuts:
             return self.reference.cuts.outputs[tensor].shape
         return self.reference.tight[tensor].value.shape
 
@@ -153,12 +153,12 @@ class Judge:
         self, answers: Sequence[Tensors], wanted: Mapping[Key, Measure], twin_runs: TwinRuns
     ) -> Measured:
         reference, names = self.reference, [name for _, name in wanted]
-        is_shared = reference.op.tie_groups or not self._in_blocks
+        is_shared = reference.op.tie_groups or not self.in_blocks
         if is_shared and any(map(is_gradient, names)):  # tied gradients go together
             names += filter(is_gradient, (name for tensors in answers for name in tensors))
         names = list(dict.fromkeys(names))
         of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
-        if not (names and self._in_blocks):
+        if not (names and self.in_blocks):
             return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
         blocks = blocks_of(reference, names, self.block_size, self._quickest)
         totals: Measured = {}
@@ -182,7 +182,7 @@ class Judge:
         block: Block,
     ) -> Measured:
         shared, found = block.make(), Measured()
-        profiled = self.profiled and not self._in_blocks
+        profiled = self.profiled and not self.in_blocks
         for number, tensors in enumerate(answers):
             regions = {name: block.regions[name] for name in block.tensors if name in tensors}
             parts = {name: part_of(tensors[name], region) for name, region in regions.items()}

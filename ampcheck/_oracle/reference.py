@@ -72,6 +72,18 @@ class Reference:
         """Those on which a reference that has types of its own overflows or is far off in them."""
         return set()
 
+    @property
+    def quantizes(self) -> bool:
+        """Whether it rounds to a quantised format itself."""
+        return any(fmt.is_quantized for fmt in self.precision.outputs.values())
+
+    def nudged(self, tensor: str, unread: Collection[str]) -> list[Array]:
+        """The exact tensor on inputs that are moved a little. A formula has its bounds instead.
+
+        `unread` are those that the kernel does without. It may compute them, and not round them.
+        """
+        return []
+
     def but(self, **changes: Any) -> "Reference":
         return dataclasses.replace(self, **changes)
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -24,6 +25,14 @@ PROPERTIES = DETERMINISTIC, BATCH_INVARIANT = "deterministic", "batch_invariant"
 # What a comparison left out of its own accord, and says so. The kernel is not to blame.
 _LEFT_OUT = {Reason.NOT_VARIED, Reason.VARIED, Reason.EXCLUDED}
 _LEFT_OUT |= {Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND}
+
+
+class Logic(StrEnum):
+    """What a run of the kernel without its roundings showed."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    UNCHECKED = "unchecked"
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class Verdict:
     # The relative L2 error that quantising the inputs has caused. No verdict depends on it.
     quantization_error: float | None = None
     interpreted: bool | None = None  # for Triton kernels: in the interpreter, or compiled
+    logic: Logic | None = None  # None if no such run was due
     work: float = field(default=0, compare=False)  # that it estimates, in seconds. No file has it
 
     @classmethod

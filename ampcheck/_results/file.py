@@ -22,7 +22,7 @@ _FIGURES = [
     f.name for f in dataclasses.fields(Verdict) if f.name not in ("findings", "elements", "work")
 ]
 _OF_A_VERDICT = ("status", "reason", "detail", *_FIGURES, "worst", "next_worst", "caveats")
-_IF_ANY = ("behind", "interpreted", "quantization_error", "picture")
+_IF_ANY = ("behind", "interpreted", "quantization_error", "picture", "logic")
 
 
 class _StoredFinding(BaseModel):

@@ -193,6 +193,11 @@ class Reason(StrEnum):
         FAIL,
         "An index is out of range, repeated, or selects another value than is shown.",
     )
+    WRONG_LOGIC = (
+        "wrong_logic",
+        FAIL,
+        "The logic is wrong: it differs even with all rounding switched off.",
+    )
     NOT_FINITE = "not_finite", FAIL, "NaN or inf where the result fits {format}."
     NAN_LOST = "nan_lost", FAIL, "The result must be NaN."
     INF_LOST = "inf_lost", FAIL, "The result must be infinite."
@@ -253,6 +258,23 @@ class Reason(StrEnum):
         "The cause is {flag}. With {remedy}, the verdict is `{to}`.",
     )
     INPUT = "input", NOTE  # how a case differs from the example. `tensors` has those that do
+    RIGHT_LOGIC = (
+        "right_logic",
+        NOTE,
+        "The logic is right: with its rounding switched off, the kernel matches the reference.",
+    )
+    ROUNDING_LINE = (
+        "rounding_line",
+        NOTE,
+        "{at} {does}: {share} of the error beyond the result's own rounding. Without that, "
+        "it would be off by {left}.",
+    )
+    WRITTEN_BY = "written_by", NOTE  # a line, and for a Triton kernel its programs
+    LOGIC_UNCHECKED = (
+        "logic_unchecked",
+        NOTE,
+        "Its logic was not checked with rounding switched off, since {why}.",
+    )
     NEEDS = "needs", NOTE  # of the input, by a search
     ADVICE = "advice", NOTE
 

@@ -141,11 +141,26 @@ def _sentence(finding: Finding) -> str:
         case Reason.NOTHING_JUDGED:
             why = "is empty" if facts["empty"] else "has no element with a defined value and budget"
             return f"Only shape and dtype were checked: the tensor {why}."
+        case Reason.ROUNDING_LINE:
+            shares = {"share": f"{facts['share']:.0%}", "left": percent(facts["left"])}
+            return finding.reason.sentence.format_map({**facts, **shares})
+        case Reason.WRITTEN_BY:
+            return _written_by(facts)
         case Reason.OTHER_CALL:
             return _OTHER_CALLS[facts["call"]][not facts["is_worse"]].format(facts["status"])
     # A tuple holds names. A list, such as a shape, stays as it is.
     blanks = {key: ", ".join(x) if isinstance(x, tuple) else x for key, x in facts.items()}
     return finding.reason.sentence.format_map(blanks)
+
+
+def _written_by(facts: Mapping[str, Any]) -> str:
+    which = "The" if facts["share"] == 1 else f"{math.floor(100 * facts['share'])}% of the"
+    by = ""
+    if "kernel" in facts:
+        guilty, programs = facts["guilty"], f"program{'s' * (facts['guilty'] > 1)}"
+        some = f"{programs} {facts['programs']} ({guilty:,} of {facts['all']:,})"
+        by = f", by {'every program' if guilty == facts['all'] else some} of {facts['kernel']}"
+    return f"{which} wrong elements were written at {facts['at']}{by}."
 
 
 def _raised(facts: Mapping[str, Any]) -> str:

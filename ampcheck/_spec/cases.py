@@ -53,6 +53,7 @@ class Case:
     is_variation: bool = False  # nobody asked for it, so either function may refuse it
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
+    checks_logic: bool = False  # a variation gets an exact run if it fails, and with this always
     seconds: float | None = None  # that an interpreter may spend on it, if not the usual
     # Whether the kernel may get these tensors in place of the case's own.
     allows: Callable[[Mapping[str, Array]], bool] = lambda _: True

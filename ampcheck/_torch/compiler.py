@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -79,3 +80,9 @@ def never_compile(function: Callable[..., Any]) -> None:
 def in_cuda_graph() -> bool:
     """Whether a CUDA graph is being captured. Reading a tensor then ends the script."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_compiled_frame(frame: FrameType) -> bool:
+    """Whether what this frame calls is compiled, unless it is forced to run eagerly."""
+    is_wrapper = frame.f_code.co_name == "compile_wrapper"
+    return is_wrapper and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"

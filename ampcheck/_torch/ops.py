@@ -21,6 +21,19 @@ int8_mm = torch._weight_int8pack_mm
 softmax_backward = torch.ops.aten._softmax_backward_data.default
 NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")  # of functions without a public one
 
+# They only move data, so they are exact in any type.
+MOVING = """
+    cat stack clone _unsafe_view unsafe_split select_backward slice_backward index index_select
+    gather embedding tril triu repeat flip roll _local_scalar_dense empty_like zeros_like ones_like
+    new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
+    slice_scatter select_scatter diagonal_scatter as_strided_scatter
+"""
+# They pick among their operands or change a sign, so no kernel has cause to round.
+PICKING = """
+    _to_copy copy neg abs where relu clamp clamp_min clamp_max maximum minimum masked_fill fill
+    threshold_backward constant_pad_nd max min amax amin sort topk max_pool2d_with_indices
+"""
+
 # Each op of control flow as plain Python, which modes and autograd can follow.
 CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
     torch.ops.higher_order.cond: lambda test, yes, no, operands: (yes if test else no)(*operands),

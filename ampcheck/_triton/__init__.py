@@ -25,6 +25,7 @@ import numpy as np
 
 from ampcheck._emulation import causes_of
 from ampcheck._errors import shown_path
+from ampcheck._exact import ExactRun, Shadow
 from ampcheck._layouts import MOST_FILLED, extent
 from ampcheck._results import Finding, Reason, Verdict
 from ampcheck.backend import Unsupported
@@ -140,7 +141,11 @@ class Launches:
     raises: bool = False  # whether the first fault ends its launch, as a KernelFault
     # The start and the end of the tensor that holds an address, where that can be known.
     memory_at: Callable[[int], tuple[int, int] | None] = lambda address: None
-    spent: float = 0.0  # of those, in the present call
+    # For an exact run. `lend` gets each tensor of a launch, before its wide values are asked for.
+    exact: ExactRun | None = None
+    lend: Callable[[Any], None] = lambda tensor: None
+    shadow_at: Callable[[int], Shadow | None] = lambda address: None
+    spent: float = 0.0  # of the seconds, in the present call
     interpreted: bool | None = None  # None until a Triton kernel is launched
     fault: Verdict | None = None
     # Races and uses of unwritten memory. They only warn, since they may spoil nothing that is read.

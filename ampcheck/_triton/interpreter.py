@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,13 @@ _WITH_EFFECT = (
 _PATIENCE = 1024  # rounds of a loop that changes no memory, after which others get a turn
 
 # A function, its operands and its results, whether it only computes, and its operation.
-_Step = tuple[Function, list[str], list[str], bool, Operation]
+Step = tuple[Function, list[str], list[str], bool, Operation]
 
 
 @dataclass(frozen=True)
 class _Block:
     arguments: list[str]
-    steps: list[_Step]
+    steps: list[Step]
     end: Operation | None  # an empty `scf.yield` is not written
     returned: list[str]
     seconds: float
@@ -81,10 +81,10 @@ class Interpreter:
         self._launches, self._grid = launches, [*map(np.int32, grid)]
         self._faults = faults = Faults(self._name, self._module, self._library, launches)
         spans = {name: x for name, x in given.items() if isinstance(x, Span)}
-        self._memory = memory = Memory(spans, self._uses, faults, launches.memory_at)
-        self._checks = Checks(memory, faults)
+        self._open(spans, launches)
+        memory = self._memory
         values = [
-            memory.pointers[name] if name in spans else _scalar(x, kind.dtype)
+            memory.pointers[name] if name in spans else self._scalar(x, kind.dtype)
             for (name, x), kind in zip(given.items(), kernel.types, strict=True)
         ]
         programs = self._programs(grid, functools.partial(self._functions[symbol], *values))
@@ -100,6 +100,13 @@ class Interpreter:
         finally:
             self._values = {}
             del self._memory, self._checks
+
+    def _open(self, spans: Mapping[str, Span], launches: Launches) -> None:
+        self._memory = Memory(spans, self._uses, self._faults, launches.memory_at)
+        self._checks = Checks(self._memory, self._faults)
+
+    def _scalar(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
 
     def _programs(self, grid: Sequence[int], body: _Body) -> Iterator[_Body]:
         launches, (width, height, depth) = self._launches, grid
@@ -134,13 +141,13 @@ class Interpreter:
         seconds = _OPERATION_SECONDS + sum(_seconds(x) for x in body if x.name != _ASSUME)
         return _Block(arguments, steps, end, end.values if end else [], seconds)
 
-    def _steps(self, operation: Operation, region: Region) -> Iterator[_Step]:
+    def _steps(self, operation: Operation, region: Region) -> Iterator[Step]:
         """The operation's own step, which raises if it cannot be interpreted, and its hints'."""
         results, hints = operation.results, None
         try:
             if unknown := [each.element for each in operation.types if each.element not in DTYPES]:
                 raise Uninterpretable(f"the type {unknown[0]}")
-            function = self._with_state(operation, region) or function_for(operation, self._flushes)
+            function = self._function(operation, region)
             hints = Hints.of(operation)
         except Uninterpretable as error:
             function = functools.partial(_refuse, error.cause)
@@ -153,6 +160,9 @@ class Interpreter:
                 False,
                 operation,
             )
+
+    def _function(self, operation: Operation, region: Region) -> Function:
+        return self._with_state(operation, region) or function_for(operation, self._flushes)
 
     def _run(self, blocks: dict[str, _Block], block: _Block, *given: Any) -> list[Any]:
         values, launches, checks = self._values, self._launches, self._checks
@@ -295,10 +305,6 @@ class _Ended(Exception):
 
 
 _EMPTY = _Block([], [], None, [], 0.0)
-
-
-def _scalar(x: Any, dtype: np.dtype[Any]) -> Any:
-    return np.array(x).astype(dtype) if dtype.kind in "ib" else to_float(np.float64(x), dtype)
 
 
 def _seconds(operation: Operation) -> float:

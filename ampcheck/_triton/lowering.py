@@ -6,6 +6,7 @@ So types, promotions and specialisation are the compiler's own, and not imitatio
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,6 +29,8 @@ from triton.runtime.jit import (
 from ampcheck._errors import shortened
 from ampcheck._numpy_memory import filled_numpy_arrays
 from ampcheck._triton import Launches, TooLarge, Uninterpretable, reach_of
+from ampcheck._triton.constants import Constants
+from ampcheck._triton.exact import ExactInterpreter
 from ampcheck._triton.interpreter import Interpreter
 from ampcheck._triton.memory import Span
 from ampcheck._triton.ttir import Module, Operation, parse, walk
@@ -38,11 +41,31 @@ _REPLACED = (
     "associative_scan max_constancy max_contiguous multiple_of range reduce static_assert "
     "static_print static_range"
 )
+_LIBRARY = Path(triton.__file__).parent
 _MOST_PROGRAMS = 2**31 - 1, 65535, 65535  # along each axis of CUDA's grid
 
 
 class DoesNotCompile(Exception):
     """A compiler error in one line. Triton's own has a dozen, and may bury its cause."""
+
+
+@dataclass
+class _Lowered:
+    """A kernel's IR for one signature."""
+
+    name: str
+    module: Module
+    flushes: bool
+    constants: Constants
+    arguments: Any  # those that are constant. They are kept so that their ids stay theirs
+
+    @functools.cached_property
+    def as_written(self) -> Interpreter:
+        return Interpreter(self.name, self.module, _LIBRARY, self.flushes)
+
+    @functools.cached_property
+    def exact(self) -> Interpreter:
+        return ExactInterpreter(self.name, self.module, _LIBRARY, self.constants)
 
 
 class Lowering:
@@ -56,7 +79,7 @@ class Lowering:
         self.without_tf32 = ""  # one of those, to show whether it is the cause of a finding
         self._backend = make_backend(_TARGET)
         self._binders: dict[Any, Any] = {}
-        self._lowered: dict[Any, tuple[Interpreter, Any]] = {}
+        self._lowered: dict[Any, _Lowered] = {}
 
     def launch(self, launches: Launches, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         """Takes the place of Triton's launcher, for tensors on the CPU."""
@@ -74,17 +97,15 @@ class Lowering:
             raise Uninterpretable(f"{name}.warmup(), which asks for a compiled kernel")
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
-        interpreter, bound, types = self._lower(kernel, args, kwargs)
+        lowered, bound, types = self._lower(kernel, args, kwargs)
         sizes = [int(each) for each in (*(grid(bound) if callable(grid) else grid), 1, 1)][:3]
         if not all(0 <= size <= most for size, most in zip(sizes, _MOST_PROGRAMS, strict=True)):
             raise ValueError(f"CUDA cannot launch {name} on the grid {sizes}")
-        arguments = [x for key in bound for x in _flat(key, bound[key], types[key])]
-        interpreter.launch(sizes, arguments, launches)
+        arguments = [x for key in bound for x in _flat(key, bound[key], types[key], launches)]
+        (lowered.exact if launches.exact else lowered.as_written).launch(sizes, arguments, launches)
 
-    def _lower(
-        self, kernel: Any, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Interpreter, Any, Any]:
-        """The kernel's interpreter for this launch, and its arguments and their types by name."""
+    def _lower(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> tuple[_Lowered, Any, Any]:
+        """The kernel's IR for this launch, and its arguments and their types by name."""
         kernel = _compilable(kernel)
         kwargs = {"debug": kernel.debug or triton.knobs.runtime.debug} | kwargs
         if kernel.fn not in self._binders:
@@ -95,12 +116,11 @@ class Lowering:
         functions = tuple(id(each) for each in constants.values() if callable(each))
         key = kernel.fn, repr((types, constants, extra)), functions, self.without_tf32
         if key not in self._lowered:
-            module = self._module(ASTSource(kernel, types, constants), options)
-            library = Path(triton.__file__).parent
-            interpreter = Interpreter(kernel.__name__, module, library, options.enable_reflect_ftz)
-            # The constants are kept so that their ids stay theirs.
-            self._lowered[key] = interpreter, constants
-        return self._lowered[key][0], bound, types
+            with (written := Constants()).recording():
+                module = self._module(ASTSource(kernel, types, constants), options)
+            flushes = options.enable_reflect_ftz
+            self._lowered[key] = _Lowered(kernel.__name__, module, flushes, written, constants)
+        return self._lowered[key], bound, types
 
     def _module(self, source: Any, options: Any) -> Module:
         backend, context = self._backend, ir.context()
@@ -203,20 +223,23 @@ def _originals() -> dict[str, Any]:
     return wrapped | {name: public[name] for name in _REPLACED.split()}
 
 
-def _flat(name: str, x: Any, kind: Any) -> list[Any]:
+def _flat(name: str, x: Any, kind: Any, launches: Launches) -> list[Any]:
     """An argument as the parameters that the compiler has made of it."""
     if isinstance(kind, tuple):
         parts = enumerate(zip(x, kind, strict=True))
-        return [each for n, part in parts for each in _flat(f"{name}[{n}]", *part)]
+        return [each for n, part in parts for each in _flat(f"{name}[{n}]", *part, launches)]
     if kind.startswith("tensordesc"):
         layout, flags = [*x.shape, *x.strides], [x.padding == "nan"]
         flags += [x.round_f32_to_tf32] if hasattr(x, "round_f32_to_tf32") else []  # from 3.7 on
-        return [_pointer(name, x.base), *layout, *flags, *layout]
-    return [] if kind == "constexpr" else [_pointer(name, x) if kind.startswith("*") else x]
+        return [_pointer(name, x.base, launches), *layout, *flags, *layout]
+    if kind == "constexpr":
+        return []
+    return [_pointer(name, x, launches) if kind.startswith("*") else x]
 
 
-def _pointer(name: str, x: Any) -> Span:
+def _pointer(name: str, x: Any, launches: Launches) -> Span:
     tensor = x.base if isinstance(x, TensorWrapper) else x
     if not isinstance(tensor, torch.Tensor) or tensor.untyped_storage().device.type != "cpu":
         raise Uninterpretable(f"a kernel whose {name} is not a PyTorch tensor on the CPU")
+    launches.lend(tensor)
     return Span(name, tensor.data_ptr(), *reach_of(tensor))

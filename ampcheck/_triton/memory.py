@@ -137,18 +137,18 @@ class Memory:
         self, access: Access, dtype: DType, pointers: Any, mask: Any, other: Any
     ) -> tuple[Any, Unwritten | None]:
         """The values. A masked one with no `other` is 0, as on NVIDIA's GPUs, and a stray NaN."""
-        mask = _partial(mask)
-        (active,) = _active(mask, pointers)
-        targets = self._targets(access, dtype, active)
+        mask = partial(mask)
+        (on,) = active(mask, pointers)
+        targets = self._targets(access, dtype, on)
         for span, at, _ in targets:
             if access.acquires:  # it is volatile, and so is meant to see what others store
                 self.races.acquire(_addresses(span, dtype, at))
             elif shadow := self._shadow(span, dtype):
                 self.races.load(access, shadow, at)
-        if len(targets) == 1 and len(targets[0][1]) == len(active):
+        if len(targets) == 1 and len(targets[0][1]) == len(on):
             values = targets[0][0].elements(dtype).take(targets[0][1])
         else:
-            values = np.full(len(active), 0 if dtype.kind in "ib" else np.nan, dtype)
+            values = np.full(len(on), 0 if dtype.kind in "ib" else np.nan, dtype)
             for span, at, lanes in targets:
                 values[lanes] = span.elements(dtype)[at]
         if mask is None:
@@ -159,7 +159,7 @@ class Memory:
         return found, _unwritten(targets, dtype, pointers, mask)
 
     def store(self, access: Access, pointers: Any, x: Any, mask: Any) -> None:
-        pointers, x = _active(_partial(mask), pointers, x)
+        pointers, x = active(partial(mask), pointers, x)
         for span, at, lanes in self._targets(access, x.dtype, pointers):
             values = x[lanes]
             if shadow := self._shadow(span, x.dtype):
@@ -172,15 +172,15 @@ class Memory:
     ) -> tuple[Any, Unwritten | None]:
         """Returns the old values. Lanes with one address take turns, and each turn rounds."""
         dtype, shape = operands[0].dtype, pointers.shape
-        mask = _partial(mask)
+        mask = partial(mask)
         positions = np.arange(pointers.size).reshape(shape)
-        active, positions, *operands = _active(mask, pointers, positions, *operands)
-        old, targets = np.zeros(shape, dtype).reshape(-1), self._targets(access, dtype, active)
+        on, positions, *operands = active(mask, pointers, positions, *operands)
+        old, targets = np.zeros(shape, dtype).reshape(-1), self._targets(access, dtype, on)
         unwritten = _unwritten(targets, dtype, pointers, mask)
         for span, at, lanes in targets:
             elements = span.elements(dtype)
             own, *xs = (each[lanes] for each in (positions, *operands))
-            for turn in _turns(at):
+            for turn in turns(at):
                 old[own[turn]] = before = elements[at[turn]]
                 elements[at[turn]] = update(before, *(x[turn] for x in xs))
             changes = at[unsigned(elements.take(at)) != unsigned(old.take(own))]
@@ -252,7 +252,7 @@ def _unwritten(targets: _Targets, dtype: DType, pointers: Any, mask: Any) -> Unw
     for span, at, lanes in targets:
         if span.may_be_unwritten(len(at)) and (hits := span.unwritten(dtype.itemsize, at)).any():
             found = found or Unwritten(np.zeros(pointers.shape, bool), span.name, at[hits][0])
-            (positions,) = _active(mask, np.arange(pointers.size).reshape(pointers.shape))
+            (positions,) = active(mask, np.arange(pointers.size).reshape(pointers.shape))
             found.lanes.put(positions[lanes][hits], True)
     return found
 
@@ -265,16 +265,16 @@ def _number(pointers: Any) -> Any:
     return pointers + _HALF >> _TAG
 
 
-def _partial(mask: Any) -> Any:
+def partial(mask: Any) -> Any:
     """The mask, or None if it leaves no lane out. To count is faster than `all`."""
     return None if mask is None or np.count_nonzero(mask) == mask.size else mask
 
 
-def _active(mask: Any, *xs: Any) -> list[Array]:
+def active(mask: Any, *xs: Any) -> list[Array]:
     return [x.reshape(-1) for x in xs] if mask is None else [x[mask] for x in xs]
 
 
-def _turns(indices: Array) -> Iterator[Array]:
+def turns(indices: Array) -> Iterator[Array]:
     """Groups of positions, in none of which an index repeats."""
     order = np.argsort(indices, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(indices[order], indices[order])

@@ -19,7 +19,8 @@ def filled_allocations(backend: Backend, call: Call) -> Iterator[None]:
     # A kernel that copies all the memory under huge strides is stopped before it fills the machine.
     most = INT32_RANGE - 1 if has_huge_strides(call) else math.inf
     with contextlib.ExitStack() as stack:
-        if call.kernel or call.kernel_grad or call.in_pytorch:
+        # An exact run fills the memory itself, with its wide values.
+        if (call.kernel or call.kernel_grad or call.in_pytorch) and not call.exact:
             stack.enter_context(filled_numpy_arrays(byte))
             stack.enter_context(backend.filled_allocations(byte, most))
         yield

@@ -66,7 +66,7 @@ def _reply(backend: Backend, call: Call, launches: Launches) -> Answer | Verdict
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Fallback)
             _require_formats(backend, call)
-            kernels = _kernels(backend, call)  # a user's module may set flags as it loads
+            kernels = kernels_for(backend, call)  # a user's module may set flags as it loads
             with _precision_flags(backend, call), all_emulated():
                 for perturbed in _perturbations(call):
                     if answer := _series(backend, call, kernels, perturbed, launches):
@@ -135,7 +135,7 @@ def _series(
         watch.drop_changed()  # a result that changed with the inputs is a view of one
         try:
             with launching(launches):
-                found = _called(backend, call, kernels, step, given, perturbed)
+                found = called(backend, call, kernels, step, given, perturbed)
         except (Unsupported, _CutOff, TooLarge):
             raise
         except Exception as error:
@@ -172,7 +172,7 @@ def _downloaded(backend: Backend, tensors: dict[str, Any], copy: bool) -> Tensor
     return {name: x.copy() for name, x in arrays.items()} if copy else arrays
 
 
-def _called(
+def called(
     backend: Backend,
     call: Call,
     kernels: Kernels,
@@ -274,7 +274,7 @@ def _asked_for(kernel: Kernel, told: dict[str, Any]) -> dict[str, Any]:
 
 def told_keywords(backend: Backend, call: Call) -> list[str]:
     """For a worker to run, so that the user's code is not loaded elsewhere."""
-    forward, backward = _kernels(backend, call)
+    forward, backward = kernels_for(backend, call)
     kernel = backward if call.cotangents and backward else forward
     return list(_asked_for(kernel, {"dtype": None, "device": None}))
 
@@ -358,7 +358,7 @@ def _faults(
         yield Finding.of(Reason.INPUT_MODIFIED, tensors=changed)
 
 
-def _kernels(backend: Backend, call: Call) -> Kernels:
+def kernels_for(backend: Backend, call: Call) -> Kernels:
     forward, backward = backend.ops.get(call.op), None
     takes_reference = call.in_pytorch and _has_pytorch_tensors(backend)
     if call.kernel:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from ampcheck._exact import ExactRun
 from ampcheck._formats import FORMATS, Array, Format, format_of
 from ampcheck._layouts import Layout
 from ampcheck._results import Finding, Status, Verdict
@@ -61,6 +62,7 @@ class Call:
     without: tuple[str, ...] = ()  # the library's precision flags that are turned off for it
     # For experiments: the tensors that lie between zeros and not NaNs, and `ALLOCATIONS`.
     zeroed: tuple[str, ...] = ()
+    exact: ExactRun | None = None  # for `execute_exactly`
     tuning: int = 0  # which of `Answer.tunings` to take
     seconds: float = math.inf  # of estimated work that an interpreter may spend on all the steps
     # What the kernel may decline by raising: any inputs, an op's later options, or mixed dtypes.

@@ -33,3 +33,13 @@ def failing_cases(*args, **options):
 
 def in_fp32(function):
     return lambda *xs: function(*(x.float() for x in xs)).to(xs[0].dtype)
+
+
+def opaque(kernel):
+    """The kernel behind NumPy, where no exact run follows it. Only the usual rules judge it."""
+
+    def hidden(*xs):
+        out = kernel(*xs)
+        return torch.from_numpy(out.float().numpy()).to(out.dtype)
+
+    return hidden

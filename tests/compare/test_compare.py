@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from comparing import BF16, failing_cases, in_fp32, outcomes, randn, rows_of
+from comparing import BF16, failing_cases, in_fp32, opaque, outcomes, randn, rows_of
 from torch import nn
 from torch.nn import functional
 
@@ -72,7 +72,7 @@ def test_a_dtypes_constants_stay_its_own_in_the_exact_run():
 
     x = randn(1024) / 256
     assert outcomes(with_eps, with_eps, x) == {"out": "pass"}
-    assert outcomes(torch.clone, with_eps, x) == {"out": "over_budget"}
+    assert outcomes(torch.clone, with_eps, x) == {"out": "wrong_logic"}
     x = torch.tensor([1, torch.inf, -torch.inf, torch.nan], dtype=torch.float16)
     expected = torch.tensor([1, 65504, -65504, 0], dtype=torch.float16)
     assert outcomes(lambda x: expected, torch.nan_to_num, x) == {"out": "pass"}
@@ -81,8 +81,8 @@ def test_a_dtypes_constants_stay_its_own_in_the_exact_run():
 
 def test_one_ulp_in_a_lone_result_is_no_failure():
     x = torch.ones(5, dtype=BF16)
-    assert outcomes(lambda x: x.mean() * 0.996, torch.mean, x) == {"out": "noisier"}
-    assert outcomes(lambda x: x.mean() * 0.96, torch.mean, x) == {"out": "over_budget"}
+    assert outcomes(opaque(lambda x: x.mean() * 0.996), torch.mean, x) == {"out": "noisier"}
+    assert outcomes(opaque(lambda x: x.mean() * 0.96), torch.mean, x) == {"out": "over_budget"}
 
 
 def test_one_wrong_element_and_a_small_gain():
@@ -90,7 +90,7 @@ def test_one_wrong_element_and_a_small_gain():
     x[200, 77], spike[200, 77] = 0.5, 1.05
     (row,) = rows_of(lambda x: (x.float().exp() * spike).to(BF16), torch.exp, x)
     assert (row["status"], row["worst"]["index"]) == ("fail", [200, 77])
-    (row,) = rows_of(in_fp32(lambda x: x.exp() * 1.001), torch.exp, x)
+    (row,) = rows_of(opaque(in_fp32(lambda x: x.exp() * 1.001)), torch.exp, x)
     assert (row["status"], row["gain"]) == ("warn", pytest.approx(1e-3, 0.2))
     assert rows_of(torch.exp, torch.exp, x)[0]["detects"] < 1e-3
 
@@ -118,7 +118,7 @@ def test_nested_outputs_are_matched_by_key():
     assert outcomes(kernel, reference, x) == dict.fromkeys(
         ("out", "out:aux.0", "out:aux.2.0"), "pass"
     )
-    assert outcomes(lambda x: kernel(x, 1.01), reference, x)["out:aux.2.0"] == "over_budget"
+    assert outcomes(lambda x: kernel(x, 1.01), reference, x)["out:aux.2.0"] == "wrong_logic"
     assert outcomes(lambda x: x.tanh(), reference, x)["out:aux.0"] == "missing_output"
 
 
@@ -139,7 +139,7 @@ def test_a_write_that_the_reference_does_not_make_fails():
     x = randn(64)
     before = x.clone()
     assert outcomes(torch.relu_, torch.relu, x) == {"out": "input_modified"}
-    assert outcomes(torch.relu, torch.relu_, x) == {"out": "pass", "out:arg0": "over_budget"}
+    assert outcomes(torch.relu, torch.relu_, x) == {"out": "pass", "out:arg0": "wrong_logic"}
     assert torch.equal(x, before)
 
 
@@ -156,7 +156,7 @@ def test_an_optimizer_that_reads_dot_grad():
     p = nn.Parameter(torch.randn(256))
     p.grad, before = torch.randn(256), p.detach().clone()
     assert outcomes(step, step, p) == {"out:p": "pass"}
-    assert outcomes(lambda p: step(p, 0.0101), step, p) == {"out:p": "over_budget"}
+    assert outcomes(lambda p: step(p, 0.0101), step, p) == {"out:p": "wrong_logic"}
     assert torch.equal(p, before)
 
 
@@ -211,7 +211,7 @@ def test_autocast():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(32, 64)
     with torch.autocast("cpu", BF16):
         rows = compare(model, model, x, vary=False)
-        assert "over_budget" in outcomes(lambda x: model(x) * 1.03, model, x).values()
+        assert "wrong_logic" in outcomes(lambda x: model(x) * 1.03, model, x).values()
     assert {(row["dtype"], row["status"]) for row in rows} == {("bf16", "pass")}
 
 
@@ -251,7 +251,7 @@ def test_quantisation_survives_the_exact_run():
 
     x = randn(64, 256)
     assert outcomes(lambda x: through_fp8(x, True), through_fp8, x) == {"out": "pass"}
-    assert outcomes(torch.clone, through_fp8, x) == {"out": "over_budget"}
+    assert outcomes(torch.clone, through_fp8, x) == {"out": "wrong_logic"}
 
 
 def test_near_ties_may_go_either_way():
@@ -357,7 +357,7 @@ def as_if_contiguous(x):
             softmax,
             {"large", "huge"},
         ),
-        (lambda x: rms_norm(x, 1e-5), rms_norm, {"small"}),
+        (opaque(lambda x: rms_norm(x, 1e-5)), rms_norm, {"small"}),
         (lambda x: torch.fmax(x, x.new_zeros(())), torch.relu, {"nan"}),
         (as_if_contiguous, torch.exp, {"transposed", "strided", "sliced", "huge_strides"}),
     ],
@@ -419,7 +419,8 @@ def test_a_kernel_may_refuse_a_layout():
 
 def test_what_is_printed_repeats_a_failure_of_a_closure():
     eps = 1e-5
-    given = {"kernel": lambda x: rms_norm(x, eps), "reference": rms_norm, "args": (randn(64, 256),)}
+    kernel = opaque(lambda x: rms_norm(x, eps))
+    given = {"kernel": kernel, "reference": rms_norm, "args": (randn(64, 256),)}
     with pytest.raises(AuditError) as first:
         compare(**given, seed=3)
     line = re.search(r"ampcheck\.compare\(.*", str(first.value))[0]
@@ -486,7 +487,7 @@ def test_a_recurrent_layer_may_round_its_state():
 
 
 def test_the_example_heads_a_fault_that_it_shows():
-    with pytest.raises(AuditError, match=r"over_budget in \w+/example/"):
+    with pytest.raises(AuditError, match=r"wrong_logic in \w+/example/"):
         compare(lambda x: x.exp() * 1.1, torch.exp, randn(32, 32))
 
 
@@ -507,7 +508,7 @@ def test_a_transposed_weight_is_paired():
     model, x = nn.Linear(3, 2), torch.randn(16, 3)
     passing = dict.fromkeys(("out", "grad:weight", "grad:bias"), "pass")
     assert outcomes(InOut(model.weight.T, model.bias), model, x) == passing
-    assert outcomes(InOut(model.weight.T, model.bias, 1.1), model, x)["out"] == "over_budget"
+    assert outcomes(InOut(model.weight.T, model.bias, 1.1), model, x)["out"] == "wrong_logic"
 
 
 def test_packed_or_derived_weights_are_judged_by_the_results():
@@ -516,8 +517,8 @@ def test_packed_or_derived_weights_are_judged_by_the_results():
     unchecked = dict.fromkeys(("grad:weight", "grad:bias"), "no_counterpart")
     assert outcomes(InOut(packed, None), model, x) == {"out": "pass"} | unchecked
     assert outcomes(InOut(2 * packed, None, 0.5), model, x) == {"out": "pass"} | unchecked
-    assert outcomes(InOut(packed, None, 1.1), model, x) == {"out": "over_budget"} | unchecked
-    assert outcomes(lambda x: x[:, :2].clone(), model, x)["out"] == "over_budget"
+    assert outcomes(InOut(packed, None, 1.1), model, x) == {"out": "wrong_logic"} | unchecked
+    assert outcomes(lambda x: x[:, :2].clone(), model, x)["out"] == "wrong_logic"
 
 
 def test_unrelated_weights_are_refused():

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from comparing import BF16, in_fp32, randn, rows_of
+from comparing import BF16, in_fp32, opaque, randn, rows_of
 from torch.nn import functional
 
 import ampcheck
@@ -70,7 +70,7 @@ def test_the_first_line_has_the_place_the_size_and_the_relation(words):
 
 def test_mere_noise_is_given_in_percent_and_has_no_relation():
     noise, x = torch.randn(32, 32), randn(32, 32)
-    kernel = in_fp32(lambda x: x.exp() * (1 + 0.04 * noise))
+    kernel = opaque(in_fp32(lambda x: x.exp() * (1 + 0.04 * noise)))
     exact = x.double().exp()
     error = 100 * float((kernel(x) - exact).norm() / exact.norm())
     first = lines_of(kernel, lambda x: in_fp32(torch.exp)(x), (x,))[0]

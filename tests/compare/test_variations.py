@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from comparing import opaque
 from torch import nn
 from torch.nn import functional
 
@@ -70,12 +71,12 @@ DATA = {
 @pytest.mark.parametrize("name", DATA)
 def test_a_wrong_eps_shows_on_any_data(name):
     kernel, reference = (in_fp32(lambda x, eps=eps: rms_norm(x, eps)) for eps in (1e-5, 1e-6))
-    assert fails(kernel, reference, DATA[name](), "small")
+    assert fails(opaque(kernel), reference, DATA[name](), "small")
 
 
 def test_the_data_need_not_come_first():
     kernel, reference = (in_fp32(lambda w, x, e=eps: w * rms_norm(x, e)) for eps in (1e-5, 1e-6))
-    assert fails(kernel, reference, (randn(64), DATA["relu"]()), "small_2")
+    assert fails(opaque(kernel), reference, (randn(64), DATA["relu"]()), "small_2")
 
 
 EQUAL = DATA | {

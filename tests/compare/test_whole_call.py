@@ -159,7 +159,7 @@ def test_weights_behind_self():
     layer, x = Layer(), torch.randn(32, 8)
     assert not failing_cases(layer.kernel, layer.reference, x)
     wrong = functools.partial(layer.kernel, factor=-3)
-    assert problems(wrong, layer.reference, x) == {"grad:proj.weight": "over_budget"}
+    assert problems(wrong, layer.reference, x) == {"grad:proj.weight": "wrong_logic"}
     assert not layer.norm.running_mean.any()
     assert layer.norm.num_batches_tracked == 0
     assert not problems(Layer().kernel, layer.reference, x)
@@ -173,7 +173,7 @@ def test_a_global():
         return x * with_gradient_times(-3, WEIGHTS["w"])
 
     found = problems(kernel, lambda x: x * WEIGHTS["w"], torch.randn(4, 8))
-    assert found == {"grad:WEIGHTS.w": "over_budget"}
+    assert found == {"grad:WEIGHTS.w": "wrong_logic"}
 
 
 def test_a_tensor_without_a_known_holder_gets_a_row_and_stays():
@@ -234,7 +234,7 @@ def test_labels_with_dots_do_not_meet():
         (lambda y: y, lambda y: (y, None), {}),
         (lambda y: [y, -y], lambda y: Named(y, -y), {}),
         (lambda y: Frozen(y), lambda y: Plain(y), {}),
-        (lambda y: Computed(-y), lambda y: Computed(y), {"out": "over_budget"}),
+        (lambda y: Computed(-y), lambda y: Computed(y), {"out": "wrong_logic"}),
         (lambda y: (y, 4), lambda y: (y, 3), {"out:1": "not_exact"}),
     ],
 )
@@ -306,7 +306,7 @@ def test_state_however_it_is_updated(kind, ours, theirs):
     assert (reference.mean, kernel.mean) == states
     assert not any(each.any() for each in states)
     kernel.update = skipped
-    assert problems(kernel, reference, x) == {"out:mean": "over_budget"}
+    assert problems(kernel, reference, x) == {"out:mean": "wrong_logic"}
     assert problems(torch.sin, reference, x) == {"out:mean": "no_counterpart"}
 
 
@@ -319,13 +319,13 @@ def test_an_attribute_that_the_call_makes():
 
     x = torch.randn(16, 8)
     assert outcomes(router(1), router(1), x) == {"out": "pass", "out:loss": "pass"}
-    assert problems(router(2), router(1), x) == {"out:loss": "over_budget"}
+    assert problems(router(2), router(1), x) == {"out:loss": "wrong_logic"}
 
 
 def test_a_buffer_in_another_shape():
     reference, x = Average(nn.Buffer(torch.zeros(8)), in_place), torch.randn(16, 8)
     assert not problems(Average(nn.Buffer(torch.zeros(1, 8)), in_place), reference, x)
-    for shape, reason in (((1, 8), "over_budget"), ((4,), "no_counterpart")):
+    for shape, reason in (((1, 8), "wrong_logic"), ((4,), "no_counterpart")):
         kernel = Average(nn.Buffer(torch.zeros(shape)), skipped)
         assert problems(kernel, reference, x) == {"out:mean": reason}
 
@@ -413,7 +413,7 @@ def test_an_optimizer_as_the_reference():
         each.step()
     before = fingerprint(p)
     assert set(outcomes(optimizers[1].step, optimizers[0].step, ()).values()) == {"pass"}
-    assert "over_budget" in outcomes(optimizers[2].step, optimizers[0].step, ()).values()
+    assert "wrong_logic" in outcomes(optimizers[2].step, optimizers[0].step, ()).values()
     assert fingerprint(p) == before
 
 
@@ -443,7 +443,7 @@ def test_gradients_are_audited_with_autograd_off(mode):
         def kernel(x, factor):
             return x * with_gradient_times(factor, weight) * own
 
-        for factor, expected in ((1, {}), (-3, {"grad:weight": "over_budget"})):
+        for factor, expected in ((1, {}), (-3, {"grad:weight": "wrong_logic"})):
             call = functools.partial(kernel, factor=factor), lambda x: x * weight * table
             assert problems(*call, x) == expected
         assert not torch.is_grad_enabled()
@@ -689,7 +689,7 @@ def test_two_optimizers_with_parameters_of_their_own():
         return torch.optim.SGD([p], rate)
 
     assert set(outcomes(optimizer(0.1).step, optimizer(0.1).step, ()).values()) == {"pass"}
-    assert set(outcomes(optimizer(5).step, optimizer(0.1).step, ()).values()) == {"over_budget"}
+    assert set(outcomes(optimizer(5).step, optimizer(0.1).step, ()).values()) == {"wrong_logic"}
 
 
 def test_an_output_that_the_reference_resizes():
@@ -707,7 +707,7 @@ def test_a_kernels_frozen_weight_and_its_hooks():
     frozen.weight.requires_grad_(False)
     assert problems(frozen, reference, x) == {"grad:weight": "no_counterpart"}
     hooked.weight.register_hook(lambda gradient: -3 * gradient)
-    assert problems(hooked, reference, x) == {"grad:weight": "over_budget"}
+    assert problems(hooked, reference, x) == {"grad:weight": "wrong_logic"}
     assert not problems(hooked, hooked, x)
 
 
@@ -725,7 +725,7 @@ def test_a_modules_position_and_a_frozen_scale():
     x = torch.randn(8)
     assert not problems(Cache(), Cache(), x)
     assert problems(Cache(step=1), Cache(), x) == {"out:position": "not_exact"}
-    assert problems(Cache(scale=0.5), Cache(), x) == {"out": "over_budget"}
+    assert problems(Cache(scale=0.5), Cache(), x) == {"out": "wrong_logic"}
 
 
 def test_a_count_of_steps_is_put_back_and_a_count_of_calls_is_not():

@@ -185,7 +185,7 @@ def test_an_offset_that_wraps_in_32_bits_is_no_crash(kernels, cli):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("tuned_value", "over_budget"), ("tuned_load", "read_outside")]
+    ("fault", "reason"), [("tuned_value", "wrong_logic"), ("tuned_load", "read_outside")]
 )
 def test_each_autotune_configuration_is_audited(kernels, fault, reason):
     row = compared(kernels.launcher(fault, kernels.tuned))

@@ -257,3 +257,14 @@ def left_of_pairs(left):
     x = torch.stack([x, -x], -1)
     error = 6e-6 * randn(32, dtype=FP32).sign()
     return compared(lambda x: left + error, lambda x: x.sum(-1).sum(-1) + left, x)
+
+
+def scaled_exp(error):
+    kernel = in_fp32(lambda x: (x / 8).exp() * (1 + error))
+    return compared(kernel, in_fp32(lambda x: (x / 8).exp()), randn(64))
+
+
+def with_a_stored_constant(error):
+    """The reference rounds as much itself, so that the usual rules let it pass."""
+    one = torch.ones((), dtype=BF16)
+    return compared(lambda x: x * one + error * x, lambda x: (x + 64) - 64, randn(64))

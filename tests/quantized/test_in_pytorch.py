@@ -105,7 +105,7 @@ def test_packed_fp4_arguments():
 
     packed = torch.arange(256).byte().view(16, 16).view(torch.float4_e2m1fn_x2)
     assert ampcheck.assert_accurate(decoded(packed), "cast", packed)[0]["max_abs"] == 0
-    assert outcomes(lambda x: decoded(x, swap=True), decoded, packed) == FAIL
+    assert outcomes(lambda x: decoded(x, swap=True), decoded, packed) == {("fail", "wrong_logic")}
     assert ("skipped", "no_huge_strides") in outcomes(decoded, decoded, packed, vary=True)
 
 
@@ -155,4 +155,4 @@ def test_the_triton_example(cli, place):
     tiled = {key: found.pop(key) for key in list(found) if key.startswith("tiles")}
     assert (len(tiled), set(tiled.values())) == (5, PASS)
     assert set(found.values()) == {("unsupported", "refused_input")}
-    assert run("faulty", "--case", "tiles").outcomes == {"tiles/out": ("fail", "over_budget")}
+    assert run("faulty", "--case", "tiles").outcomes == {"tiles/out": ("fail", "wrong_logic")}

@@ -307,7 +307,7 @@ def check_a_side_stream(later, device):
         x.as_strided([x.numel() + 1], [1])[-1] = 0
 
     assert reasons(doubled) == reasons(lambda x: x * 2, lambda x: doubled(x)) == [None]
-    assert reasons(lambda x: doubled(x, 3)) == ["over_budget"]
+    assert reasons(lambda x: doubled(x, 3)) == ["wrong_logic"]
     assert reasons(lambda x: doubled(x, then=torch.zero_)) == ["input_modified"]
     assert reasons(lambda x: doubled(x, then=overrun)) == ["wrote_outside"]
 

@@ -149,7 +149,7 @@ def test_compiled_flex_attention_in_a_new_process():
         args = [torch.randn(1, 2, 16, 16).bfloat16().requires_grad_() for _ in "qkv"]
         assert len(ampcheck.compare(kernel, reference, args, vary=False, strict=True)) == 4
         compiled = torch.compile(flex_attention)
-        with pytest.raises(ampcheck.AuditError, match="over_budget"):
+        with pytest.raises(ampcheck.AuditError, match="wrong_logic"):
             ampcheck.compare(lambda *x: kernel(*x, 0.26), compiled, args, vary=False)
     """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

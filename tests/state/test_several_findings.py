@@ -187,7 +187,7 @@ def test_the_message_has_the_faults_of_every_row(torch, x):
 
     said = str(failure(kernel, lambda x: x * 2, [x]))
     assert "fail: out: The dtype is float32" in said
-    assert "Also over_budget, in " in said
+    assert "Also wrong_logic, in " in said
 
 
 def test_what_may_be_overwritten_is_still_judged(torch, x):
@@ -198,10 +198,11 @@ def test_what_may_be_overwritten_is_still_judged(torch, x):
     for kernel, names in ((tripling(torch, 3), ["cotangents"]), (lambda x: x.mul_(3), ["x"])):
         rows = compared(kernel, names)
         assert [(row["findings"], row["deterministic"]) for row in rows] == [([], True)] * 2
-    for factor, names, reason in ((6, ["cotangents"], "over_budget"), (3, ["x"], "input_modified")):
+    wrong = ["wrong_logic", "over_budget"]
+    for factor, names, expected in ((6, ["cotangents"], wrong), (3, ["x"], ["input_modified"])):
         with pytest.raises(ampcheck.AuditError) as caught:
             compared(tripling(torch, factor), names)
-        assert reasons(caught.value.results[1]) == [reason]
+        assert reasons(caught.value.results[1]) == expected
 
 
 def test_one_autotune_configurations_fault_hides_no_others():

@@ -14,16 +14,11 @@ import torch
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._oracle.pytorch.products import OPERANDS
-from ampcheck._oracle.pytorch.twin import MOVING, grid_of
+from ampcheck._oracle.pytorch.twin import grid_of
 from ampcheck._torch.modes import DispatchMode, no_function_modes
-from ampcheck._torch.ops import schema_of
+from ampcheck._torch.ops import MOVING, PICKING, schema_of
 from ampcheck._torch.tensors import is_dense, tensors_in
 
-# They pick among their operands or change a sign, so no kernel has cause to round.
-_PICKING = """
-    _to_copy copy neg abs where relu clamp clamp_min clamp_max maximum minimum masked_fill fill
-    threshold_backward constant_pad_nd max min amax amin sort topk max_pool2d_with_indices
-"""
 _SUMMING = ("sum", "mean", "cumsum", "nansum")
 _CONTRACTING = OPERANDS | {
     "mv": (0, 1),
@@ -148,6 +143,6 @@ def _is_outer(factors: list[Any]) -> bool:
 def _traits(op: Any) -> tuple[str, int]:
     """The op's name without the mark of working in place, and how many steps it counts as."""
     name = schema_of(op).name.removesuffix("_")
-    if name in MOVING.split() + _PICKING.split() or torch.Tag.inplace_view in op.tags:
+    if name in MOVING.split() + PICKING.split() or torch.Tag.inplace_view in op.tags:
         return name, 0
     return name, 1 if torch.Tag.pointwise in op.tags else thresholds.FEW_STEPS + 1

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._errors import InputError
-from ampcheck._formats import Array, Format, Shape, format_of, widen
+from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
 from ampcheck._layouts import Layout
 from ampcheck._ops import Variant
 from ampcheck._ops.registry import UserFormula
@@ -74,6 +74,7 @@ class TorchReference(Reference):
     _twins: dict[int, Values] = field(default_factory=dict, init=False)
     _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
     _across: dict[Crossing, list[Arrays]] = field(default_factory=dict, init=False)
+    _nudged: dict[frozenset[str], list[Arrays]] = field(default_factory=dict, init=False)
 
     @lazy
     def exact(self) -> Tensors:
@@ -227,10 +228,35 @@ class TorchReference(Reference):
     def _scaled(self, mean: float, spread: float) -> Arrays:
         """The float tensors, with each input and cotangent times `mean` ± `spread`."""
         random = np.random.default_rng(0)
+        return self._times(lambda _, x: mean + spread * random.choice([-1.0, 1.0], x.shape))
+
+    @property
+    def quantizes(self) -> bool:
+        return self._first[0].quantizes or super().quantizes
+
+    def nudged(self, tensor: str, unread: Collection[str]) -> list[Array]:
+        """The two runs move in opposite directions, so that one crosses any step that is near."""
+
+        def run(side: int) -> Arrays:
+            random = np.random.default_rng(0)
+
+            def factor(name: str, x: Array) -> Array:
+                steps = random.uniform(1, 3, x.shape) * random.choice([-side, side], x.shape)
+                fmt = format_of(x) if name in unread else None
+                return np.asarray(1 + (fmt or FP32).unit_roundoff * steps)
+
+            return self._times(factor)
+
+        if (key := frozenset(unread)) not in self._nudged:
+            self._nudged[key] = [run(1), run(-1)]
+        return [each[tensor] for each in self._nudged[key] if tensor in each]
+
+    def _times(self, factor: Callable[[str, Array], Array]) -> Arrays:
+        """The float tensors, with each input and cotangent times its factor."""
 
         def scaled(arrays: Mapping[str, Array]) -> Arrays:
             return {
-                name: np.asarray(widen(x) * (mean + spread * random.choice([-1.0, 1.0], x.shape)))
+                name: np.asarray(widen(x) * factor(name, x))
                 if (fmt := format_of(x)) and not fmt.is_quantized
                 else x
                 for name, x in arrays.items()

@@ -54,6 +54,7 @@ class Values:
     first_label: str | None = None
     longest_product: int = 0
     has_products: bool = False
+    quantizes: bool = False
     calls: int = 0
     dtype_reads: Answers = field(default_factory=dict)
     range_errors: set[str] = field(default_factory=set)
@@ -102,7 +103,7 @@ class Problem:
             raise InputError("it draws random numbers. Pass them as an argument")
         found.longest_product, found.calls = rounding.longest_product, calls.count
         found.dtype_reads, found.has_products = calls.reads.answers, rounding.has_products
-        found.range_errors = rounding.range_errors
+        found.range_errors, found.quantizes = rounding.range_errors, rounding.quantizes
         return found
 
     def exact(

@@ -23,18 +23,11 @@ from ampcheck._oracle.pytorch.products import (
 )
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._torch.modes import DispatchMode, no_function_modes
-from ampcheck._torch.ops import schema_of, softmax_backward
+from ampcheck._torch.ops import MOVING, schema_of, softmax_backward
 from ampcheck._torch.tensors import QUANTIZED, tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
 
-# They only move data, so they are exact in any type.
-MOVING = """
-    cat stack clone _unsafe_view unsafe_split select_backward slice_backward index index_select
-    gather embedding tril triu repeat flip roll _local_scalar_dense empty_like zeros_like ones_like
-    new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
-    slice_scatter select_scatter diagonal_scatter as_strided_scatter
-"""
 # After their first result they return statistics for backward, which a sound kernel keeps in fp32.
 _NORMS = ("_norm", "_norm_legit", "_no_training", "_with_update", "_interface")
 _SAVING = (*_NORMS, "_forward", "_ctc_loss", "_attention_for_cpu")
@@ -97,6 +90,7 @@ class Rounding(DispatchMode):
         self.range_errors: set[str] = set()  # "overflow" and "underflow" in fp16, given a seed
         self.longest_product = 0  # the most terms in a product that tensor cores would take
         self._to_tf32, self.has_products = to_tf32, False
+        self.quantizes = False  # whether the code casts to fp8 itself
         self.has_quantized = False  # from then on, each op may have to pass the mark on
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +118,7 @@ class Rounding(DispatchMode):
             self.count += 1
             floats = [x for x in floats if x.dtype not in QUANTIZED]
         if asked in QUANTIZED and floats:
-            self.count += 1
+            self.count, self.quantizes = self.count + 1, True
             remember_unrounded(result := op(*args, **kwargs), args[0].float())
             return result
         if traits.is_product and floats and self.working in HALVES:

@@ -1,0 +1,61 @@
+"""Finds the line whose rounding causes most of an error, by switching roundings on in halves."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from ampcheck._errors import shown_path
+from ampcheck._exact import Line, Rounding, Way
+from ampcheck._formats import FP32, Array
+from ampcheck._judge.logic import Difference
+from ampcheck._results import Finding, Reason
+
+_VERBS = {
+    Way.CASTS: "rounds to",
+    Way.COMPUTES: "computes in",
+    Way.MULTIPLIES: "multiplies in",
+    Way.ACCUMULATES: "accumulates in",
+}
+_LEAST_SHARE = 0.25  # of the error, for a line to be worth naming
+_LEAST_EXCESS = 0.01  # beside the result's own rounding. Less is not what a finding is about
+
+Run = Callable[[frozenset[Line]], Array]  # the tensor, if these lines round and no others
+
+
+def shown(line: Line) -> str:
+    return f"{shown_path(Path(line.file))}:{line.number}"
+
+
+def blame(difference: Difference, roundings: Mapping[Line, Rounding], run: Run) -> Finding | None:
+    """The note that names the line, if one stands out.
+
+    Independent errors add up as squares. That of the result's own rounding is nobody's fault.
+    """
+    ideal = difference.squared_error(difference.wide)
+    total = difference.squared_error(difference.written) - ideal
+
+    def error_of(lines: Iterable[Line]) -> float:
+        return difference.squared_error(run(frozenset(lines))) - ideal
+
+    if not (roundings and total > _LEAST_EXCESS * ideal):
+        return None
+    lines, error = sorted(roundings, key=lambda x: (roundings[x].format is FP32, x)), total
+    while len(lines) > 1 and error >= _LEAST_SHARE * total:
+        narrow = sum(roundings[each].format is not FP32 for each in lines)
+        cut = narrow if 0 < narrow < len(lines) else len(lines) // 2
+        first = error_of(lines[:cut])
+        lines, error = (lines[:cut], first) if 2 * first >= error else (lines[cut:], error - first)
+    # What is left over may also have come from inside one of PyTorch's ops.
+    if len(lines) > 1 or error_of(lines) < _LEAST_SHARE * total:
+        return None
+    (line,), left = lines, max(error_of(roundings.keys() - lines), 0)
+    if (share := 1 - left / total) < _LEAST_SHARE:
+        return None
+    (fmt, way), size = roundings[line], float((difference.exact**2).sum())
+    return Finding.of(
+        Reason.ROUNDING_LINE,
+        at=shown(line),
+        does=f"{'leaves the range of' if difference.overflows else _VERBS[way]} {fmt.name}",
+        share=share,
+        left=math.sqrt((left + ideal) / (size or 1)),
+    )

@@ -1,0 +1,123 @@
+"""The wide values beside the storages of an exact run. Views share them, as they share memory."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ampcheck._exact import ExactRun, Shadow
+from ampcheck._torch.tensors import format_of_dtype, is_dense, name_of, negated_view
+
+NARROW = (torch.float16, torch.bfloat16, torch.float32)
+WIDER = dict.fromkeys(NARROW, torch.float64) | {torch.complex64: torch.complex128}
+REAL = {torch.complex64: torch.float32}
+
+
+@dataclass
+class _Beside:
+    """Flat tensors, with an element for each of a storage's."""
+
+    dtype: Any  # the storage's own
+    values: Any
+    writers: Any
+
+
+class Shadows:
+    """A tensor always holds its wide values, rounded. If it does not, unseen code has written."""
+
+    def __init__(self, run: ExactRun, inputs: Mapping[str, Any]) -> None:
+        self._run, self._count = run, 0
+        self._beside = weakref.WeakKeyDictionary[Any, _Beside]()
+        floats = {name: x for name, x in inputs.items() if x.dtype in WIDER}
+        for x in floats.values():
+            self._made(x)
+        self.unread = {x.untyped_storage(): name for name, x in floats.items()}
+
+    def wide(self, x: Any) -> Any:
+        """The wide values of a tensor that is about to be read or changed."""
+        if has_no_memory(x):
+            return torch.zeros(x.shape, dtype=WIDER[x.dtype], device=x.device)
+        storage = x.untyped_storage()
+        self.unread.pop(storage, None)
+        if storage not in self._beside:
+            return self._adopted(x)
+        found = self._view(x)
+        if not _holds(x, found):
+            if not self._run.inexact:  # or it was written as integers
+                self._run.hidden = self._run.hidden or "runs compiled code, such as an extension"
+            found = self._view(x, self._made(x))
+        return found
+
+    def store(self, x: Any, values: Any) -> None:
+        x.copy_(self._view(x).copy_(values))
+
+    def unwritten(self, x: Any) -> Any:
+        """A new tensor, filled as in the kernel's other runs."""
+        if is_dense(x) and not has_no_memory(x):
+            x.untyped_storage().fill_(0xFF)
+            if x.dtype in WIDER:
+                self._made(x)
+        return x
+
+    def writers(self, x: Any) -> Any:
+        return self._of(x).writers.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def at(self, address: int) -> Shadow | None:
+        """What lies beside the storage on the CPU that holds this address."""
+        for storage, each in list(self._beside.items()):
+            if 0 <= address - storage.data_ptr() < storage.nbytes():
+                self.unread.pop(storage, None)
+                arrays = map(_as_array, (each.values, each.writers))
+                return Shadow(storage.data_ptr(), name_of(each.dtype), *arrays)
+        return None
+
+    def _adopted(self, x: Any) -> Any:
+        """A constant, or what the kernel has kept from before. It was rounded out of sight."""
+        beside, self._count = self._made(x), self._count + 1
+        self._run.has_own_tensors |= bool(x.any())
+        if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
+            moved = self._run.moved(_as_array(beside.values.cpu()), fmt, self._count)
+            beside.values.copy_(torch.from_numpy(moved))
+        return self._view(x)
+
+    def _of(self, x: Any) -> _Beside:
+        beside, dtype = self._beside.get(x.untyped_storage()), REAL.get(x.dtype, x.dtype)
+        if not beside or beside.dtype is not dtype:
+            return self._made(x)
+        if len(beside.values) < x.untyped_storage().nbytes() // dtype.itemsize:  # it was resized
+            self._made(x).values[: len(beside.values)] = beside.values
+        return self._beside[x.untyped_storage()]
+
+    def _made(self, x: Any) -> _Beside:
+        storage, dtype = x.untyped_storage(), REAL.get(x.dtype, x.dtype)
+        size = storage.nbytes() // dtype.itemsize
+        values = x.new_empty(0, dtype=dtype).set_(storage, 0, [size], [1]).double()
+        self._beside[storage] = _Beside(dtype, values, torch.zeros_like(values, dtype=torch.int32))
+        return self._beside[storage]
+
+    def _view(self, x: Any, beside: _Beside | None = None) -> Any:
+        values = (beside or self._of(x)).values
+        layout = x.storage_offset(), x.shape, x.stride()
+        found = values.new_empty(0, dtype=WIDER[x.dtype]).set_(values.untyped_storage(), *layout)
+        found = found.conj() if x.is_conj() else found
+        return negated_view(found) if x.is_neg() else found
+
+
+def has_no_memory(x: Any) -> bool:
+    """Autograd has zeros of this kind, as in the gradient of `sgn`."""
+    return bool(x.is_meta or x._is_zerotensor())
+
+
+def _holds(x: Any, wide: Any) -> bool:
+    """Whether these are the wide values to within a rounding, of whichever kind."""
+    if x.is_complex() or torch.equal(x.detach(), rounded := wide.to(x.dtype)):
+        return True
+    limits = torch.finfo(x.dtype)
+    close = rounded.double().isclose(x.detach().double(), 2 * limits.eps, limits.tiny, True)
+    return bool(close.all())
+
+
+def _as_array(x: Any) -> Any:
+    return torch._C.TensorBase.numpy(x)  # the run has its own method in the place of this one
