@@ -147,7 +147,7 @@ def _judged(check: Check, name: str, verdict: Verdict, calls: list[_Call]) -> Ve
     difference, call = max(right, key=lambda each: each[0].squared_error(each[0].written))
     # What it lacks may lie where that comparison is blind: in tiny elements, in NaN or at a tie.
     (rounded,) = call.judge.verdicts([{name: difference.evidence.format.round(difference.wide)}])
-    if rounded[name].is_finding:
+    if rounded[name].status.severity >= verdict.status.severity:
         return _unchecked(verdict, "the usual rules find fault with that run too")
     notes = [Finding(Reason.RIGHT_LOGIC)]
     is_worth_it = verdict.status is Status.FAIL or not check.case.is_variation

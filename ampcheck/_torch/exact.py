@@ -17,9 +17,9 @@ from ampcheck._formats import Array
 from ampcheck._torch.autograd import frames, nodes_made, running_node_number
 from ampcheck._torch.compiler import is_compiled_frame, stance
 from ampcheck._torch.modes import DispatchMode, no_dispatch_modes, no_function_modes
-from ampcheck._torch.ops import MOVING, PICKING, schema_of
+from ampcheck._torch.ops import MOVING, PICKING, is_composite, run_parts, schema_of
 from ampcheck._torch.shadows import NARROW, REAL, WIDER, Shadows, has_no_memory
-from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, is_dense, tensors_in
+from ampcheck._torch.tensors import format_of_dtype, is_dense, tensors_in
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = ("torch", "triton", "contextlib")
@@ -83,12 +83,14 @@ class ExactMode(DispatchMode):
                 self._note("hidden", f"calls {op}, which cannot run in float64")
             if run.hidden or op.namespace == "profiler":
                 return op(*args, **kwargs)
-            if op.namespace in ("aten", "prims"):
+            device = "cuda" if any(x.is_cuda for x in operands) else "cpu"
+            if op.namespace in ("aten", "prims") and not is_composite(op, device):
                 return self._both(op, args, kwargs, operands)
-        # A custom op may launch a kernel, or call other ops. If it is compiled, its stores show.
-        kind = "CUDA" if any(x.is_cuda for x in operands) else "CPU"
         with self:
-            keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(kind))
+            if is_composite(op, device):  # it comes whole where autograd is off
+                return run_parts(op, device, args, kwargs)
+            # A custom op may launch a kernel, or call other ops. Compiled stores show later.
+            keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(device.upper()))
             return op.redispatch(keys, *args, **kwargs)
 
     def _both(self, op: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> Any:
@@ -128,8 +130,8 @@ class ExactMode(DispatchMode):
             elif x.dtype in WIDER:
                 self._store(x, values, line, _way_of(name, x, source), source)
             else:
-                if x.dtype in QUANTIZED and has_floats:
-                    self._note("quantizes", f"rounds to {format_of_dtype(x.dtype)}")
+                if has_floats and (fmt := format_of_dtype(x.dtype)) and fmt.is_quantized:
+                    self._note("quantizes", f"rounds to {fmt.name}")
                 x.copy_(values)
         return result
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ampcheck._errors import shown_path
 from ampcheck._exact import ExactRun, Line, Rounding, Way
-from ampcheck._formats import BF16, FP16, FP32, TF32, Format, format_of, widen
+from ampcheck._formats import BF16, FP16, FP32, SPELLINGS, TF32, Format, widen
 from ampcheck._triton import Function, Launches
 from ampcheck._triton.casts import DType, to_float
 from ampcheck._triton.constants import Constants
@@ -78,7 +78,7 @@ class ExactInterpreter(Interpreter):
                 operation, "inexact", "calls tl.dot_scaled, whose sums stay in fp32"
             )
         elif name == "tt.fp_to_fp" and types[-1].dtype.itemsize == 1:
-            target = format_of(np.zeros(0, types[-1].dtype))
+            target = SPELLINGS[types[-1].dtype.name].name
             return self._noting(operation, "quantizes", f"rounds to {target}")
         if not (types and (fmt := _format(types[-1]))):
             return function_for(_widened(operation), False)

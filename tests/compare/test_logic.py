@@ -70,6 +70,12 @@ def test_an_approximation_is_logic():
     assert 1e-4 < notes(row)["wrong_logic"]["rel_l2"] < 1e-3
 
 
+def test_inference_mode_hides_nothing():
+    for count, logic in ((4096, "right"), (4095, "wrong")):
+        kernel = torch.inference_mode()(rms_norm(count))
+        assert rows_of(kernel, rms_norm(), randn(4, 4096))[0]["logic"] == logic
+
+
 def test_a_custom_op_is_opened():
     @torch.library.custom_op("logic::scaled", mutates_args=())
     def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
@@ -188,10 +194,6 @@ SOUND = {
         lambda x: (x - x[:, :1].detach()).clamp(min=0),
     ),
     "cancellation": (in_fp32(variance_in_one_pass), in_fp32(lambda x: x.var(-1, correction=0))),
-    "a gradient of zero": (
-        in_fp32(lambda x: x.softmax(-1).sum(-1)),
-        in_fp32(lambda x: (x.exp() / x.exp().sum(-1, keepdim=True)).sum(-1)),
-    ),
     "a number from a tensor": (
         lambda x: x * x.detach().std().item(),
         lambda x: x * x.detach().std(),
@@ -208,6 +210,14 @@ def test_sound_logic_is_right(name):
     kernel, reference = SOUND[name]
     rows = rows_of(kernel, reference, randn(32, 200, grad="cast" not in name))
     assert {row["logic"] for row in rows} == {"right"}, [row["detail"] for row in rows]
+
+
+def test_a_gradient_that_is_always_zero_is_not_wrong():
+    kernel = in_fp32(lambda x: x.softmax(-1).sum(-1))
+    reference = in_fp32(lambda x: (x.exp() / x.exp().sum(-1, keepdim=True)).sum(-1))
+    assert "wrong" not in [
+        x["logic"] for x in rows_of(kernel, reference, randn(32, 200, grad=True))
+    ]
 
 
 def test_modules_with_state_and_autocast():

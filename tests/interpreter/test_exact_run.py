@@ -69,8 +69,9 @@ def test_one_term_of_a_long_sum(torch, kernels, draw):
 def test_a_spec_checks_logic_too(kernels, tmp_path):
     def logic(tolerance="auto", **fault):
         spec = tmp_path / "rms_norm.yaml"
-        case = "{name: wide, inputs: {x: {shape: [2, 4096]}, weight: null}, attrs: {eps: 1.0e-6}}"
-        spec.write_text(f"op: rms_norm\ntolerance: {tolerance}\ncases: [{case}]\n")
+        inputs = "{x: {shape: [2, 4096]}, weight: {shape: [4096], constant: 1}}"
+        case = "{name: wide, inputs: " + inputs + ", attrs: {eps: 1.0e-6}}"
+        spec.write_text(f"op: rms_norm\ntolerance: {{forward: {tolerance}}}\ncases: [{case}]\n")
         given = {"backend": "triton", "dtypes": "bf16", "places": "cpu"}
         rows = rows_of(
             ampcheck.check, lambda x, *_, **__: kernels.rms_norm(x, **fault), spec, **given
@@ -95,7 +96,7 @@ def test_each_autotune_configuration_has_its_logic(torch, kernels):
 def test_an_accumulator_is_named(torch, kernels):
     kernel = functools.partial(kernels.row_sums, kind=kernels.tl.bfloat16, block=4)
     row = row_of(kernel, lambda x: x.sum(1), torch.rand(16, 256).bfloat16())
-    assert (row["reason"], row["logic"]) == ("over_budget", "right")
+    assert (row["reason"], row["logic"]) == ("noisier", "right")
     assert f"{line_of('the sum')} accumulates in bf16: 100%" in row["detail"]
 
 

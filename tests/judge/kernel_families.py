@@ -265,6 +265,6 @@ def scaled_exp(error):
 
 
 def with_a_stored_constant(error):
-    """The reference rounds as much itself, so that the usual rules let it pass."""
-    one = torch.ones((), dtype=BF16)
-    return compared(lambda x: x * one + error * x, lambda x: (x + 64) - 64, randn(64))
+    """The power makes much of the constant's last digit."""
+    one = torch.ones(())
+    return compared(in_fp32(lambda x: x.exp() * one**1024 * (1 + error)), torch.exp, randn(64) / 8)

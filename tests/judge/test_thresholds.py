@@ -49,7 +49,7 @@ PAIRS = {
     "EXTREME_OUTPUT": Pair(kernels.output_when_large, 2**-15, 2**-13, 4),
     "EXTREME_GRADIENT": Pair(kernels.gradient_when_large, 0.01, 0.04, 4),
     "LOGIC": Pair(kernels.scaled_exp, 1.5e-6, 6e-6, 4),
-    "LOGIC_DOUBT": Pair(kernels.with_a_stored_constant, 0.004, 0.02, 4),
+    "LOGIC_DOUBT": Pair(kernels.with_a_stored_constant, 2e-4, 7e-4, 4),
     "NEAR_TIE": Pair(kernels.runner_up(BF16), 2**-8, 2**-6, 4),
     "NEAR_TIE_IN_FP32": Pair(kernels.runner_up(FP32), 2**-17, 2**-15, 4),
     "ALTERNATIVE_ROUNDINGS": Pair(kernels.other_expert, 4, 16, 4),

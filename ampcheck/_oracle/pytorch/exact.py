@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampcheck._errors import InputError
+from ampcheck._formats import Array, Format, Shape
 from ampcheck._oracle.pytorch.attention import (
     ATTENTION,
     flash_attention,
@@ -20,7 +21,10 @@ from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._torch import ops
 from ampcheck._torch.flags import changed
-from ampcheck._torch.tensors import QUANTIZED
+from ampcheck._torch.tensors import QUANTIZED, format_of_dtype
+
+# Factors near 1 for a tensor of this shape, which the code holds itself in this format.
+Nudge = Callable[[Shape, Format], Array]
 
 # Casts to fp8 and to integers are the op itself, as in quantisation, and stay.
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -57,9 +61,12 @@ def require_open(op: Any) -> None:
 
 
 class Exact(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, choices: Choices, reads: DtypeReads, shows_products: bool) -> None:
+    def __init__(
+        self, choices: Choices, reads: DtypeReads, shows_products: bool, nudge: Nudge | None
+    ) -> None:
         """With `shows_products`, attention is taken apart into its matrix products."""
         super().__init__()
+        self._nudge = nudge
         self._choices, self._reads, self._shows_products = choices, reads, shows_products
         # Of tensors that the code holds itself. A write must reach the copy that later reads get.
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -116,7 +123,10 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
             if value.dtype not in _WIDER:
                 return value
             if id(value) not in self._copies:
-                self._copies[id(value)] = value, value.detach().to(_WIDER[value.dtype])
+                wide, fmt = value.detach().to(_WIDER[value.dtype]), format_of_dtype(value.dtype)
+                if self._nudge and fmt:
+                    wide *= torch.tensor(self._nudge(tuple(wide.shape), fmt), device=wide.device)
+                self._copies[id(value)] = value, wide
             return self._copies[id(value)][1]
         if type(value) in (list, tuple):
             return type(value)(map(self._widened, value))

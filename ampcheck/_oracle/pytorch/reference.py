@@ -26,6 +26,7 @@ from ampcheck._oracle.pytorch.choices import (
     TieBreaker,
     TieFinder,
 )
+from ampcheck._oracle.pytorch.exact import Nudge
 from ampcheck._oracle.pytorch.operands import Lineage
 from ampcheck._oracle.pytorch.runs import Problem, Values
 from ampcheck._oracle.reference import Method, Reference, Tensors
@@ -240,18 +241,20 @@ class TorchReference(Reference):
         def run(side: int) -> Arrays:
             random = np.random.default_rng(0)
 
-            def factor(name: str, x: Array) -> Array:
-                steps = random.uniform(1, 3, x.shape) * random.choice([-side, side], x.shape)
-                fmt = format_of(x) if name in unread else None
+            def nudge(shape: Shape, fmt: Format | None) -> Array:
+                steps = random.uniform(1, 3, shape) * random.choice([-side, side], shape)
                 return np.asarray(1 + (fmt or FP32).unit_roundoff * steps)
 
-            return self._times(factor)
+            def factor(name: str, x: Array) -> Array:
+                return nudge(x.shape, format_of(x) if name in unread else None)
+
+            return self._times(factor, nudge)
 
         if (key := frozenset(unread)) not in self._nudged:
             self._nudged[key] = [run(1), run(-1)]
         return [each[tensor] for each in self._nudged[key] if tensor in each]
 
-    def _times(self, factor: Callable[[str, Array], Array]) -> Arrays:
+    def _times(self, factor: Callable[[str, Array], Array], nudge: Nudge | None = None) -> Arrays:
         """The float tensors, with each input and cotangent times its factor."""
 
         def scaled(arrays: Mapping[str, Array]) -> Arrays:
@@ -262,7 +265,9 @@ class TorchReference(Reference):
                 for name, x in arrays.items()
             }
 
-        problem = dataclasses.replace(self._later, inputs=scaled(self.inputs), layouts={})
+        problem = dataclasses.replace(
+            self._later, inputs=scaled(self.inputs), layouts={}, nudge=nudge
+        )
         found = _tried(problem, Choices(), scaled(self.cotangents))
         floats = {name: x.shape for name, x in self._exact.items() if x.dtype.kind == "f"}
         return {name: x for name, x in found.items() if floats.get(name) == x.shape}

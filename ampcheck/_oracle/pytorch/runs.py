@@ -19,7 +19,7 @@ from ampcheck._oracle.pytorch.assertions import HostFirst
 from ampcheck._oracle.pytorch.calls import Calls
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import Answers, DtypeReads
-from ampcheck._oracle.pytorch.exact import Exact
+from ampcheck._oracle.pytorch.exact import Exact, Nudge
 from ampcheck._oracle.pytorch.operands import Lineage, OperandRounding, lineage_of
 from ampcheck._oracle.pytorch.tensors import unrounded
 from ampcheck._oracle.pytorch.twin import Rounding
@@ -78,6 +78,7 @@ class Problem:
     # Elements of memory for an input that was cut. Some ops trust a size without checking it.
     capacity: Mapping[str, int] = field(default_factory=dict)
     is_trial: bool = False  # its inputs or choices are ours, and the code may well refuse them
+    nudge: Nudge | None = None  # for an exact run
 
     def twin(self, seed: int, choices: Choices, draw: Draw, most_calls: float = math.inf) -> Values:
         """Its floats are in fp32, as they were before their last rounding."""
@@ -111,7 +112,8 @@ class Problem:
     ) -> Values:
         """With `operand_seed`, the operands of sums of products are rounded to 16 bits."""
         inputs, precision = self._tensors(torch.float64), self.precision
-        modes: list[Any] = [Exact(choices, DtypeReads(self.dtype_reads), operand_seed is not None)]
+        reads = DtypeReads(self.dtype_reads)
+        modes: list[Any] = [Exact(choices, reads, operand_seed is not None, self.nudge)]
         if operand_seed is not None:
             is_low = precision.is_wide(precision.accumulator)
             dtype = dtype_of(precision.working) if is_low else None
