@@ -105,7 +105,7 @@ def report(name, dtype, vary, verbose):
         verdict(rows) + (f", {len(unproven)} WITHOUT PROOF" if unproven else ""),
         ", ".join(f"{count} {status}" for status, count in sorted(counts.items())),
         f"relative error {error:.1e}",
-        f"{seconds:.0f} s",
+        f"{seconds:.1f} s",
         f"assert_close accepts: {closeness(name, DTYPES[dtype])}",
     ]
     print(" | ".join(fields), flush=True)

@@ -80,7 +80,7 @@ class Searcher:
             return "the example has to pass first"
         if not (space := self.space()):
             return "the reference runs for too long"
-        return _Run(self, space, known, sound, _taken(earlier)).searched()
+        return _Run(self, space, known, sound, earlier).searched()
 
 
 def _symptoms(rows: Sequence[Result]) -> set[object]:
@@ -108,15 +108,18 @@ class _Run:
         space: Space,
         known: set[str],
         sound: list[Result],
-        taken: list[str],
+        earlier: Sequence[Result],
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
         self._sound = {row.tensor for row in sound}
         self._trials = Trials(space, self._judge, searcher.effort)
-        self._search = Search(self._trials, searcher.effort, _work_of(sound), taken)
+        self._search = Search(self._trials, searcher.effort, _work_of(sound), _taken(earlier))
         self._rows: dict[str, list[Result]] = {}
-        self._symptoms: set[object] = set()  # of the failures that need odd values
+        # Of the failures that need odd values. Too much error says nothing of its cause.
+        self._symptoms = _symptoms(
+            [x for x in earlier if x.verdict.reason is not Reason.OVER_BUDGET]
+        )
         self._tied: dict[str, str] = {}
         self._failures: list[Changes] = []
 

@@ -68,8 +68,8 @@ class Trials:
 
     def long(self, changes: Changes) -> list[str]:
         """The dimensions that are far longer than in the example."""
-        dimensions = self.space.dimensions.items()
-        return [name for name, x in dimensions if changes.get(name, 0) > max(4 * x.units, 128)]
+        own = ((name, x) for name, x in self.space.dimensions.items() if name in changes)
+        return [name for name, x in own if x.length_at(changes[name]) > max(4 * x.length, 128)]
 
     def cost(self, changes: Changes) -> float:
         """Of the reference and the judge, in elements."""

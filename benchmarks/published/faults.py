@@ -74,6 +74,20 @@ def strided_logits_are_their_own_gradient(control):
     )
 
 
+@proves("liger_cross_entropy", "*values=masked out *")
+def a_masked_first_block_makes_the_loss_nan(control):
+    """ops/cross_entropy.py takes exp(m - m_new), which is NaN while the running maximum is -inf."""
+    from liger_kernel.ops.cross_entropy import MAX_FUSED_SIZE, LigerCrossEntropyFunction
+
+    logits, target = torch.zeros(1, MAX_FUSED_SIZE + 2), torch.tensor([MAX_FUSED_SIZE])
+    logits[0, : MAX_FUSED_SIZE - control] = -torch.inf
+    return both(
+        lambda x: LigerCrossEntropyFunction.apply(x, target, None)[0],
+        lambda x: F.cross_entropy(x, target),
+        [logits],
+    )
+
+
 @proves("liger_linear_cross_entropy", "* grad:weight frozen_input")
 def a_head_on_a_frozen_model_gets_no_gradient(control):
     """ops/fused_linear_cross_entropy.py sums `grad_weight` only if `input_requires_grad`."""
