@@ -7,6 +7,7 @@ Under `ampcheck emulate` it is imported before pytest, which need not warn: PYTE
 """
 
 from ampcheck._api import assert_accurate, check, compare, explain
+from ampcheck._api.layers import compare_layers, isolate, record
 from ampcheck._api.types import AuditError, AuditWarning, Row
 from ampcheck._rounded import rounded
 from ampcheck._version import __version__
@@ -19,6 +20,9 @@ __all__ = [
     "assert_accurate",
     "check",
     "compare",
+    "compare_layers",
     "explain",
+    "isolate",
+    "record",
     "rounded",
 ]

@@ -26,7 +26,10 @@ def test_the_public_surface():
         "assert_accurate",
         "check",
         "compare",
+        "compare_layers",
         "explain",
+        "isolate",
+        "record",
         "rounded",
     ]
 

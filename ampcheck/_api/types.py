@@ -33,6 +33,8 @@ class Row(TypedDict):
     quantization_error: NotRequired[float]  # only for a product of quantised operands
     interpreted: NotRequired[bool]  # only where a Triton kernel was launched
     logic: NotRequired[str]  # "right", "wrong" or "unchecked", where an exact run was due
+    module: NotRequired[str]  # from `compare_layers`: its name in the reference
+    inherited_error: NotRequired[float]  # there, how far its input has drifted
 
 
 class AuditError(AssertionError):

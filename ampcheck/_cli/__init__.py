@@ -15,6 +15,7 @@ from ampcheck._cli.compare import compare
 from ampcheck._cli.doctor import doctor
 from ampcheck._cli.emulate import emulate, start_again_emulated
 from ampcheck._cli.explain import explain, explain_files, names_files
+from ampcheck._cli.layers import layers
 from ampcheck._cli.ranges import ranges
 from ampcheck._cli.run import report, run
 from ampcheck._cli.specs import list_, new, schema, validate
@@ -80,6 +81,7 @@ def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
     commands=[
         run,
         compare,
+        layers,
         report,
         explain,
         emulate,

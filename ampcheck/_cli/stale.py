@@ -78,6 +78,7 @@ _KINDS = (
     ),
     _page(b"ampcheck report"),
     _page(b"ampcheck ranges"),
+    _page(b"ampcheck layers"),
 )
 
 

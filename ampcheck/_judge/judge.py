@@ -47,6 +47,8 @@ class Judge:
     block_size: int = BLOCK
     # Twins run in full only for a kernel that needs them. That changes no clear verdict.
     takes_shortcuts: bool = True
+    # For a reference that has no cuts: (it, the tensors, a size) -> blocks of its results.
+    slices: Callable[[Reference, Sequence[str], int], Iterable[Block]] | None = None
 
     def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
         keep_freed_memory()
@@ -158,13 +160,15 @@ class Judge:
             names += filter(is_gradient, (name for tensors in answers for name in tensors))
         names = list(dict.fromkeys(names))
         of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
-        if not (names and self.in_blocks):
+        if not (names and (self.in_blocks or self.slices)):
             return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
-        blocks = blocks_of(reference, names, self.block_size, self._quickest)
+        cut = self.slices or functools.partial(blocks_of, usual=self._quickest)
+        blocks = cut(reference, names, self.block_size)
         totals: Measured = {}
         threads = ThreadPoolExecutor(self.threads)
         try:
-            for found in threads.map(of_block, blocks):
+            # PyTorch's settings, such as autocast, are those of this thread.
+            for found in (map if self.slices else threads.map)(of_block, blocks):
                 for key, new in found.items():
                     old = totals.get(key)
                     if isinstance(old, Figures) and isinstance(new, Figures):

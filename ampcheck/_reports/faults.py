@@ -1,6 +1,7 @@
 """Groups findings, so that one fault is one entry and not forty rows."""
 
 import math
+import re
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ampcheck._results import Finding, Result, Status, grouped, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
 from ampcheck._results.wording import described, listed, percent, worded
+from ampcheck._tensors import OUT
 
 # The warnings that are small amounts of a failure.
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
@@ -42,7 +44,7 @@ class Fault:
         """The lines of a test's failure. The first, which is all that a summary has, says most."""
         (first, *rest), worst = self._findings, self.worst
         return [
-            f"{worst.verdict.status}: {worded(first, worst.tensor)}",
+            f"{worst.verdict.status}: {worded(first, named(worst))}",
             *[f"Changed: {self.change}."] * bool(self.change),
             *self._details(rest),
             f"{first.reason} in {worst.id} ({self.scope})",
@@ -78,15 +80,24 @@ class Fault:
             lines.append("No independent witness: the reference is the same call in float64.")
         alike, milder = self._other_tensors
         lines += [f"Also in {', '.join(alike)}."] * bool(alike) + self._further
+        lines += [f"Also in the module {listed(self._elsewhere, 8)}."] * bool(self._elsewhere)
         lines += [line for _, line in also if line not in grave]
         lines += [f"Only a warning in {', '.join(milder)}."] * bool(milder)
         return list(filter(None, lines + [words for reason, words in said if reason.is_caveat]))
 
     @property
+    def _elsewhere(self) -> list[str]:
+        """In a model, the later calls of this kind of module that are as bad."""
+        worst = self.worst
+        alike = (r for r in self.results if r.verdict.status is worst.verdict.status)
+        return [r.case for r in alike if r.module is not None and r.case != worst.case]
+
+    @property
     def _other_tensors(self) -> tuple[list[str], list[str]]:
         """With their errors: those that are as bad as the worst, and those that merely warn."""
         found: tuple[list[str], list[str]] = [], []
-        for tensor, rows in grouped(self.results, lambda r: r.tensor).items():
+        own = (r for r in self.results if r.module is None or r.case == self.worst.case)
+        for tensor, rows in grouped(own, lambda r: r.tensor).items():
             if tensor == self.worst.tensor:
                 continue
             verdict = max(
@@ -130,13 +141,33 @@ def faults_of(review: Review) -> list[Fault]:
     # Without a baseline, the diagnostics already say what is unsupported.
     news = (each for each in news if each.verdict.is_finding or review.has_baseline)
     faults = []
-    for results in grouped(news, lambda r: (r.subject, r.backend, r.place, r.kernel)).values():
+    for results in grouped(news, lambda r: (r.subject, r.backend, r.place, _code_of(r))).values():
         for first, *rest in _of_one_bug(results, review):
-            worst = worst_of(min(grouped(first, _oddness).items())[1])
+            own = [r for r in first if r.module is None or r.case == first[0].case]
+            worst = worst_of(min(grouped(own, _oddness).items())[1])
             red = any(each.id in review.red for each in first)
             members = [each for group in (first, *rest) for each in group]
             faults.append(Fault(members, worst, red, review.red.get(worst.id, "")))
-    return sorted(faults, key=lambda fault: (fault.red, fault.worst.verdict.badness), reverse=True)
+    order = {result.id: at for at, result in enumerate(review.run.results)}
+
+    def rank(fault: Fault) -> tuple[bool, int, float]:
+        """In a model, the first fault is the one to look at."""
+        severity, size = fault.worst.verdict.badness
+        return fault.red, severity, size if fault.worst.module is None else -order[fault.worst.id]
+
+    return sorted(faults, key=rank, reverse=True)
+
+
+def _code_of(result: Result) -> str | None:
+    """The kernel, or in a model the kind of module, which is the same in every layer."""
+    return result.kernel if result.module is None else re.sub(r"\.\d+\b", ".*", result.module)
+
+
+def named(result: Result) -> str:
+    """Its tensor, and in a model its module."""
+    if result.module is None:
+        return result.tensor
+    return result.case if result.tensor == OUT else f"{result.tensor} of {result.case}"
 
 
 def _oddness(result: Result) -> tuple[bool, bool, float]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ampcheck._errors import printable
-from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of
+from ampcheck._reports.faults import Fault, baseline_lists, baseline_totals, faults_of, named
 from ampcheck._reports.properties import interpreted_lines
 from ampcheck._reports.tables import is_about_the_op
 from ampcheck._reports.text import counted, is_qualified, label, plain, print_wrapped, styled
@@ -75,6 +75,9 @@ def _gap(group: list[Result]) -> Note:
     causes = grouped(group, lambda r: r.verdict.detail or "")
     if first.verdict.is_forward_only:
         why = f"{listed(r.op for r in group)}: {first.verdict.detail}"
+    elif first.module is not None:
+        calls = ((listed(map(named, rows), _MOST_CAUSES), x) for x, rows in causes.items())
+        why = "\n".join(f"{names}. {words}" for names, words in calls)
     elif verdict.reason in (Reason.NOT_VARIED, Reason.VARIED) or _has_needs(first):
         more = [f"The results have {len(causes) - _MOST_CAUSES} more."] * (
             len(causes) > _MOST_CAUSES
@@ -152,7 +155,8 @@ def as_text(found: Review, with_expected: bool = True) -> str:
     raised = {_raised(fault.worst) for fault in faults} - {None}
     for verdict, what, why in gaps_of([r for r in found.run.results if _raised(r) not in raised]):
         is_expected = verdict.is_absent or verdict.is_left_out
-        if not is_expected or (with_expected and not (faults and verdict.is_left_out)):
+        is_an_input = verdict.is_left_out and verdict.reason is not Reason.NOT_COMPARED
+        if not is_expected or (with_expected and not (faults and is_an_input)):
             lines.append(f"{verdict.status} {what}: {why}".replace("\n", "\n  "))
     lines += interpreted_lines(found.run.results) if lines else []
     return printable("\n".join(lines))

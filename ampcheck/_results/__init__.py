@@ -24,7 +24,7 @@ BUNDLED_MARK = "<bundled>/"
 PROPERTIES = DETERMINISTIC, BATCH_INVARIANT = "deterministic", "batch_invariant"
 # What a comparison left out of its own accord, and says so. The kernel is not to blame.
 _LEFT_OUT = {Reason.NOT_VARIED, Reason.VARIED, Reason.EXCLUDED}
-_LEFT_OUT |= {Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND}
+_LEFT_OUT |= {Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND, Reason.NOT_COMPARED}
 
 
 class Logic(StrEnum):
@@ -204,6 +204,9 @@ class Result:
     length: int | None = None  # of the axis that the op works along
     source: str = ""  # the case's `file:line`
     command: str = ""  # repeats this check
+    module: str | None = None  # in a model that is compared layer by layer
+    # The relative L2 distance of that module's input from its input in the reference's own run.
+    inherited_error: float | None = None
     captured: Origin | None = None
     setup: Setup | None = None
     required: tuple[str, ...] = ()  # of PROPERTIES
@@ -229,6 +232,8 @@ class Result:
     def commands(self) -> list[str]:
         """One that repeats the result, and one that looks for its cause."""
         explain = re.sub("^ampcheck (run|compare) ", "ampcheck explain ", self.command)
+        if self.module is not None:
+            explain = explain.replace("ampcheck.compare(", "ampcheck.explain(", 1)
         return list(dict.fromkeys(filter(None, [self.command, explain])))
 
     @property

@@ -76,6 +76,7 @@ def as_row(result: Result) -> dict[str, Any]:
     trailer, verdict = {name: fields.pop(name) for name in _TRAILER}, fields.pop("verdict")
     optional = ("captured", "required", "setup", "inputs", "call")
     trailer |= {name: plain(each) for name in optional if (each := fields.pop(name))}
+    fields = {name: x for name, x in fields.items() if x is not None}
     own = {name: plain(getattr(verdict, name)) for name in (*_OF_A_VERDICT, "behind")}
     own["findings"] = list(map(_as_stored, verdict.ranked))
     own = {name: x for name, x in own.items() if name not in _IF_ANY or x not in (None, [])}

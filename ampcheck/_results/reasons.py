@@ -66,6 +66,7 @@ class Reason(StrEnum):
     NOT_VARIED = "not_varied", SKIPPED, "{argument} keeps the example's values: {why}."
     VARIED = "varied", SKIPPED  # no gap: the row says what a comparison did with an argument
     EXCLUDED = "excluded", SKIPPED, "`assume` excludes these inputs."
+    NOT_COMPARED = "not_compared", SKIPPED, "Not compared by itself: {why}."
     REFERENCE_RAISED = "reference_raised", SKIPPED, "The reference raises on these inputs."
     REFERENCE_UNSOUND = (
         "reference_unsound",
@@ -182,6 +183,16 @@ class Reason(StrEnum):
         WARN,
         "Far off, but so is the reference in its own types. Have it compute in fp32.",
     )
+    AS_IN_PYTORCH = (
+        "as_in_pytorch",
+        WARN,
+        "More error than rounding explains, but so has the reference in PyTorch's own kernels.",
+    )
+    EAGER_ATTENTION = (
+        "eager_attention",
+        WARN,
+        "As inexact as attention that rounds its scores, which the reference keeps in fp32.",
+    )
     CANCELLATION = "cancellation", WARN, "Results near 0 keep a trace of larger terms."
     BIASED = "biased", WARN, "A systematic error, of less than two roundings."
     OVER_BUDGET = "over_budget", FAIL, "More error than rounding explains."
@@ -231,6 +242,11 @@ class Reason(StrEnum):
         "No answer within {seconds:g} s. If it is merely slow, raise --timeout.",
     )
     OUT_OF_MEMORY = "out_of_memory", ERROR, "The {who} ran out of memory. Use a smaller case."
+    NO_REFERENCE = (
+        "no_reference",
+        ERROR,
+        "The reference gave no result on the model's values: {why}",
+    )
     INTERNAL_ERROR = "internal_error", ERROR, "ampcheck itself failed here; please report it."
     ROW_REFUSED = (
         "row_refused",

@@ -15,6 +15,7 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 in_any_autocast = torch._C._is_any_autocast_enabled
+function_modes = overrides._get_current_function_mode_stack
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]

@@ -36,10 +36,10 @@ class Problem:
             found = source.run("Model", "get_init_inputs", "get_inputs")
             with source.blamed("get_init_inputs() fails"):
                 seed_all(seed)
-                arguments = _listed(found, "get_init_inputs")
+                arguments = listed_by(found, "get_init_inputs")
             with source.blamed("get_inputs() fails"):
                 seed_all(seed + 1)  # or the inputs would repeat the weights
-                inputs = _mapped(lambda x: x.detach().to(device), _listed(found, "get_inputs"))
+                inputs = _mapped(lambda x: x.detach().to(device), listed_by(found, "get_inputs"))
             with source.blamed("its arguments cannot be sent to the solution"):
                 zeros = _mapped(lambda x: x.new_zeros(()).expand(x.shape), inputs)
                 outline = pickle.dumps((arguments, zeros))
@@ -51,7 +51,7 @@ class Problem:
                 model.to(device)
             with source.blamed("Model fails on get_inputs()"):
                 initialise_lazy_modules(Reach(model, inputs, {}, {}))
-                drops_out = _draws(*_cast(model, inputs, torch.float32))
+                drops_out = draws(*_cast(model, inputs, torch.float32))
         return cls(model.eval() if drops_out else model, inputs, outline, drops_out)
 
     def reach(self, fmt: Format) -> Reach:
@@ -63,7 +63,7 @@ class Problem:
         return Reach(model, inputs, {}, positional_names(model))
 
 
-def _listed(found: dict[str, Any], function: str) -> list[Any]:
+def listed_by(found: dict[str, Any], function: str) -> list[Any]:
     if not isinstance(returned := found[function](), list | tuple):
         raise InputError(f"{function}() must return a list, not {type(returned).__name__}")
     return list(returned)
@@ -89,7 +89,8 @@ def _cast(model: Any, inputs: list[Any], dtype: Any) -> tuple[Any, list[Any]]:
     return copy.deepcopy(model).to(dtype), cast_inputs(inputs, dtype)
 
 
-def _draws(model: Any, inputs: list[Any]) -> bool:
+def draws(model: Any, inputs: list[Any]) -> bool:
+    """Whether a call draws random numbers."""
     generators = torch.default_generator, *torch.cuda.default_generators
     before = [each.get_state() for each in generators]
     model(*inputs)

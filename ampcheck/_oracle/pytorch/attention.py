@@ -1,5 +1,6 @@
 """Attention with the roundings that tensor cores force on it. In float64 nothing is rounded."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -53,17 +54,34 @@ def flash_attention(
         raise InputError(
             "it draws random numbers (attention's dropout). Turn that off with .eval()"
         )
-
-    def masked(scores: Any) -> Any:
-        if is_causal:
-            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
-        if attn_mask is None:
-            return scores
-        is_bool = attn_mask.dtype is torch.bool
-        return scores + (torch.where(attn_mask, 0.0, -torch.inf) if is_bool else attn_mask)
-
+    masked = functools.partial(_masked, mask=attn_mask, is_causal=is_causal)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return _attention(working, query, key, value, scale, enable_gqa, masked)[0]
+
+
+def eager_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """`ATTENTION` as models write it out, with scores and weights in the inputs' own type."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return _masked(scores, attn_mask, is_causal).softmax(-1).to(value.dtype) @ value
+
+
+def _masked(scores: Any, mask: Any, is_causal: bool) -> Any:
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    if mask is None:
+        return scores
+    return scores + (torch.where(mask, 0.0, -torch.inf) if mask.dtype is torch.bool else mask)
 
 
 def flex_attention(

@@ -1,6 +1,6 @@
 """The exact run: PyTorch code in which every 16- and 32-bit float type means float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._torch import ops
 from ampcheck._torch.flags import changed
+from ampcheck._torch.modes import function_modes
 from ampcheck._torch.tensors import QUANTIZED, format_of_dtype
 
 # Factors near 1 for a tensor of this shape, which the code holds itself in this format.
@@ -131,6 +132,13 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
         if type(value) in (list, tuple):
             return type(value)(map(self._widened, value))
         return _WIDER.get(value, value) if type(value) is torch.dtype else value
+
+
+def forget_copies(tensors: Iterable[Any]) -> None:
+    """Has an exact run, if this is one, free its float64 copies of tensors that it only reads."""
+    for mode in function_modes():
+        for x in tensors if isinstance(mode, Exact) else ():
+            mode._copies.pop(id(x), None)
 
 
 def _reads_bits(x: Any, *args: Any) -> bool:

@@ -1,0 +1,1 @@
+"""`compare_layers`: each module of a model, judged for its own error alone."""

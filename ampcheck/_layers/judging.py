@@ -1,0 +1,102 @@
+"""Has the judge compare a segment's ends, and its gradients, with the reference's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ampcheck._formats import Array
+from ampcheck._layers.customs import customary
+from ampcheck._layers.formula import Formula, judged
+from ampcheck._layers.gradients import Backward, whole_name
+from ampcheck._layers.pairing import MODEL, Link, Pair
+from ampcheck._layers.recording import Weight
+from ampcheck._layers.scenes import masked
+from ampcheck._layers.segments import Segment
+from ampcheck._oracle.pytorch.reference import TorchReference
+from ampcheck._results import Finding, Reason, Verdict
+from ampcheck._tensors import OUT, gradient_name
+from ampcheck._torch.tensors import dtype_of, to_array
+
+Verdicts = dict[tuple[Link, str], Verdict]  # by call and tensor
+
+_NOT_REACHED = Verdict.of(
+    Reason.NOT_COMPARED, why="on the model's values, the reference does not get that far"
+)
+_DETACHED = Finding.of(
+    Reason.DETACHED_OUTPUT,
+    "No gradient flows through it in the model. If that is meant, detach the reference's too.",
+)
+
+
+def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: int) -> Verdicts:
+    """`weights` are the model's, if its gradients are to be judged."""
+    found = {(end.owner, OUT): _handed_on(end.pair) for end in segment.handed_on}
+    if not segment.ends:
+        return found
+    formula, call = Formula(segment, seed), segment.anchor.calls[MODEL]
+    is_trained = call is not None and weights is not None
+    gradients = (
+        Backward(formula, call.module, weights or {}).gradients() if call and is_trained else {}
+    )
+    reference = formula.reference([k for k, x in gradients.items() if not isinstance(x, Verdict)])
+    exact = reference.tight
+    got = {name: _in_due_form(end.pair, reference, name) for name, end in formula.ends.items()}
+    for name in map(gradient_name, reference.wrt or ()):
+        theirs = gradients[name.partition(":")[2]]
+        # What the module only hands on has no gradient from its own code.
+        if name in exact and (theirs.any() or exact[name].value.any()):
+            got[name] = _rounded(theirs.reshape(exact[name].value.shape), reference, name)
+    verdicts = _with_customs(formula, reference, got)
+    found |= {(end.owner, end.name): _NOT_REACHED for end in segment.ends}
+    for name, end in formula.ends.items():
+        found[end.owner, end.name] = verdicts[name].plus(*[_DETACHED] * (end in formula.detached))
+    for name, x in gradients.items():
+        if verdict := x if isinstance(x, Verdict) else verdicts.get(gradient_name(name)):
+            owner, label = _owner_of(name, formula)
+            is_measured = not isinstance(x, Verdict)
+            blamed = segment.blamed if segment.blamed and is_measured else owner
+            found[blamed, gradient_name(label)] = verdict
+    return found
+
+
+def _with_customs(
+    formula: Formula, reference: TorchReference, got: dict[str, Array]
+) -> dict[str, Verdict]:
+    found = judged(reference, got)
+    if failed := {name: x for name, x in found.items() if x.reason is Reason.OVER_BUDGET}:
+        for name, finding in customary(formula, reference, got, failed):
+            found[name] = replace(found[name], findings=(finding,))
+    return found
+
+
+def _owner_of(name: str, formula: Formula) -> tuple[Link, str]:
+    """The call that an input's gradient belongs to, and the input's name there."""
+    if point := formula.sources.get(name):
+        return point.owner, point.name
+    anchor = formula.segment.anchor
+    whole = whole_name(anchor, name)
+    running = (link for link in formula.segment.members if not link.stands_alone)
+    owners = [link for link in running if whole.startswith(f"{link.call.name}.")]
+    owner = max(owners, key=lambda link: len(link.call.name), default=anchor)
+    return owner, whole.removeprefix(f"{owner.call.name}.")
+
+
+def _handed_on(pair: Pair) -> Verdict:
+    """For a result that is, bit for bit, what the module was given or what a child returned."""
+    count = pair.values[MODEL].data.numel()
+    if not count:
+        return Verdict.of(Reason.NOTHING_JUDGED, empty=True)
+    return Verdict((), 0.0, 0.0, 0.0, 0.0, 0.0, gain=0.0, judged=count, unjudged=0, blind=0)
+
+
+def _in_due_form(pair: Pair, reference: TorchReference, name: str) -> Array:
+    own, theirs = (each.data for each in pair.values)
+    x = theirs.reshape(own.shape)
+    if pair.is_mask or not x.is_floating_point():
+        return to_array(masked(x) if pair.is_mask else x.to(own.dtype))
+    return _rounded(x, reference, name)
+
+
+def _rounded(x: Any, reference: TorchReference, name: str) -> Array:
+    """In the reference's dtype. Between modules a dtype is no fault, but the error it costs is."""
+    return to_array(x.to(dtype_of(reference.format_of(name))).contiguous())

@@ -1,0 +1,193 @@
+"""A scene: all that a module's call can see and change, with copies in place of its tensors."""
+
+import copy
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ampcheck._compare.holders import contents_of, fill, is_data
+from ampcheck._torch.modules import attributes_of, buffers_of, is_wrapper, unwrapped
+from ampcheck._torch.tensors import is_plain
+
+STATE = "self."  # before the label of what a module holds
+NEW = "new."  # before the label of an argument, as it is after the call
+
+_MASKED = -5000  # a mask hides a score by adding less than this
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _Weights:
+    """An attribute that lists parameters, as an LSTM has. They are too large to copy."""
+
+    value: Any
+
+
+_ATOMS = (str, int, float, type(None), torch.dtype, torch.device, torch.Size, enum.Enum, _Weights)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor at one moment. As long as it keeps its bits, it has the same Value."""
+
+    data: Any  # a copy on the host
+    device: Any = "cpu"
+    requires_grad: bool = False
+    is_opaque: bool = False  # a sparse tensor or a subclass, say. Then `data` is no copy
+
+    @classmethod
+    def of(cls, x: Any) -> "Value":
+        if not is_plain(x) or x.itemsize not in _BITS:
+            return cls(x, x.device, is_opaque=True)
+        return cls(x.detach().to("cpu", copy=True), x.device, x.requires_grad)
+
+    def holds(self, x: Any) -> bool:
+        """Whether x has these very bits."""
+        if self.is_opaque or (x.dtype, x.shape) != (self.data.dtype, self.data.shape):
+            return x is self.data
+        bits = _BITS[x.itemsize]
+        return bool(torch.equal(x.detach().cpu().resolve_neg().view(bits), self.data.view(bits)))
+
+    def tensor(self) -> Any:
+        """A new one, where the original was."""
+        return self.data if self.is_opaque else self.data.to(self.device, copy=True)
+
+    @functools.cached_property
+    def is_data(self) -> bool:
+        """Whether it has floats that rounding may move. An additive mask has none."""
+        return bool(self.is_opaque or (self.data.is_floating_point() and not self.is_mask))
+
+    @functools.cached_property
+    def is_mask(self) -> bool:
+        x = self.data
+        if self.is_opaque or not x.is_floating_point() or x.itemsize < 2 or x.ndim < 2:
+            return False
+        rows = x[..., :1, :], x  # the first rules out nearly every tensor
+        return all(bool((masked(each) | (each == 0)).all()) for each in rows)
+
+
+def masked(x: Any) -> Any:
+    """Where an additive mask hides a score. Models differ in the number that does it."""
+    return x < _MASKED
+
+
+@dataclass
+class Scene:
+    args: list[Any]
+    kwargs: dict[str, Any]
+    # Of the module and those under it, by name.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+
+    @classmethod
+    def of(cls, module: Any, args: Any, kwargs: Any, result: Any = None) -> "Scene":
+        found = cls(list(args), dict(kwargs), result=result)
+        for prefix, each in _owners(module):
+            found.attributes |= {prefix + key: _held(x) for key, x in attributes_of(each).items()}
+            found.buffers |= {prefix + key: x for key, x in buffers_of(each).items()}
+        return found
+
+    def put_state(self, module: Any) -> None:
+        """Gives the module, and those under it, these attributes and buffers and no others."""
+        owners = dict(_owners(module))
+        now = Scene.of(module, (), {})
+        tables: list[tuple[Any, Any, Callable[[Any], Any]]] = [
+            (now.attributes, self.attributes, vars),
+            (now.buffers, self.buffers, buffers_of),
+        ]
+        for old, new, table_of in tables:
+            for name in old | new:
+                prefix, dot, key = name.rpartition(".")
+                table = table_of(owners[prefix + dot])
+                if name in new:
+                    table[key] = x.value if isinstance(x := new[name], _Weights) else x
+                else:
+                    del table[key]
+
+    def inputs(self, module: Any) -> Iterator[tuple[str, Any, bool]]:
+        """Each tensor with its label, and whether it lies in an object, such as a cache."""
+        names = _parameter_names(type(unwrapped(module)).forward)
+        for at, each in enumerate(self.args):
+            yield from leaves(each, names[at] if at < len(names) else f"arg{at}")
+        for name, each in self.kwargs.items():
+            yield from leaves(each, name)
+        for name, each in (self.attributes | self.buffers).items():
+            yield from leaves(each, STATE + name, True)
+
+    def outputs(self, module: Any) -> Iterator[tuple[str, Any, bool]]:
+        """The same for the result, and then for the arguments as they are now."""
+        yield from leaves(self.result, "")
+        yield from ((NEW + label, x, inside) for label, x, inside in self.inputs(module))
+
+
+def _owners(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, each in module.named_modules():
+        if not (isinstance(each, torch.jit.ScriptModule) or is_wrapper(each)):
+            yield name + "." * bool(name), each
+
+
+def _held(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return _Weights(value) if any(isinstance(x, torch.nn.Parameter) for x in parts) else value
+
+
+@functools.cache
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (ValueError, TypeError):  # as for TorchScript
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def leaves(
+    value: Any, label: str, inside: bool = False, above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, bool]]:
+    """The tensors or Values in it, each with its label and whether it lies in an object."""
+    if isinstance(value, torch.Tensor | Value):
+        yield label, value, inside
+    elif not isinstance(value, _ATOMS) and id(value) not in above and is_data(value):
+        is_record = hasattr(value, "__dataclass_fields__")
+        inside = inside or not (is_record or isinstance(value, dict | list | tuple))
+        for key, part in contents_of(value).items():
+            if not isinstance(part, _ATOMS):
+                name = f"{label}.{key}" if label else str(key)
+                yield from leaves(part, name, inside, (*above, id(value)))
+
+
+def mapped(
+    value: Any, change: Callable[[Any], Any], into: Any = None, made: dict[int, Any] | None = None
+) -> Any:
+    """A copy, with each tensor or Value changed. The objects of `into` are used where they fit."""
+    if isinstance(value, torch.Tensor | Value):
+        return change(value)
+    if isinstance(value, _ATOMS) or not is_data(value):
+        return value
+    made = {} if made is None else made
+    if id(value) in made:
+        return made[id(value)]
+    is_alike = type(into) is type(value)
+    old = contents_of(into) if is_alike else {}
+
+    def parts() -> dict[Any, Any]:
+        return {
+            key: x if isinstance(x, _ATOMS) else mapped(x, change, old.get(key), made)
+            for key, x in contents_of(value).items()
+        }
+
+    if isinstance(value, tuple | frozenset):
+        items = list(parts().values())
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    try:
+        made[id(value)] = new = into if is_alike else copy.copy(value)
+    except Exception:  # such as a lock or an open file, which holds no tensor
+        return value
+    if is_alike or new is not value:  # a logger is its own copy
+        fill(new, parts())
+    return new
