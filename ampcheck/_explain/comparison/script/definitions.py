@@ -34,7 +34,8 @@ def home_of(value: Any) -> tuple[Namespace, str] | None:
     """The globals that have it, and its dotted name there."""
     inner = innermost(value)
     module = sys.modules.get(str(getattr(inner, "__module__", None)))
-    homes = [getattr(each, "__globals__", None) for each in (inner, *_methods(value))]
+    held = [x for x in getattr(value, "__dict__", {}).values() if isinstance(x, FunctionType)]
+    homes = [getattr(each, "__globals__", None) for each in (inner, *_methods(value), *held)]
     for home in filter(None, [vars(module) if module else None, *homes]):
         for name in (getattr(inner, key, "") for key in ("__qualname__", "__name__")):
             first, *rest = str(name).split(".")

@@ -32,13 +32,16 @@ _DEFINITIONS = '''
 def definitions(file, names, **variables):
     """Runs only the file's imports, and the statements that define these names."""
     tree = ast.parse(file.read_bytes())
-    tree.body = [
-        x for x in tree.body
-        if (isinstance(x, (ast.Import, ast.ImportFrom)) and "ampcheck" not in ast.unparse(x))
-        or (isinstance(x, ast.Assign) and any(
-            getattr(y, "id", None) in names for y in ast.walk(x.targets[0])))
-        or getattr(x, "name", None) in names
-    ]
+    for each in (x for x in tree.body if isinstance(x, ast.Import)):
+        each.names = [x for x in each.names if "ampcheck" not in x.name]
+
+    def is_kept(x):
+        if isinstance(x, (ast.Import, ast.ImportFrom)):
+            return x.names and "ampcheck" not in ast.unparse(x)
+        parts = ast.walk(x.targets[0]) if isinstance(x, ast.Assign) else [x]
+        return any(getattr(y, "name", getattr(y, "id", None)) in names for y in parts)
+
+    tree.body = list(filter(is_kept, tree.body))
     sys.modules[file.stem] = module = types.ModuleType(file.stem)
     vars(module).update(variables, __file__=str(file))
     exec(compile(tree, file, "exec"), vars(module))
@@ -209,6 +212,7 @@ class Program:
             if node and not self._is_data(value):
                 loaded.names.append(name)
                 todo += definitions.free_names(node)
+                todo += _ops_for(node, statements)
                 continue
             loaded.given[name] = _literal(value)
             if not loaded.given[name]:
@@ -234,6 +238,8 @@ class Program:
         if isinstance(node, ast.FunctionDef) and value is inner:
             node.decorator_list = []
         name = self.know(value, self.fresh(getattr(node, "name", hint)))
+        if "torch.ops." in ast.unparse(node):
+            self._register_ops(inner.__globals__ if isinstance(inner, FunctionType) else {}, node)
         # A decorator may name a library that only the function around it has imported.
         seen = {x: sys.modules[x] for x in ("torch", "triton") if x in sys.modules} | scope
         outer = (x for x in definitions.free_names(node) if x in seen)
@@ -245,6 +251,13 @@ class Program:
             self.statements.append(f"\n{ast.unparse(node)}\n")
         self.copied.append(name)
         return name
+
+    def _register_ops(self, home: Namespace, node: ast.AST) -> None:
+        """Runs what its file does for a function that finds an op by name."""
+        if Path(file := home.get("__file__") or "").is_file():
+            self._module(home, None)
+            for name in _ops_for(node, definitions.statements_of(file)):
+                self.global_in(home, name)
 
     def _pickled(self, value: Any, hint: str) -> str:
         """An object with its state. Its tensors and its classes are the script's."""
@@ -268,6 +281,12 @@ class Program:
 
     def _relative(self, path: Path) -> str:
         return Path(os.path.relpath(path.resolve(), self._folder)).as_posix()
+
+
+def _ops_for(node: ast.AST, statements: Mapping[str, ast.stmt]) -> list[str]:
+    """The names of a file's custom ops, if this code of it may call one through `torch.ops`."""
+    names = statements if "torch.ops." in ast.unparse(node) else ()
+    return [x for x in names if re.search(r"\b(custom|triton)_op\(", ast.unparse(statements[x]))]
 
 
 def _literal(value: Any) -> str | None:
