@@ -131,7 +131,7 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
         raise InputError(f"the reference raises, overflows or is over 5% off in the case {vary!r}")
     found = replace(planned.completed(found), calls={"": _call(example, options, names)})
     if options.then and (is_emulating() or not found.needs_cuda):  # else it starts again
-        options.then(found, planned)
+        options.then(found, planned.with_settings(backends=[backend]))
     return found
 
 

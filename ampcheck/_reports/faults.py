@@ -16,7 +16,7 @@ from ampcheck._tensors import OUT
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
 _BESIDE_THE_VALUES = {Reason.INPUT_MODIFIED, Reason.WRONG_DTYPE, Reason.WRONG_DEVICE}
 _PASSED = Finding.of(Reason.of("pass", Status.PASS), "It is within its budget.")  # but noisier
-_ADVICE = {Reason.ADVICE, Reason.NEEDS}
+_ADVICE = {Reason.ADVICE, Reason.NEEDS, Reason.LOGIC_UNCHECKED}
 
 
 @dataclass(frozen=True)

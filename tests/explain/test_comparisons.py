@@ -254,6 +254,26 @@ FAULTS = {
         """,
         {},
     ),
+    "logic that 16 bits hide": (
+        """
+        def reference(x):
+            return (x.float() * (x.float().square().mean(1, True) + 1e-6).rsqrt()).to(x.dtype)
+        def kernel(x):
+            eps = 4e-4 if FAULTY else 1e-6
+            return (x.float() * (x.float().square().mean(1, True) + eps).rsqrt()).to(x.dtype)
+        args = (randn(4, 64),)
+        """,
+        {"keep": "x"},
+    ),
+    "a custom op": (
+        """
+        @torch.library.custom_op("explained::triple", mutates_args=())
+        def kernel(x: torch.Tensor) -> torch.Tensor:
+            return x * (3 + FAULTY)
+        reference, args = lambda x: x * 3, (randn(8, 16),)
+        """,
+        {},
+    ),
     "a narrow accumulator": (
         """
         def reference(x):
@@ -280,14 +300,16 @@ def test_it_gives_the_cause_and_the_smallest_input(explain):
     text = explain(RAGGED, script=None, vary=True)
     assert text.startswith("fail: out is off by")
     assert "It is the right result without the last index along dim 1 of x." in text
-    assert "\nLikely cause: " in text
+    assert "\nLikely cause: wrong logic\n" in text
     assert "\nSmallest failing input\n  x [1, 33] bf16" in text
     assert list(Path().iterdir()) == [Path("ops.py")]
 
 
 def test_rounding_is_not_called_logic(explain):
     text = explain(FAULTS["a narrow accumulator"][0], script=None)
-    assert "Likely cause: a 16-bit accumulator" in text
+    line = next(n for n, x in enumerate(Path("ops.py").read_text().splitlines(), 1) if "split" in x)
+    assert f"Likely cause: rounding at ops.py:{line}" in text
+    assert "Also: a 16-bit accumulator" in text
 
 
 def test_the_smallest_input_keeps_to_the_contract(explain):
@@ -315,6 +337,17 @@ def test_state_between_calls_has_a_cause_and_no_script(explain):
     """)
     assert "Likely cause: an output buffer that is used again" in text
     assert ("There is no script" in text, Path("bug.py").exists()) == (True, False)
+
+
+def test_a_script_that_fails_for_another_reason_does_not_count(explain):
+    text = explain("""
+        import os
+        def kernel(x):
+            assert not os.path.exists("bug.py")
+            return x.sin()
+        reference, args = torch.exp, (randn(8, 16),)
+    """)
+    assert "but it does not show the fault: it stops with 'AssertionError'" in text
 
 
 def test_a_sound_kernel_has_nothing_to_explain(explain):
@@ -351,8 +384,8 @@ def test_a_bad_path_is_refused_and_nothing_is_lost(explain, script, words):
 @pytest.mark.slow
 def test_a_kernel_in_the_file_that_calls_explain(tmp_path):
     source = """
-        import ampcheck
-        EPS = 1e-2 if FAULTY else 1e-6
+        import ampcheck, math
+        EPS = 1e-2 if FAULTY else math.pow(10, -6)
         def reference(x):
             return functional.rms_norm(x, x.shape[-1:], eps=1e-6)
         def kernel(x):
@@ -390,6 +423,7 @@ def test_a_triton_kernels_script_is_for_a_gpu_and_runs_emulated(explain, monkeyp
     """)
     assert SHOWN in text
     assert "ampcheck emulate bug.py" in text
+    assert "by every program of total" in text.partition("Likely cause: wrong logic")[2]
     assert "device = 'cuda'" in Path("bug.py").read_text()
     mend("ops.py")
     command = [sys.executable, "-B", "-m", "ampcheck", "emulate", "bug.py"]
@@ -433,3 +467,6 @@ def test_a_problems_files_from_the_command_line(cli):
     assert cli("explain", *given).said.strip() == "There is no finding to explain."
     assert cli("explain", *given, "--script", "solution.py").code == 2
     assert cli("explain", "problem.py").code == 2
+    cli.write("solution.py", "class ModelNew(Model):\n    def __init__(self): pass")
+    ran = cli("explain", *given, "--script", "bug.py")
+    assert (ran.code, "since ModelNew cannot be built" in ran.said) == (1, True)

@@ -10,18 +10,18 @@ import numpy as np
 from ampcheck._audit.plan import Check
 from ampcheck._compare.plan import Plan
 from ampcheck._errors import printable
-from ampcheck._explain.causes import causes_of
+from ampcheck._explain.comparison.causes import likely_causes
 from ampcheck._explain.comparison.script import reproduced
 from ampcheck._explain.comparison.smallest import smallest, space_of
 from ampcheck._explain.comparison.trial import ComparedTrial
 from ampcheck._explain.experiments import state
 from ampcheck._explain.report import described_inputs
-from ampcheck._explain.trial import Cause, Trial
+from ampcheck._explain.trial import Trial
 from ampcheck._gate.outcome import outcome_of
 from ampcheck._gate.review import review
 from ampcheck._reports.faults import Fault, faults_of
 from ampcheck._reports.findings import as_text
-from ampcheck._results import Reason, Result, Run, Status, Verdict
+from ampcheck._results import Logic, Reason, Result, Run, Status, Verdict
 from ampcheck._results.review import Exit
 from ampcheck._results.wording import described, worded
 from ampcheck._tensors import is_cotangent
@@ -35,11 +35,6 @@ _NO_FURTHER_CALL = (
     Reason.OUT_OF_MEMORY,
     Reason.INTERNAL_ERROR,
     Reason.TIMEOUT,
-)
-_SERIES = Cause(
-    "state between calls",
-    "One plain call on this input is right. It goes wrong only in a series of calls, with "
-    "gradients, or now and then.",
 )
 
 
@@ -70,7 +65,10 @@ def _sections(fault: Fault, plan: Plan, script: Path | None) -> tuple[list[str],
     """With whether the script, if one is wanted, shows the fault."""
     row, (heading, *details) = fault.worst, fault.as_message
     sections = [_section(heading, *(x for x in details if x not in row.commands[1:]))]
-    plan = plan.with_settings(backends=[row.backend], places=[row.place])
+    # A row that launched nothing is named after PyTorch's backend, even if Triton's has run it.
+    backends = plan.searcher.template.selection.backends
+    backend = row.backend if row.backend in backends or not backends else backends[0]
+    plan = plan.with_settings(backends=[backend], places=[row.place])
     searcher, check = plan.searcher, next((x for x in plan.checks if x.case.name == row.case), None)
     if row.verdict.reason in _NO_FURTHER_CALL:
         return [*sections, "After that, no further call was made."], not script
@@ -88,7 +86,7 @@ def _sections(fault: Fault, plan: Plan, script: Path | None) -> tuple[list[str],
     is_cheap = small_check is not check and row.verdict.work <= _MOST_WORK
     is_cheap &= sum(math.prod(x.shape) for x in check.case.inputs.values()) <= _MOST_ELEMENTS
     studied = (is_cheap and trial_of(row, check)) or small
-    for at, cause in enumerate(_causes(row.verdict, studied)):
+    for at, cause in enumerate(likely_causes(row.verdict, studied)):
         sections.append(
             _section(f"{'Also' if at else 'Likely cause'}: {cause.title}", cause.evidence)
         )
@@ -96,10 +94,27 @@ def _sections(fault: Fault, plan: Plan, script: Path | None) -> tuple[list[str],
     sections.append(_smallest_input(shown, small_row, is_searched=not space))
     if not script:
         return sections, True
-    if not small:
-        return [*sections, "There is no script, since it would make one plain call."], False
-    said, is_shown = reproduced(small, small_row, script)
+    if small_row.verdict.logic is Logic.WRONG and not small:
+        said, is_shown = _reproduced_in_fp32(shown, small_row, script)
+    elif small:
+        said, is_shown = reproduced(small, small_row, script)
+    else:
+        said, is_shown = "There is no script, since it would make one plain call.", False
     return [*sections, said], is_shown
+
+
+def _reproduced_in_fp32(trial: Trial, row: Result, script: Path) -> tuple[str, bool]:
+    """For wrong logic that 16 bits hide. A script cannot switch rounding off, but may widen."""
+    found, exact = trial.wide.verdict, row.verdict.ranked[0].facts.get("rel_l2", 0)
+    if not (
+        found.is_finding and found.worst and math.isclose(found.rel_l2 or 0, exact, rel_tol=0.1)
+    ):
+        return "There is no script, since the kernel's rounding hides this in fp32 too.", False
+    said, is_shown = reproduced(trial.wide, row, script, at_least=0.5)
+    return (
+        f"{said}\nIts inputs are in fp32, since rounding to {row.dtype} hides the fault.",
+        is_shown,
+    )
 
 
 def _for_values(check: Check, verdict: Verdict) -> Check:
@@ -118,18 +133,6 @@ def _again(first: Trial, audited: Verdict) -> Trial | None:
         return None
     tries = (first.but() if at else first for at in range(_TRIES if audited.varies else 1))
     return next((x for x in tries if x.verdict.status.severity >= audited.status.severity), None)
-
-
-def _causes(audited: Verdict, trial: Trial | None) -> list[Cause]:
-    if audited.reason in state.BY_REASON:
-        return [state.BY_REASON[audited.reason]]
-    if not trial:
-        return [_SERIES]
-    has_values = any(x.is_about_values for x in audited.reasons)
-    found = causes_of(trial) if audited.measured else []
-    unknown = "No experiment on dtype, scale, length, order or layout gave evidence of one."
-    # What the kernel raises, or returns in the wrong form, needs no experiment.
-    return found or [Cause("unknown", unknown)] * has_values
 
 
 def _smallest_input(trial: Trial, row: Result, is_searched: bool) -> str:

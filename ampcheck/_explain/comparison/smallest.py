@@ -50,7 +50,7 @@ def _tried(
     if not searcher.example.allows(made.given):
         return None
     check = searcher.check(f"{like.case.name},{space.name_of(changes)}", made, 0)
-    kept = ("extreme", "cotangent", "gradients", "is_variation", "constants")
+    kept = ("extreme", "cotangent", "gradients", "is_variation", "constants", "checks_logic")
     case = replace(check.case, **{name: getattr(like.case, name) for name in kept})
     check = replace(check, case=case, selection=like.selection)
     (checked,) = run([check], InlineExecutor())

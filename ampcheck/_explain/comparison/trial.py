@@ -28,7 +28,7 @@ class ComparedTrial(Trial):
         is_plain = not (space and space.sizer.derived)
         free = [{*x.sites} for x in dimensions if is_plain and not tie_of(x, example)]
         data = {name for name, x in example.domains.items() if x.is_data}
-        trial = cls.of(check, row.backend, row.place, row.tensor)
+        trial = cls.of(check, *check.targets[0], row.tensor)
         return trial.but(free=free, spared=trial.inputs.keys() - data)
 
     @lazy

@@ -58,7 +58,10 @@ def script_for(request: Request, backend: Backend, call: Call) -> Script | str:
     """Or why there is none. For `Worker.run`, with the request bound."""
     kernel, device, found = call.kernel, device_at(call.place), list[Script | str]()
     if isinstance(kernel, Solution):
-        reach, binding = kernel.build(device), kernel.recipe.binding
+        try:
+            reach, binding = kernel.build(device), kernel.recipe.binding
+        except (Exception, SystemExit):
+            return f"{kernel.function} cannot be built"
         side = kernel_side(reach, binding, Snapshot(reach), None)
     else:
         assert isinstance(kernel, LiveKernel)

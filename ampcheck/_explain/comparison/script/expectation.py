@@ -1,7 +1,7 @@
 """What a reproducer holds a tensor to: the exact values, and a limit for a mended kernel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.linalg import norm
@@ -18,6 +18,10 @@ class Expectation:
     indices: tuple[Shape, ...] | None  # of those values. None: they are the whole tensor
     allowed: float  # the L2 norm of the error
     error: float  # that the faulty kernel has
+
+    def with_room(self, share: float) -> "Expectation":
+        """With a limit of at least this share of the error."""
+        return replace(self, allowed=max(self.allowed, share * self.error)) if share else self
 
 
 @np.errstate(all="ignore")
