@@ -81,7 +81,7 @@ def explain(
 ) -> str:
     """The worst finding of that comparison, with its likely cause and its smallest input.
 
-    It takes all that `compare` does, and raises on no finding. `script` is the path for a
+    It takes all that `compare` does, but a finding does not raise. `script` is the path for a
     reproducer, which needs only PyTorch and your code, and fails until the kernel is mended.
     """
     from ampcheck._api.settings import as_they_were

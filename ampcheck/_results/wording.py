@@ -86,14 +86,14 @@ def worded(finding: Finding, tensor: str | None = None) -> str:
     if finding.said is not None:
         return _joined(named, finding.said)
     size, sentence = _size(finding, tensor or "It"), _sentence(finding)
-    # Beside the two errors, that sentence would only repeat them.
-    lead = (
-        (size, sentence * (finding.reason is not Reason.OVER_BUDGET)) if size else (named, sentence)
-    )
     is_some = "count" in facts and not (size and facts["count"] == facts["judged"])
     count = "It affects {count:,} of {judged:,} elements.".format_map(facts) if is_some else ""
     rest = _noise(facts), _where(finding), count, _relation(facts.get("relation"))
-    return _joined(*lead, _exception(facts), *rest, facts.get("hint"))
+    if not size:
+        return _joined(named, sentence, _exception(facts), *rest, facts.get("hint"))
+    # Beside the two errors, that sentence would only repeat them.
+    sentence *= finding.reason is not Reason.OVER_BUDGET
+    return _joined(size, *rest, sentence, facts.get("hint"))
 
 
 def percent(share: float) -> str:
