@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
 from ampcheck._reports.text import counted
-from ampcheck._results import Finding, Result, Status, grouped, worst_of
+from ampcheck._results import Finding, Result, Status, Verdict, grouped, worst_of
 from ampcheck._results.reasons import Reason
 from ampcheck._results.review import Review, kernel_of
 from ampcheck._results.wording import described, listed, percent, worded
@@ -16,6 +16,7 @@ from ampcheck._tensors import OUT
 _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.BIASED}
 _BESIDE_THE_VALUES = {Reason.INPUT_MODIFIED, Reason.WRONG_DTYPE, Reason.WRONG_DEVICE}
 _PASSED = Finding.of(Reason.of("pass", Status.PASS), "It is within its budget.")  # but noisier
+_FAR_WORSE = 10  # times the error that is shown
 _ADVICE = {Reason.ADVICE, Reason.NEEDS, Reason.LOGIC_UNCHECKED}
 
 
@@ -78,6 +79,7 @@ class Fault:
             lines.append(f"Drawn from statistics, not the model's data: {drawn}.")
         if origin and not origin.witness:
             lines.append("No independent witness: the reference is the same call in float64.")
+        lines += self._far_worse
         alike, milder = self._other_tensors
         lines += [f"Also in {', '.join(alike)}."] * bool(alike) + self._further
         lines += [f"Also in the module {listed(self._elsewhere, 8)}."] * bool(self._elsewhere)
@@ -93,6 +95,14 @@ class Fault:
         return [r.case for r in alike if r.module is not None and r.case != worst.case]
 
     @property
+    def _far_worse(self) -> list[str]:
+        """The plainest case is shown, and a tiny error there must not pass for the whole harm."""
+        own = (each for each in self.results if each.tensor == self.worst.tensor)
+        row, shown = max(own, key=lambda r: _size_of(r.verdict)), _size_of(self.worst.verdict)
+        is_news = (size := _size_of(row.verdict)) > _FAR_WORSE * shown > 0
+        return [f"In the case `{row.case}` it is off by {percent(size)}."] if is_news else []
+
+    @property
     def _other_tensors(self) -> tuple[list[str], list[str]]:
         """With their errors: those that are as bad as the worst, and those that merely warn."""
         found: tuple[list[str], list[str]] = [], []
@@ -103,8 +113,7 @@ class Fault:
             verdict = max(
                 rows, key=lambda r: (r.verdict.status.severity, r.case == self.worst.case)
             ).verdict
-            sizes = (x.facts["rel_l2"] for x in verdict.ranked if x.facts.get("rel_l2"))
-            size = next((x for x in sizes if isinstance(x, float)), None)
+            size = _size_of(verdict)
             name = f"{tensor} ({f'off by {percent(size)}' if size else verdict.reason})"
             found[verdict.status is Status.WARN is not self.worst.verdict.status].append(name)
         return found
@@ -168,6 +177,12 @@ def named(result: Result) -> str:
     if result.module is None:
         return result.tensor
     return result.case if result.tensor == OUT else f"{result.tensor} of {result.case}"
+
+
+def _size_of(verdict: Verdict) -> float:
+    """The relative error that its findings state, or 0."""
+    sizes = (each.facts.get("rel_l2") for each in verdict.ranked)
+    return next((each for each in sizes if isinstance(each, float)), 0)
 
 
 def _oddness(result: Result) -> tuple[bool, bool, float]:

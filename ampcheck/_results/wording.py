@@ -86,7 +86,7 @@ def worded(finding: Finding, tensor: str | None = None) -> str:
     if finding.said is not None:
         return _joined(named, finding.said)
     size, sentence = _size(finding, tensor or "It"), _sentence(finding)
-    is_some = "count" in facts and not (size and facts["count"] == facts["judged"])
+    is_some = "count" in facts and not (size and facts["count"] > 0.9 * facts["judged"])
     count = "It affects {count:,} of {judged:,} elements.".format_map(facts) if is_some else ""
     rest = _noise(facts), _where(finding), count, _relation(facts.get("relation"))
     if not size:

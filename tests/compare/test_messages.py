@@ -161,6 +161,17 @@ def test_warnings_come_after_the_failures_and_each_has_its_size():
     assert warned.startswith("Only a warning in out (off by 0.2")
 
 
+def test_a_tiny_error_on_the_example_does_not_hide_a_large_one():
+    def norm(eps):
+        return in_fp32(lambda x: functional.rms_norm(x, x.shape[-1:], eps=eps))
+
+    x = functional.rms_norm(torch.randn(8, 256), (256,)).to(BF16)
+    lines = lines_of(norm(1e-3), norm(1e-6), (x,), vary=True)
+    assert lines[0].startswith("fail: out is 0.05% too small throughout. It is")  # half of eps
+    # A variance of 2⁻¹⁸ and the two eps give √(4.8e-6 / 1.0e-3) = 0.07.
+    assert "In the case `small` it is off by 93%." in lines
+
+
 def test_a_result_that_rightly_repeats_is_not_called_stale():
     x = torch.tensor([1, -2], dtype=BF16)
     assert "call before" not in str(error_of(lambda x: x.sign() * 2, torch.sign, (x,)))
