@@ -312,6 +312,15 @@ def test_rounding_is_not_called_logic(explain):
     assert "Also: a 16-bit accumulator" in text
 
 
+def test_an_underflow_is_not_called_mere_rounding(explain):
+    source = """
+        def kernel(x):
+            return (x.float().exp() / x.float().exp().sum(1, True)).to(x.dtype)
+        reference, args = lambda x: x.softmax(1), (randn(2, 4) - 128,)
+    """
+    assert "underflow" in explain(source, script=None).partition("Likely cause: ")[2]
+
+
 def test_the_smallest_input_keeps_to_the_contract(explain):
     source = """
         kernel, reference, args = lambda x: 2 * x.exp(), torch.exp, (randn(8, 64),)

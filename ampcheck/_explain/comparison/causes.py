@@ -29,8 +29,9 @@ def likely_causes(audited: Verdict, trial: Trial | None) -> list[Cause]:
         logic = Cause("wrong logic", f"It differs with all rounding switched off. {said}".strip())
         return [*(each for each in narrower if each.title not in _OF_ROUNDING), logic]
     if said := _said(audited, Reason.RIGHT_LOGIC, Reason.ROUNDING_LINE):
-        lines = (x.facts["at"] for x in audited.findings if x.reason is Reason.ROUNDING_LINE)
-        return [Cause(" at ".join(["rounding", *lines]), said), *narrower]
+        lines = [x.facts["at"] for x in audited.findings if x.reason is Reason.ROUNDING_LINE]
+        rounding = Cause(" at ".join(["rounding", *lines]), said)
+        return [rounding, *narrower] if lines else narrower or [rounding]
     if not trial:
         return [_SERIES]
     # What the kernel raises, or returns in the wrong form, needs no experiment.
