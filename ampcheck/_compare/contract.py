@@ -4,8 +4,8 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ampcheck._errors import InputError
@@ -16,6 +16,7 @@ from ampcheck._results.calls import arguments_text
 class Contract:
     keep: Collection[str] = ()  # the tensors and options that stay as in the example
     assume: Callable[..., Any] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the options
 
     def __post_init__(self) -> None:
         if not (self.assume is None or callable(self.assume)):
@@ -27,6 +28,7 @@ class Contract:
         """The search may set an option that the example left out, and that `assume` lacks."""
         assert self.assume
         own = inspect.signature(self.assume).parameters
+        kwargs = {n: self.defaults[n] for n in [*own][len(args) :] if n in self.defaults} | kwargs
         takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
         return bool(
             self.assume(*args, **{k: x for k, x in kwargs.items() if takes_any or k in own})

@@ -91,8 +91,10 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
         formats = [format_named(torch.get_autocast_dtype(kind))]
     fmt, vary, seed = dtype_under_test(formats, options.dtype), options.vary, options.seed
 
+    has_kwargs = bool(kernel.reach.call["kwargs"])  # the search sets more of them during a call
+
     def command(case: str) -> str:
-        given = ", kwargs" * bool(kernel.reach.call["kwargs"])
+        given = ", kwargs" * has_kwargs
         for name in ("require", "may_overwrite", "keep"):
             given += f", {name}={list(getattr(options, name))}" * bool(getattr(options, name))
         given += f', dtype="{fmt.name}"' * (options.dtype is not None)

@@ -102,7 +102,9 @@ class Plan:
         found = [_MAY_OVERWRITE] * (Reason.INPUT_MODIFIED in row.verdict.reasons)
         is_new = row.verdict.status is Status.FAIL and row.tensor not in failed
         if is_new and (varied := self.searcher.example.varied_in(row.case)):
-            line = self.searcher.spelled(Exclusion(varied))
+            is_special = row.case in ("nan", "minus_inf")
+            condition = f"{varied[0]}.isfinite().all()" if is_special else None
+            line = self.searcher.spelled(Exclusion(varied, condition))
             found.append(
                 Finding.of(
                     Reason.ADVICE, f"If the kernel need not take such values, pass `{line}`."
@@ -151,7 +153,8 @@ def with_contract(
     """The example under `keep` and `assume`, which must hold for the example itself."""
     options = example.match.settable.scalars
     kept = inputs_named("keep", keep, example.reference.reach, synonyms, *options)
-    example = replace(example, contract=Contract(frozenset(kept), assume))
+    defaults = {name: x.value for name, x in options.items() if x.is_argument}
+    example = replace(example, contract=Contract(frozenset(kept), assume, defaults))
     try:
         holds = not assume or example.assumed(Input(example.arrays), example.storages.layouts)
     except Exception as error:

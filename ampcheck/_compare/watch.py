@@ -132,7 +132,8 @@ def _undone(reference: Reach, snapshot: Snapshot) -> Iterator[_Watch]:
 
 def _run(reference: Reach, seen: _Watch) -> tuple[Any, bool]:
     try:
-        with seen, as_written():
+        # What is written out for a twin hides its operands, and calls more of the user's code.
+        with seen, as_written(), seen:
             return reference.run(), False
     except (Exception, SystemExit) as error:
         if is_device_fault(error) or isinstance(error, CompilerNotLoaded):

@@ -191,6 +191,7 @@ class Finder:
         sites = list(whole.sites)
         alone = (self._made([x], whole.units) for x in sites) if 1 < len(sites) <= 4 else ()
         is_plain = all(axis is not None for _, axis in sites)
+        alone = (each for each in alone if not self._has_twin(each.shown[0], sites))
         free = filter(self._is_free, alone if is_plain else ())
         parts = list(filter(self._grows, free))
         if is_plain and not parts and 1 < len(sites) <= 4 and self._is_head(sites[0]):
@@ -203,6 +204,13 @@ class Finder:
         other = next((site for site in sites if site != parts[0].shown[0]), sites[0])
         yield replace(whole, shown=tuple(sorted((parts[0].shown[0], other), key=sites.index)))
         yield from (replace(each, is_part=True) for each in parts)
+
+    def _has_twin(self, site: Site, sites: Sequence[Site]) -> bool:
+        """Whether it goes with another tensor's, as values go with keys in all but their width."""
+        arrays, (name, axis) = self._subject.arrays, site
+        later = [other for other, at in sites if at == axis and other != next(iter(arrays))]
+        twins = [other for other in later if arrays[other].shape == arrays[name].shape]
+        return name in twins and len(twins) > 1 and axis != arrays[name].ndim - 1
 
     def _is_head(self, site: Site) -> bool:
         ndim = self._subject.arrays[site[0]].ndim

@@ -40,6 +40,10 @@ def needs_of(space: Space, failure: Failure) -> str:
     for name, value in sorted(failure.needs.items(), key=lambda x: x[0] in space.dimensions):
         parts.append(space.words(name, value))
         if dimension := space.dimensions.get(name):
+            if dimension.is_part:
+                other, axis = _sibling(space, dimension)
+                parts[-1] += f", unlike dim {axis} of {other}"
+                continue
             seen = sorted(failure.outcomes[name].items())
             good, bad = ([n for n, x in seen if x is y] for y in (Outcome.PASSED, Outcome.FAILED))
             nearest = [n for n in good if n < value][-1:] or good[:3]
@@ -48,6 +52,11 @@ def needs_of(space: Space, failure: Failure) -> str:
     return " ".join(
         [f"It fails when {', and when '.join(parts)}.", *notes[: len(failure.outcomes) == 1]]
     )
+
+
+def _sibling(space: Space, part: Dimension) -> Site:
+    """An axis that is as long as this one in the example."""
+    return next(site for site in space.whole_of(part).sites if site not in part.sites)
 
 
 def _lengths(dimension: Dimension, units: Iterable[int]) -> str:
@@ -61,13 +70,14 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
     odd = {name for name, each in space.factors.items() if each.sort is Sort.VALUES}
     name = min(needs, key=lambda x: (x not in odd, x not in space.dimensions, x == LAYOUT, x))
     if not (dimension := space.dimensions.get(name)):
-        return Exclusion(space.factors[name].arguments)
+        tensors = space.factors[name].arguments
+        has_nans = name in odd and needs[name] == "nan"
+        no_nans = " and ".join(f"not {each}.isnan().any()" for each in tensors)
+        return Exclusion(tensors, no_nans if has_nans else None)
     tensor, axis = dimension.shown[0]
     size = f"{tensor}.shape[{axis}]"
     if dimension.is_part:
-        other, its_axis = next(
-            x for x in space.whole_of(dimension).sites if x not in dimension.sites
-        )
+        other, its_axis = _sibling(space, dimension)
         return Exclusion((tensor, other), f"{size} == {other}.shape[{its_axis}]")
     lengths: dict[Outcome, set[int]] = defaultdict(set)
     for trial in search.trials.by_name.values():
@@ -76,15 +86,15 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
             lengths[trial.outcome].add(dimension.length_at(own[name]))
     good = {dimension.length, *lengths[Outcome.PASSED]}
     bad = {dimension.length_at(needs[name]), *lengths[outcome]}
-    # The largest power of two that divides each of the longer lengths that pass.
-    step = min((n & -n for n in good if n >= max(min(bad) - 1, 1)), default=1)
+    step = 2 * max(n & -n for n in bad)  # the least power of two that divides none of them
     if max(good) < min(bad):
         return Exclusion((tensor,), f"{size} <= {max(good)}")
     if max(bad) < min(good) <= 4:
         return Exclusion((tensor,), f"{size} >= {min(good)}")
-    if dimension.length % step == 0 and all(n % step for n in bad):
+    if min(bad) and dimension.length % step == 0:
         while dimension.length % step == 0:
-            odd_multiple = {**search.base, **needs, name: dimension.units_at(3 * step)}
+            times = max(min(bad) // step + 1, 3) | 1
+            odd_multiple = {**search.base, **needs, name: dimension.units_at(times * step)}
             if search.trials.tried(odd_multiple).outcome is not outcome:
                 return Exclusion((tensor,), f"{size} % {step} == 0")
             step *= 2

@@ -34,7 +34,7 @@ def test_a_shipped_bug_is_found_once_replays_and_can_be_excluded(name):
     assert judged(fixed, reference, example)[1] == ""
     rows, text = judged(faulty, reference, example)
     (case,) = failing(rows)
-    assert len(re.findall("^fail ", text, re.MULTILINE)) == 1
+    assert len(re.findall("^fail:", text, re.MULTILINE)) == 1
     again, _ = judged(faulty, reference, example, vary=case)
     assert [row["rel_l2"] for row in again] == [x["rel_l2"] for x in rows if x["case"] == case]
     assert failing(again) == [case]
@@ -272,3 +272,30 @@ def test_an_op_that_trusts_its_indices_gets_none_out_of_range(op):
     rows, _ = judged(kernel, op, ctc if op is _ctc else sparse, effort=0.5)
     assert any("=" in row["case"] for row in rows)
     assert max(ends) < 0
+
+
+@pytest.mark.slow
+def test_attention_in_16_bits_reads_its_keys_and_values():
+    def kernel(q, k, v):
+        whole = slice(max(k.shape[2] // 16, 1) * 16)
+        return reference(q, k[:, :, whole], v[:, :, whole])
+
+    def reference(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
+    rows, text = judged(kernel, reference, Call(*(randn(1, 2, 32, 16) for _ in "qkv")))
+    assert failing(rows)
+    assert ".shape[2] % 16 == 0" in text
+
+
+def test_assume_gets_an_option_that_was_left_out():
+    def reference(x, twice=False):
+        return x * (1 + twice)
+
+    def kernel(x, twice=False):
+        return x * 1
+
+    rows, _ = judged(kernel, reference, Call(randn(8)))
+    assert [row for row in rows if "kwargs" in (row["command"] or "")] == []
+    assert failing(rows)
+    assert judged(kernel, reference, Call(randn(8)), assume=lambda x, twice: not twice)[1] == ""

@@ -38,6 +38,8 @@ class Usage:
 
     current: int = 0
     peak: int = 0
+    allocated: int = 0
+    freed: int = 0
 
 
 USAGE = Usage()
@@ -57,6 +59,8 @@ class _Entry:
         self._marks[self.address] = mark
         size = -(-size // _BLOCK) * _BLOCK if mark.memory is Memory.DEVICE else 0
         self._usage.current += size - self.size
+        self._usage.allocated += max(size - self.size, 0)
+        self._usage.freed = self._usage.allocated - self._usage.current
         self._usage.peak, self.size = max(self._usage.peak, self._usage.current), size
 
     def __del__(self) -> None:

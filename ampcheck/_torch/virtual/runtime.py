@@ -101,8 +101,16 @@ def _select(index: int) -> int:
 
 
 def _memory_stats(_: int) -> dict[str, Any]:
-    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    return {kind: {"all": dict(vars(USAGE))} for kind in kinds}
+    """There is no caching allocator, so what counts its blocks and segments is 0."""
+    used, none = dict(vars(USAGE)), dict.fromkeys(vars(USAGE), 0)
+    sizes = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    counts = ("inactive_split_bytes", "allocation", "active", "segment", "inactive_split")
+    pools = dict.fromkeys(sizes, used) | dict.fromkeys(counts, none)
+    return {
+        **{kind: {"all": x, "large_pool": x, "small_pool": none} for kind, x in pools.items()},
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), none),
+        **dict.fromkeys(("num_ooms", "num_alloc_retries"), 0),
+    }
 
 
 def _reset_peak(_: int) -> None:
