@@ -275,6 +275,7 @@ def test_memory_is_counted():
     del view
     assert torch.cuda.memory_allocated() == before
     assert torch.cuda.max_memory_allocated() == before + 8192
+    assert "Allocated memory" in torch.cuda.memory_summary()
 
 
 def test_another_thread_has_the_device():
