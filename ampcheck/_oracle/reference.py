@@ -77,6 +77,10 @@ class Reference:
         """Whether it rounds to a quantised format itself."""
         return any(fmt.is_quantized for fmt in self.precision.outputs.values())
 
+    def as_written(self, tensor: str) -> Array | None:
+        """The tensor before its last rounding, from a reference that has types of its own."""
+        return None
+
     def nudged(self, tensor: str, unread: Collection[str]) -> list[Array]:
         """The exact tensor on inputs that are moved a little. A formula has its bounds instead.
 

@@ -235,6 +235,9 @@ class TorchReference(Reference):
     def quantizes(self) -> bool:
         return self._first[0].quantizes or super().quantizes
 
+    def as_written(self, tensor: str) -> Array:
+        return self.twin(0).tensors[tensor]
+
     def nudged(self, tensor: str, unread: Collection[str]) -> list[Array]:
         """The two runs move in opposite directions, so that one crosses any step that is near."""
 
