@@ -116,8 +116,7 @@ def on_cast(name, dtype, unchanged, mutant):
     noticed = [x for x in flagged if before[x]["status"] == "pass" or growth(x) > NOTICEABLE]
     if not noticed:
         return "harmless"
-    findings = rows[worst := max(noticed, key=growth)]["findings"]
-    print("DBG", worst, growth(worst), rows[worst]["reason"], rows[worst]["detail"][-330:])
+    findings = rows[max(noticed, key=growth)]["findings"]
     named = [x["facts"]["at"] for x in findings if x["reason"] == "rounding_line"]
     if not named:
         return "no line"

@@ -144,7 +144,9 @@ def _judged(check: Check, name: str, verdict: Verdict, calls: list[_Call]) -> Ve
         return _unchecked(verdict, why)
     if not verdict.is_finding or not any(x.is_about_values for x in verdict.reasons):
         return replace(verdict, logic=Logic.RIGHT)
-    difference, call = max(right, key=lambda each: each[0].squared_error(each[0].written))
+    difference, call = max(
+        right, key=lambda each: np.linalg.norm(each[0].rounded_error(each[0].written))
+    )
     # What it lacks may lie where that comparison is blind: in tiny elements, in NaN or at a tie.
     (rounded,) = call.judge.verdicts([{name: difference.evidence.format.round(difference.wide)}])
     if rounded[name].status.severity >= verdict.status.severity:

@@ -19,7 +19,6 @@ from ampcheck._results.reasons import Reason
 _SENTINEL = 4096  # times an ordinary value: a mask's, which is no size for others to go by
 _AS_IN_FP32 = 2.0**-14  # a relative error. Below it, a difference that is in doubt counts as none
 _CANCELLED = 1e9  # times the result: an error that means no share of it
-_DEVIATIONS = 5
 _MOST = 0.9  # of the elements. The doubt of the rest, as at a jump, is not their neighbours'
 
 
@@ -115,19 +114,16 @@ class Difference:
         places = (tuple(map(int, np.unravel_index(each, error.shape))) for each in order)
         return tuple(Element(at, float(self.wide[at]), float(exact[at])) for at in places)
 
-    def squared_error(self, values: Array) -> float:
-        """That of these values, once rounded. A NaN or an inf counts as a gross error."""
+    def rounded_error(self, values: Array) -> Array:
+        """That of these values in the tensor's format. A NaN or an inf counts as a gross error."""
         gross = np.abs(self.exact) + self._typical + self.evidence.format.smallest
-        return float(np.sum(self._error_of(self.evidence.format.nearest(values), gross) ** 2))
+        return self._error_of(self.evidence.format.nearest(values), gross)
 
-    def shared_error(self, values: Array) -> float:
-        """The part of `squared_error` that the reference has too, when run in its own types."""
-        evidence = self.evidence
-        if (twin := evidence.reference.as_written(evidence.tensor)) is None:
-            return 0
-        own, theirs = self._error_of(evidence.format.nearest(values)), self._error_of(twin)
-        by_chance = _DEVIATIONS * norm(own) * norm(theirs) / math.sqrt(own.size)
-        return float(overlap) if (overlap := np.vdot(own, theirs)) > by_chance else 0
+    @lazy
+    def references_error(self) -> Array:
+        """That of the reference in its own types, before its last rounding. A formula has none."""
+        twin = self.evidence.reference.as_written(self.evidence.tensor)
+        return 0 * self.exact if twin is None else self._error_of(twin)
 
     def _energy(self, where: Array) -> float:
         return float(np.sum(self.error[where] ** 2))

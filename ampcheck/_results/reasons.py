@@ -282,8 +282,7 @@ class Reason(StrEnum):
     ROUNDING_LINE = (
         "rounding_line",
         NOTE,
-        "{at} {does}: {share} of the error beyond the result's own rounding. Without that, "
-        "it would be off by {left}.",
+        "{at} {does}: {share} of the error {where}. Without that, {it} would be off by {left}.",
     )
     WRITTEN_BY = "written_by", NOTE  # a line, and for a Triton kernel its programs
     LOGIC_UNCHECKED = (

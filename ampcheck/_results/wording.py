@@ -54,6 +54,7 @@ _RELATIONS = {
     "transposed": "{it} is the right result with the last two dims swapped.",
     "permuted": "{it} has the right values in another order.",
 }
+_BLAMED_FOR = ("beyond the result's own rounding", "it"), ("in its worst elements", "they")
 # The reasons that stand for many faults, which a baseline tells apart.
 WITH_CAUSE = {Reason.EXCEPTION, Reason.DEVICE_FAULT, Reason.CRASH, Reason.INTERNAL_ERROR}
 WITH_CAUSE |= {Reason.WRONG_DTYPE, Reason.WRONG_SHAPE, Reason.WRONG_DEVICE}
@@ -142,8 +143,9 @@ def _sentence(finding: Finding) -> str:
             why = "is empty" if facts["empty"] else "has no element with a defined value and budget"
             return f"Only shape and dtype were checked: the tensor {why}."
         case Reason.ROUNDING_LINE:
+            where, it = _BLAMED_FOR[facts["is_local"]]
             shares = {"share": f"{facts['share']:.0%}", "left": percent(facts["left"])}
-            return finding.reason.sentence.format_map({**facts, **shares})
+            return finding.reason.sentence.format_map({**facts, **shares, "where": where, "it": it})
         case Reason.WRITTEN_BY:
             return _written_by(facts)
         case Reason.OTHER_CALL:
