@@ -8,16 +8,19 @@ could not be audited, or has a `fail` that published/faults.py does not prove.
 """
 
 import argparse
+import contextlib
 import sys
 import time
 import warnings
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from published import KERNELS
 from published.faults import is_proven
 
 import ampcheck
+from ampcheck._audit import check
 from ampcheck._backends.triton_ import Triton
 from ampcheck._triton import Launches
 
@@ -46,6 +49,21 @@ def audit(name, dtype, vary=True):
         except ampcheck.AuditError as error:
             return error.results, str(error)
     return rows, "\n".join(str(x.message) for x in caught if x.category is ampcheck.AuditWarning)
+
+
+@contextlib.contextmanager
+def time_in_exact_runs():
+    """A context with a list of the seconds spent on the logic and on naming lines."""
+    spent, with_logic = [], check.with_logic
+
+    def timed(*args):
+        start = time.process_time()
+        found = with_logic(*args)
+        spent.append(time.process_time() - start)
+        return found
+
+    with patch.object(check, "with_logic", timed):
+        yield spent
 
 
 def outputs_and_gradients(function, args):
@@ -94,7 +112,8 @@ def verdict(rows):
 def report(name, dtype, vary, verbose):
     """Prints a kernel's line, and returns whether it was audited and each `fail` has a proof."""
     start = time.process_time()
-    rows, text = audit(name, DTYPES[dtype], vary)
+    with time_in_exact_runs() as exact:
+        rows, text = audit(name, DTYPES[dtype], vary)
     seconds = time.process_time() - start
     counts = Counter(str(row["status"]) for row in rows)
     errors = [row["rel_l2"] for row in rows if row["case"] == "example"]
@@ -105,7 +124,7 @@ def report(name, dtype, vary, verbose):
         verdict(rows) + (f", {len(unproven)} WITHOUT PROOF" if unproven else ""),
         ", ".join(f"{count} {status}" for status, count in sorted(counts.items())),
         f"relative error {error:.1e}",
-        f"{seconds:.1f} s",
+        f"{seconds:.1f} s, exact runs add {sum(exact) / (seconds - sum(exact)):.0%}",
         f"assert_close accepts: {closeness(name, DTYPES[dtype])}",
     ]
     print(" | ".join(fields), flush=True)
