@@ -6,16 +6,21 @@ memory lies a float64, its *wide value*, and all arithmetic is done on those.
 
 import enum
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ampcheck._errors import shown_path
 from ampcheck._formats import FP32, Array, Format
 
 
 class Line(NamedTuple):
     file: str
     number: int
+
+    def __str__(self) -> str:
+        return f"{shown_path(Path(self.file))}:{self.number}"
 
 
 class Way(enum.IntEnum):
@@ -66,6 +71,7 @@ class ExactRun:
     stand_in: str | None = None
     quantizes: str | None = None  # a cast to fp8, which stays
     has_own_tensors: bool = False  # it reads floats that are no input, and that it did not compute
+    has_tables: bool = False  # some of those are more than a mask or a single number
 
     def note(self, line: Line | None, rounding: Rounding) -> None:
         if line:

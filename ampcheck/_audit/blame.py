@@ -4,12 +4,10 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.linalg import norm
 
-from ampcheck._errors import shown_path
 from ampcheck._exact import Line, Rounding, Way
 from ampcheck._formats import FP32, Array
 from ampcheck._judge.logic import Difference
@@ -29,10 +27,6 @@ _WORST = 8  # such elements
 _BY_CHANCE = 5  # standard deviations of the overlap of two errors that are unrelated
 
 Run = Callable[[frozenset[Line]], Array]  # the tensor, if these lines round and no others
-
-
-def shown(line: Line) -> str:
-    return f"{shown_path(Path(line.file))}:{line.number}"
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,7 @@ def blame(difference: Difference, roundings: Mapping[Line, Rounding], run: Run) 
     (fmt, way), size = roundings[line], norm(gauge.weights * difference.exact)
     return Finding.of(
         Reason.ROUNDING_LINE,
-        at=shown(line),
+        at=str(line),
         does=f"{'leaves the range of' if difference.overflows else _VERBS[way]} {fmt.name}",
         share=share,
         left=math.sqrt(left + gauge.ideal) / float(size or 1),

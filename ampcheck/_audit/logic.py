@@ -1,19 +1,19 @@
 """Tells logic from rounding, by running the kernel with its roundings switched off."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ampcheck._audit.blame import blame, shown
+from ampcheck._audit.blame import blame
 from ampcheck._audit.calls import Replies, call_for
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.terms import terms_missing
 from ampcheck._audit.verdicts import left_out_of
+from ampcheck._audit.writers import written_by
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
-from ampcheck._exact import ExactRun, Line, Writer
+from ampcheck._exact import ExactRun, Line
 from ampcheck._formats import USUAL, Array, format_of, widen
 from ampcheck._judge.judge import Judge
 from ampcheck._judge.logic import Difference
@@ -27,7 +27,7 @@ from ampcheck._worker.exact import ExactAnswer, execute_exactly
 from ampcheck._worker.messages import Answer, Call, Tensors
 
 _SEEDS = (1, 2)  # of the runs that show how large an innocent difference is
-_MOST_RUNS, _MOST_IF_VARIATION = 16, 8  # of one call, after which no further line is looked for
+_MOST_RUNS, _MOST_IF_VARIATION = 16, 2  # of one call, after which no further line is looked for
 _OF_OTHER_CALLS = (Reason.OTHER_CALL, Reason.STALE_RESULT, Reason.FROZEN_INPUT)
 
 
@@ -35,16 +35,18 @@ def with_logic(
     check: Check, judge: Judge, target: Target, replies: Replies, verdicts: Mapping[str, Verdict]
 ) -> dict[str, Verdict]:
     """The verdicts, with what exact runs add to them."""
-    found = dict(verdicts)
     names = [name for name, x in verdicts.items() if _is_due(check, name, replies[name], x)]
-    if not (names and (check.kernel or check.kernel_grad)):
-        return found
-    if why := _why_not(check, judge, target, [replies[name] for name in names]):
-        return found | {name: _unchecked(verdicts[name], why) for name in names}
-    calls = list(_calls(check, judge, target, {name: replies[name] for name in names}))
-    for name in sorted(names, key=lambda name: verdicts[name].badness, reverse=True):
-        own = [each for each in calls if name in each.written]
-        found[name] = _judged(check, name, verdicts[name], own)
+    found = dict(verdicts)
+    if names and (why := _why_not(check, judge, target, [replies[name] for name in names])):
+        found |= {name: _unchecked(verdicts[name], why) for name in names}
+    elif names:
+        calls = list(_calls(check, judge, target, {name: replies[name] for name in names}))
+        for name in sorted(names, key=lambda name: verdicts[name].badness, reverse=True):
+            own = [each for each in calls if name in each.written]
+            found[name] = _judged(check, name, verdicts[name], own)
+    if check.spec.command and not check.case.is_variation:
+        check.spec.failing.clear()
+        check.spec.failing.update(name for name in names if found[name].status is Status.FAIL)
     return found
 
 
@@ -57,9 +59,12 @@ def _is_due(check: Check, name: str, reply: Answer | Verdict, verdict: Verdict) 
         or (x.reason.status is Status.FAIL and not x.reason.is_about_values)
         for x in verdict.findings
     )
-    is_wanted = not check.case.is_variation or check.case.checks_logic
+    is_news = (
+        check.case.checks_logic or verdict.status is Status.FAIL
+    ) and name not in check.spec.failing
     return (
-        (is_wanted or verdict.status is Status.FAIL)
+        bool(check.kernel or check.kernel_grad)
+        and (is_news or not check.case.is_variation)
         and format_of(reply.tensors[name]) in USUAL
         and check.case.tolerance(check.format.name, name) == "auto"
         and not (is_other or check.case.op.given_scales)
@@ -133,7 +138,7 @@ def _judged(check: Check, name: str, verdict: Verdict, calls: list[_Call]) -> Ve
     right, why = [], ""
     for call in calls:
         try:
-            difference, wrong = _compared(call, name)
+            difference, wrong = _compared(call, name, verdict.status is Status.FAIL)
         except _Unchecked as error:
             why = why or str(error)
             continue
@@ -153,16 +158,15 @@ def _judged(check: Check, name: str, verdict: Verdict, calls: list[_Call]) -> Ve
         return _unchecked(verdict, "the usual rules find fault with that run too")
     notes = [Finding(Reason.RIGHT_LOGIC)]
     is_worth_it = verdict.status is Status.FAIL or not check.case.is_variation
-    if is_worth_it and len(call.runs) < (
-        _MOST_IF_VARIATION if check.case.is_variation else _MOST_RUNS
-    ):
+    most_runs = _MOST_IF_VARIATION if check.case.is_variation else _MOST_RUNS
+    if is_worth_it and len(call.runs) < most_runs:
         with contextlib.suppress(_Unchecked):
             line = blame(difference, call.run().run.roundings, lambda x: call.values(name, x))
             notes += filter(None, [line])
     return replace(verdict, logic=Logic.RIGHT).plus(*notes)
 
 
-def _compared(call: _Call, name: str) -> tuple[Difference, Array]:
+def _compared(call: _Call, name: str, fails: bool) -> tuple[Difference, Array]:
     """The difference from the reference, and its wrong elements. Raises _Unchecked."""
     wide, answer = call.values(name), call.run()
     reference, run = with_ties_like(call.judge.reference, answer.tensors), answer.run
@@ -174,6 +178,8 @@ def _compared(call: _Call, name: str) -> tuple[Difference, Array]:
             raise _Unchecked(f"the kernel {why}")
         if run.has_own_tensors and answer.unread:
             raise _Unchecked(f"the kernel reads tensors of its own, and not {min(answer.unread)}")
+        if run.has_tables and not fails:  # any number of roundings may have gone into them
+            raise _Unchecked("the kernel reads a table that was computed before the call")
         if difference.is_made_by_rounding:
             raise _Unchecked("the kernel's roundings are a part of what it computes")
         is_plain = difference.shows_as_written and not run.has_own_tensors
@@ -181,9 +187,8 @@ def _compared(call: _Call, name: str) -> tuple[Difference, Array]:
         wrong = difference.wrong(trials, reference.nudged(name, answer.unread))
         if not (wrong.any() or difference.is_slight):
             raise _Unchecked("the result is too sensitive to numbers that were rounded beforehand")
-    if not wrong.any() and (
-        why := run.stand_in if difference.is_finite else "has NaN or inf even then"
-    ):
+    why = run.stand_in if difference.is_finite else "has NaN or inf even then"
+    if why and not wrong.any():
         raise _Unchecked(f"the kernel {why}")
     return difference, wrong
 
@@ -204,7 +209,7 @@ def _as_wrong(
             finding.facts,
             difference.resolution,
         )
-    found += _written_by(writers[evidence.spread(wrong)], writers, answer.run.writers)
+    found += written_by(writers[evidence.spread(wrong)], writers, answer.run.writers)
     # A baseline may know the fault by what the usual rules saw. Their words would repeat it.
     others = (
         replace(x, said="")
@@ -213,45 +218,3 @@ def _as_wrong(
         for x in verdict.findings
     )
     return replace(verdict, findings=(*others, *found), logic=Logic.WRONG)
-
-
-def _written_by(wrong: Array, everyone: Array, writers: list[Writer]) -> Iterator[Finding]:
-    """The note on the store that wrote most of the wrong elements, and on its programs."""
-    numbers, counts = np.unique(wrong, return_counts=True)
-    stores = Counter[tuple[Line | None, str | None]]()
-    for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-        stores[writers[number][:2]] += count
-    ((line, kernel), count), *_ = stores.most_common()
-
-    def programs(among: Array) -> list[tuple[int, ...]]:
-        own = (writers[each] for each in np.unique(among).tolist())
-        return sorted({each.program for each in own if each[:2] == (line, kernel)})
-
-    # The last op of PyTorch code writes all of a result, whichever op is at fault.
-    if line and (kernel or len({writers[x].line for x in np.unique(everyone).tolist()}) > 1):
-        facts = {"at": shown(line), "share": count / wrong.size}
-        if kernel:
-            guilty, total = programs(wrong), len(programs(everyone))
-            facts |= {
-                "kernel": kernel,
-                "programs": _ranges(guilty),
-                "guilty": len(guilty),
-                "all": total,
-            }
-        yield Finding(Reason.WRITTEN_BY, facts)
-
-
-def _ranges(programs: list[tuple[int, ...]], most: int = 4) -> str:
-    """Such as "3 to 7, 12", or "(0, 1), (2, 1)" on a grid with several axes."""
-    runs: list[list[tuple[int, ...]]] = []
-    for each in programs:
-        if runs and each == (*runs[-1][-1][:-1], runs[-1][-1][-1] + 1):
-            runs[-1][1:] = [each]
-        else:
-            runs.append([each])
-    words = [" to ".join(_label(each) for each in run) for run in runs]
-    return ", ".join(words[:most] + ["..."] * (len(words) > most))
-
-
-def _label(program: tuple[int, ...]) -> str:
-    return str(program if program[1:] else program[0])

@@ -85,3 +85,5 @@ class Spec:
     # For a spec that no file has: from a case's name to the words that repeat it.
     command: Callable[[str], str] | None = None
     require: tuple[str, ...] = ()  # the properties that the kernel must have
+    # The tensors that fail on a comparison's example, which runs first. Its rows say why.
+    failing: set[str] = field(default_factory=set, compare=False)

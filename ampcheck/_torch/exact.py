@@ -11,7 +11,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from ampcheck._errors import shown_path
 from ampcheck._exact import ExactRun, Line, Rounding, Shadow, Way, Writer
 from ampcheck._formats import Array
 from ampcheck._torch.autograd import frames, nodes_made, running_node_number
@@ -174,7 +173,7 @@ class ExactMode(DispatchMode):
     def _note(self, kind: str, does: str) -> None:
         if not getattr(self._run, kind):
             line = self._line()
-            where = f" at {shown_path(Path(line.file))}:{line.number}" if line else ""
+            where = f" at {line}" if line else ""
             setattr(self._run, kind, does + where)
 
     def _note_bits(self, *dtypes: Any) -> None:

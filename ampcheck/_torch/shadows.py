@@ -77,6 +77,7 @@ class Shadows:
         """A constant, or what the kernel has kept from before. It was rounded out of sight."""
         beside, self._count = self._made(x), self._count + 1
         self._run.has_own_tensors |= bool(x.any())
+        self._run.has_tables |= x.numel() > 1 and bool(beside.values.frac().nan_to_num().any())
         if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
             moved = self._run.moved(_as_array(beside.values.cpu()), fmt, self._count)
             beside.values.copy_(torch.from_numpy(moved))

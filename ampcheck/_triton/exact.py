@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ampcheck._errors import shown_path
 from ampcheck._exact import ExactRun, Line, Rounding, Way
 from ampcheck._formats import BF16, FP16, FP32, SPELLINGS, TF32, Format, widen
 from ampcheck._triton import Function, Launches
@@ -155,7 +154,7 @@ class ExactInterpreter(Interpreter):
     def _noting(self, operation: Operation, kind: str, does: str) -> Function:
         """An operation that runs as it is written, and notes that in the run's field `kind`."""
         function, line = self._narrowed(operation), self._line(operation)
-        said = does + (f" at {shown_path(Path(line.file))}:{line.number}" if line else "")
+        said = does + (f" at {line}" if line else "")
 
         def run(*xs: Any) -> Any:
             setattr(self._exact, kind, getattr(self._exact, kind) or said)

@@ -212,6 +212,11 @@ def test_sound_logic_is_right(name):
     assert {row["logic"] for row in rows} == {"right"}, [row["detail"] for row in rows]
 
 
+def test_a_kernel_may_compute_what_the_reference_looks_up():
+    kernel, reference = in_fp32(lambda x: x * angles().cos()), in_fp32(lambda x: x * TABLE)
+    assert rows_of(kernel, reference, randn(32, 64))[0]["logic"] != "wrong"
+
+
 def test_a_gradient_that_is_always_zero_is_not_wrong():
     kernel = in_fp32(lambda x: x.softmax(-1).sum(-1))
     reference = in_fp32(lambda x: (x.exp() / x.exp().sum(-1, keepdim=True)).sum(-1))
@@ -251,6 +256,11 @@ def rounded_at_random(x):
     return (3 * x.float() * (1 + (torch.rand(x.shape) - 0.5) / 512)).to(x.dtype)
 
 
+def angles():
+    return (torch.arange(32.0)[:, None] + 4096) * 1e4 ** -torch.linspace(0, 1, 64)
+
+
+TABLE = angles().cos()
 THIRD = torch.tensor(1 / 3, dtype=BF16)
 UNCHECKED = {
     "compiled code": (through_a_pointer, lambda x: 3 * x),
@@ -259,6 +269,7 @@ UNCHECKED = {
     "random numbers": (rounded_at_random, lambda x: 3 * x),
     "roundings are a part": (in_fp32(lambda x: (x + 12582912.0) - 12582912.0), torch.round),
     "rounds to e4m3": (lambda x: x.to(E4M3).to(x.dtype), torch.clone),
+    "a table": (in_fp32(lambda x: x * TABLE), in_fp32(lambda x: x * angles().cos())),
     "rounded beforehand": (lambda x: x * THIRD, lambda x: x / 3),
     "too sensitive": (lambda x: x / 3, lambda x: x * THIRD),
 }
