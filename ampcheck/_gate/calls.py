@@ -86,12 +86,11 @@ def _against(made: Made, before: Called, strict: bool) -> Review:
             excused[row.id] = ""
         elif is_redrawn and any(key.endswith(f"/{row.tensor}") for key in before.findings):
             excused |= {row.id: ""} if may_be_chance(verdict, entry, usual) else {}
-    return replace(
-        _excusing(found, excused),
-        red={key: why for key, why in (found.red | noisier).items() if key not in excused},
-        fixed=fixed,
-        lost=found.lost | dict(_less(made, before)),
-    )
+    lost = found.lost | dict(_less(made, before))
+    found = _excusing(replace(found, red=found.red | noisier, lost=lost), excused)
+    # A search that a new fault or an option has cut short does not show that a finding is gone.
+    doubtful = unseen if found.red or lost else []
+    return replace(found, fixed=[key for key in fixed if key not in doubtful])
 
 
 def _kin(made: Made, before: Called, is_redrawn: bool) -> Iterator[tuple[str, str]]:

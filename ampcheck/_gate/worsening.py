@@ -114,14 +114,14 @@ def may_be_chance(verdict: Verdict, entry: Entry | None, usual_noise: float) -> 
     """Whether other random inputs may explain how a known kernel's error differs from its entry."""
     known = {entry.reason, *entry.behind} if entry else set()
     problems = {each for each in verdict.reasons if each.is_problem}
-    if verdict.reason not in _BY_DEGREE or verdict.unbounded or problems - _BY_DEGREE - known:
+    by_degree = {*_BY_DEGREE, Reason.WRONG_LOGIC}
+    if verdict.reason not in by_degree or verdict.unbounded or problems - by_degree - known:
         return False
     if (verdict.judged or 0) < _STEADY:
         return not _beyond_variation(replace(verdict, noise=None), entry)
     noise, error = (entry and entry.noise) or usual_noise, max((entry and entry.error) or 0, 1)
     # An error that lies at a threshold falls on either side of it.
-    is_worse = not entry or verdict.status.severity > entry.status.severity
-    most_noise, most_error = (_UNCHANGED, GROWTH) if is_worse else (GROWTH, _GROWTH_IF_VARYING)
+    most_noise, most_error = (GROWTH, _GROWTH_IF_VARYING) if entry else (_UNCHANGED, GROWTH)
     is_louder = (verdict.noise or 0) > most_noise * noise
     return not is_louder and (verdict.finite_budget_used or 0) <= most_error * error
 

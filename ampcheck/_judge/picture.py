@@ -22,16 +22,25 @@ def map_of(used: Array, corner: Shape, shape: Shape) -> Array:
     for axis in range(last):
         rows = (rows[:, None] * shape[axis] + corner[axis] + np.arange(used.shape[axis])).ravel()
     used = used.reshape(len(rows), -1)
-    columns = np.arange(used.shape[1]) + (corner[last] if corner else 0)
+    columns = np.arange(start := corner[last] if corner else 0, start + used.shape[1])
     (down, tops), (across, lefts) = (
-        np.unique(indices * cells // length, return_index=True)
-        for indices, cells, length in zip(
-            (rows, columns), found.shape, (height, width), strict=True
-        )
+        _cells(rows, len(found), height),
+        _cells(columns, found.shape[1], width),
     )
-    bands = np.array([each.max(axis=0) for each in np.split(used, tops[1:])])
-    found[np.ix_(down, across)] = np.maximum.reduceat(bands, lefts, axis=1)
+    # NumPy is quick along the longer axis only.
+    if len(rows) > len(columns):
+        cells = np.maximum.reduceat(np.maximum.reduceat(used.T, tops, 1), lefts, 0).T
+    else:
+        cells = np.maximum.reduceat(np.maximum.reduceat(used, lefts, 1), tops, 0)
+    found[down[:, None], across] = cells
     return found
+
+
+def _cells(indices: Array, count: int, length: int) -> tuple[Array, Array]:
+    """Of `count` cells along an axis, those that hold these indices, and where each begins."""
+    edges = np.searchsorted(indices, -(-np.arange(count + 1) * length // count))
+    cells = np.flatnonzero(edges[1:] > edges[:-1])
+    return cells, edges[cells]
 
 
 def picture_of(cells: Array, shape: Shape) -> Picture:

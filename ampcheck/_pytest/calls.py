@@ -114,7 +114,10 @@ class CallPlugin:
         # `--last-failed` hides the other tests from this report.
         is_whole = report.passed and not self._config.getoption("lf", False)
         if is_whole and isinstance(collector, pytest.Module | pytest.Class):
-            self._collected[name_of(collector)] = {name_of(x) for x in report.result}
+            # A file's doctests have a collector of their own.
+            self._collected.setdefault(name_of(collector), set()).update(
+                map(name_of, report.result)
+            )
         return report
 
     def pytest_collection_finish(self) -> None:
@@ -173,7 +176,8 @@ class CallPlugin:
         report = yield
         name, has_raised = name_of(item), call.excinfo is not None
         if call.when == "teardown":
-            self._judge(report, f"{name} (teardown)", has_raised)
+            has_stopped = self._endings.get(name) != Ending.FINISHED
+            self._judge(report, f"{name} (teardown)", has_raised or has_stopped)
             setattr(report, RUNS, self._runs)
             setattr(report, ENDINGS, self._endings)
             self._runs, self._endings = [], {}

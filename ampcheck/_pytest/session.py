@@ -94,6 +94,8 @@ class SessionPlugin:
             is_written = not trouble
         outcome = next(filter(None, troubles), None) or outcome_of(found)
         outcome = replace(outcome, message=outcome.message and for_pytest(outcome.message))
+        if session.testsfailed and not outcome.code:
+            outcome = Outcome(Exit.NOT_MEASURED, "No call is red, but some test has failed.")
         troubles.append(save(self._html, to_html(found, outcome)) if self._html else None)
         written = [self._json, self._html, self._path if self.updates and is_written else None]
         self._lines = [*summary_lines(found), *self._last_lines(outcome, troubles, written)]

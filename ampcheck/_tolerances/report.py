@@ -74,7 +74,7 @@ def table(lines: list[Line], unmeasured: int, in_full: bool) -> Iterator[str]:
         yield f"... and {len(lines) - _MOST_LINES:,} tighter ones, which -v shows."
     if lines:
         blind = sum(each.calls_accepting_zeros > each.calls_expecting_zeros for each in lines)
-        yield f"{counted(len(lines), 'assertion')}. Zeros would pass for a result at {blind:,}."
+        yield f"{counted(len(lines), 'assertion')}, of which {blind:,} would let zeros pass."
         yield "detects: the least relative error in the whole result that the assertion rejects."
         yield "slack: how many times larger the error that it saw could have been."
     else:

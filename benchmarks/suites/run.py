@@ -66,7 +66,7 @@ def source_of(name: str, folder: Path) -> Path:
     return source
 
 
-def run(source: Path, suite: Suite, results: Path) -> tuple[dict, list[dict]]:
+def run(source: Path, suite: Suite, results: Path, *more: str) -> tuple[dict, list[dict]]:
     """The counts of what was collected, and a row for each test of the sample."""
     results.unlink(missing_ok=True)
     settings = {"seed": 0, "results": str(results)} | vars(suite)
@@ -76,7 +76,7 @@ def run(source: Path, suite: Suite, results: Path) -> tuple[dict, list[dict]]:
     command = [sys.executable, "-m", "ampcheck", "emulate", "-m", "pytest", suite.tests]
     with results.with_suffix(".log").open("w") as log:
         subprocess.run(
-            [*command, *options.split(), "--continue-on-collection-errors"],
+            [*command, *options.split(), "--continue-on-collection-errors", *more],
             cwd=source,
             env=os.environ | variables | {"HF_HUB_OFFLINE": "1"},
             stdout=log,

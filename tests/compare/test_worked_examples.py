@@ -64,8 +64,10 @@ def test_the_readmes_example():
     page = (ROOT / "README.md").read_text(encoding="utf-8")
     pattern = r"```python\n(.*?)```\s+```text\nAuditError: (.*?)```"
     code, shown = re.search(pattern, page, re.S).groups()
+    code += "test_row_sum()"
     torch.manual_seed(0)
     with pytest.raises(ampcheck.AuditError) as caught:
         exec(code, {"__name__": "readme"})
-    assert [line for line in shown.splitlines() if line not in str(caught.value)] == []
-    exec(code.replace("1e-5", "1e-6"), {"__name__": "readme"})
+    lines = [line.removesuffix("...") for line in shown.splitlines()]
+    assert [line for line in lines if line not in str(caught.value)] == []
+    exec(code.replace("x[:, :whole]", "x"), {"__name__": "readme"})

@@ -39,7 +39,7 @@ function drawMap() {
     { href: `#${cell.index}`, class: `${cell.status}${cell.red ? " red" : ""}` },
     cell.text.replace("unsupported", "none"));
   const rows = unique(chosen.filter(wanted).map((cell) => cell.op)).map((name) =>
-    make("tr", {}, make("th", { scope: "row" }, name),
+    make("tr", {}, make("th", { scope: "row" }, name.split(/(?<=::|\/)/).map((part) => [part, make("wbr", {})])),
       columns.map((column) => make("td", {}, link(at.get(`${name}\n${column}`))))));
   const head = make("tr", {}, ["worst first", ...columns].map((text) => make("th", { scope: "col" }, text)));
   document.getElementById("map").replaceChildren(rows.length

@@ -212,6 +212,16 @@ def test_red_new_refusal():
     searched(summing(refuses=CHANGED))
 
 
+def test_known_finding_of_the_search_with_other_values():
+    torch.manual_seed(CHANGED)
+    searched(summing(drops_tail=True))
+
+
+def test_red_worse_with_other_values():
+    torch.manual_seed(CHANGED)
+    quick(off_by(0.03 if CHANGED else 0.01))
+
+
 @pytest.fixture(scope="module")
 def shared():
     quick(off_by(0.01))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-INSIDE = Path(__file__).with_name("inside")
+INSIDE = Path(__file__).with_name("plugin") / "inside"
 
 
 @dataclass
