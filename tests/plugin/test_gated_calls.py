@@ -36,7 +36,7 @@ def test_a_suite_through_its_changes(cli):
     # Each call moves, and the tests run in another order.
     cli.write("test_calls.py", "#\n" * 7 + source)
     cli.write("conftest.py", REVERSED)
-    ran = run_pytest(folder, GATE, "-k", "not weaker and not _new_", "-Werror", WHEN="later")
+    ran = run_pytest(folder, GATE, "-k", "known or stronger", "-Werror", WHEN="later")
     assert (ran.code, "0 worse" in ran.said, "0 fixed, 0 stale" in ran.said) == (0, True, True)
     assert "Seed" not in ran.said
 

@@ -28,14 +28,17 @@ DUE = {
 
 
 @pytest.mark.parametrize(
-    ("options", "emulated"),
-    [(["-p", "helper"], False), (["-n1", "-k", "not compilers"], True)],
+    ("options", "python"),
+    [
+        (["-o", "pythonpath=.", "-p", "helper"], None),
+        (["-n1", "-k", "not compilers"], ["-m", "ampcheck", "emulate"]),
+    ],
     ids=["imported_by_a_plugin", "emulated_under_xdist"],
 )
-def test_each_line_gets_its_figures(cli, options, emulated):
+def test_each_line_gets_its_figures(cli, options, python):
     cli.write("test_own.py", SOURCE)
     cli.write("helper.py", HELPER)
-    ran = run_pytest(cli.folder, "--ampcheck-tolerances=t.json", *options, emulated=emulated)
+    ran = run_pytest(cli.folder, "--ampcheck-tolerances=t.json", *options, python=python)
     assert {name for name, x in ran.outcomes.items() if x != "passed"} == {"test_that_fails"}, (
         ran.said
     )
@@ -56,6 +59,6 @@ def test_the_word_after_the_bare_option_is_a_path_of_tests(cli):
     text = "import numpy as np\n\ndef test_it():\n    assert np.allclose(1, 1)\n"
     cli.write("test_a.py", text)
     cli.write("test_b.py", "assert False")
-    ran = run_pytest(cli.folder, "--ampcheck-tolerances", "test_a.py")
+    ran = run_pytest(cli.folder, "--ampcheck-tolerances", "test_a.py", python=[])
     assert (ran.code, "test_a.py:4" in ran.said) == (0, True)
     assert (cli.folder / "test_a.py").read_text() == text
