@@ -1,6 +1,7 @@
 """Results as JSON: written, read back and merged."""
 
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -23,6 +24,7 @@ _FIGURES = [
 ]
 _OF_A_VERDICT = ("status", "reason", "detail", *_FIGURES, "worst", "next_worst", "caveats")
 _IF_ANY = ("behind", "interpreted", "quantization_error", "picture", "logic")
+_adapter = functools.cache(TypeAdapter)  # slow to make, and pytest reads a run for each test
 
 
 class _StoredFinding(BaseModel):
@@ -121,8 +123,8 @@ def results_from(rows: list[dict[str, Any]]) -> list[Result]:
     """The results that these rows hold. A row is flat: it has the verdict's keys beside its own."""
     nested = [row | {"verdict": {key: row[key] for key in _FIGURES if key in row}} for row in rows]
     # Under the file's own key, so that an error says where it is.
-    stored = TypeAdapter(dict[str, list[_StoredRow]]).validate_python({"results": rows})
-    results = TypeAdapter(dict[str, list[Result]]).validate_python({"results": nested})
+    stored = _adapter(dict[str, list[_StoredRow]]).validate_python({"results": rows})
+    results = _adapter(dict[str, list[Result]]).validate_python({"results": nested})
     return [
         dataclasses.replace(result, verdict=row.into(result.verdict))
         for result, row in zip(results["results"], stored["results"], strict=True)
@@ -151,7 +153,7 @@ def from_json(text: str | bytes, path: str) -> Run:
     if "complete" not in document:
         raise InputError(f"{path} is damaged: it does not say whether it is `complete`")
     try:
-        run = TypeAdapter(Run).validate_python(document | {"results": results_from(rows)})
+        run: Run = _adapter(Run).validate_python(document | {"results": results_from(rows)})
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"] if part != "verdict")
