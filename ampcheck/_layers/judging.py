@@ -1,11 +1,11 @@
 """Has the judge compare a segment's ends, and its gradients, with the reference's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ampcheck._formats import Array
-from ampcheck._layers.customs import customary
+from ampcheck._layers.customs import customary, in_pytorchs_backward
 from ampcheck._layers.formula import Formula, judged
 from ampcheck._layers.gradients import Backward, whole_name
 from ampcheck._layers.pairing import MODEL, Link, Pair
@@ -13,8 +13,9 @@ from ampcheck._layers.recording import Weight
 from ampcheck._layers.scenes import masked
 from ampcheck._layers.segments import Segment
 from ampcheck._oracle.pytorch.reference import TorchReference
+from ampcheck._oracle.pytorch.runs import as_written
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._tensors import OUT, gradient_name
+from ampcheck._tensors import OUT, gradient_name, is_gradient
 from ampcheck._torch.tensors import dtype_of, to_array
 
 Verdicts = dict[tuple[Link, str], Verdict]  # by call and tensor
@@ -34,19 +35,19 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
     if not segment.ends:
         return found
     formula, call = Formula(segment, seed), segment.anchor.calls[MODEL]
-    is_trained = call is not None and weights is not None
-    gradients = (
-        Backward(formula, call.module, weights or {}).gradients() if call and is_trained else {}
-    )
+    backward = Backward(formula, call.module, weights) if call and weights is not None else None
+    gradients = backward.gradients() if backward else {}
     reference = formula.reference([k for k, x in gradients.items() if not isinstance(x, Verdict)])
-    exact = reference.tight
+    reference.tight  # noqa: B018  (the first run shows which ends there are)
     got = {name: _in_due_form(end.pair, reference, name) for name, end in formula.ends.items()}
-    for name in map(gradient_name, reference.wrt or ()):
-        theirs = gradients[name.partition(":")[2]]
-        # What the module only hands on has no gradient from its own code.
-        if name in exact and (theirs.any() or exact[name].value.any()):
-            got[name] = _rounded(theirs.reshape(exact[name].value.shape), reference, name)
-    verdicts = _with_customs(formula, reference, got)
+    verdicts = judged(reference, got := got | _as_answers(gradients, reference))
+    if failed := _over_budget(verdicts):
+        verdicts |= _excused(verdicts, customary(formula, reference, got, failed))
+    if backward and (names := list(filter(is_gradient, _over_budget(verdicts)))):
+        with as_written():
+            again = backward.gradients()
+        excuses = in_pytorchs_backward(reference, _as_answers(again, reference), names)
+        verdicts |= _excused(verdicts, excuses)
     found |= {(end.owner, end.name): _NOT_REACHED for end in segment.ends}
     for name, end in formula.ends.items():
         found[end.owner, end.name] = verdicts[name].plus(*[_DETACHED] * (end in formula.detached))
@@ -59,14 +60,25 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
     return found
 
 
-def _with_customs(
-    formula: Formula, reference: TorchReference, got: dict[str, Array]
+def _as_answers(gradients: Mapping[str, Any], reference: TorchReference) -> dict[str, Array]:
+    """Without those of what the module only hands on, which are zeros in both models."""
+    named = {gradient_name(k): x for k, x in gradients.items() if not isinstance(x, Verdict)}
+    exact = {name: reference.tight[name].value for name in named if name in reference.tight}
+    return {
+        name: _rounded(named[name].reshape(x.shape), reference, name)
+        for name, x in exact.items()
+        if named[name].any() or x.any()
+    }
+
+
+def _over_budget(verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+    return {name: x for name, x in verdicts.items() if x.reason is Reason.OVER_BUDGET}
+
+
+def _excused(
+    verdicts: Mapping[str, Verdict], excuses: Iterable[tuple[str, Finding]]
 ) -> dict[str, Verdict]:
-    found = judged(reference, got)
-    if failed := {name: x for name, x in found.items() if x.reason is Reason.OVER_BUDGET}:
-        for name, finding in customary(formula, reference, got, failed):
-            found[name] = replace(found[name], findings=(finding,))
-    return found
+    return {name: replace(verdicts[name], findings=(finding,)) for name, finding in excuses}
 
 
 def _owner_of(name: str, formula: Formula) -> tuple[Link, str]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ampcheck._layers.pairing import MODEL, Link, Pair
-from ampcheck._layers.scenes import Scene, Value, mapped, masked
+from ampcheck._layers.scenes import Scene, Value, mapped, masked, unseen
 from ampcheck._layers.segments import Key, Point, Segment, made_by
-from ampcheck._layers.trace import Call, unseen
+from ampcheck._layers.trace import Call
 from ampcheck._oracle.pytorch.exact import forget_copies
 from ampcheck._oracle.pytorch.tensors import copy_of
 from ampcheck._torch.modules import intercepted, without_checkpoints

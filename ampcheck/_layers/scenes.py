@@ -1,5 +1,6 @@
 """A scene: all that a module's call can see and change, with copies in place of its tensors."""
 
+import contextlib
 import copy
 import enum
 import functools
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from ampcheck._compare.holders import contents_of, fill, is_data
+from ampcheck._oracle.pytorch.attention import MASKED
+from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.modules import attributes_of, buffers_of, is_wrapper, unwrapped
 from ampcheck._torch.tensors import is_plain
 
 STATE = "self."  # before the label of what a module holds
 NEW = "new."  # before the label of an argument, as it is after the call
 
-_MASKED = -5000  # a mask hides a score by adding less than this
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -29,6 +31,13 @@ class _Weights:
 
 
 _ATOMS = (str, int, float, type(None), torch.dtype, torch.device, torch.Size, enum.Enum, _Weights)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """A context for our own work on tensors, which is no part of the model."""
+    with no_function_modes(), no_dispatch_modes():
+        yield
 
 
 @dataclass(eq=False)
@@ -58,11 +67,13 @@ class Value:
         return self.data if self.is_opaque else self.data.to(self.device, copy=True)
 
     @functools.cached_property
+    @unseen()
     def is_data(self) -> bool:
         """Whether it has floats that rounding may move. An additive mask has none."""
         return bool(self.is_opaque or (self.data.is_floating_point() and not self.is_mask))
 
     @functools.cached_property
+    @unseen()
     def is_mask(self) -> bool:
         x = self.data
         if self.is_opaque or not x.is_floating_point() or x.itemsize < 2 or x.ndim < 2:
@@ -73,7 +84,7 @@ class Value:
 
 def masked(x: Any) -> Any:
     """Where an additive mask hides a score. Models differ in the number that does it."""
-    return x < _MASKED
+    return x < MASKED
 
 
 @dataclass

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck._layers.scenes import NEW, STATE, Scene, Value, mapped
+from ampcheck._layers.scenes import NEW, STATE, Scene, Value, mapped, unseen
 from ampcheck._torch.autograd import as_intermediate, in_backward
-from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.modules import intercepted, is_compiled, without_checkpoints
 from ampcheck._torch.tensors import writes_to
 
@@ -36,13 +35,6 @@ class Call:
         for child in self.children:
             yield from child.calls()
         yield self
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """A context for our own work on tensors, which is no part of the model."""
-    with no_function_modes(), no_dispatch_modes():
-        yield
 
 
 class _Tracer:

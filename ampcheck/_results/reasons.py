@@ -186,7 +186,13 @@ class Reason(StrEnum):
     AS_IN_PYTORCH = (
         "as_in_pytorch",
         WARN,
-        "More error than rounding explains, but so has the reference in PyTorch's own kernels.",
+        "More error than rounding explains, but it comes from PyTorch's own kernels.",
+    )
+    MASKED_ROW = (
+        "masked_row",
+        WARN,
+        "A query that sees no key, as under left padding, gets zeros in one model and the mean "
+        "value in the other.",
     )
     EAGER_ATTENTION = (
         "eager_attention",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ def plain_name(name: str) -> str:
 @contextlib.contextmanager
 def without_checkpoints() -> Iterator[None]:
     """A context in which `checkpoint` just calls its function, so backward repeats no call."""
-    reentrant = type("Plain", (), {"apply": lambda function, _, *args: function(*args)})
+    reentrant = SimpleNamespace(apply=lambda function, _, *args: function(*args))
     with (
         changed([checkpoint], "CheckpointFunction", reentrant),
         changed(

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampcheck
+from ampcheck._judge import judge
 
 X = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(1)).bfloat16()
 
@@ -138,6 +140,24 @@ def test_eager_and_fused_attention_do_not_fail_against_each_other(fused):
     assert faulty(*pair, IDS, grad=True) == ["blocks.1.attention"]
 
 
+@pytest.mark.parametrize("fused", [0, 1])
+def test_left_padding_is_a_warning_and_hides_no_fault(fused):
+    def forward(self, x):
+        seen = torch.ones(len(x), len(x), dtype=torch.bool).tril()
+        seen[:, :3] = False
+        if self.is_fused:
+            return F.scaled_dot_product_attention(*[x[None]] * 3, seen, scale=self.scale)[0]
+        scores = x @ x.t() * self.scale + ~seen * torch.tensor(-1e30, dtype=x.dtype)
+        return scores.softmax(-1) @ x
+
+    pair, x = models(make=with_forward(forward)), X.clone().requires_grad_()
+    for number, each in enumerate(pair):
+        each.is_fused, each.scale = number == fused, 1 / 8
+    assert {row["reason"] for row in rows_of(*pair, x, grad=True)} == {"masked_row"}
+    pair[0].scale = 1 / 7
+    assert faulty(*pair, x) == ["(model)"]
+
+
 def test_what_pytorch_itself_gets_wrong_is_a_warning_and_hides_no_fault():
     """Its embedding adds up the gradients of a repeated word in 16 bits."""
     model, reference = models(make=lambda: nn.Sequential(nn.Embedding(2, WIDTH)))
@@ -146,6 +166,13 @@ def test_what_pytorch_itself_gets_wrong_is_a_warning_and_hides_no_fault():
     assert [row["reason"] for row in rows if row["status"] != "pass"] == ["as_in_pytorch"]
     spoil_backward(model[0])
     assert faulty(model, reference, ids, grad=True) == ["0"]
+
+
+def test_pytorchs_own_backward_in_place_of_an_exact_one_is_a_warning():
+    model, reference = models(make=lambda: nn.Embedding(2, WIDTH))
+    reference.forward = lambda ids: F.embedding(ids, reference.weight.float()).bfloat16()
+    rows = rows_of(model, reference, torch.arange(400) % 2, grad=True)
+    assert [row["reason"] for row in rows] == [None, "as_in_pytorch"]
 
 
 def test_a_fused_module_is_judged_whole_with_the_gradients_of_its_packed_weights():
@@ -437,10 +464,13 @@ def test_a_large_tensor_is_judged_in_blocks_as_it_would_be_whole(fault, monkeypa
     model, reference = models(make=linear)
     model.register_forward_hook(spoil)
     x, found = X.repeat(6, 1).mul(torch.linspace(1, 2, 96)[:, None]).bfloat16().view(2, 48, -1), []
+    measuring = mock.Mock(wraps=judge.measure)
+    monkeypatch.setattr(judge, "measure", measuring)
     for size in (2**9, 2**20):
         monkeypatch.setattr("ampcheck._layers.formula._BLOCK", size)
         found += rows_of(model, reference, x)
     cut, whole = found
+    assert {call.args[0].size for call in measuring.call_args_list} == {2**9, x.numel()}
     assert cut["status"] == whole["status"] == ("fail" if fault else "pass")
     for key in ("reason", "judged", "max_abs", "rel_l2"):
         assert cut[key] == pytest.approx(whole[key])

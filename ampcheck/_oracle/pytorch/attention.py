@@ -13,6 +13,7 @@ from ampcheck._torch.attention import Blocks, causal_offset, is_causal_bias
 from ampcheck._torch.modes import no_autocast, no_function_modes
 
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
+MASKED = -5000  # a score below this has had a mask's value added
 
 
 def is_for_a_subclass(types: Any) -> bool:
@@ -69,11 +70,21 @@ def eager_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """`ATTENTION` as models write it out, with scores and weights in the inputs' own type."""
+    """`ATTENTION` as models write it out, with scores and weights in the inputs' own type.
+
+    Their masks are finite, so a query that sees no key takes the mean of all.
+    """
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    return _masked(scores, attn_mask, is_causal).softmax(-1).to(value.dtype) @ value
+    seen = _masked(scores, attn_mask, is_causal)
+    seen = torch.where(hidden_rows(seen), scores - scores.detach(), seen)
+    return seen.softmax(-1).to(value.dtype) @ value
+
+
+def hidden_rows(scores: Any, dim: int = -1) -> Any:
+    """The rows in which a mask hides every score."""
+    return (scores < MASKED).all(dim, keepdim=True)
 
 
 def _masked(scores: Any, mask: Any, is_causal: bool) -> Any:

@@ -1,6 +1,7 @@
 """The evidence from a reference in PyTorch. It is only run, so twins stand in for error bounds."""
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -216,4 +217,5 @@ class TorchEvidence(Evidence):
 
     @lazy
     def _errors(self) -> TwinErrors:
-        return TwinErrors(self, self.reference)
+        # A cycle would keep all these arrays until Python next looks for cycles.
+        return TwinErrors(weakref.proxy(self), self.reference)

@@ -15,6 +15,7 @@ from ampcheck._errors import is_device_fault
 from ampcheck._formats import Array, Format, Shape, format_of
 from ampcheck._layouts import Layout
 from ampcheck._ops.registry import UserFormula
+from ampcheck._oracle.pytorch.attention import MASKED
 from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.runs import Problem
 from ampcheck._oracle.pytorch.unchecked import require_safe
@@ -30,7 +31,6 @@ _TELLING = re.compile(
     r"(__)?(gt|lt|ge|le|eq|ne)(__)?|(clamp|clip|hardtanh|threshold|softplus|\w+shrink)\w*|"
     + "|".join(_SOFTMAXES)
 )
-_MASKED = -5000  # a score below this has had a mask's value added
 _MOST_CALLS = 50_000
 
 
@@ -77,8 +77,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         if name in _SOFTMAXES:
             with no_dispatch_modes(), contextlib.suppress(RuntimeError, IndexError):  # as if empty
                 top = x.detach().amax(numbers[0] if numbers else -1, keepdim=True)
-                self.has_finite_mask |= bool(((x - top < _MASKED) & x.isfinite()).any())
-                self.hides_a_row |= bool(((top < _MASKED) & top.isfinite()).any())
+                self.has_finite_mask |= bool(((x - top < MASKED) & x.isfinite()).any())
+                self.hides_a_row |= bool(((top < MASKED) & top.isfinite()).any())
         elif x.is_floating_point():
             for number in numbers:
                 self.thresholds.setdefault(number, set()).update(
