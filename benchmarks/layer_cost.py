@@ -52,7 +52,7 @@ def main(*words):
     torch.manual_seed(0)
     model, ids = built(*words[:-1]).eval(), torch.randint(4096, (1, int(words[-1])))
     size = sum(x.nbytes for x in model.parameters()) / 2**20
-    ampcheck.compare_layers(*[torch.nn.Tanh()] * 2, torch.randn(64))  # the imports
+    ampcheck.compare_layers(*[torch.nn.Tanh()] * 2, torch.randn(64).bfloat16())  # the imports
     with tempfile.TemporaryDirectory() as folder:
         with ampcheck.record(model, path := Path(folder, "run.safetensors")):
             own, _ = measured(lambda: model(ids))

@@ -10,7 +10,7 @@ from ampcheck._layers.formula import Formula, judged
 from ampcheck._layers.gradients import Backward, whole_name
 from ampcheck._layers.pairing import MODEL, Link, Pair
 from ampcheck._layers.recording import Weight
-from ampcheck._layers.scenes import masked
+from ampcheck._layers.scenes import STATE, masked
 from ampcheck._layers.segments import Segment
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.runs import as_written
@@ -90,7 +90,8 @@ def _owner_of(name: str, formula: Formula) -> tuple[Link, str]:
     running = (link for link in formula.segment.members if not link.stands_alone)
     owners = [link for link in running if whole.startswith(f"{link.call.name}.")]
     owner = max(owners, key=lambda link: len(link.call.name), default=anchor)
-    return owner, whole.removeprefix(f"{owner.call.name}.")
+    label = whole.removeprefix(f"{owner.call.name}.")
+    return owner, STATE * (label in (owner.call.inputs or ())) + label
 
 
 def _handed_on(pair: Pair) -> Verdict:

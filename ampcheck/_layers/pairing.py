@@ -80,7 +80,7 @@ class Pairing:
         self.root.inputs = [
             found.get(label) or Pair((label, None), (x, x), label in root.inside)
             for label, x in own.items()
-            if _is_judgeable(x)
+            if is_judgeable(x)
         ]
         self._known |= dict(each.values for each in self.root.inputs)
         self._complete(self.root)
@@ -196,13 +196,13 @@ def _first_labels(call: Call, theirs: Call) -> tuple[str, str] | None:
 
 
 def _misfit(call: Call, theirs: Call) -> tuple[list[int], list[int]] | None:
-    """The shapes of the main results, if they cannot be compared."""
-    if not (labels := _first_labels(call, theirs)):
-        return None
-    one, other = call.outputs[labels[REFERENCE]], theirs.outputs[labels[MODEL]]
-    if one.is_opaque or other.is_opaque or _shapes_fit(one.data.shape, other.data.shape):
-        return None
-    return list(one.data.shape), list(other.data.shape)
+    """The shapes of a result that cannot be compared. A cache may have a layout of its own."""
+    shared = [(x, x) for x in _returned(call) if x in theirs.outputs and x not in call.inside]
+    for own, label in filter(None, [_first_labels(call, theirs), *shared]):
+        one, other = call.outputs[own], theirs.outputs[label]
+        if not (one.is_opaque or other.is_opaque or _shapes_fit(one.data.shape, other.data.shape)):
+            return list(one.data.shape), list(other.data.shape)
+    return None
 
 
 def _outputs(link: Link, theirs: Call) -> Iterator[Pair]:
@@ -249,7 +249,7 @@ def _covers(
     return not any(x.is_data for x in rest)
 
 
-def _is_judgeable(value: Value) -> bool:
+def is_judgeable(value: Value) -> bool:
     x = value.data
     fmt = format_of_dtype(x.dtype)
     is_whole_number = not (x.is_floating_point() or x.is_complex())
@@ -259,7 +259,7 @@ def _is_judgeable(value: Value) -> bool:
 def _fits(ours: Value, theirs: Value) -> bool:
     one, other = ours.data, theirs.data
     is_wide = not theirs.is_opaque and other.is_floating_point() and other.itemsize == 8
-    if not (_is_judgeable(ours) and (is_wide or _is_judgeable(theirs))):
+    if not (is_judgeable(ours) and (is_wide or is_judgeable(theirs))):
         return False
     is_same_kind = one.is_floating_point() == other.is_floating_point()
     return bool(is_same_kind and _shapes_fit(one.shape, other.shape))

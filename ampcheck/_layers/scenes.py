@@ -123,7 +123,7 @@ class Scene:
 
     def inputs(self, module: Any) -> Iterator[tuple[str, Any, bool]]:
         """Each tensor with its label, and whether it lies in an object, such as a cache."""
-        names = _parameter_names(type(unwrapped(module)).forward)
+        names = _parameter_names(getattr(type(unwrapped(module)), "forward", None))
         for at, each in enumerate(self.args):
             yield from leaves(each, names[at] if at < len(names) else f"arg{at}")
         for name, each in self.kwargs.items():
@@ -149,7 +149,7 @@ def _held(value: Any) -> Any:
 
 
 @functools.cache
-def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+def _parameter_names(forward: Any) -> list[str]:
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (ValueError, TypeError):  # as for TorchScript

@@ -125,6 +125,7 @@ def test_the_figures_tell_own_error_from_inherited():
     assert rows["blocks.0.norm1"]["rel_l2"] < 2**-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [0, 1])
 def test_eager_and_fused_attention_do_not_fail_against_each_other(fused):
     pair = models()
@@ -431,6 +432,30 @@ def test_bad_input():
     model.blocks[1].mlp.up.weight.data[3, 3] += 1
     with pytest.raises(ValueError, match=r"the weights differ .*: blocks\.1\.mlp\.up\.weight\."):
         rows_of(model, reference, IDS)
+
+
+def test_a_result_that_the_model_lacks_is_never_silent():
+    def forward(self, x):
+        return {"y": self.inner(x), "loss/aux": x.sum(0)}
+
+    model, reference = models(make=with_forward(forward, inner=linear))
+    model.forward = lambda x: {"y": model.inner(x)}
+    with pytest.warns(
+        ampcheck.AuditWarning, match=r"out:loss\|aux of .model.. The reference gives"
+    ):
+        ampcheck.compare_layers(model, reference, X)
+    model.forward = lambda x: {"y": model.inner(x), "loss/aux": x.sum(1)}
+    with pytest.raises(ValueError, match=r"the model returns \[16\], and the reference's \[32\]"):
+        rows_of(model, reference, X)
+    model.forward = lambda x: [model.inner(x), None][1]
+    assert faulty(model, reference, X) == ["(model)"]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_traced_module_is_judged_whole():
+    model, reference = models(make=lambda: nn.Sequential(linear(), nn.Sequential(nn.SiLU())))
+    model[1] = torch.jit.trace(nn.Sequential(nn.GELU()), X)
+    assert faulty(model, reference, X, grad=True) == ["1"]
 
 
 def test_a_module_of_the_reference_that_cannot_run_in_float64_is_red():

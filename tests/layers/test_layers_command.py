@@ -7,7 +7,7 @@ import shlex
 import pytest
 import safetensors.torch
 import torch
-from helpers import EXAMPLES
+from helpers import EXAMPLES, ROOT
 
 import ampcheck
 
@@ -25,6 +25,7 @@ def solution(cli, line):
     return cli.write("new.py", code)
 
 
+@pytest.mark.slow
 def test_the_example_leads_with_its_fault_and_names_a_command_that_isolates_it(cli):
     ran = cli("layers", PROBLEM, SOLUTION, *SMALL, "--json", "results.json")
     lines = ran.out.splitlines()
@@ -56,6 +57,13 @@ def test_saved_results_go_through_a_baseline(cli):
     assert cli("report", "--from", "a.json", *gate).code == 0
     worse = cli("report", "--from", "b.json", *gate)
     assert (worse.code, "blocks.0.norm" in worse.out) == (1, True)
+
+
+def test_the_first_results_of_a_model_still_open(cli):
+    ran = cli("report", "--from", ROOT / "tests/samples/layers1/results.json")
+    row = ran.rows["Model/blocks.1.act/torch/cpu/bf16/out"]
+    assert (ran.code, row["status"], row["module"]) == (1, "fail", "blocks.1.act")
+    assert row["inherited_error"] is not None
 
 
 def test_files_of_tensors(cli):

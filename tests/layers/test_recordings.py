@@ -1,6 +1,7 @@
 """`compare_layers` on what a model computed elsewhere."""
 
 import json
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -184,6 +185,22 @@ def test_only_the_first_of_each_tuple_and_a_wider_reference():
 def test_an_engine_that_keeps_more_digits_does_not_fail():
     engine, reference = models()
     assert not faulty(outputs_of(engine.float(), IDS), reference, IDS)
+
+
+def test_only_one_modules_weights_are_in_float64_at_a_time():
+    """With only the last output known, one run goes through all the layers."""
+    model, reference = models(make=lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))))
+    x, widened, most = torch.ones(4, 8).bfloat16(), weakref.WeakSet(), []
+
+    def note(module, _):
+        if (weight := module.weight.contiguous()).untyped_storage().nbytes() == 8 * 64:
+            widened.add(weight.untyped_storage())
+            most.append(len(widened))
+
+    for layer in reference:
+        layer.register_forward_pre_hook(note)
+    assert not faulty({"": model(x)}, reference, x)
+    assert most == [1] * 5
 
 
 def test_the_calls_of_one_module():
