@@ -1,7 +1,8 @@
 """Runs the search on a comparison: each input becomes a check, and each failure a small case."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ampcheck._audit.executors import InlineExecutor
@@ -24,6 +25,7 @@ from ampcheck._tensors import gradient_name
 from ampcheck._usercode import Code
 
 _MOST_FAILURES = 3
+_LIKE_THE_EXAMPLE = 4  # times its relative error, since that of a few elements varies widely
 _BAD = (Status.FAIL, Status.ERROR)
 # For one call on a very long axis: calls of PyTorch, and estimated seconds of an interpreter.
 _MOST_CALLS, _SECONDS_IF_LONGEST, _SECONDS_IF_LONG = 20_000, 0.2, 0.05
@@ -83,6 +85,21 @@ class Searcher:
         return _Run(self, space, known, sound, earlier).searched()
 
 
+def _is_usual(row: Result, sound: Mapping[str, Verdict]) -> bool:
+    """Whether its only fault is an error like the example's, which has passed.
+
+    At a length of 1 the reference may round nothing, or give exact zeros where a kernel's terms
+    cancel. Then it sets no standard.
+    """
+    own, usual = row.verdict, sound.get(row.tensor)
+    faults = {each.reason for each in own.findings if each.reason.status in _BAD}
+    if faults != {Reason.OVER_BUDGET} or not usual or own.max_abs is None:
+        return False
+    if own.rel_l2 is None or own.rel_l2 == math.inf:  # the right result is all zeros
+        return own.max_abs <= (usual.max_abs or 0)
+    return own.rel_l2 <= _LIKE_THE_EXAMPLE * (usual.rel_l2 or 0)
+
+
 def _symptoms(rows: Sequence[Result]) -> set[object]:
     return {(x.tensor, x.verdict.reason) for x in rows if x.verdict.status is Status.FAIL}
 
@@ -112,7 +129,7 @@ class _Run:
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
-        self._sound = {row.tensor for row in sound}
+        self._sound = {row.tensor: row.verdict for row in sound[::-1]}  # on the example
         self._trials = Trials(space, self._judge, searcher.effort)
         self._search = Search(self._trials, searcher.effort, _work_of(sound), _taken(earlier))
         self._rows: dict[str, list[Result]] = {}
@@ -151,7 +168,8 @@ class _Run:
         (checked,) = run([check], InlineExecutor())
         if any(row.verdict.status is Status.ERROR for row in checked.results):
             raise _Broken(checked.results)
-        self._rows[name] = [row for row in checked.results if row.tensor not in self._known]
+        rows = (row for row in checked.results if row.tensor not in self._known)
+        self._rows[name] = [row for row in rows if not _is_usual(row, self._sound)]
         return _outcome_of([row.verdict for row in self._rows[name]]), _work_of(checked.results)
 
     def _shrunk(self, changes: Changes) -> list[list[Result]]:

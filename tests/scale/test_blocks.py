@@ -2,6 +2,7 @@
 
 import inspect
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -54,13 +55,19 @@ def assert_same(plain, fast, where, in_parts):
         )
         assert [getattr(other, n) or 0 for n in SHARES] == shares, (where, name)
         if one.status != "warn" and one.outside in (0, 1):
-            assert (other.status, other.reason, other.detail) == (
-                one.status,
-                one.reason,
-                one.detail,
-            )
+            assert (other.status, other.reason) == (one.status, one.reason)
+            assert other.detail == without_patterns(one, other).detail
         if one.outside == 1:
             assert other.worst.index == one.worst.index, (where, name)
+
+
+def without_patterns(whole, in_blocks):
+    """Where the errors lie, and what they look like, is told only of a tensor that is not cut."""
+    findings = (
+        replace(x, region=y.region, facts={name: x.facts[name] for name in y.facts})
+        for x, y in zip(whole.findings, in_blocks.findings, strict=True)
+    )
+    return replace(whole, findings=tuple(findings))
 
 
 def cut_axes(cuts):

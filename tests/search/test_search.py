@@ -299,3 +299,19 @@ def test_assume_gets_an_option_that_was_left_out():
     assert [row for row in rows if "kwargs" in (row["command"] or "")] == []
     assert failing(rows)
     assert judged(kernel, reference, Call(randn(8)), assume=lambda x, twice: not twice)[1] == ""
+
+
+def test_terms_that_cancel_only_in_the_reference_are_no_fault():
+    def kernel(x):
+        return (x.float().cumsum(1) * 0.1)[:, -1] - (x[:, 0].float() / 10)
+
+    def reference(x):
+        return x[:, 1:].float().sum(1) / 10
+
+    def biased(x):
+        return kernel(x) + 1e-4 * (x.shape[1] == 1)
+
+    example, options = Call(torch.randn(64, 8)), {"assume": lambda x: x.isfinite().all()}
+    assert failing(judged(kernel, reference, example, vary="x.shape[1]=1")[0])
+    assert not failing(judged(kernel, reference, example, **options)[0])
+    assert failing(judged(biased, reference, example, **options)[0])
