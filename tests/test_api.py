@@ -73,6 +73,8 @@ def test_check_takes_a_closure_and_warns_of_what_it_did_not_check():
         ("grad:x", "unsupported"),
     ]
     assert ampcheck.Row.__annotations__.keys() - rows[0].keys() == {
+        "module",
+        "inherited_error",
         "interpreted",
         "quantization_error",
     }
