@@ -88,12 +88,12 @@ def layers(
     solution that defines ModelNew, or a .safetensors, .npz or .pt file of outputs by module name.
     Each module is judged for its own error alone. The exit codes are those of `run`.
     """
-    from ampcheck._cli.output import require_outputs
-
     if isolate is not None and (json_path or html_path or candidate.suffix != ".py"):
         raise InputError("--isolate needs a solution in Python, and writes no --json or --html")
-    require_outputs([json_path, html_path], [problem, candidate])
     click.get_current_context().with_resource(superseding([json_path, html_path]))
+    from ampcheck._cli.output import require_outputs
+
+    require_outputs([json_path, html_path], [problem, candidate])
     if importlib.util.find_spec("torch") is None:
         raise InputError('layers needs PyTorch. Install the extra: pip install ".[torch]"')
     if place == EMULATED and not is_emulating():

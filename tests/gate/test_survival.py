@@ -60,6 +60,7 @@ WRITERS = {
     "run": ("run s.yaml --json r.json", "r.json"),
     "report": (f"report s.yaml --json r.json {PAGES} {UPDATE}", "r.json r.xml r.md r.html b.yaml"),
     "compare": ("compare p.py p.py --case example --json r.json", "r.json"),
+    "layers": ("layers p.py p.py --no-grad --json r.json --html r.html", "r.json r.html"),
     "sweep": ("sweep add --dtype fp16 --jobs 1 --kernel k.py:kernel --json w.json", "w.json"),
     "explain": ("explain s.yaml --backend numpy --script bug.py", "bug.py"),
     "new": ("new mine --own --out mine.yaml", "mine.yaml mine_reference.py"),
@@ -67,7 +68,9 @@ WRITERS = {
 
 
 def commands(*names):
-    return [pytest.param(name, marks=[torch_only] * (name == "compare")) for name in names]
+    return [
+        pytest.param(name, marks=[torch_only] * (name in ("compare", "layers"))) for name in names
+    ]
 
 
 @pytest.fixture
@@ -136,7 +139,7 @@ def test_every_option_that_writes_is_in_the_table():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sent", ["SIGINT", "SIGTERM", "SIGKILL"])
-@pytest.mark.parametrize("name", commands("run", "report", "compare", "sweep", "explain"))
+@pytest.mark.parametrize("name", commands("run", "report", "compare", "layers", "sweep", "explain"))
 def test_a_killed_command_leaves_no_earlier_result_as_its_own(cli, project, name, sent):
     words, written = WRITERS[name]
     kernel(cli, HANG)
