@@ -103,9 +103,9 @@ def _bisected(
     roundings: Mapping[Line, Rounding], error_of: Callable[[list[Line]], float], error: float
 ) -> Line | None:
     """A line that causes most of the error is always in the half that causes more."""
-    lines, elsewhere = sorted(roundings, key=lambda x: (roundings[x].format is FP32, x)), 0.0
+    lines, elsewhere = sorted(roundings, key=lambda x: (roundings[x].format == FP32, x)), 0.0
     while len(lines) > 1:
-        narrow = sum(roundings[each].format is not FP32 for each in lines)
+        narrow = sum(roundings[each].format != FP32 for each in lines)
         cut = narrow if 0 < narrow < len(lines) else len(lines) // 2
         first = error_of(lines[:cut])
         second = error_of(lines[cut:]) if 2 * first < error else 0

@@ -143,14 +143,11 @@ class ExactMode(DispatchMode):
         if way and (to := run.rounds_to(line, fmt)):
             values = values.to(x.dtype if to is fmt or x.is_complex() else torch.float32)
         self._shadows.store(x, values)
-        if (
-            x.dtype in NARROW
-            and source is not None
-            and source.dtype in NARROW
-            and not has_no_memory(source)
-        ):
+        if x.is_complex():
+            return
+        if source is not None and source.dtype in NARROW and not has_no_memory(source):
             self._shadows.writers(x).copy_(self._shadows.writers(source).clone())
-        elif x.dtype in NARROW:
+        else:
             self._shadows.writers(x).fill_(len(run.writers))
             run.writers.append(Writer(line))
 
