@@ -9,7 +9,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from ampcheck._exact import Line, Rounding, Way
-from ampcheck._formats import FP32, Array
+from ampcheck._formats import FP16, FP32, Array
 from ampcheck._judge.logic import Difference
 from ampcheck._oracle.evidence import TwinRuns
 from ampcheck._results import Finding, Reason
@@ -89,10 +89,12 @@ def blame(difference: Difference, roundings: Mapping[Line, Rounding], run: Run) 
     if (share := 1 - left / total) < _LEAST_NAMED:
         return None
     (fmt, way), size = roundings[line], norm(gauge.weights * difference.exact)
+    range_of = fmt if fmt == FP16 else FP32  # bf16 and TF32 have the same
+    does = f"{_VERBS[way]} {fmt.name}"
     return Finding.of(
         Reason.ROUNDING_LINE,
         at=str(line),
-        does=f"{'leaves the range of' if difference.overflows else _VERBS[way]} {fmt.name}",
+        does=f"leaves the range of {range_of.name}" if difference.overflows else does,
         share=share,
         left=math.sqrt(left + gauge.ideal) / float(size or 1),
         is_local=gauge.is_local,
