@@ -143,3 +143,14 @@ def test_sound_logic_is_right_or_said_to_be_unchecked(torch, kernels, way, refer
 def test_an_atomic_maximum_works_on_bits_and_is_still_right(torch, kernels):
     x = torch.randn(8, 64).half()
     assert row_of(kernels.column_maxima, lambda x: x.amax(0) * 0.1, x)["logic"] == "right"
+
+
+def test_a_baseline_that_knows_a_fault_as_over_budget_still_holds():
+    from ampcheck._gate.record import Entry
+    from ampcheck._gate.worsening import worsening
+    from ampcheck._results import Finding, Reason, Status, Verdict
+
+    verdict = Verdict((Finding(Reason.OVER_BUDGET, said=""), Finding(Reason.WRONG_LOGIC)))
+    entry = Entry(status=Status.FAIL, reason=Reason.OVER_BUDGET)
+    assert worsening(verdict, entry, varies=False) is None
+    assert worsening(verdict, Entry(status=Status.WARN, reason=Reason.BIASED), varies=False)
