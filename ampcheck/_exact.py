@@ -5,6 +5,7 @@ memory lies a float64, its *wide value*, and all arithmetic is done on those.
 """
 
 import enum
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -82,11 +83,15 @@ class ExactRun:
         """The format to which this run rounds a result that the line has in `fmt`."""
         return fmt if line in self.kept else FP32 if self.seed else None
 
-    def moved(self, values: Array, fmt: Format, key: int) -> Array:
-        """Values that were rounded to `fmt` before the run. `key` chooses the random steps."""
+    def moved(self, values: Array, fmt: Format) -> Array:
+        """Values that were rounded to `fmt` before the run. Equal arrays move alike.
+
+        Two seeds in a row move each value to either side, so that one crosses a threshold at it.
+        """
         if not self.seed:
             return values
-        random = np.random.default_rng([self.seed, key])
-        steps = random.uniform(0.25, 0.5, values.shape) * random.choice([-1, 1], values.shape)
+        key = zlib.crc32(values.tobytes())
+        sides = np.random.default_rng(key).choice([-1, 1], values.shape) * (-1) ** self.seed
+        steps = np.random.default_rng([self.seed, key]).uniform(0.25, 0.5, values.shape) * sides
         is_moved = np.isfinite(values) & (values != 0)
         return np.where(is_moved, values + steps * fmt.ulp(np.where(is_moved, values, 1)), values)

@@ -28,7 +28,7 @@ class Shadows:
     """A tensor always holds its wide values, rounded. If it does not, unseen code has written."""
 
     def __init__(self, run: ExactRun, inputs: Mapping[str, Any]) -> None:
-        self._run, self._count = run, 0
+        self._run = run
         self._beside = weakref.WeakKeyDictionary[Any, _Beside]()
         floats = {name: x for name, x in inputs.items() if x.dtype in WIDER}
         for x in floats.values():
@@ -75,11 +75,11 @@ class Shadows:
 
     def _adopted(self, x: Any) -> Any:
         """A constant, or what the kernel has kept from before. It was rounded out of sight."""
-        beside, self._count = self._made(x), self._count + 1
+        beside = self._made(x)
         self._run.has_own_tensors |= bool(x.any())
         self._run.has_tables |= x.numel() > 1 and bool(beside.values.frac().nan_to_num().any())
         if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
-            moved = self._run.moved(_as_array(beside.values.cpu()), fmt, self._count)
+            moved = self._run.moved(_as_array(beside.values.cpu()), fmt)
             beside.values.copy_(torch.from_numpy(moved))
         return self._view(x)
 

@@ -5,7 +5,6 @@ A value in fp8 keeps its type, since a cast to fp8 is the op itself.
 
 import copy
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -122,11 +121,11 @@ class ExactInterpreter(Interpreter):
         rounded = function_for(operation, False)()
         value = float(rounded.flat[0])
         exact = np.float64(self._constants.unrounded(value, fmt))
-        is_short, key = BF16.nearest(exact) == exact, zlib.crc32(exact.tobytes())
+        is_short = BF16.nearest(exact) == exact
 
         def run() -> Any:
             # Its author may have cut it off at the digits of fp32.
-            moved = exact if is_short else self._exact.moved(np.array(exact), FP32, key)
+            moved = exact if is_short else self._exact.moved(np.array(exact), FP32)
             return np.broadcast_to(moved, rounded.shape)
 
         return run

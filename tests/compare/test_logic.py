@@ -217,6 +217,17 @@ def test_a_kernel_may_compute_what_the_reference_looks_up():
     assert rows_of(kernel, reference, randn(32, 64))[0]["logic"] != "wrong"
 
 
+@pytest.mark.parametrize("limit", [0.1, 0.3, 0.7, 1.3])
+def test_a_threshold_that_is_rounded_in_a_tensor_is_not_wrong(limit):
+    def kernel(x):
+        return x * (x > torch.tensor(limit, dtype=BF16)) + x * (
+            x >= torch.tensor(limit, dtype=BF16)
+        )
+
+    x = randn(32, 64).index_fill(1, torch.tensor([3]), limit)
+    assert rows_of(kernel, lambda x: 2 * x * (x > limit), x)[0]["logic"] != "wrong"
+
+
 def test_a_gradient_that_is_always_zero_is_not_wrong():
     kernel = in_fp32(lambda x: x.softmax(-1).sum(-1))
     reference = in_fp32(lambda x: (x.exp() / x.exp().sum(-1, keepdim=True)).sum(-1))
