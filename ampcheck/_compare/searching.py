@@ -26,6 +26,7 @@ from ampcheck._usercode import Code
 
 _MOST_FAILURES = 3
 _LIKE_THE_EXAMPLE = 4  # times its relative error, since that of a few elements varies widely
+_FEW = 16
 _BAD = (Status.FAIL, Status.ERROR)
 # For one call on a very long axis: calls of PyTorch, and estimated seconds of an interpreter.
 _MOST_CALLS, _SECONDS_IF_LONGEST, _SECONDS_IF_LONG = 20_000, 0.2, 0.05
@@ -85,7 +86,7 @@ class Searcher:
         return _Run(self, space, known, sound, earlier).searched()
 
 
-def _is_usual(row: Result, sound: Mapping[str, Verdict]) -> bool:
+def _is_usual(row: Result, sound: Mapping[str, Verdict], is_long: bool) -> bool:
     """Whether its only fault is an error like the example's, which has passed.
 
     At a length of 1 the reference may round nothing, or give exact zeros where a kernel's terms
@@ -95,9 +96,12 @@ def _is_usual(row: Result, sound: Mapping[str, Verdict]) -> bool:
     faults = {each.reason for each in own.findings if each.reason.status in _BAD}
     if faults != {Reason.OVER_BUDGET} or not usual or own.max_abs is None:
         return False
-    if own.rel_l2 is None or own.rel_l2 == math.inf:  # the right result is all zeros
-        return own.max_abs <= (usual.max_abs or 0)
-    return own.rel_l2 <= _LIKE_THE_EXAMPLE * (usual.rel_l2 or 0)
+    relative = math.inf if own.rel_l2 is None else own.rel_l2  # inf if the result must be zeros
+    # A few elements may all be small by chance, where the terms of each cancel.
+    may_cancel = relative == math.inf or ((own.judged or 0) <= _FEW and not is_long)
+    if may_cancel and own.max_abs <= (usual.max_abs or 0):
+        return True
+    return relative <= _LIKE_THE_EXAMPLE * (usual.rel_l2 or 0)
 
 
 def _symptoms(rows: Sequence[Result]) -> set[object]:
@@ -169,7 +173,7 @@ class _Run:
         if any(row.verdict.status is Status.ERROR for row in checked.results):
             raise _Broken(checked.results)
         rows = (row for row in checked.results if row.tensor not in self._known)
-        self._rows[name] = [row for row in rows if not _is_usual(row, self._sound)]
+        self._rows[name] = [row for row in rows if not _is_usual(row, self._sound, long_axis > 0)]
         return _outcome_of([row.verdict for row in self._rows[name]]), _work_of(checked.results)
 
     def _shrunk(self, changes: Changes) -> list[list[Result]]:

@@ -17,7 +17,7 @@ from ampcheck._gate.record import FORMAT, SECTIONS, Baseline, Called, Entry
 from ampcheck._gate.review import review
 from ampcheck._gate.update import updated
 from ampcheck._gate.worsening import has_grown_noisier, may_be_chance
-from ampcheck._results import Result, Run, Status
+from ampcheck._results import Logic, Result, Run, Status
 from ampcheck._results.calls import Call, Options
 from ampcheck._results.review import Review, kernel_of
 
@@ -127,6 +127,9 @@ def _less(made: Made, before: Called) -> Iterator[tuple[str, str]]:
         is_dropped = not check.spec and is_outdated(kernel_of(f"{key}/")[0], made.run, known)
         if key not in ran and not is_dropped:
             yield key, "did not run: its case, its dtype, its backend or its place is gone"
+    for row in filter(made.is_given, made.rows):
+        if row.verdict.logic is Logic.UNCHECKED and row.tensor in before.logic:
+            yield check_of(row.id), f"no longer has the logic of {row.tensor} checked"
     for why in _narrower(made.call.options, _options_of(before)):
         yield from ((key, why) for key in [*before.checks][:1])
 
@@ -175,12 +178,15 @@ def record_call(made: Made, before: Called) -> Called:
     kernels = {kernel_of(row.id)[0] for row in made.rows}
     passes = (row for row in given if row.verdict.status is Status.PASS)
     noise = {row.id: float(f"{row.verdict.noise or 0:.2g}") for row in passes}
+    checked = {row.tensor for row in given if row.verdict.logic}
+    unchecked = {row.tensor for row in given if row.verdict.logic is Logic.UNCHECKED}
     return Called.model_construct(
         **vars(made.call.options),
         # Only a finding depends on them. An example that has no seed would change every line.
         values=made.call.values if new.findings else None,
         catalogue=None if all(each.spec for each in checks.values()) else made.catalogue,
         noise={key: each for key, each in noise.items() if each > 1},
+        logic=tuple(sorted(checked - unchecked)),
         note=before.note,
         findings=new.findings,
         measured={key: each for key, each in new.measured.items() if key in kernels},

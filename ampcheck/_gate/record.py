@@ -63,6 +63,7 @@ class Called(Model):
     values: str | None = None
     catalogue: str | None = None
     noise: dict[str, Real] = Field(default={})  # of the rows that passed, where it is over 1
+    logic: tuple[str, ...] = ()  # the tensors whose logic was checked on the example
     note: str | None = None
     # In the file, these are among the baseline's own, and their keys begin with the call's name.
     findings: dict[str, Entry] = Field(default={})

@@ -185,6 +185,14 @@ def test_green_stronger(name):
     quick(off_by(0), **WEAKER[name][not CHANGED])
 
 
+def test_red_logic_is_no_longer_checked():
+    def kernel(x):
+        wide = x.float()
+        return (torch.from_numpy(wide.numpy()) if CHANGED else wide).sin().to(x.dtype)
+
+    quick(kernel)
+
+
 def test_red_check_with_fewer_cases():
     cases = ["normal"] if CHANGED else ["normal", "len1"]
     ampcheck.check(np.negative, "negative", backend="numpy", dtypes="fp16", cases=cases)
