@@ -155,7 +155,7 @@ def _judged(check: Check, name: str, verdict: Verdict, calls: list[_Call]) -> Ve
     # What it lacks may lie where that comparison is blind: in tiny elements, in NaN or at a tie.
     (rounded,) = call.judge.verdicts([{name: difference.evidence.format.round(difference.wide)}])
     if rounded[name].status.severity >= verdict.status.severity:
-        return _unchecked(verdict, "the usual rules find fault with that run too")
+        return _unchecked(verdict, "the error is one that the exact comparison is blind to")
     notes = [Finding(Reason.RIGHT_LOGIC)]
     is_worth_it = verdict.status is Status.FAIL or not check.case.is_variation
     most_runs = _MOST_IF_VARIATION if check.case.is_variation else _MOST_RUNS
@@ -178,7 +178,8 @@ def _compared(call: _Call, name: str, fails: bool) -> tuple[Difference, Array]:
             raise _Unchecked(f"the kernel {why}")
         if run.has_own_tensors and answer.unread:
             raise _Unchecked(f"the kernel reads tensors of its own, and not {min(answer.unread)}")
-        if run.has_tables and not fails:  # any number of roundings may have gone into them
+        # Any number of roundings may have gone into a table, but they do not all go one way.
+        if run.has_tables and not (fails or difference.is_a_factor):
             raise _Unchecked("the kernel reads a table that was computed before the call")
         if difference.is_made_by_rounding:
             raise _Unchecked("the kernel's roundings are a part of what it computes")

@@ -12,7 +12,6 @@ from ampcheck._errors import InputError
 from ampcheck._formats import FORMATS, Format
 from ampcheck._layouts import Layout
 from ampcheck._ops.registry import UserFormula, result_shape, spans_of
-from ampcheck._oracle.evaluate import plain_outputs
 from ampcheck._search.options import scalar_of
 from ampcheck._search.search import Search
 from ampcheck._search.space import Made, Space
@@ -103,6 +102,8 @@ def _run(case: Case, fmt: Format, given: Input) -> Trace | None:
         from ampcheck._oracle.pytorch.tracing import Probe
 
         return Probe(op.formula, given.arrays, {}, attrs, fmt).trace()
+    from ampcheck._oracle.evaluate import plain_outputs  # `validate` starts sooner without it
+
     try:
         with warnings.catch_warnings(action="ignore"):
             if op.shape:

@@ -27,6 +27,7 @@ from ampcheck._usercode import Code
 _MOST_FAILURES = 3
 _LIKE_THE_EXAMPLE = 4  # times its relative error, since that of a few elements varies widely
 _FEW = 16
+_INEXACT = (Reason.NOISIER, Reason.BIASED)
 _BAD = (Status.FAIL, Status.ERROR)
 # For one call on a very long axis: calls of PyTorch, and estimated seconds of an interpreter.
 _MOST_CALLS, _SECONDS_IF_LONGEST, _SECONDS_IF_LONG = 20_000, 0.2, 0.05
@@ -172,7 +173,9 @@ class _Run:
         (checked,) = run([check], InlineExecutor())
         if any(row.verdict.status is Status.ERROR for row in checked.results):
             raise _Broken(checked.results)
-        rows = (row for row in checked.results if row.tensor not in self._known)
+        rows = [row for row in checked.results if row.tensor not in self._known]
+        if made.is_coarse:  # the usual logsumexp(x) - x[i] is inexact there, and sound
+            rows = [row for row in rows if row.verdict.reason not in _INEXACT]
         self._rows[name] = [row for row in rows if not _is_usual(row, self._sound, long_axis > 0)]
         return _outcome_of([row.verdict for row in self._rows[name]]), _work_of(checked.results)
 

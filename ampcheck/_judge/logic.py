@@ -19,6 +19,7 @@ from ampcheck._results.reasons import Reason
 _SENTINEL = 4096  # times an ordinary value: a mask's, which is no size for others to go by
 _AS_IN_FP32 = 2.0**-14  # a relative error. Below it, a difference that is in doubt counts as none
 _CANCELLED = 1e9  # times the result: an error that means no share of it
+_ALONG = 0.99  # the cosine between an error and the result, if it is a multiple of that
 _MOST = 0.9  # of the elements. The doubt of the rest, as at a jump, is not their neighbours'
 
 
@@ -71,6 +72,13 @@ class Difference:
         apart = self._error_of(self.written, math.inf) - self.error
         where = self.beyond_floor
         return bool(4 * thresholds.LOGIC_DOUBT * norm(apart[where]) < norm(self.error[where]))
+
+    @property
+    def is_a_factor(self) -> bool:
+        """Whether many elements differ, and all by nearly the same share of themselves."""
+        sizes = norm(self.error) * norm(self.exact)
+        are_many = self.beyond_floor.sum() >= thresholds.MIN_ELEMENTS
+        return bool(are_many and abs(np.vdot(self.error, self.exact)) > _ALONG * sizes)
 
     @property
     def is_slight(self) -> bool:

@@ -19,8 +19,9 @@ class Trial:
         if self.result is None:
             return False
         verdict = self.result.verdict
-        if self.reason:
-            return verdict.reason == self.reason
+        if self.reason:  # the exact run may see the fault too, but must not be alone in that
+            is_named = verdict.reason in (self.reason, Reason.WRONG_LOGIC)
+            return is_named and self.reason in verdict.reasons
         # A pass counts only if it was sharp and took in every element.
         is_whole = bool(verdict.judged) and not verdict.unjudged
         return is_whole and verdict.reason in (None, Reason.LAYOUT_IGNORED)

@@ -194,7 +194,11 @@ def _size(finding: Finding, subject: str) -> str:
         size = f"off by {percent(facts['worst_rel'])} in its worst element, and by {error} overall"
     else:
         size = f"off by {error}"
-    is_telling = usual and finding.reason not in (Reason.OVER_TOLERANCE, Reason.NOT_EXACT)
+    # A bias is flagged well below the size of a sound kernel's random errors.
+    is_larger = usual and usual < max(
+        facts.get(x, 0) for x in ("rel_l2", "local_rel_l2", "worst_rel")
+    )
+    is_telling = is_larger and finding.reason not in (Reason.OVER_TOLERANCE, Reason.NOT_EXACT)
     sound = f", where a sound kernel may be off by {percent(usual or 0)}" * bool(is_telling)
     return f"{subject} is {size}{sound}."
 

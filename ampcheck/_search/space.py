@@ -24,6 +24,7 @@ _RESHAPING = (Sort.OPTION, Sort.LEFT_OUT, Sort.RANK)  # these may give the outpu
 class Made:
     given: Input
     has_gradients: bool
+    is_coarse: bool = False  # its scores are so large that fp32 keeps only two decimals of them
 
 
 class Space:
@@ -77,13 +78,14 @@ class Space:
         if not self._has_its_shapes(trace, changes):
             return None
         if UNUSED not in changes:
-            return Made(given, draft.has_gradients)
+            return Made(given, draft.has_gradients, LOWEST in draft.values)
         if not (nans := with_unused_nans(self.subject, given, trace)):
             return None
         # Which tensors those are shows only here.
         names = tuple(dict.fromkeys([*self.factors[UNUSED].arguments, *nans]))
         self.factors[UNUSED] = replace(self.factors[UNUSED], arguments=names)
-        return Made(replace(given, arrays={**given.arrays, **nans}), has_gradients=False)
+        given = replace(given, arrays={**given.arrays, **nans})
+        return Made(given, has_gradients=False, is_coarse=LOWEST in draft.values)
 
     def _rests_on_a_mask(self, trace: Trace, draft: Draft) -> bool:
         """Whether a finite mask's own value decides the result, which then has no meaning."""

@@ -27,6 +27,7 @@ _COPIES = {"_to_copy": 0, "clone": 0, "copy_": 1}  # the position of what they c
 _SOFTMAXES = ("_softmax", "_log_softmax")
 _ACCUMULATING = ("add_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "index_add")
 _SCALAR = torch.ops.aten._local_scalar_dense.default
+_BITS = "works on the bits of floats"
 _LEAVING = ("numpy", "tolist", "__dlpack__")
 
 
@@ -102,6 +103,8 @@ class ExactMode(DispatchMode):
             return shadows.unwritten(op(*args, **kwargs))
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
             self._note("inexact", "draws random numbers")
+        if name == "frexp":
+            self._note("inexact", _BITS)
         written = _written(op, args, kwargs)
         # An integer that the op changes must not change twice.
         wides = {id(x): x.clone() for x in written if x.dtype not in WIDER}
@@ -176,7 +179,7 @@ class ExactMode(DispatchMode):
     def _note_bits(self, *dtypes: Any) -> None:
         """ampcheck's own code compares tensors by their bits, and has no line."""
         if len({*dtypes}) > 1 and not WIDER.keys().isdisjoint(dtypes) and self._line():
-            self._note("inexact", "works on the bits of floats")
+            self._note("inexact", _BITS)
 
     def _leaving(self, name: str) -> Any:
         method = getattr(torch.Tensor, name)

@@ -77,8 +77,15 @@ class Shadows:
         """A constant, or what the kernel has kept from before. It was rounded out of sight."""
         beside = self._made(x)
         self._run.has_own_tensors |= bool(x.any())
-        self._run.has_tables |= x.numel() > 1 and bool(beside.values.frac().nan_to_num().any())
-        if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
+        is_table = x.numel() > 1 and bool(beside.values.frac().nan_to_num().any())
+        self._run.has_tables |= is_table
+        # A table in fp32 may have been in 16 bits before.
+        were = (
+            each
+            for each in (torch.bfloat16, torch.float16)
+            if is_table and _fits(beside.values, each)
+        )
+        if self._run.seed and (fmt := format_of_dtype(next(were, beside.dtype))):
             moved = self._run.moved(_as_array(beside.values.cpu()), fmt)
             beside.values.copy_(torch.from_numpy(moved))
         return self._view(x)
@@ -109,6 +116,10 @@ class Shadows:
 def has_no_memory(x: Any) -> bool:
     """Autograd has zeros of this kind, as in the gradient of `sgn`."""
     return bool(x.is_meta or x._is_zerotensor())
+
+
+def _fits(values: Any, dtype: Any) -> bool:
+    return bool(values.to(dtype).double().isclose(values, 0, 0, True).all())
 
 
 def _holds(x: Any, wide: Any) -> bool:

@@ -15,7 +15,6 @@ from ampcheck._imports import IMPORTS
 from ampcheck._results import Reason, Status, Verdict
 from ampcheck._tensors import OUT, named_outputs
 from ampcheck._usercode import Code
-from ampcheck._worker.diagnosis import about_cuda
 from ampcheck.backend import Backend, Unavailable
 
 _backends: dict[tuple[str, str], Backend] = {}  # by name and place
@@ -57,6 +56,8 @@ def load_code(backend: Backend, code: Code) -> Verdict | None:
         with all_emulated():
             code.load()
     except Exception as error:
+        from ampcheck._worker.diagnosis import about_cuda  # it is slow to import
+
         if found := about_cuda(backend, error):
             return Verdict((found,))
         raise

@@ -192,7 +192,7 @@ def test_a_detached_output(cli, name, library, detached):
     assert {case: ran.outcomes[f"{case}/grad:x"] for case in (*stated, "attached")} == {
         "unsaid": ("warn", "detached_output"),
         "saved": PASS,
-        "stated": ("fail", "over_budget"),
+        "stated": ("fail", "wrong_logic" if name == "torch" else "over_budget"),
         "attached": PASS,
     }
     assert "`cotangents: {1: null}`" in ran.said

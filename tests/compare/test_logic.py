@@ -294,6 +294,21 @@ def test_a_check_that_cannot_be_made_says_why(why):
     assert not {"wrong_logic", "right_logic"} & notes(row).keys()
 
 
+def test_a_cached_table_hides_no_wrong_factor():
+    table, x = torch.linspace(0, 3, 64).cos(), randn(32, 64)
+    reference = in_fp32(lambda x: x * torch.linspace(0, 3, 64).cos())
+    assert rows_of(in_fp32(lambda x: x * table), reference, x)[0]["logic"] == "right"
+    row, *_ = rows_of(in_fp32(lambda x: x * table * 4096 / 4095), reference, x)
+    assert row["reason"] == "wrong_logic"
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_table_of_one_rounded_number_is_no_wrong_factor(dtype):
+    table = torch.full([64], 1 / 3, dtype=dtype).float()
+    row, *_ = rows_of(in_fp32(lambda x: x * table), lambda x: x / 3, randn(32, 64))
+    assert row["logic"] == "unchecked"
+
+
 def test_a_fault_in_tiny_elements_is_not_called_rounding():
     def kernel(x):
         return (8 * x.float()).softmax(-1).clamp(min=1e-9).to(x.dtype)

@@ -79,7 +79,7 @@ def test_compare_moves_the_whole_call_and_leaves_no_device_behind(torch, code):
 
 
 def test_compare_finds_a_fault_of_the_second_configuration(torch, code):
-    with pytest.raises(ampcheck.AuditError, match=r"(?s)triton/emulated.*BLOCK=128"):
+    with pytest.raises(ampcheck.AuditError, match=r"(?s)BLOCK=128.*triton/emulated"):
         ampcheck.compare(
             lambda x: code.doubled(x, 128), lambda x: 2 * x, torch.randn(99), vary=False
         )

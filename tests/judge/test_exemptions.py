@@ -319,7 +319,7 @@ def test_a_reference_that_its_casts_ruin_excuses_only_its_own_errors(first):
         with_value(rotated(x), (2, 700), 9),
     )
     found = [outcome(compared(lambda x, got=got: got, rotated, x)) for got in answers]
-    assert found == ["pass", "inexact_reference", *["over_budget"] * 4]
+    assert found == ["pass", "inexact_reference", "wrong_logic", *["over_budget"] * 3]
 
 
 def test_one_ruined_row_excuses_no_garbage():

@@ -47,7 +47,7 @@ def test_a_suite_through_its_changes(cli):
         assert ran.outcomes.keys() == first.outcomes.keys() - {"test_gone"}
         assert ran.said.count("= ampcheck =") == 1
     assert known.read_bytes() == recorded
-    lines = ran.said.partition("= ampcheck =")[2].splitlines()[1:]
+    lines = ran.said.partition("= ampcheck =")[2].partition("\n=")[0].splitlines()[1:]
     assert lines[0].startswith("fail  test_calls.py::test_red_")
     are_known = ["; known" in line for line in lines if " in " in line and line.endswith(")")]
     assert are_known == sorted(are_known) != [False] * len(are_known)
