@@ -1,0 +1,121 @@
+"""From a problem's and a solution's files to results, for `compare`, its batches and `explain`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ampcheck._cli.startup import start_workers_early
+from ampcheck._emulation import NeedsCuda, is_emulating, lacks_cuda
+from ampcheck._errors import InputError
+from ampcheck._places import EMULATED
+from ampcheck._results import Reason, Run
+from ampcheck._results.review import Outcome, Review
+
+if TYPE_CHECKING:  # they import the numerics
+    from ampcheck._compare.kernelbench.source import Settings
+    from ampcheck._compare.plan import Plan
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `ampcheck compare` that decide a verdict."""
+
+    settings: "Settings"
+    grad: bool
+    may_overwrite: Sequence[str]
+    keep: Sequence[str]
+    assume: str | None
+    effort: float
+    strict: bool
+    chosen: Mapping[str, Any]  # fields of a Selection
+    typed: Mapping[str, Sequence[str]]  # by option, the words that a finding's command repeats
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Run
+    plans: Sequence["Plan"]
+    notes: Sequence[str]
+    trouble: Outcome | None  # what cut it short
+    options: Options  # with the virtual device's defaults, if that is on
+
+    def reviewed(self) -> tuple[Review, Outcome]:
+        """What is red, and the exit code with the last words."""
+        from ampcheck._gate.outcome import outcome_of
+        from ampcheck._gate.review import review
+
+        found, chosen = review(self.run, None, self.options.strict), self.options.chosen
+        outcome = self.trouble or outcome_of(found, chosen["backends"], chosen["places"])
+        notes = self.notes if any(each.verdict.measured for each in self.run.results) else []
+        message = "\n".join(filter(None, [*notes, outcome.message]))
+        return found, dataclasses.replace(outcome, message=message)
+
+
+def compare_files(problem: Path, solution: Path, options: Options) -> Comparison:
+    """Raises NeedsCuda if it has to start again with the virtual device."""
+    from ampcheck._backends.registry import TORCH_BACKEND
+
+    chosen = dict(options.chosen)
+    if is_emulating():
+        chosen |= _when_emulating(solution, chosen)
+    elif list(chosen["places"]) == [EMULATED]:
+        raise NeedsCuda
+    options = dataclasses.replace(options, chosen=chosen)
+    backends = chosen["backends"] or [TORCH_BACKEND]
+    start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
+    from ampcheck._audit.selection import Selection
+    from ampcheck._cli.collect import collect_comparison
+    from ampcheck._compare.kernelbench.plan import Request, plan_files
+    from ampcheck._compare.kernelbench.source import Source
+    from ampcheck._results.properties import with_lost_gradients
+
+    selection = dataclasses.replace(Selection(**chosen), backends=backends, jobs=1)
+    ours, theirs = (Source(each, options.settings) for each in (problem, solution))
+    given = options.grad, options.may_overwrite, options.keep, options.assume, options.effort
+    request = Request(ours, theirs, selection, *given, _repeated(options))
+    with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
+        try:
+            plans, notes = plan_files(request)
+        except InputError as error:
+            if lacks_cuda(error) and not selection.places:
+                raise NeedsCuda from None
+            raise
+        results, trouble = collect_comparison(selection, plans)
+    is_unlaunched = any(Reason.NEEDS_TRITON in each.verdict.reasons for each in results.results)
+    if not selection.places and (results.needs_cuda or (is_unlaunched and not chosen["backends"])):
+        raise NeedsCuda
+    results = dataclasses.replace(
+        results,
+        environment=results.environment | {"notes": notes},
+        scopes=(),  # it has no specs
+        results=with_lost_gradients(results.results),
+    )
+    return Comparison(plans[0].completed(results), plans, notes, trouble, options)
+
+
+def _when_emulating(solution: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults with the virtual device. Only Triton's backend audits each configuration."""
+    from ampcheck._backends.registry import TRITON_BACKEND
+
+    backends = [TRITON_BACKEND] if b"triton" in solution.read_bytes() else []
+    return {"places": chosen["places"] or [EMULATED], "backends": chosen["backends"] or backends}
+
+
+def _repeated(options: Options) -> list[str]:
+    """The options that a finding's command needs besides its case and dtype."""
+    chosen = options.chosen
+    lists = {
+        "set": (),  # its place in the order. The words are those that were typed
+        "may-overwrite": options.may_overwrite,
+        "keep": options.keep,
+        "backend": chosen["backends"],
+        "place": chosen["places"],
+        "require": chosen["require"],
+        **options.typed,
+    }
+    words = [word for name, values in lists.items() for x in values for word in (f"--{name}", x)]
+    return words + ["--grad"] * options.grad
