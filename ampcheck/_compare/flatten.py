@@ -18,7 +18,7 @@ from ampcheck._layouts import extent, overlaps
 from ampcheck._tensors import WithStored
 from ampcheck._torch.autograd import as_intermediate, gradient_hooks
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
-from ampcheck._torch.tensors import negated_view, pytree
+from ampcheck._torch.tensors import is_dense, negated_view, pytree
 from ampcheck._triton import TooLarge
 
 # For each result that a call stores: its label, the number of its holder, and its key there.
@@ -47,7 +47,7 @@ class Binding:
     # The rest is for a search. Each setting has a holder's number, the keys there, and a value.
     settings: tuple[tuple[int, tuple[Any, ...], Any], ...] = ()
     resizes_weights: bool = False
-    most_calls: int = 0  # of PyTorch, if there is a limit
+    limits: tuple[int, int] | None = None  # on the calls of PyTorch, and the elements of a result
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def flat_function(
             bind(new, tensors, holders)
         if instead:
             return instead(*reach.call["args"], **reach.call["kwargs"])
-        with _Limit(binding.most_calls) if binding.most_calls else contextlib.nullcontext():
+        with _Limit(*binding.limits) if binding.limits else contextlib.nullcontext():
             returned = reach.run()
         with no_function_modes():
             for each, own in given:
@@ -120,20 +120,23 @@ def flat_function(
 
 
 class _Limit(TorchFunctionMode):  # type: ignore[misc]
-    """Ends a kernel that loops over a very long axis in Python."""
+    """Ends a kernel that loops over a very long axis in Python, or makes a square of it."""
 
-    def __init__(self, calls: int) -> None:
+    def __init__(self, calls: int, elements: int) -> None:
         super().__init__()
-        self._left = calls
+        self._left, self._elements = calls, elements
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        result = function(*args, **kwargs or {})
         if not torch.compiler.is_compiling():
             self._left -= 1
-            if self._left < 0:
+            size = result.numel() if torch.is_tensor(result) and is_dense(result) else 0
+            is_large = size > self._elements and all(result.stride())
+            if self._left < 0 or is_large:
                 raise TooLarge
-        return function(*args, **kwargs or {})
+        return result
 
 
 def rebound_tensors(slots: Iterable[Slot]) -> Iterator[Any]:

@@ -31,6 +31,7 @@ _INEXACT = (Reason.NOISIER, Reason.BIASED)
 _BAD = (Status.FAIL, Status.ERROR)
 # For one call on a very long axis: calls of PyTorch, and estimated seconds of an interpreter.
 _MOST_CALLS, _SECONDS_IF_LONGEST, _SECONDS_IF_LONG = 20_000, 0.2, 0.05
+_MOST_PER_LENGTH = 2**10  # elements of one result, for each of that axis
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class Searcher:
         if long_axis:
             seconds = _SECONDS_IF_LONGEST if long_axis >= LONG[0] else _SECONDS_IF_LONG
             case = replace(case, seconds=seconds * self.effort)
-            theirs = replace(theirs, most_calls=int(_MOST_CALLS * self.effort))
+            elements = max(_MOST_PER_LENGTH * max(long_axis, LONG[1]), 4 * made.given.size)
+            limits = int(_MOST_CALLS * self.effort), int(elements * max(self.effort, 1))
+            theirs = replace(theirs, limits=limits)
         return replace(self.template, case=case, kernel=self.kernel_for(theirs))
 
     def search(self, earlier: Sequence[Result]) -> Searched | str:

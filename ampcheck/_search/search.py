@@ -14,7 +14,7 @@ from ampcheck._search.space import UNUSED, Changes
 from ampcheck._search.trials import Outcome, Trials
 from ampcheck._search.values import WITH_OPTIONS
 
-INPUTS = 88  # that a search of the usual effort gives the kernel, besides those of shrinking
+INPUTS = 92  # that a search of the usual effort gives the kernel, besides those of shrinking
 _COMBINATIONS = 10
 _SMALL = 2**15  # the cost to which an example is shortened
 _LITTLE_WORK = 0.02  # the same for an interpreter. An input with more counts as several
@@ -178,7 +178,7 @@ class Search:
         short = {name: min(each) for name, each in sizes.items()}
         ragged = {name: max(each, key=lambda n: n % 2 and n > 1) for name, each in sizes.items()}
         factors = [(n, x.sort, passed[n]) for n, x in self.space.factors.items() if n in passed]
-        options = self._first_of(Sort.OPTION, Sort.ADDED)
+        options = self._first_of(Sort.OPTION, Sort.ADDED, Sort.FULL)
         odd = [{name: x[0]} for name, sort, x in factors if sort is Sort.INTEGERS]
         unused = [each | {UNUSED: "nan"} for each in odd]
         self._ragged = ragged
@@ -237,7 +237,7 @@ class Search:
         values = [
             {n: x} for n, each in factors if each.sort is Sort.VALUES for x in self._passed[n]
         ]
-        options = self._first_of(Sort.OPTION, Sort.ADDED, Sort.INTEGERS)
+        options = self._first_of(Sort.OPTION, Sort.ADDED, Sort.INTEGERS, Sort.FULL)
         for dimension in self._wholes:
             units = max(dimension.units_at(2 * block), dimension.units)
             units += self._units(dimension) + 1 in self._passed[dimension.name]
@@ -280,13 +280,19 @@ class Search:
 
     def _longest(self, dimension: Dimension, others: Changes) -> Iterator[Changes]:
         is_round = self._units(dimension) + 1 in self._refused[dimension.name]
-        for length in (each for each in LONG if each > dimension.length):
+
+        def at(length: int) -> Changes:
             units = dimension.units_at(length)
-            units += -units % self._units(dimension) * is_round
-            yield (changes := {**others, dimension.name: units})
-            trial = self.trials.known(changes)
+            return {**others, dimension.name: units + -units % self._units(dimension) * is_round}
+
+        # The longest waits for the next, since a kernel's memory may grow with the square.
+        for length in (each for each in LONG[1:] if each > dimension.length):
+            yield at(length)
+            trial = self.trials.known(at(length))
             if not trial or trial.outcome in (Outcome.PASSED, Outcome.FAILED):
+                yield from [at(LONG[0])] * (length == LONG[1])
                 return
+        yield from [at(LONG[0])] * (LONG[1] <= dimension.length < LONG[0])
 
     def _at_boundaries(self, shift: int) -> Iterator[Changes]:
         """Beside the kernel's block sizes, and the lengths at which its launcher may switch."""

@@ -23,6 +23,7 @@ NEEDS = {
     ("fourth", "recovered_token_zero_noise"): "values=some_zeros",
     ("fourth", "top_k_dominant_token"): "values=peaked",
     ("fifth", "pages_of_one_token"): "kv_cache.shape[1]=2",
+    ("fifth", "log_sum_exp_without_head_stride"): "k.shape[2]=2",
     ("fifth", "mean_over_masked_tokens"): "loss_mask=given",
 }
 

@@ -187,6 +187,18 @@ def test_a_loop_over_a_very_long_axis_is_cut_off():
     assert "65537;" not in said(rows, "x")
 
 
+def test_a_kernel_that_makes_a_square_of_an_axis_never_gets_the_longest():
+    def kernel(x):
+        lengths.append(n := x.shape[-1])
+        assert len(str(n)) < 5, "this would take gigabytes"  # a number here would be tried
+        return (x.float() @ torch.ones(n, n).triu()).to(x.dtype)
+
+    lengths = []
+    rows, _ = judged(kernel, lambda x: x.float().cumsum(-1).to(x.dtype), Call(randn(4, 8)))
+    assert max(lengths) == 4097
+    assert "1025" in said(rows, "x")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
