@@ -6,7 +6,7 @@ starts with an underscore is private and may change in any release.
 Under `ampcheck emulate` it is imported before pytest, which need not warn: PYTEST_DONT_REWRITE
 """
 
-from ampcheck._api import assert_accurate, check, compare, explain
+from ampcheck._api import assert_accurate, check, compare, explain, prepare
 from ampcheck._api.layers import compare_layers, isolate, record
 from ampcheck._api.types import AuditError, AuditWarning, Row
 from ampcheck._rounded import rounded
@@ -23,6 +23,7 @@ __all__ = [
     "compare_layers",
     "explain",
     "isolate",
+    "prepare",
     "record",
     "rounded",
 ]

@@ -29,6 +29,7 @@ def test_the_public_surface():
         "compare_layers",
         "explain",
         "isolate",
+        "prepare",
         "record",
         "rounded",
     ]

@@ -61,6 +61,45 @@ def compare(
     return conclude(found, strict)
 
 
+def prepare(
+    reference: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    keep: str | Iterable[str] = (),
+    assume: Callable[..., Any] | None = None,
+    effort: float = 1,
+    vary: bool | str = True,
+    strict: bool = False,
+    seed: int = 0,
+    require: str | Iterable[str] = (),
+    dtype: str | None = None,
+    may_overwrite: str | Iterable[str] = (),
+    max_elements: int | None = None,
+) -> Callable[[Callable[..., Any]], list[Row]]:
+    """`compare` with all but the kernel given. Each of the reference's runs is made once.
+
+    The function that it returns takes a kernel, and raises, warns and returns as `compare` does.
+    Every kernel is judged by the reference, the example and PyTorch as they are now.
+    """
+    from ampcheck._api.settings import as_they_were
+
+    with as_they_were():
+        from ampcheck._api.conclusion import conclude
+        from ampcheck._compare.prepared import Prepared
+
+        given = vary, seed, require, dtype, may_overwrite, max_elements, keep, assume, effort
+        prepared = Prepared(reference, args, kwargs or {}, _options(*given))
+
+    def compare_with(kernel: Callable[..., Any]) -> list[Row]:
+        __tracebackhide__ = True
+        with as_they_were():
+            found = prepared.compared(kernel)
+        return conclude(found, strict)
+
+    return compare_with
+
+
 def explain(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],

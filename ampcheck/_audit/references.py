@@ -29,6 +29,14 @@ _IN_PYTORCH = "If it is PyTorch code, write `torch_reference` in place of `refer
 
 def reference_for(check: Check) -> Reference:
     case, seed = check.case, check.selection.seed
+    inputs = make_inputs(case, check.format, seed)
+    traits = case.name, case.gradients, case.extreme, case.made_up, case.layouts([OUT])
+    key = inputs, traits, check.format.name, seed
+    return case.memo.get(key, lambda: _made(check, inputs), lambda x: x.elements).afresh()
+
+
+def _made(check: Check, inputs: dict[str, Array]) -> Reference:
+    case, seed, source = check.case, check.selection.seed, check.source  # it may outlive the kernel
 
     @functools.cache
     def draw_cotangent(output: str, shape: Shape, fmt: Format) -> Array | None:
@@ -39,13 +47,12 @@ def reference_for(check: Check) -> Reference:
         except InputError as error:
             if output in (OUT, *case.cotangents):
                 key = f"cotangent of {output}" if output in case.cotangents else "cotangent"
-                raise InputError(f"{check.source}: {key}: {error}") from None
+                raise InputError(f"{source}: {key}: {error}") from None
             # `cotangent` was written for the first output, as a captured one is.
             plain = dataclasses.replace(case, cotangent=Cotangent())
             return make_cotangent(plain, shape, fmt, seed, output)
         return make_cotangent(case, shape, fmt, seed, output)
 
-    inputs = make_inputs(case, check.format, seed)
     precision = Precision.of(check.format, inputs, check.out_formats)
     reference = Reference(case.op, inputs, case.attrs, precision, draw_cotangent)
     if case.op.in_pytorch:
@@ -78,7 +85,12 @@ def _in_pytorch(check: Check, plain: Reference) -> Reference:
     layouts = case.layouts()
     given = plain.op, plain.inputs, plain.attrs, plain.precision, plain.draw_cotangent
     reference = TorchReference(
-        *given, wrt=case.gradients, layouts=layouts, extreme=case.extreme, made_up=case.made_up
+        *given,
+        wrt=case.gradients,
+        layouts=layouts,
+        extreme=case.extreme,
+        made_up=case.made_up,
+        memo=case.memo,
     )
     try:
         reference.tight  # noqa: B018  (the runs are made here, where a failure can be worded)

@@ -17,6 +17,7 @@ from ampcheck._compare.sides import Side, kernel_side, reference_side
 from ampcheck._compare.snapshot import Snapshot, initialise_lazy_modules, stand_ins
 from ampcheck._compare.watch import watch
 from ampcheck._errors import InputError
+from ampcheck._memo import Memo
 from ampcheck._results import Reason, Verdict
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
@@ -35,9 +36,11 @@ def borrowed(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     max_elements: int = EXAMPLE_ELEMENTS,
+    memo: Memo = Memo(),  # noqa: B008  (it is frozen)
 ) -> Iterator[tuple[Example, Side]]:
     """A context with the example and the kernel. Autograd is on in it, if the reference allows."""
-    _require_callables(kernel, reference)
+    _require_callable("kernel", kernel)
+    _require_callable("reference", reference)
     call, was_off = (args, kwargs, positional_names(reference)), not torch.is_grad_enabled()
     # Inference tensors do not count their writes, and that count shows what a reference changes.
     with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
@@ -51,9 +54,9 @@ def borrowed(
             ours, theirs = ours.again(), theirs.again()
             _require_small(ours, theirs, max_elements)
         snapshot = stack.enter_context(Snapshot(ours, theirs))
-        if (effects := watch(ours, snapshot)).raised and was_off:
+        if (effects := watch(ours, snapshot, memo)).raised and was_off:
             stack.enter_context(torch.no_grad())  # as for a step that changes a parameter in place
-            effects = watch(ours, snapshot)
+            effects = watch(ours, snapshot, memo)
         if effects.results > max_elements:
             raise _too_large(f"the reference returns {effects.results:,} elements", max_elements)
         for holder in theirs.holders if effects.has_counters else ():
@@ -66,17 +69,23 @@ def borrowed(
         side = reference_side(ours, found.ours, snapshot, effects)
         stack.callback(side.reset, found.ours)  # it also knows the tensors that have no holder
         name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
-        example = Example(name, side, found, torch.is_grad_enabled())
+        example = Example(name, side, found, torch.is_grad_enabled(), memo=memo)
         yield example, kernel_side(theirs, found.theirs, snapshot, side)
 
 
-def _require_callables(kernel: Any, reference: Any) -> None:
-    for role, given in (("kernel", kernel), ("reference", reference)):
-        if not callable(given):
-            raise InputError(
-                f"the {role} must be a function or a module, and is a {type(given).__name__}. "
-                "compare(kernel, reference, args) runs both itself."
-            )
+def require_reference(reference: Reach, max_elements: int) -> None:
+    """Refuses one that no kernel could be compared with."""
+    _require_callable("reference", reference.function)
+    _require_open(reference)
+    _require_small(reference, reference, max_elements)
+
+
+def _require_callable(role: str, given: Any) -> None:
+    if not callable(given):
+        raise InputError(
+            f"the {role} must be a function or a module, and is a {type(given).__name__}. "
+            "compare(kernel, reference, args) runs both itself."
+        )
 
 
 def _require_open(reference: Reach) -> None:

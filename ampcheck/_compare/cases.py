@@ -30,6 +30,7 @@ from ampcheck._layouts import (
     placement,
     strides_of,
 )
+from ampcheck._memo import Memo
 from ampcheck._ops import Op
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.runs import tensors_for
@@ -58,6 +59,7 @@ class Example:
     may_overwrite: Collection[str] = ()
     contract: Contract = Contract()  # noqa: RUF009  (it is frozen)
     may_cache_weights: bool = False  # even those that are trained, which an optimizer would change
+    memo: Memo = Memo()  # noqa: RUF009  (it is frozen) Of this reference alone
 
     @functools.cached_property
     def code(self) -> LiveCode:
@@ -184,6 +186,10 @@ class Example:
         function = self.reference.function(binding, instead)
         return UserFormula(function, tuple(parameters), parameters, device_at(self.place))
 
+    def memo_for(self, binding: Binding, purpose: str) -> Memo:
+        """For the reference's runs under that binding."""
+        return self.memo.within(purpose, binding, self.place)
+
     def bindings(self, given: Input) -> tuple[Binding, Binding]:
         """How the reference and the kernel take an input of the search."""
         added = {name: Added(at) for at, name in enumerate(given.arrays) if name not in self.arrays}
@@ -270,6 +276,7 @@ class Example:
             gradients=tuple(key for key in self._trained if key in inputs and has_gradients),
             made_up=True,
             extreme=True,
+            memo=self.memo_for(binding, "case"),
         )
 
     @functools.cached_property
@@ -279,10 +286,11 @@ class Example:
         held = (name for name in self.match.varied - self.arguments.keys())
         learned = {*self._trained, *(name for name in held if self.tensors[name].requires_grad)}
         arguments = dict.fromkeys(name for name in self.arguments if name in own)
-        trials = iter(range(_MOST_TRIALS))
+        trials, memo = iter(range(_MOST_TRIALS)), self.memo_for(self.match.ours, "takes")
 
         def takes(name: str, number: float) -> bool:
-            return next(trials, None) is not None and self._takes(name, number)
+            tried = functools.partial(self._takes, name, number)
+            return next(trials, None) is not None and memo.get((name, number), tried)
 
         found = domains_of(arrays, arguments, learned, takes)
         return found | {n: Domain(found[n].kind) for n in found.keys() & self.contract.keep}
@@ -339,6 +347,7 @@ class Example:
             checks_logic=name == "normal",  # the example's own values may hide a fault, as ones do
             allows=allows,
             may_overwrite=frozenset([*self.may_overwrite, *self.match.writable]),
+            memo=self.memo_for(self.match.ours, "case"),
         )
 
     def _values(

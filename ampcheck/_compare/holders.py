@@ -83,21 +83,19 @@ def fill(owner: Any, contents: Contents) -> None:
     else:
         now = contents_of(owner)
         for key in changed_keys(now, contents):
-            _assign(owner, key, contents.get(key, _ABSENT))
+            assign(owner, key, contents.get(key, ABSENT))
 
 
-_ABSENT = object()
+ABSENT = object()
 
 
-def _assign(owner: Any, key: Any, value: Any) -> None:
+def assign(owner: Any, key: Any, value: Any) -> None:
     """Sets or deletes one entry, past any `__setattr__`, so also in a frozen dataclass."""
     if isinstance(owner, type):
-        type.__delattr__(owner, key) if value is _ABSENT else type.__setattr__(owner, key, value)
+        type.__delattr__(owner, key) if value is ABSENT else type.__setattr__(owner, key, value)
     elif not isinstance(owner, dict) and _is_field(owner, key):
-        object.__delattr__(owner, key) if value is _ABSENT else object.__setattr__(
-            owner, key, value
-        )
-    elif value is _ABSENT:
+        object.__delattr__(owner, key) if value is ABSENT else object.__setattr__(owner, key, value)
+    elif value is ABSENT:
         del (owner if isinstance(owner, dict) else vars(owner))[key]
     else:
         (owner if isinstance(owner, dict) else vars(owner))[key] = value
@@ -118,7 +116,7 @@ def changed_keys(before: Contents, after: Contents) -> list[Any]:
     def is_same(old: Any, new: Any) -> bool:
         return old is new or (type(old) is type(new) and type(old) in (int, float) and old == new)
 
-    return [k for k in before | after if not is_same(before.get(k, _ABSENT), after.get(k, _ABSENT))]
+    return [k for k in before | after if not is_same(before.get(k, ABSENT), after.get(k, ABSENT))]
 
 
 def replaced(value: Any, new: Replacements) -> Any:
@@ -174,7 +172,7 @@ class Holder:
         if self.only is None:
             fill(self.owner, contents)
         else:
-            _assign(self.owner, self.only, contents.get(self.only, _ABSENT))
+            assign(self.owner, self.only, contents.get(self.only, ABSENT))
 
     def changes(self) -> Contents:
         """What it holds now in place of what it held, if that concerns the call. None is gone."""
@@ -189,8 +187,8 @@ class Holder:
     def restore_entry(self, key: Any) -> None:
         if isinstance(self.owner, list | deque | set):
             self.restore()
-        elif (now := self.read()).get(key, _ABSENT) is not (old := self.saved.get(key, _ABSENT)):
-            self.write({k: x for k, x in (now | {key: old}).items() if x is not _ABSENT})
+        elif (now := self.read()).get(key, ABSENT) is not (old := self.saved.get(key, ABSENT)):
+            self.write({k: x for k, x in (now | {key: old}).items() if x is not ABSENT})
 
     def put(self, keys: Sequence[Any], value: Any) -> None:
         """Sets an entry, or a part of the tuple that lies there."""

@@ -25,6 +25,7 @@ from ampcheck._compare.variations import VARIATIONS
 from ampcheck._emulate import virtual_device
 from ampcheck._emulation import is_emulating, lacks_cuda
 from ampcheck._errors import InputError
+from ampcheck._memo import Memo
 from ampcheck._places import device_at
 from ampcheck._results import Reason, Run, Verdict
 from ampcheck._results.calls import Call, arguments_text
@@ -54,6 +55,7 @@ class Options:
     assume: Any
     effort: float
     then: Callable[[Run, Plan], None] | None = None  # it may still call the kernel
+    memo: Memo = Memo()  # noqa: RUF009  (it is frozen)
 
 
 def compare_in_process(
@@ -76,7 +78,8 @@ def compare_in_process(
 def _compared(
     kernel: Any, reference: Any, args: Any, kwargs: Mapping[str, Any], options: Options
 ) -> Run:
-    with borrowed(kernel, reference, args, kwargs, options.max_elements) as (example, own):
+    memo = options.memo.within(is_emulating())
+    with borrowed(kernel, reference, args, kwargs, options.max_elements, memo) as (example, own):
         names = example.reference.reach, positional_names(kernel)
         writable = inputs_named("may_overwrite", options.may_overwrite, *names, "cotangents")
         example = replace(example, seed=options.seed, may_overwrite=writable)

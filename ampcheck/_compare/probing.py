@@ -7,18 +7,28 @@ import torch
 from ampcheck._compare.cases import Example
 from ampcheck._compare.reach import Reach
 from ampcheck._compare.scalars import literals_in
-from ampcheck._formats import Format, format_of
+from ampcheck._formats import Array, Format, format_of
+from ampcheck._memo import Memo, elements_in
 from ampcheck._oracle.pytorch.tracing import Probe
-from ampcheck._search.subject import Input, Subject
+from ampcheck._search.subject import Input, Subject, Trace
 from ampcheck._torch.tensors import is_packed
 
 
 def subject_of(example: Example, fmt: Format) -> Subject:
     """The example, with telling values in place of its constants."""
 
-    def probe(given: Input) -> Probe:
-        formula = example.formula(example.bindings(given)[0], given.arrays)
-        return Probe(formula, given.arrays, example.layouts_for(given), {}, fmt)
+    def probe(given: Input) -> tuple[Probe, Memo]:
+        binding, layouts = example.bindings(given)[0], example.layouts_for(given)
+        memo = example.memo_for(binding, "probe").within(given, layouts, fmt.name)
+        return Probe(example.formula(binding, given.arrays), given.arrays, layouts, {}, fmt), memo
+
+    def run(given: Input) -> Trace | None:
+        own, memo = probe(given)
+        return memo.get("trace", own.trace, lambda x: elements_in(x.outputs if x else {}))
+
+    def gradients(given: Input, cotangent: float) -> dict[str, Array]:
+        own, memo = probe(given)
+        return memo.get(cotangent, lambda: own.gradients(cotangent), elements_in)
 
     reach, match = example.reference.reach, example.match
     arguments = list(example.arguments)
@@ -26,7 +36,7 @@ def subject_of(example: Example, fmt: Format) -> Subject:
         example.telling_arrays(),
         match.settable.scalars,
         example.domains,
-        lambda given: probe(given).trace(),
+        run,
         arguments,
         fixed=dict(_fixed(example)),
         unread=[
@@ -38,7 +48,7 @@ def subject_of(example: Example, fmt: Format) -> Subject:
         equalities=match.numbers.equalities[:4],
         has_layouts=True,
         flattens=match.numbers.flattens,
-        gradients=lambda given, cotangent: probe(given).gradients(cotangent),
+        gradients=gradients,
     )
 
 

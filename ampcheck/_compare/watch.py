@@ -1,6 +1,7 @@
 """Runs the reference once, to see which tensors it reads, writes and stores."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from ampcheck._compare.holders import Holder, changed_keys, tensors_under
 from ampcheck._compare.reach import Reach, Slot
 from ampcheck._compare.snapshot import Saved, Snapshot, bits_of, has_memory
 from ampcheck._errors import is_device_fault
+from ampcheck._memo import Memo
 from ampcheck._oracle.pytorch.runs import as_written
 from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
@@ -61,8 +63,18 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def watch(reference: Reach, snapshot: Snapshot) -> Effects:
+def watch(reference: Reach, snapshot: Snapshot, memo: Memo = Memo()) -> Effects:  # noqa: B008
     """It leaves all as it was. An exception is left to the audit, which words it."""
+
+    def elements(found: Effects) -> float:
+        """Only names hold for another `Reach`, so anything else must not be kept."""
+        return math.inf if found.stored or found.unreached or found.has_counters else 0
+
+    key = "effects", list(reference.tensors), torch.is_grad_enabled()
+    return memo.get(key, lambda: _watched(reference, snapshot), elements)
+
+
+def _watched(reference: Reach, snapshot: Snapshot) -> Effects:
     try:
         found = _effects(reference, snapshot)
     except CompilerNotLoaded:

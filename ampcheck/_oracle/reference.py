@@ -68,6 +68,15 @@ class Reference:
                 self._runs[arithmetic, variant] = self.method(self, arithmetic, variant)
             return self._runs[arithmetic, variant]
 
+    def afresh(self) -> "Reference":
+        """Itself for another kernel, whose verdict must not depend on the runs made so far."""
+        return self
+
+    @property
+    def elements(self) -> int:
+        """Of the arrays that it holds for one run."""
+        return self.size
+
     def unsound_tensors(self) -> set[str]:
         """Those on which a reference that has types of its own overflows or is far off in them."""
         return set()

@@ -8,6 +8,7 @@ from typing import Any
 from ampcheck._errors import shortened
 from ampcheck._formats import Array, Shape
 from ampcheck._layouts import Layout
+from ampcheck._memo import Memo
 from ampcheck._ops import Op
 from ampcheck._results import Origin
 from ampcheck._spec.schema import Cotangent, Tolerance, Tolerances, Values
@@ -59,6 +60,7 @@ class Case:
     allows: Callable[[Mapping[str, Array]], bool] = lambda _: True
     constants: Collection[str] = ()  # inputs that a kernel may take to be the same in every call
     may_overwrite: Collection[str] = ()  # inputs that a kernel may destroy, and "cotangents"
+    memo: Memo = Memo()  # noqa: RUF009  (it is frozen) For the runs of `op`, if kernels share them
 
     def layouts(self, outputs: Iterable[str] = ()) -> dict[str, Layout]:
         """Those of the inputs, and of these outputs' cotangents."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,17 +25,24 @@ _ATTRIBUTES = {
 @contextlib.contextmanager
 def kept_settings() -> Iterator[None]:
     """A context that puts back whichever of them has changed."""
-    settings = list(_settings())
-    before = [read() for read, _ in settings]
+    before = read_settings()
     # To ask a GPU for its state would start CUDA.
     gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
     try:
         with torch.random.fork_rng(gpus):
             yield
     finally:
-        for (read, write), value in zip(settings, before, strict=True):
-            if value is not None and read() != value:
-                write(value)
+        write_settings(before)
+
+
+def read_settings() -> list[Any]:
+    return [read() for read, _ in _settings()]
+
+
+def write_settings(values: Sequence[Any]) -> None:
+    for (read, write), value in zip(_settings(), values, strict=True):
+        if value is not None and read() != value:
+            write(value)
 
 
 def _settings() -> Iterator[Setting]:

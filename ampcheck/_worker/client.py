@@ -9,7 +9,7 @@ from ampcheck._backends.registry import traits_of
 from ampcheck._machine import limited_to
 from ampcheck._results import Status, Verdict
 from ampcheck._usercode import Code
-from ampcheck._worker import WORKERS, server
+from ampcheck._worker import AROUND_KERNELS, WORKERS, server
 from ampcheck._worker.messages import Call
 from ampcheck._worker.process import Lost, Process
 from ampcheck.backend import Backend
@@ -60,10 +60,12 @@ class Worker:
 
     def run(self, function: Callable[[Backend, AnyCall], Value], call: AnyCall) -> Value | Verdict:
         """`function(backend, call)`, in the worker."""
-        if refusal := self.refusal(call.place, call.kernel, call.kernel_grad):
-            return refusal
         where = self.backend, call.place
-        reply: Value | Verdict = self._call(self.timeout, server.on_backend, *where, function, call)
+        reply: Value | Verdict
+        with AROUND_KERNELS.get()():
+            if refusal := self.refusal(call.place, call.kernel, call.kernel_grad):
+                return refusal
+            reply = self._call(self.timeout, server.on_backend, *where, function, call)
         # After a fault on a device, its context may fail every later kernel.
         failed = isinstance(reply, Verdict) and reply.status is Status.ERROR
         is_suspect = failed and call.place != "cpu" and call.place in self._setup

@@ -11,6 +11,7 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._errors import InputError
 from ampcheck._formats import FP32, Array, Format, Shape, format_of, widen
 from ampcheck._layouts import Layout
+from ampcheck._memo import Memo, elements_in
 from ampcheck._ops import Variant
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
@@ -72,7 +73,9 @@ class TorchReference(Reference):
     method: Method = _by_running
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     made_up: bool = False  # the inputs are none that the user gave
+    memo: Memo = Memo()  # noqa: RUF009  (it is frozen) For the formula's results on other inputs
     _twins: dict[int, Values] = field(default_factory=dict, init=False)
+    _earlier_twins: dict[int, Values] = field(default_factory=dict, init=False)  # other kernels'
     _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
     _across: dict[Crossing, list[Arrays]] = field(default_factory=dict, init=False)
     _nudged: dict[frozenset[str], list[Arrays]] = field(default_factory=dict, init=False)
@@ -95,6 +98,8 @@ class TorchReference(Reference):
 
     def twin(self, seed: int) -> Values:
         """The code as written. A seed other than 0 gives other roundings, √2 times as large."""
+        if seed in self._earlier_twins:
+            self._twins[seed] = self._earlier_twins.pop(seed)
         if seed not in self._twins:
             ties = self._plain[1]
             choices = Follower(ties.operands) if ties.most_tied > 1 else Choices()
@@ -102,6 +107,17 @@ class TorchReference(Reference):
             found = self._first[0] if is_known else self._later.twin(seed, choices, self._drawn)
             self._twins[seed] = found
         return self._twins[seed]
+
+    def afresh(self) -> "TorchReference":
+        for seed in self._twins.keys() - {0}:
+            self._earlier_twins[seed] = self._twins.pop(seed)
+        self._runs.clear()
+        return self
+
+    @property
+    def elements(self) -> int:
+        results = elements_in(self._first[0].tensors)
+        return self.size + results + sum(int(x.numel()) for _, x in self.choices.operands)
 
     def with_rounded_operands(self, seed: int) -> Arrays:
         return self._operand_run(seed).tensors
@@ -329,7 +345,8 @@ class TorchReference(Reference):
     def outputs_for(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         sizes = {name: x.size for name, x in self.inputs.items()}
         cut = dataclasses.replace(self._known, inputs=inputs, wrt=(), layouts={}, capacity=sizes)
-        return cut.exact(Choices(), {}).tensors
+        key = inputs, sizes, self.precision.tested.name, self.mutated, repr(cut.dtype_reads)
+        return self.memo.get(key, lambda: cut.exact(Choices(), {}).tensors, elements_in)
 
     def format_of(self, tensor: str) -> Format:
         """What the code returns, unless the spec says otherwise."""
