@@ -75,7 +75,7 @@ def _candidates(subject: Subject, name: str, scalar: Scalar) -> Iterable[Any]:
     if value is None and ("float" in annotation or _FLOAT.search(name)):
         return [0.75, 8.0]
     if value is None:
-        return [5, 1, 40] if "int" in annotation or _INTEGER.search(name) else []
+        return _integers_for_none(subject, name, "int" in annotation or bool(_INTEGER.search(name)))
     if not isinstance(value, int | float):
         return []
     tested = _compared_with(subject, name, value)
@@ -87,6 +87,20 @@ def _candidates(subject: Subject, name: str, scalar: Scalar) -> Iterable[Any]:
     # As when a top-k takes all there is.
     widths = [x.shape[-1] for x in [*subject.arrays.values()][:1] if x.ndim and _COUNT.search(name)]
     return [*found[:2], *widths, *subject.equalities, *found[2:]]
+
+
+def _integers_for_none(subject: Subject, name: str, is_known: bool) -> list[int]:
+    """Where the reference takes a whole number, but no fraction and no list, it wants no tensor."""
+    first = [*subject.arrays.values()][:1]
+    halves = [x.shape[-1] // 2 for x in first if x.ndim and x.shape[-1] > 3]
+
+    def takes(value: Any) -> bool:
+        return bool(subject.run(Input(subject.arrays, {name: value})))
+
+    if is_known:
+        return [5, 1, *halves, 40]
+    number = None if re.search("seed|device", name) else next(filter(takes, [*halves, 5]), None)
+    return [*halves, 5, 8, 1] if number and not (takes(number + 0.5) or takes([number])) else []
 
 
 def _floats(value: float, tested: list[float]) -> list[float]:

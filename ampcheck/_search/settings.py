@@ -80,7 +80,7 @@ class Settings:
         def apply(whole: Dimension, draft: Draft, value: int) -> None:
             draft.options[name], length = value, draft.lengths.get(whole.shown[0], whole.length)
             counts = (site for site, (each, _) in whole.sites.items() if each == step)
-            draft.lengths |= dict.fromkeys(counts, math.ceil(length / max(value, 1)))
+            draft.lengths |= dict.fromkeys(counts, math.ceil(length / value) if value > 0 else 1)
 
         wholes = (x for x in self._wholes if (step, 0) in x.sites.values())
         return [functools.partial(apply, each) for each in wholes]
@@ -91,8 +91,13 @@ class Settings:
 
         def apply(sites: list[Site], draft: Draft, value: int) -> None:
             draft.options[name] = value
-            for site in sites:
-                draft.lengths[site] = max(draft.lengths.get(site, lengths[site]) // old * value, 0)
+            if value > 0:
+                draft.lengths |= {x: draft.lengths.get(x, lengths[x]) // old * value for x in sites}
+            else:  # such a size stands for one group of everything
+                whole = next(x for x in self._wholes if sites[0] in x.sites)
+                draft.lengths |= {
+                    x: 1 for x in whole.sites if lengths[x] * old == lengths[sites[0]]
+                }
 
         multiples = [[site for site in x.sites if lengths[site] % old == 0] for x in self._wholes]
         multiples += [[site] for each in multiples for site in each][:8]

@@ -25,6 +25,8 @@ NEEDS = {
     ("fifth", "pages_of_one_token"): "kv_cache.shape[1]=2",
     ("fifth", "log_sum_exp_without_head_stride"): "k.shape[2]=2",
     ("fifth", "mean_over_masked_tokens"): "loss_mask=given",
+    ("sixth", "partial_rope_uses_head_width"): "rotary_dim=32",
+    ("sixth", "channelwise_group_size_steps_backwards"): "group_size=-1",
 }
 
 

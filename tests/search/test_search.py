@@ -187,6 +187,19 @@ def test_a_loop_over_a_very_long_axis_is_cut_off():
     assert "65537;" not in said(rows, "x")
 
 
+def test_an_index_that_is_none_gets_no_plain_number():
+    def reference(x, rows=None):
+        return 2 * (x if rows is None else x[rows])
+
+    def kernel(x, rows=None):
+        given.append(rows)
+        return reference(x, rows)
+
+    given = []
+    judged(kernel, reference, Call(randn(16, 8)), effort=0.3)
+    assert set(given) == {None}
+
+
 def test_a_kernel_that_makes_a_square_of_an_axis_never_gets_the_longest():
     def kernel(x):
         lengths.append(n := x.shape[-1])
