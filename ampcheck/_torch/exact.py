@@ -18,7 +18,7 @@ from ampcheck._torch.compiler import is_compiled_frame, stance
 from ampcheck._torch.modes import DispatchMode, no_dispatch_modes, no_function_modes
 from ampcheck._torch.ops import MOVING, PICKING, is_composite, run_parts, schema_of
 from ampcheck._torch.shadows import NARROW, REAL, WIDER, Shadows, has_no_memory
-from ampcheck._torch.tensors import format_of_dtype, is_dense, tensors_in
+from ampcheck._torch.tensors import format_of_dtype, has_own_ops, is_dense, tensors_in
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = ("torch", "triton", "contextlib")
@@ -74,7 +74,7 @@ class ExactMode(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, run = kwargs or {}, self._run
-        if {*types} - {torch.Tensor}:  # a subclass takes its op apart, and the parts come here
+        if any(map(has_own_ops, types)):  # then the parts come here
             return NotImplemented
         with no_function_modes():
             operands = list(tensors_in((args, [*kwargs.values()])))

@@ -132,9 +132,14 @@ def base_of(x: Any) -> Any:
     return x._base if x._is_view() else x
 
 
+def has_own_ops(kind: Any) -> bool:
+    """Whether this type of tensor takes its ops apart. A `Parameter` does not."""
+    return kind.__torch_dispatch__ is not _NO_DISPATCH
+
+
 def is_dense(x: Any) -> bool:
     """Whether its elements lie in its own storage: it is not sparse, nested or a wrapper."""
-    is_subclass = type(x).__torch_dispatch__ is not _NO_DISPATCH
+    is_subclass = has_own_ops(type(x))
     return x.layout == torch.strided and not (is_subclass or x.is_nested or _is_transformed(x))
 
 

@@ -49,6 +49,13 @@ def test_one_term_of_a_long_sum_is_missed():
     assert "without the last index along dim 1" in row["detail"]
 
 
+def test_a_kernel_may_detach_a_parameter():
+    def kernel(x):
+        return x * nn.Parameter(torch.full([8], 3.0001)).detach()
+
+    assert rows_of(kernel, lambda x: 3 * x.float(), randn(8, 8))[0]["logic"] == "wrong"
+
+
 def test_a_fault_in_backward_alone():
     class Scaled(torch.autograd.Function):
         forward = staticmethod(lambda _, x: 3 * x)
