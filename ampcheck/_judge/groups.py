@@ -38,19 +38,28 @@ class Partition:
     def sums(self, terms: Array, corner: Shape) -> Array:
         """[kinds, *block] -> [kinds, the boxes that the block touches]"""
         for axis, (at, width) in enumerate(zip(corner, self.widths, strict=True), start=1):
-            before, (length, *after) = terms.shape[:axis], terms.shape[axis:]
+            length = terms.shape[axis]
             starts = [0, *range(width - at % width, length, width)] if width > 1 else range(length)
             if len(starts) == length:
                 continue
-            if len(starts) > 1 and (at % width or length % width):
+            if len(starts) == 1 or not (at % width or length % width):
+                terms = _in_runs(terms, axis, width)
+            elif axis == terms.ndim - 1:
                 terms = np.add.reduceat(terms, starts, axis)
-                continue
-            # BLAS sums short runs several times as fast as NumPy does.
-            ones = np.ones(length // len(starts), terms.dtype)
-            runs = terms.reshape(-1, len(ones), math.prod(after))
-            summed = ones @ runs if runs.shape[-1] > 1 else runs[..., 0] @ ones
-            terms = summed.reshape(*before, len(starts), *after)
+            else:  # where `reduceat` is ten times as slow. Only the two outer boxes are cut short
+                parts = np.split(terms, [starts[1], starts[-1]], axis)
+                terms = np.concatenate([_in_runs(x, axis, width) for x in parts if x.size], axis)
         return terms.reshape(len(terms), -1)
+
+
+def _in_runs(terms: Array, axis: int, width: int) -> Array:
+    """The sums of runs of this width along an axis, or of the whole axis if it is shorter."""
+    before, (length, *after) = terms.shape[:axis], terms.shape[axis:]
+    # BLAS sums short runs several times as fast as NumPy does.
+    ones = np.ones(min(width, length), terms.dtype)
+    runs = terms.reshape(-1, len(ones), math.prod(after))
+    summed = ones @ runs if runs.shape[-1] > 1 else runs[..., 0] @ ones
+    return np.asarray(summed.reshape(*before, -1, *after))
 
 
 @dataclass(frozen=True)

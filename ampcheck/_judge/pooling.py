@@ -59,6 +59,12 @@ class Errors:
         if wrong.any():
             self.squares = dataclasses.replace(self.squares, error=np.inf, from_tf32=np.inf)
 
+    @property
+    def are_ideal(self) -> bool:
+        """Whether each is that of the true value, rounded once."""
+        is_as_large = self.squares.error == self.squares.rounding
+        return is_as_large and np.array_equal(self.kernel, self.evidence.ideal)
+
     def within(self, x: Array) -> Array:
         """Those of a twin's errors that stand beside the kernel's."""
         return x if self.fits is None else np.where(self.fits, x, 0)
@@ -89,7 +95,10 @@ def _with_twins(errors: Errors, twins: Twins, counted: Array | None) -> Squares:
     if not twins.usual:
         return squares
     counted = (twins.scale < np.inf) & (True if counted is None else counted)
-    usual = max(energy(*(np.where(counted, x, errors.ideal) for x in kind)) for kind in twins.usual)
+    kinds = twins.usual
+    if not counted.all():
+        kinds = [[np.where(counted, x, errors.ideal) for x in kind] for kind in kinds]
+    usual = max(energy(*kind) for kind in kinds)
     in_tf32 = twins.in_tf32() if 16 * usual < squares.error < np.inf else ()
     gaps = [energy(errors.kernel - errors.within(each)) for each in in_tf32]
     return dataclasses.replace(squares, twin=usual, from_tf32=min([squares.error, *gaps]))
@@ -119,7 +128,8 @@ def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, cor
         tier = sound or eager
         tier.append(_some_of(moments([twins.jumps]), tier[-1], groups))
     sound += [_with_gain(sound[0], gain, pooler.signal) for gain in twins.gains]
-    kernel, ideal = moments([errors.kernel]), moments([errors.evidence.ideal])
+    ideal = moments([errors.evidence.ideal])
+    kernel = ideal if errors.are_ideal else moments([errors.kernel])
     inner = moments(twins.inner) if twins.inner else pooler.nothing()
     return Pool(
         groups, pooler.count, pooler.signal, kernel, sound, eager, ideal, inner, twins.reason

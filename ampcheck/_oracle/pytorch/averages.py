@@ -6,6 +6,7 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
 
 _SEGMENT = 32  # neighbouring elements
+_SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], 8191)
 
 
 def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
@@ -13,7 +14,6 @@ def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
     few = thresholds.MIN_ELEMENTS
     if variance.size < few or (counted is not None and not counted.any()):
         return variance
-    weights = np.ones(()) if counted is None else counted
     binades = (np.ascontiguousarray(exact).view(np.int64) >> 52) & 0x7FF
     if counted is not None:
         binades[~counted] = 0x7FF
@@ -28,7 +28,7 @@ def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
     fitted = by_binade[binades]
     for axes in (-1, tuple(range(exact.ndim - 1))) if exact.ndim > 1 else ():
         total = np.sum(variance / fitted, axis=axes, keepdims=True)
-        count = np.broadcast_to(weights, exact.shape).sum(axis=axes, keepdims=True)
+        count = exact.size // total.size if counted is None else counted.sum(axes, keepdims=True)
         fitted *= (total + few / 4) / (count + few / 4)  # a short row stays near the rest
     return np.asarray(fitted)
 
@@ -54,5 +54,5 @@ def by_row(x: Array) -> Array:
     return np.broadcast_to(rows / (rows.mean() or 1), x.shape)
 
 
-def signs(shape: tuple[int, ...], seed: int = 0) -> Array:
-    return np.resize(np.random.default_rng(seed).choice([-1.0, 1.0], 8191), shape)
+def signs(shape: tuple[int, ...]) -> Array:
+    return np.resize(_SIGNS, shape)

@@ -19,6 +19,7 @@ from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import READS, DtypeReads
 from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
+from ampcheck._oracle.pytorch.weights import wide_copy
 from ampcheck._torch import ops
 from ampcheck._torch.flags import changed
 from ampcheck._torch.modes import function_modes
@@ -124,7 +125,9 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
             if value.dtype not in _WIDER:
                 return value
             if id(value) not in self._copies:
-                wide, fmt = value.detach().to(_WIDER[value.dtype]), format_of_dtype(value.dtype)
+                own, dtype = value.detach(), _WIDER[value.dtype]
+                is_weight, fmt = isinstance(value, torch.nn.Parameter), format_of_dtype(own.dtype)
+                wide = wide_copy(own, dtype) if is_weight else own.to(dtype)
                 if self._nudge and fmt:
                     wide *= torch.tensor(self._nudge(tuple(wide.shape), fmt), device=wide.device)
                 self._copies[id(value)] = value, wide

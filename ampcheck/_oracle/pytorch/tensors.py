@@ -33,6 +33,6 @@ def unrounded(x: Any, dtype: Any = torch.float32) -> Any:
         return rounded
     wide = wide.as_strided(x.shape, x.stride(), x.storage_offset())
     # Something that does no arithmetic may have written to it since.
-    size = rounded.abs().clamp(min=torch.finfo(x.dtype).tiny * (x.dtype in QUANTIZED))
-    is_current = (wide - rounded).abs() <= 2 * torch.finfo(x.dtype).eps * size
+    size = rounded.abs().clamp_(min=torch.finfo(x.dtype).tiny * (x.dtype in QUANTIZED))
+    is_current = (wide - rounded).abs_() <= size.mul_(2 * torch.finfo(x.dtype).eps)
     return torch.where(is_current, wide, rounded)

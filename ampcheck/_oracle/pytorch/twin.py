@@ -22,6 +22,7 @@ from ampcheck._oracle.pytorch.products import (
     mark_quantized,
 )
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
+from ampcheck._oracle.pytorch.weights import wide_copy
 from ampcheck._torch.modes import DispatchMode, no_function_modes
 from ampcheck._torch.ops import MOVING, schema_of, softmax_backward
 from ampcheck._torch.tensors import QUANTIZED, tensors_in
@@ -129,7 +130,12 @@ class Rounding(DispatchMode):
         self.count += 1
         if not self.widens:
             return op(*args, **kwargs)
-        copies = {id(x): x.float() for x in floats if x.dtype in HALVES}
+        is_read = traits.is_product and not traits.written
+        copies = {
+            id(x): wide_copy(x, torch.float32) if is_read else x.float()
+            for x in floats
+            if x.dtype in HALVES
+        }
         wide_kwargs = {key: _widened(each, copies) for key, each in kwargs.items()}
         result = self._computed(op, args, _widened(args, copies), wide_kwargs)
         originals = {}

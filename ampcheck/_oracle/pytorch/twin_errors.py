@@ -1,5 +1,6 @@
 """The errors of a sound kernel, from those of the reference in its own types."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -47,7 +48,11 @@ class TwinErrors:
         ]
 
     def as_written(self, seed: int = 0) -> Array:
-        return self.of([self._reference.twin(seed).tensors])[0]
+        return self.of([self._reference.twin(seed).tensors])[0] if seed else self._of_first_twin
+
+    @lazy
+    def _of_first_twin(self) -> Array:
+        return self.of([self._reference.twin(0).tensors])[0]
 
     def rounded(self, errors: Array) -> Array:
         """The errors after the last rounding."""
@@ -57,7 +62,7 @@ class TwinErrors:
     def deviation(self, runs: list[Array]) -> Array:
         """What to expect of each element."""
         spread, counted = self._evidence.spread, self._is_counted
-        variance = spread(np.asarray(sum(map(np.square, runs))) / len(runs))
+        variance = spread(functools.reduce(np.add, map(np.square, runs)) / len(runs))
         mask = spread(np.ones(self.exact.shape, bool) if counted is None else counted)
         fitted = smoothed(variance, spread(self.exact), None if mask.all() else mask)
         return np.sqrt(self._evidence.pick(fitted))

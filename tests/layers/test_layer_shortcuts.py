@@ -1,0 +1,106 @@
+"""Each shortcut that makes an audit quicker gives what the plain way gives."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from small_models import IDS, Model, calls_with, models, rows_of, scale_output, spoil_backward
+from torch import nn
+
+from ampcheck._judge import pooling
+from ampcheck._judge.groups import groups_of
+from ampcheck._oracle.pytorch import weights
+
+X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+
+def both_ways(monkeypatch, *args, **options):
+    """The rows, which must be the same in every figure with the shortcuts and without."""
+    monkeypatch.setattr(weights, "_LARGE", 1)
+    quick = rows_of(*args, **options)
+    monkeypatch.setattr(weights, "_LARGE", math.inf)
+    monkeypatch.setattr(pooling.Errors, "are_ideal", False)
+    assert list(quick) == list(rows_of(*args, **options))
+    return quick
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "plant"),
+    [
+        (torch.bfloat16, None, None),
+        (torch.float32, None, None),
+        (torch.bfloat16, "blocks.0.mlp.act", scale_output),
+        (torch.float16, "blocks.0.mlp.down", scale_output),
+        (torch.bfloat16, "blocks.0.attention.qkv", spoil_backward),
+    ],
+)
+def test_shortcuts_change_no_row(dtype, name, plant, monkeypatch):
+    model, reference = models(dtype, lambda: Model(depth=1))
+    if plant:
+        plant(model.get_submodule(name))
+    rows = both_ways(monkeypatch, model, reference, IDS, grad=plant is spoil_backward)
+    assert calls_with(rows, "fail", "error") == [name] * bool(plant)
+
+
+def test_errors_as_large_as_the_ideal_ones_are_not_taken_for_them(monkeypatch):
+    """Each sum is a tie. Half of them round up, and a kernel that rounds all down is biased."""
+
+    class Add(nn.Module):
+        def forward(self, x):
+            return x + 2**-8
+
+    x, model = (1 + torch.arange(4096) % 128 / 128).bfloat16().view(64, 64), Add()
+    model.forward = torch.clone
+    seen, real = [], pooling.Errors.are_ideal
+    spy = property(lambda self: seen.append(real.__get__(self)) or seen[-1])
+    monkeypatch.setattr(pooling.Errors, "are_ideal", spy)
+    rows_of(Add(), Add(), x)
+    assert set(seen) == {True}
+    seen.clear()
+    (row,) = both_ways(monkeypatch, model, Add(), x)
+    assert set(seen) == {False}
+    assert row["noise"] == 1
+    assert row["gain"] < 0
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
+def test_a_weight_is_widened_under_a_transform_too(transform, monkeypatch):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(32, 32))
+
+        def forward(self, x):
+            return transform(lambda y: (y @ self.weight).sum())(x)
+
+    rows = both_ways(monkeypatch, *models(make=Net), X)
+    assert [row["status"] for row in rows] == ["pass"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, torch.t, lambda x: x[1:], lambda x: x[:, ::2], lambda x: x[:1].expand_as(x)],
+)
+def test_a_wide_copy_is_pytorchs_own_cast(view, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    x = view(every.repeat(33).view(-1, 1024))
+    got, expected = weights.wide_copy(x, dtype), x.to(dtype)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
+    assert got.data_ptr() % 64 == 0
+
+
+@pytest.mark.parametrize(
+    "rows", [(0, 43), (42, 85), (8, 24), (3, 7), (6, 10), (5, 16), (120, 128)], ids=str
+)
+@pytest.mark.parametrize("columns", [(0, 200), (7, 150)], ids=str)
+def test_boxes_that_a_block_cuts_have_the_sums_of_their_elements(rows, columns):
+    (top, bottom), (left, right) = rows, columns
+    corner, shape = (1, top, left), (2, bottom - top, right - left)
+    terms = np.random.default_rng(0).integers(-99, 99, (2, *shape)).astype(np.float32)
+    for each in groups_of((3, 128, 200)).partitions:
+        along = zip(np.indices(shape), corner, each.widths, strict=True)
+        boxes = np.ravel_multi_index([(at + start) // n for at, start, n in along], each.counts)
+        expected = [[x[boxes == box].sum() for box in np.unique(boxes)] for x in terms]
+        assert each.sums(terms, corner).tolist() == expected
