@@ -4,7 +4,7 @@
 models part, and a model must not fail against itself.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,10 +44,11 @@ def customary(
             own = _as_pytorch_runs_it(formula, reference)
     except NotImplementedError:  # PyTorch has no kernel for this dtype here
         own = {}
-    if watch.is_fused or watch.hides_a_row:
+    gross = {name: got[name] for name, x in failed.items() if x.status is Status.FAIL}
+    if gross and (watch.is_fused or watch.hides_a_row):
         reason = Reason.MASKED_ROW if watch.hides_a_row else Reason.EAGER_ATTENTION
         other = formula.reference(reference.wrt or (), lambda: _Attention(swaps=True))
-        for name, verdict in judged(other, {name: got[name] for name in failed}).items():
+        for name, verdict in judged(other, gross).items():
             if verdict.status is not Status.FAIL:
                 yield name, Finding.of(reason)
     for name, theirs in judged(reference, {x: own[x] for x in failed if x in own}).items():
@@ -56,14 +57,14 @@ def customary(
 
 
 def in_pytorchs_backward(
-    reference: TorchReference, found: Mapping[str, Array], failed: Collection[str]
+    reference: TorchReference, found: Mapping[str, Array], failed: Mapping[str, Verdict]
 ) -> Iterator[tuple[str, Finding]]:
     """The `failed` gradients whose error is in PyTorch's own backward, and in no code of the model.
 
     `found` has the model's gradients with each of PyTorch's ops computed in fp32.
     """
     for name, verdict in judged(reference, {x: found[x] for x in failed if x in found}).items():
-        if verdict.status is not Status.FAIL:
+        if verdict.status.severity < failed[name].status.severity:
             yield name, Finding.of(Reason.AS_IN_PYTORCH)
 
 

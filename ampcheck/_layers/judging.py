@@ -41,12 +41,12 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
     reference.tight  # noqa: B018  (the first run shows which ends there are)
     got = {name: _in_due_form(end.pair, reference, name) for name, end in formula.ends.items()}
     verdicts = judged(reference, got := got | _as_answers(gradients, reference))
-    if failed := _over_budget(verdicts):
+    if failed := _inexact(verdicts):
         verdicts |= _excused(verdicts, customary(formula, reference, got, failed))
-    if backward and (names := list(filter(is_gradient, _over_budget(verdicts)))):
+    if backward and (failed := {k: x for k, x in _inexact(verdicts).items() if is_gradient(k)}):
         with as_written():
             again = backward.gradients()
-        excuses = in_pytorchs_backward(reference, _as_answers(again, reference), names)
+        excuses = in_pytorchs_backward(reference, _as_answers(again, reference), failed)
         verdicts |= _excused(verdicts, excuses)
     found |= {(end.owner, end.name): _NOT_REACHED for end in segment.ends}
     for name, end in formula.ends.items():
@@ -71,8 +71,9 @@ def _as_answers(gradients: Mapping[str, Any], reference: TorchReference) -> dict
     }
 
 
-def _over_budget(verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
-    return {name: x for name, x in verdicts.items() if x.reason is Reason.OVER_BUDGET}
+def _inexact(verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+    """Those that a custom may explain."""
+    return {k: x for k, x in verdicts.items() if x.reason in (Reason.OVER_BUDGET, Reason.NOISIER)}
 
 
 def _excused(

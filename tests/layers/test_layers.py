@@ -169,6 +169,19 @@ def test_what_pytorch_itself_gets_wrong_is_a_warning_and_hides_no_fault():
     assert faulty(model, reference, ids, grad=True) == ["0"]
 
 
+def test_a_noisier_gradient_of_pytorchs_own_is_named_so_and_a_models_own_is_not():
+    """On a CPU, the backward of a LayerNorm in bf16 rounds its statistics."""
+    x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    model, reference = models(make=lambda: nn.LayerNorm(64, elementwise_affine=False))
+    assert [row["reason"] for row in rows_of(model, reference, x, grad=True)] == [
+        None,
+        "as_in_pytorch",
+    ]
+    model, reference = models(make=nn.SiLU)
+    model.forward = lambda x: x * x.sigmoid()
+    assert [row["reason"] for row in rows_of(model, reference, x)] == ["noisier"]
+
+
 def test_pytorchs_own_backward_in_place_of_an_exact_one_is_a_warning():
     model, reference = models(make=lambda: nn.Embedding(2, WIDTH))
     reference.forward = lambda ids: F.embedding(ids, reference.weight.float()).bfloat16()
