@@ -78,8 +78,8 @@ class Format:
 
     def ulp(self, values: ArrayLike) -> Array:
         """The gap from each magnitude to the next larger one; the widest gap for inf and NaN."""
-        binade = (widen(values).view(np.uint64) & _FLOAT64_EXPONENT_BITS).view(np.float64)
-        ulp = np.array(binade.clip(self.smallest_normal, 2.0**self.max_exponent), copy=None)
+        ulp = np.asarray(widen(values).view(np.uint64) & _FLOAT64_EXPONENT_BITS).view(np.float64)
+        ulp.clip(self.smallest_normal, 2.0**self.max_exponent, out=ulp)
         ulp *= 2 * self.unit_roundoff
         return ulp
 
@@ -92,10 +92,10 @@ class Format:
         wide = widen(values)
         ulp = self.ulp(wide) if ulp is None else ulp
         with np.errstate(all="ignore"):
-            rounded = np.asarray(np.rint(wide / ulp))
+            rounded = np.asarray(wide / ulp)
+            np.rint(rounded, out=rounded)
             rounded *= ulp  # scaling by a power of two is exact
-            least, most = rounded.min(initial=0), rounded.max(initial=0)
-            if not -self.largest <= least <= most <= self.largest:
+            if ulp.max(initial=0) == self.past_largest - self.largest:  # in the top binade
                 rounded[np.abs(rounded) > self.largest] *= np.inf
         return rounded
 

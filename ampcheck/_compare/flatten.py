@@ -104,11 +104,12 @@ def flat_function(
                 each.write_back(each.passed if id(own.tensor) in rebound else own.place.value(new))
             kept = {label: _stored(reach, *slot, new) for label, slot in stored.items()}
             device = next((x.device for x in tensors), None)
-            result, kept = _outputs((returned, kept), device, binding.has_results_on_host, new)
+            result = _outputs(returned, device, binding.has_results_on_host, new)
+            kept = kept and _outputs(kept, device, binding.has_results_on_host, new)
             for x in tensors_under([result, kept]):
                 if x.grad_fn:  # another call may come before this one's backward
                     x.grad_fn.register_prehook(lambda _: bind(new, tensors, objects))
-        return WithStored(result, pytree.tree_map_only(torch.Tensor, _at_most_fp32, kept))
+        return WithStored(result, kept and pytree.tree_map_only(torch.Tensor, _at_most_fp32, kept))
 
     def bind(new: Mapping[int, Any], tensors: Sequence[Any], holders: list[Holder]) -> None:
         for holder in holders:
@@ -256,4 +257,4 @@ def _outputs(value: Any, device: Any, moves: bool, inputs: Mapping[int, Any] = {
         parts = contents_of(x)
         return _outputs({k: parts[k] for k in parts if k != "__class__"}, device, moves, inputs)
 
-    return pytree.tree_map(leaf, value)
+    return leaf(value) if isinstance(value, torch.Tensor) else pytree.tree_map(leaf, value)

@@ -68,7 +68,7 @@ class Saved:
 def has_memory(x: Any) -> bool:
     if is_lazy(x) or not is_dense(x) or x.is_meta or x.is_quantized or not x.numel():
         return False
-    end = x.storage_offset() + extent(x.shape, x.stride())
+    end = x.storage_offset() + (x.numel() if x.is_contiguous() else extent(x.shape, x.stride()))
     return bool(x.untyped_storage().nbytes() >= end * x.itemsize)  # FSDP frees its shards
 
 

@@ -1,5 +1,8 @@
 """How far pooled errors may go beyond a twin's."""
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
@@ -17,11 +20,12 @@ class Limits:
         """`fmt` sets the size of a rounding."""
         self._pool, self._for_warn = pool, for_warn
         self._twins = pool.sound + pool.eager * for_warn
-        self._usual = np.max([each.energy.mean(axis=0) for each in self._twins], axis=0)
+        self._usual = _most(_mean(each.energy) for each in self._twins)
+        self._signal = np.where(pool.signal > 1e-150, pool.signal, np.inf)
         energy, peak = self._on_size()
         self.least_gain, self.most_gain = self._on_gain(fmt)
-        fewest = np.where(np.arange(pool.groups.count) < 2, 1, thresholds.MIN_ELEMENTS)
-        tested, (gain,) = pool.count >= fewest, self._gains(pool.kernel)
+        tested, (gain,) = pool.count >= thresholds.MIN_ELEMENTS, self._gains(pool.kernel)
+        tested[:2] = pool.count[:2] >= 1
         self.noisy = tested & (pool.kernel.energy[0] > energy)
         self.biased = tested & ((gain < self.least_gain) | (gain > self.most_gain))
         self.admit = pool.kernel.peak[0] <= peak and not (self.noisy | self.biased).any()
@@ -31,7 +35,7 @@ class Limits:
         pool, twins = self._pool, self._twins
         # A twin that ran once is taken to vary as much as those that ran several times.
         repeated = [each for each in twins if len(each.peak) > 1] or twins[:1]
-        spread = np.max([_spread(pool, each) for each in repeated], axis=0)
+        spread = _most(_spread(pool, each) for each in repeated)
         # About the tail of a chi-squared distribution, after Wilson and Hilferty.
         chance = (1 + self._of(thresholds.PASS_LUCK, thresholds.WARN_LUCK) * spread / 3) ** 3
         noise = self._of(thresholds.PASS_NOISE, thresholds.WARN_NOISE) ** 2
@@ -40,18 +44,19 @@ class Limits:
         if not self._for_warn:
             # The last rounding is not random: it moves a result by at most twice the error
             # before it. That is the sharper limit where such errors are small.
-            inner = 2 * np.sqrt(pool.inner.energy.max(axis=0) * chance)
+            inner = 2 * np.sqrt(_most(pool.inner.energy) * chance)
             energy = np.minimum(energy, (np.sqrt(noise * pool.ideal.energy[0]) + inner) ** 2)
         margin = self._of(thresholds.PASS_PEAK, thresholds.WARN_PEAK) * np.sqrt(chance[1])
-        return energy, float(margin * max(each.peak.max() for each in twins))
+        return energy, float(margin * max(max(each.peak) for each in twins))
 
     def _on_gain(self, fmt: Format) -> tuple[Array, Array]:
         pool, usual = self._pool, list(map(self._gains, self._twins))
-        scatter = [(t.energy - t.overlap * self._gains(t)).mean(axis=0) for t in self._twins]
+        pairs = zip(self._twins, usual, strict=True)
+        scatter = _most(_mean(each.energy - each.overlap * gains) for each, gains in pairs)
         # The standard error if the errors are independent. If not, the runs differ by more.
         weight = np.maximum(pool.signal * np.maximum(pool.count - 1, 1), 1e-150)
-        independent = np.sqrt(np.max(scatter, axis=0).clip(0) / weight)
-        doubt = np.max([independent, *map(_deviation, usual)], axis=0)
+        independent = np.sqrt(np.maximum(scatter, 0) / weight)
+        doubt = _most([independent, *(_deviation(runs) for runs in usual if len(runs) > 1)])
         doubt *= self._of(thresholds.PASS_GAIN_LUCK, thresholds.WARN_GAIN_LUCK)
         roundings = self._of(thresholds.PASS_GAIN, thresholds.WARN_GAIN)
         room = np.hypot(roundings * fmt.unit_roundoff + 2 * FP32_ROUNDING, doubt)
@@ -62,26 +67,37 @@ class Limits:
         def most(means: Array) -> Array:
             # What sound kernels share, such as the rounding of a constant result, is no fault. An
             # eager twin's gain is in place of that room, since it comes from a few roundings too.
-            sound, eager = (x.max(axis=0, initial=0) for x in np.split(means, [len(pool.sound)]))
+            count = len(pool.sound)
+            sound, eager = (x.max(axis=0, initial=0) for x in (means[:count], means[count:]))
             eager *= thresholds.WARN_NOISE_WITH_LUCK[1]
             return np.asarray(np.maximum(sound + room, eager + doubt))
 
-        means = np.array([each.mean(axis=0) for each in usual])
+        means = np.array(list(map(_mean, usual)))
         return -most(-means), most(means)
 
     def _gains(self, runs: Moments) -> Array:
-        signal = self._pool.signal
-        return np.asarray(runs.overlap / np.where(signal > 1e-150, signal, np.inf))
+        return np.asarray(runs.overlap / self._signal)
 
-    def _of(self, for_pass: Threshold, for_warn: Threshold) -> Array:
+    def _of(self, for_pass: Threshold, for_warn: Threshold) -> Array | float:
         """This tier's threshold. Of a pair, the first is for the whole tensor's scaled errors."""
         value = for_warn if self._for_warn else for_pass
-        is_whole = np.arange(self._pool.groups.count) == 1
-        return np.where(is_whole, *value) if isinstance(value, tuple) else np.asarray(value)
+        if not isinstance(value, tuple):
+            return value
+        by_group = np.empty(len(self._signal))
+        by_group[:], by_group[1] = value[1], value[0]
+        return by_group
+
+
+def _most(arrays: Iterable[Array]) -> Array:
+    return functools.reduce(np.maximum, arrays)
+
+
+def _mean(runs: Array) -> Array:
+    return np.asarray(runs.sum(axis=0) / len(runs) if len(runs) > 1 else runs[0])
 
 
 def _deviation(runs: Array) -> Array:
-    return np.asarray(runs.std(axis=0, ddof=1)) if len(runs) > 1 else np.zeros(runs.shape[1])
+    return np.asarray(np.sqrt(np.square(runs - _mean(runs)).sum(axis=0) / (len(runs) - 1)))
 
 
 def _spread(pool: Pool, runs: Moments) -> Array:
@@ -91,7 +107,7 @@ def _spread(pool: Pool, runs: Moments) -> Array:
     """
     variance = 2 / np.maximum(pool.count, 1)
     if len(runs.energy) > 1:
-        seen = _deviation(runs.energy / np.maximum(runs.energy.mean(axis=0), 1e-300)) ** 2
+        seen = _deviation(runs.energy / np.maximum(_mean(runs.energy), 1e-300)) ** 2
         for partition in pool.groups.partitions:
             # Among thousands of groups, some seem steady by chance.
             own = seen[partition.span]

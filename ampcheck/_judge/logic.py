@@ -33,7 +33,7 @@ class Difference:
 
     @lazy
     def exact(self) -> Array:
-        return np.where(self._counts, self.evidence.tight.expected, 0)
+        return self._counted(self.evidence.tight.expected)
 
     @lazy
     def error(self) -> Array:
@@ -139,7 +139,11 @@ class Difference:
     @np.errstate(all="ignore")
     def _error_of(self, values: Array, if_lost: Array | float = 0) -> Array:
         error = self.evidence.pick(values) - self.exact
-        return np.where(self._counts, np.where(np.isfinite(error), error, if_lost), 0)
+        is_finite = np.isfinite(error)
+        return self._counted(error if is_finite.all() else np.where(is_finite, error, if_lost))
+
+    def _counted(self, x: Array) -> Array:
+        return x if self._counts.all() else np.where(self._counts, x, 0)
 
     @lazy
     def _counts(self) -> Array:
@@ -150,8 +154,9 @@ class Difference:
     def _typical(self) -> float:
         if not (sizes := np.abs(self.exact)).size:
             return 0
-        ordinary = sizes[sizes <= _SENTINEL * max(1, np.quantile(sizes, 1 - _MOST))]
-        return float(np.sqrt(np.mean(ordinary**2)))
+        if sizes.max() > _SENTINEL:
+            sizes = sizes[sizes <= _SENTINEL * max(1, np.quantile(sizes, 1 - _MOST))]
+        return float(norm(sizes) / math.sqrt(sizes.size))
 
     @lazy
     def _floor(self) -> Array:

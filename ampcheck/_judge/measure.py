@@ -157,6 +157,9 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
     lost = int(np.count_nonzero(np.isfinite(tested.got) & ~np.isfinite(got))) if is_lost else 0
     too_high, too_low = _least_errors(evidence, tested.budget, runs)
     is_exempt = tested.got is not got or bool(exempt and exempt.unpooled.any())
+    rests_on_twins = not (evidence.is_bound or is_stated)
+    # A finding that rests on one run of a twin is measured again, and only then described.
+    is_final = not (rests_on_twins and pools and not runs)
     return dataclasses.replace(
         tested.of_first,
         unjudged=lost,
@@ -168,17 +171,17 @@ def _floats(values: Array, evidence: Evidence, request: Request) -> Figures:
         misses=block.misses(reason, marked, used, got, tight.expected),
         rounds=not evidence.is_bound or evidence.is_rounded,
         exempts=is_exempt,
-        rests_on_twins=not (evidence.is_bound or is_stated),
+        rests_on_twins=rests_on_twins,
         zeros_pass=len(zero_passes) == got.size,
         too_high=too_high,
         too_low=too_low,
         truncation=evidence.estimate.truncation,
         profile=block.profile(ulps) if request.profiled else (),
-        error_map=_map(used, evidence, request),
+        error_map=_map(used, evidence, request) if is_final else None,
         squares=squares,
         pools=pools,
         compared=_compared(evidence, request, tested.got, tight.expected, used > 1)
-        if reason or pools
+        if (reason or pools) and is_final
         else None,
     )
 

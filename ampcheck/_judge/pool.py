@@ -1,6 +1,7 @@
 """Errors pooled over groups of elements, for the kernel and for its twins."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from ampcheck._judge.groups import Groups
 from ampcheck._results.reasons import Reason
 
 _MOST_SCALED_ERROR = 1e9  # whose square still adds up in fp32
+_BATCH = 2**15  # elements of the runs that are pooled together. More would leave the cache
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         peak = np.maximum(self.peak, other.peak)
         return Moments(self.energy + other.energy, self.overlap + other.overlap, peak)
+
+    def of(self, runs: list[int]) -> "Moments":
+        """A copy of these."""
+        return Moments(self.energy.take(runs, 0), self.overlap.take(runs, 0), self.peak.take(runs))
 
 
 @dataclass(frozen=True)
@@ -62,33 +68,44 @@ class Pooler:
 
     def __init__(self, groups: Groups, corner: Shape, exact: Array, weights: Array) -> None:
         self._groups, self._corner, self._exact, self._weights = groups, corner, exact, weights
-        self._numbers = [each.numbers(corner, exact.shape) for each in groups.partitions]
-        self._scaled = np.asarray(exact * weights, np.float32)
-        self.count, self.signal = self._sums(np.stack([weights != 0, np.square(self._scaled)]))
+        is_whole = exact.shape == groups.shape
+        self._numbers = [
+            each.span if is_whole else each.numbers(corner, exact.shape)
+            for each in groups.partitions
+        ]
+        terms = np.empty((2, *exact.shape), np.float32)
+        self._scaled = np.multiply(exact, weights, out=np.empty_like(terms[0]), casting="unsafe")
+        terms[0] = weights != 0
+        np.square(self._scaled, out=terms[1, ...])
+        self.count, self.signal = self._sums(terms)
         self.count[0], self.signal[0] = self.count[1], np.vdot(exact, exact)
 
-    def moments(self, runs: Sequence[Array]) -> Moments:
-        found = [self._of_run(errors) for errors in runs]
-        energy, overlap = np.stack([sums for sums, _ in found], axis=1)
-        return Moments(energy, overlap, np.array([peak for _, peak in found]))
+    def moments(self, runs: Iterable[Array]) -> Moments:
+        runs, size, found = iter(runs), _BATCH // self._exact.size or 1, []
+        while batch := list(itertools.islice(runs, size)):
+            found.append(self._of_batch(batch))
+        return Moments(*map(np.concatenate, zip(*found, strict=True)))
 
     def nothing(self) -> Moments:
         """Of a run without error."""
         zeros = np.zeros((1, self._groups.count))
         return Moments(zeros, zeros, np.zeros(1))
 
-    def _of_run(self, errors: Array) -> tuple[Array, float]:
-        terms = np.empty((2, *errors.shape), np.float32)
-        squares, scaled = terms[0, ...], terms[1, ...]
-        np.multiply(errors, self._weights, out=scaled, casting="unsafe")
-        peak = max(float(scaled.max()), -float(scaled.min()))
-        if peak > _MOST_SCALED_ERROR:
+    def _of_batch(self, runs: list[Array]) -> tuple[Array, Array, Array]:
+        terms = np.empty((2, len(runs), *self._exact.shape), np.float32)
+        squares, scaled = terms
+        for at, errors in enumerate(runs):
+            np.multiply(errors, self._weights, out=scaled[at, ...], casting="unsafe")
+        peak = np.abs(scaled, out=squares).reshape(len(runs), -1).max(axis=1).astype(np.float64)
+        if peak.max() > _MOST_SCALED_ERROR:
             np.clip(scaled, -_MOST_SCALED_ERROR, _MOST_SCALED_ERROR, out=scaled)
         np.square(scaled, out=squares)
         scaled *= self._scaled
-        sums = self._sums(terms)
-        sums[:, 0] = np.vdot(errors, errors), np.vdot(errors, self._exact)
-        return sums, peak
+        sums = self._sums(terms.reshape(-1, *self._exact.shape))
+        energy, overlap = sums[: len(runs)], sums[len(runs) :]
+        energy[:, 0] = [np.vdot(errors, errors) for errors in runs]
+        overlap[:, 0] = [np.vdot(errors, self._exact) for errors in runs]
+        return energy, overlap, peak
 
     def _sums(self, terms: Array) -> Array:
         sums = np.zeros((len(terms), self._groups.count))

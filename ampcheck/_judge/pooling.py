@@ -1,6 +1,7 @@
 """Pools a block's errors, beside those of the twins in its evidence."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Errors:
         self.fits: Array | None = None  # None: all do, and the kernel's are finite
         self.squares = self._squares()
         jumps = evidence.near_a_jump()
-        is_finite = np.isfinite(self.squares.error + self.squares.rounding + self.squares.bound)
+        is_finite = math.isfinite(self.squares.error + self.squares.rounding + self.squares.bound)
         if jumps is not None or not is_finite:
             self._leave_out(got, False if jumps is None else jumps)
 
@@ -105,8 +106,9 @@ def _with_twins(errors: Errors, twins: Twins, counted: Array | None) -> Squares:
 
 
 def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, corner: Shape) -> Pool:
-    spread, groups = errors.evidence.spread, groups_of(shape)
-    weights = 1 / twins.scale
+    spread, best, weights = errors.evidence.spread, errors.evidence.ideal, 1 / twins.scale
+    own = best if errors.are_ideal else errors.kernel
+    groups = Groups(shape, (), {}) if _is_a_twin(own, errors, twins, shape) else groups_of(shape)
     if not weights.min() > 0:
         counted = (weights > 0) & (True if counted is None else counted)
 
@@ -114,12 +116,13 @@ def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, cor
         return spread(x if counted is None else np.where(counted, x, 0))
 
     pooler = Pooler(groups, corner, masked(twins.signal), masked(weights))
-    known: dict[tuple[int, ...], Moments] = {}
+    kinds = [*twins.sound, *twins.eager, twins.inner, [best, own]]
+    kinds += [] if twins.jumps is None else [[twins.jumps]]
+    distinct = {id(x): x for runs in kinds for x in runs}
+    of_all, order = pooler.moments(map(masked, distinct.values())), list(distinct)
 
     def moments(runs: Runs) -> Moments:
-        if (key := tuple(map(id, runs))) not in known:
-            known[key] = pooler.moments(list(map(masked, runs)))
-        return known[key]
+        return of_all.of([order.index(id(x)) for x in runs])
 
     sound, eager = (list(map(moments, kinds)) for kinds in (twins.sound, twins.eager))
     for each in eager if twins.most else ():
@@ -128,12 +131,17 @@ def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, cor
         tier = sound or eager
         tier.append(_some_of(moments([twins.jumps]), tier[-1], groups))
     sound += [_with_gain(sound[0], gain, pooler.signal) for gain in twins.gains]
-    ideal = moments([errors.evidence.ideal])
-    kernel = ideal if errors.are_ideal else moments([errors.kernel])
+    kernel, ideal = moments([own]), moments([best])
     inner = moments(twins.inner) if twins.inner else pooler.nothing()
     return Pool(
         groups, pooler.count, pooler.signal, kernel, sound, eager, ideal, inner, twins.reason
     )
+
+
+def _is_a_twin(kernel: Array, errors: Errors, twins: Twins, shape: Shape) -> bool:
+    """Whether these are a sound twin's errors in all the tensor. Then no part of it can fail."""
+    is_whole = errors.evidence.judged.shape == shape
+    return is_whole and any(len(runs) == 1 and runs[0] is kernel for runs in twins.sound)
 
 
 def _some_of(kinks: Moments, twins: Moments, groups: Groups) -> Moments:

@@ -1,5 +1,6 @@
 """Distances and budgets, per element. Arrays here are flat float64."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,11 @@ def distance(got: Array, expected: Array, fmt: Format, errors: Array | None = No
 
 def energy(*runs: Array) -> float:
     """The squared L2 norm, on average over the runs."""
-    return sum(float(np.dot(each, each)) for each in runs) / len(runs)
+    return sum(float(each.dot(each)) for each in runs) / len(runs)
+
+
+def norm(x: Array) -> float:
+    return math.sqrt(x.dot(x))
 
 
 def share(gap: Array, budget: Array) -> Array:
@@ -68,6 +73,11 @@ class DerivedBudget:
         below = self.magnitude - (np.ceil((self.magnitude - reach) / ulp) - 0.5) * ulp
         return [float((gap / self.magnitude).min(initial=np.inf)) for gap in (above, below)]
 
+    def with_error(self, error: Array) -> "DerivedBudget":
+        other = DerivedBudget(self.expected, error, self.format)
+        vars(other).update(magnitude=self.magnitude, ulp=self.ulp)
+        return other
+
     def of(self, elements: Array | slice) -> "DerivedBudget":
         return DerivedBudget(self.expected[elements], self.error[elements], self.format)
 
@@ -90,13 +100,15 @@ class DerivedBudget:
         gap = distance(got, self.expected, self.format) if gap is None else gap
         # This is the judge's inner loop. Few elements are within their bound of a power of two.
         quarter = 0.25 / self.format.unit_roundoff
-        edge = np.abs(self._in_ulps - 3 * quarter)
+        edge = self._in_ulps - 3 * quarter
+        np.abs(edge, out=edge)
         edge += self.error_in_ulps
         near = np.flatnonzero(~(edge < quarter))
         budget = np.multiply(self.ulp, 0.5, out=edge)
         budget += self.error
         used = np.divide(gap, budget, out=budget)
-        used[near] = share(gap[near], self.of(near).budget(got[near]))
+        if len(near):
+            used[near] = share(gap[near], self.of(near).budget(got[near]))
         # With no error before the last rounding, even a tie has just one right answer.
         if (tie := used == 1).any():
             tie &= self.error == 0

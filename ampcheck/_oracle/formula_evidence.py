@@ -71,7 +71,7 @@ class FormulaEvidence(Evidence):
         if not budgets.may_exceed_tight(self.estimate):
             return self.tight
         error = self.pick(budgets.sound_bound(self.reference, self.tensor).error)
-        return DerivedBudget(self.tight.expected, error, self.format)
+        return self.tight.with_error(error)
 
     @property
     def has_wider_budget(self) -> bool:

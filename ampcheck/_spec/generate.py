@@ -27,7 +27,10 @@ def read_tensor(path: str) -> Array:
 
 
 def make_inputs(case: Case, fmt: Format, seed: int) -> dict[str, Array]:
-    return {name: _make(x, fmt, _rng(seed, case, name)) for name, x in case.inputs.items()}
+    return {
+        name: x.make() if x.make else _make(x, fmt, _rng(seed, case, name))
+        for name, x in case.inputs.items()
+    }
 
 
 def make_cotangent(case: Case, shape: Shape, fmt: Format, seed: int, output: str = OUT) -> Array:
@@ -49,8 +52,6 @@ def _rng(seed: int, case: Case, tensor: str | None) -> np.random.Generator:
 
 
 def _make(tensor: Tensor, under_test: Format, random: np.random.Generator) -> Array:
-    if tensor.make:
-        return tensor.make()
     source, size = tensor.values, math.prod(tensor.shape)
     fmt = FORMATS.get(tensor.dtype) if tensor.dtype else under_test.stored
     if fmt is None:

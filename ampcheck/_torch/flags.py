@@ -45,8 +45,11 @@ def full_fp32() -> Iterator[None]:
 @contextlib.contextmanager
 def changed(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
     """A context in which each owner's attribute `name` has this value."""
-    with contextlib.ExitStack() as stack:
-        for owner in owners:
-            stack.callback(setattr, owner, name, getattr(owner, name))
+    before = [(owner, getattr(owner, name)) for owner in owners]
+    try:  # each run of a reference enters some twenty, and an ExitStack costs thrice as much
+        for owner, _ in before:
             setattr(owner, name, value)
         yield
+    finally:
+        for owner, own in reversed(before):
+            setattr(owner, name, own)

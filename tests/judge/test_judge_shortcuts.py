@@ -1,4 +1,4 @@
-"""The judge runs twins in full only for a kernel that needs them. That changes no status."""
+"""The judge does only the work that a kernel needs. That changes no status."""
 
 import functools
 
@@ -9,6 +9,7 @@ from judging import BF16, FP16, FP32, by_formula, compared, in_fp32, randn, stat
 from kernel_families import exactly, uniform
 from scipy import special
 
+from ampcheck._judge import pool, pooling
 from ampcheck._judge.judge import Judge
 
 OPS = {
@@ -67,3 +68,30 @@ def test_shortcuts_change_no_status(op, dtype, rows, oracle, monkeypatch):
     in_full = functools.partialmethod(Judge.__init__, takes_shortcuts=False)
     monkeypatch.setattr(Judge, "__init__", in_full)
     assert statuses() == with_shortcuts
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("gate", BF16), ("softmax", FP32), ("product", FP16)])
+def test_pooling_less_and_together_changes_no_figure(op, dtype, monkeypatch):
+    function, args = OPS[op][0], [randn(24, 32, dtype=dtype, seed=n) for n in range(2)]
+    kernels = answers(function, *args)
+    seen, real = set(), pooling._is_a_twin
+
+    def spy(*given):
+        seen.add(found := real(*given))
+        return found
+
+    def figures():
+        keys = ["status", "reason", "detail", "region", "detects", "noise", "gain", "budget_used", "blind"]
+        return [
+            {key: row[key] for key in keys}
+            for got in map(kernels.get, ("exact", "eager", "one row off"))
+            for row in compared(lambda *_, got=got: got, in_fp32(function), *args)
+        ]
+
+    monkeypatch.setattr(pooling, "_is_a_twin", spy)
+    quick = figures()
+    assert seen == {True, False}
+    monkeypatch.setattr(pooling, "_is_a_twin", lambda *_: False)
+    monkeypatch.setattr(pool, "_BATCH", 1)
+    for one, other in zip(quick, figures(), strict=True):
+        assert one == pytest.approx(other, rel=1e-5)

@@ -6,7 +6,8 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
 
 _SEGMENT = 32  # neighbouring elements
-_SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], 8191)
+_NEIGHBOURS = np.ones(5)
+_SIGNS = np.tile(np.random.default_rng(0).choice([-1.0, 1.0], 8191), 16)
 
 
 def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
@@ -14,20 +15,21 @@ def smoothed(variance: Array, exact: Array, counted: Array | None) -> Array:
     few = thresholds.MIN_ELEMENTS
     if variance.size < few or (counted is not None and not counted.any()):
         return variance
-    binades = (np.ascontiguousarray(exact).view(np.int64) >> 52) & 0x7FF
+    binades = np.ascontiguousarray(exact).view(np.int64) >> 52
+    binades &= 0x7FF
     if counted is not None:
         binades[~counted] = 0x7FF
     sums = np.bincount(binades.ravel(), variance.ravel(), 0x800)
     counts = np.bincount(binades.ravel(), minlength=0x800)
     # A sparse binade borrows from its nearest neighbours that have elements.
-    filled = np.flatnonzero(counts[:-1])
-    near = [np.convolve(x[filled], np.ones(5))[2:-2] for x in (sums, counts)]
-    own = sums[filled] / counts[filled]
+    filled = np.flatnonzero(counts[:-1] > 0)
+    sums, counts = sums[filled], counts[filled]
+    own, near = sums / counts, [np.convolve(x, _NEIGHBOURS)[2:-2] for x in (sums, counts)]
     by_binade = np.full(0x800, 1e-300)
-    by_binade[filled] += np.where(counts[filled] < 2 * few, np.maximum(own, near[0] / near[1]), own)
-    fitted = by_binade[binades]
+    by_binade[filled] += np.where(counts < 2 * few, np.maximum(own, near[0] / near[1]), own)
+    fitted = by_binade.take(binades, mode="wrap")  # which skips the check of the bounds
     for axes in (-1, tuple(range(exact.ndim - 1))) if exact.ndim > 1 else ():
-        total = np.sum(variance / fitted, axis=axes, keepdims=True)
+        total = (variance / fitted).sum(axes, keepdims=True)
         count = exact.size // total.size if counted is None else counted.sum(axes, keepdims=True)
         fitted *= (total + few / 4) / (count + few / 4)  # a short row stays near the rest
     return np.asarray(fitted)
@@ -37,7 +39,8 @@ def typical_of(x: Array) -> float:
     """The median magnitude, without zeros, NaN and inf."""
     sample = np.abs(x.ravel()[:: x.size // 4096 | 1])
     sample = sample[(sample > 0) & (sample < np.inf)]
-    return float(np.median(sample)) if sample.size else 0.0
+    sample.sort()  # several times as quick as np.median
+    return float(sample[(n - 1) // 2] + sample[n // 2]) / 2 if (n := sample.size) else 0.0
 
 
 def locally(x: Array) -> Array:
@@ -54,5 +57,5 @@ def by_row(x: Array) -> Array:
     return np.broadcast_to(rows / (rows.mean() or 1), x.shape)
 
 
-def signs(shape: tuple[int, ...]) -> Array:
-    return np.resize(_SIGNS, shape)
+def signs(count: int) -> Array:
+    return _SIGNS[:count] if count <= len(_SIGNS) else np.resize(_SIGNS, count)

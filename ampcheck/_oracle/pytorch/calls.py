@@ -20,7 +20,7 @@ from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._oracle.pytorch.twin import HALVES, Rounding
 from ampcheck._torch.flags import changed
-from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes
+from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes, no_function_modes
 from ampcheck._torch.ops import forms_of
 
 # They return their statistics and compute with them, in a dtype that depends on the device.
@@ -77,7 +77,8 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
                 return NotImplemented
             args, kwargs = with_plain_mask(args, kwargs)
         must_see = kwargs or not self._skips or self._rounding.has_quantized
-        signature = None if must_see else _signature(function, args)
+        with no_function_modes():  # an outer one would see each attribute that this reads
+            signature = None if must_see else _signature(function, args)
         if signature in self._in_fp32:
             with no_dispatch_modes():
                 return self._choices.call(function, args, {})
@@ -122,4 +123,5 @@ def _signature(function: Callable[..., Any], args: Any) -> object:
 
 def _after_cast(narrow: Any, wide: Any) -> None:
     if wide[0] is not None:
-        remember_unrounded(narrow[0], wide[0])
+        with no_function_modes():
+            remember_unrounded(narrow[0], wide[0])

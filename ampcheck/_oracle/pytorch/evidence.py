@@ -67,7 +67,7 @@ class TorchEvidence(Evidence):
         deviation = self._sound(runs).deviation
         # With few elements, the deviation itself is uncertain.
         factor = _DEVIATIONS * (1 + (deviation.size < thresholds.MIN_ELEMENTS))
-        yield DerivedBudget(self.tight.expected, factor * deviation, self.format)
+        yield self.tight.with_error(factor * deviation)
 
     def alternatives(
         self, got: Array, outside: Array, others: Mapping[str, Array]
@@ -210,7 +210,8 @@ class TorchEvidence(Evidence):
         return np.asarray(np.sqrt(squared_error / rows.size * (rows + 1) / 2))
 
     def _scale(self, deviation: Array) -> Array:
-        return np.asarray(self.tight.ulp + math.sqrt(12) * deviation)  # one rounding has ULP/√12
+        scale = math.sqrt(12) * deviation  # one rounding has ULP/√12
+        return np.add(scale, self.tight.ulp, out=scale)
 
     def _sound(self, runs: TwinRuns) -> Sound:
         return self._errors.sound(max(runs.sound, runs.eager, 1))

@@ -15,6 +15,7 @@ from ampcheck._memo import Memo, elements_in
 from ampcheck._ops import Variant
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.arithmetic import Arithmetic
+from ampcheck._oracle.distances import norm
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.near_ties import Order, TieBreaks
 from ampcheck._oracle.pytorch.choices import (
@@ -78,6 +79,7 @@ class TorchReference(Reference):
     _earlier_twins: dict[int, Values] = field(default_factory=dict, init=False)  # other kernels'
     _with_operands: dict[int, Values] = field(default_factory=dict, init=False)
     _across: dict[Crossing, list[Arrays]] = field(default_factory=dict, init=False)
+    _unsound: dict[int, set[str]] = field(default_factory=dict, init=False)
     _nudged: dict[frozenset[str], list[Arrays]] = field(default_factory=dict, init=False)
 
     @lazy
@@ -305,23 +307,28 @@ class TorchReference(Reference):
 
     def unsound_tensors(self) -> set[str]:
         """Those on which the code as written overflows or is far off, in the runs made so far."""
-        found, finite_inputs = set(), all(np.isfinite(x).all() for x in self.wide_inputs.values())
-        for seed, twin in ({0: self.twin(0)} | self._twins).items():
-            for name, value in twin.tensors.items():
-                exact, fmt = self._exact.get(name), self.format_of(name)
-                if exact is None or exact.dtype.kind != "f" or exact.shape != value.shape:
-                    continue
-                ties = self.tie_breaks if is_gradient(name) else self.output_tie_breaks
-                with np.errstate(all="ignore"):
-                    rounded = fmt.nearest(value)
-                    finite = np.isfinite(exact) & np.isfinite(rounded)
-                    usable = finite & ~(ties.changed if ties else {}).get(name, np.False_)
-                    error, size = (np.linalg.norm(x[usable]) for x in (rounded - exact, exact))
-                gross = max(thresholds.GROSS_ERROR, fmt.unit_roundoff) * math.sqrt(2 if seed else 1)
-                overflows = finite_inputs and not (finite | (rounded == exact)).all()
-                if error > gross * size or overflows:
-                    found.add(name)
-        return found
+        for seed in {0, *self._twins} - self._unsound.keys():
+            tensors = self.twin(seed).tensors.items()
+            self._unsound[seed] = {name for name, x in tensors if self._is_unsound(name, x, seed)}
+        return set().union(*self._unsound.values())
+
+    @np.errstate(all="ignore")
+    def _is_unsound(self, name: str, value: Array, seed: int) -> bool:
+        exact, fmt = self._exact.get(name), self.format_of(name)
+        if exact is None or exact.dtype.kind != "f" or exact.shape != value.shape:
+            return False
+        ties = self.tie_breaks if is_gradient(name) else self.output_tie_breaks
+        rounded = fmt.nearest(value)
+        finite = np.isfinite(exact) & np.isfinite(rounded)
+        usable = finite & ~ties.changed[name] if ties and name in ties.changed else finite
+        gross = max(thresholds.GROSS_ERROR, fmt.unit_roundoff) * math.sqrt(2 if seed else 1)
+        if norm((rounded - exact)[usable]) > gross * norm(exact[usable]):
+            return True
+        return not (finite | (rounded == exact)).all() and self._has_finite_inputs
+
+    @lazy
+    def _has_finite_inputs(self) -> bool:
+        return all(np.isfinite(x).all() for x in self.wide_inputs.values())
 
     def _drawn(self, name: str, *_: object) -> Array | None:
         return self.cotangents.get(name)
@@ -372,7 +379,7 @@ class TorchReference(Reference):
             return self.draw_cotangent(name, shape, self.precision.outputs.get(name, fmt))
 
         most_calls = math.inf
-        if self.extreme and not all(np.isfinite(x).all() for x in self.wide_inputs.values()):
+        if self.extreme and not self._has_finite_inputs:
             # A loop that waits for a value to get small never ends on an inf that we planted.
             zeroed = {
                 name: np.where(np.isfinite(widen(x)), x, fmt.as_input(0))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ampcheck._errors import InputError, described, is_device_fault, is_out_of_memory
-from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits
+from ampcheck._formats import USUAL, Array, Format, Shape, format_of, same_bits, widen
 from ampcheck._layouts import Layout, by_storage, far_rows, laid_out, placement, strides_of
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.assertions import HostFirst
@@ -84,7 +84,7 @@ class Problem:
         """Its floats are in fp32, as they were before their last rounding."""
         tested, dtype = self.precision.tested, dtype_of(self.precision.working)
         rounding = Rounding(seed, dtype, self.to_tf32)
-        inputs, draws = self._tensors(), _random_states()
+        inputs, draws = self._tensors(), None if seed else _random_states()  # 0 runs first
         guards = self._guards()
         calls = Calls(choices, rounding, most_calls, skips=not guards)
 
@@ -100,7 +100,7 @@ class Problem:
 
         with _settings(rounded, torch.get_default_dtype()):
             found = self._run(inputs, modes, draw, _from_twin)
-        if draws != _random_states():
+        if draws and draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
         found.longest_product, found.calls = rounding.longest_product, calls.count
         found.dtype_reads, found.has_products = calls.reads.answers, rounding.has_products
@@ -214,10 +214,13 @@ class Problem:
         return found
 
     def _holds_input(self, name: str, x: Any) -> bool:
-        if x.dtype in QUANTIZED:
-            return same_bits(self.inputs[name], to_array(x))
-        given = _from_numpy(self.inputs[name], x.device, x.dtype)
-        return bool(torch.equal(given, x) or given.isclose(x, 0, 0, equal_nan=True).all())
+        given, now = self.inputs[name], to_array(x)
+        if x.dtype in QUANTIZED or not x.is_floating_point():
+            return same_bits(given, now)
+        if format_of(now) and same_bits(given, now):
+            return True
+        given, now = widen(given), widen(now)
+        return np.array_equal(given, now) or np.array_equal(given, now, equal_nan=True)
 
 
 @contextlib.contextmanager

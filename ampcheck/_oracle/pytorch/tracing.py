@@ -55,10 +55,12 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if (name := getattr(function, "__name__", "")) == "__get__":
+            return function(*args, **kwargs or {})
         with no_function_modes():
-            require_safe(name := getattr(function, "__name__", ""), args, kwargs or {})
+            require_safe(name, args, kwargs or {})
         result = function(*args, **kwargs or {})
-        if not self._is_on or name == "__get__":
+        if not self._is_on:
             return result
         with no_function_modes():
             size = result.numel() if isinstance(result, torch.Tensor) else 0

@@ -1,14 +1,13 @@
 """The errors of a sound kernel, from those of the reference in its own types."""
 
-import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.linalg import norm
 
 from ampcheck import _thresholds as thresholds
 from ampcheck._formats import Array
+from ampcheck._oracle.distances import norm
 from ampcheck._oracle.evidence import Evidence
 from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.pytorch.averages import locally, signs, smoothed, typical_of
@@ -57,15 +56,20 @@ class TwinErrors:
     def rounded(self, errors: Array) -> Array:
         """The errors after the last rounding."""
         evidence = self._evidence
-        return evidence.usable(evidence.format.nearest(self.exact + errors) - self.exact)
+        rounded = evidence.format.nearest(self.exact + errors)
+        return evidence.usable(np.subtract(rounded, self.exact, out=rounded))
 
     def deviation(self, runs: list[Array]) -> Array:
         """What to expect of each element."""
-        spread, counted = self._evidence.spread, self._is_counted
-        variance = spread(functools.reduce(np.add, map(np.square, runs)) / len(runs))
-        mask = spread(np.ones(self.exact.shape, bool) if counted is None else counted)
-        fitted = smoothed(variance, spread(self.exact), None if mask.all() else mask)
-        return np.sqrt(self._evidence.pick(fitted))
+        evidence, counted, variance = self._evidence, self._is_counted, np.square(runs[0])
+        for each in runs[1:]:
+            variance += np.square(each)
+        if runs[1:]:
+            variance /= len(runs)
+        mask = None if evidence.is_whole else evidence.judged
+        mask = mask if counted is None else evidence.spread(counted)
+        fitted = smoothed(evidence.spread(variance), evidence.spread(self.exact), mask)
+        return evidence.pick(np.sqrt(fitted, out=fitted))
 
     @lazy
     def terms(self) -> Array:
@@ -89,20 +93,22 @@ class TwinErrors:
         if (name := output_label(self._tensor)) in reference.mutated:
             # An optimizer's step may be a millionth of the parameter, and is what must be right.
             signal = self._counted(exact - evidence.pick(reference.inputs[name]))
-        raw = [self.as_written(seed) / (math.sqrt(2) if seed else 1) for seed in range(count)]
+        raw = [self.as_written(), *(self.as_written(n) / math.sqrt(2) for n in range(1, count))]
         if self.ruined is not None:
             # It is no standard there. A decent kernel in 16 bits stands in for it.
             decent = precision.working.unit_roundoff * np.fmax(np.abs(exact), locally(exact))
             raw = [np.where(self.ruined, np.clip(x, -decent, decent), x) for x in raw]
 
         spare, unit = 2.0**thresholds.SPARE_BITS, precision.accumulator.unit_roundoff
-        is_short, size = is_known and evidence.is_pointwise, float(norm(signal))
+        is_short, size = is_known and evidence.is_pointwise, norm(signal)
         most, gain = (spare, thresholds.FP32_GAIN / spare) if is_short else self._after_a_sum
         # That is for errors of fp32's size. Those of 16-bit steps count once.
-        usual = float(np.mean(list(map(norm, raw))))
+        usual = sum(map(norm, raw)) / count
         factor = min(max(8 * unit * most * size / usual, 1), most) if usual else 1
-        floor = spare * unit * np.abs(exact) + thresholds.FP32_FLOOR * typical_of(signal)
-        gain *= min(size / float(norm(exact) or 1), 1)
+        floor = np.abs(exact)
+        floor *= spare * unit
+        floor += thresholds.FP32_FLOOR * typical_of(signal)
+        gain *= min(size / ((size if signal is exact else norm(exact)) or 1), 1)
         if count > 1:
             # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
             cancels = self.terms > thresholds.CANCELS * np.abs(exact)
@@ -114,7 +120,7 @@ class TwinErrors:
             share = max(fmt.unit_roundoff, of_gradient if is_gradient(self._tensor) else of_output)
             floor, gain = floor + share * size / math.sqrt(evidence.judged.size), gain + share / 2
             factor *= thresholds.EXTREME_FACTOR
-        floor *= signs(exact.shape)
+        floor *= signs(exact.size)
         runs = [self._counted(errors * factor + floor) for errors in raw]
         return Sound(runs, self.deviation(runs), gain)
 
@@ -141,9 +147,10 @@ class TwinErrors:
         gross = thresholds.GROSS_GRADIENT if is_gradient(self._tensor) else thresholds.GROSS_ERROR
         # A result may be 0 whatever the inputs, as the gradient of a bias before a norm is.
         cancels = thresholds.CANCELS / (16 if is_gradient(self._tensor) else 1)
-        if norm(errors) > cancels * norm(size):
+        error, whole = norm(errors), norm(size)
+        if error > cancels * whole:
             return None
-        if norm(errors) > gross * norm(size):
+        if error > gross * whole:
             return np.ones(size.shape, bool)
         least = thresholds.GROSS_LOCALLY * typical_of(size)
         if not max(errors.max(), -errors.min()) > least:
