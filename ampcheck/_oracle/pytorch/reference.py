@@ -307,10 +307,11 @@ class TorchReference(Reference):
 
     def unsound_tensors(self) -> set[str]:
         """Those on which the code as written overflows or is far off, in the runs made so far."""
-        for seed in {0, *self._twins} - self._unsound.keys():
+        seeds = {0, *self._twins}
+        for seed in seeds - self._unsound.keys():
             tensors = self.twin(seed).tensors.items()
             self._unsound[seed] = {name for name, x in tensors if self._is_unsound(name, x, seed)}
-        return set().union(*self._unsound.values())
+        return {name for seed in seeds for name in self._unsound[seed]}
 
     @np.errstate(all="ignore")
     def _is_unsound(self, name: str, value: Array, seed: int) -> bool:
