@@ -118,9 +118,9 @@ def _copy_access(old: Path, new: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, waits: bool = True) -> Iterator[None]:
     """Makes other commands wait, so that each reads, merges and writes the file in its turn."""
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
     if is_stream(path):
         yield
@@ -128,7 +128,11 @@ def locked(path: Path) -> Iterator[None]:
     target = path.resolve()
     # Beside the file, since commands that share it need not share a temporary folder.
     lock = target.with_name(f".{target.name[:50]}.lock")
-    with writing(path), FileLock(lock):
+    with writing(path), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(lock, blocking=waits))
+        except Timeout:
+            raise InputError(f"another run is writing {path}") from None
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ import enum
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,7 +75,7 @@ class _NotPlain(Exception):
 
 def _hashable(x: Any) -> Hashable:
     """Equal only for equal data of the same types, so not for 1 and True, or 0.0 and -0.0."""
-    if x is None or type(x) in (bool, int, float, str) or isinstance(x, enum.Enum):
+    if x is None or type(x) in (bool, int, float, str) or isinstance(x, enum.Enum | Path):
         return repr(x)
     if isinstance(x, np.ndarray):
         return x.dtype, x.shape, x.strides, hashlib.sha256(x.tobytes()).digest()

@@ -61,7 +61,7 @@ class _Templates(contextlib.ExitStack):
         super().__init__()
         self._by_kind, self._lock = {}, threading.Lock()
 
-    def popen(self, command, *, cwd, env, **options):
+    def popen(self, command, *, env, cwd=None, **options):
         # Folders that come after the installed packages cannot hide one.
         folders = env["PYTHONPATH"].partition(sysconfig.get_path("purelib"))[0]
         settings = env | {"PYTHONPATH": folders} | dict.fromkeys(_PER_TEST)

@@ -85,6 +85,8 @@ def collect_comparison(selection: Selection, plans: Sequence["Plan"]) -> tuple[R
                 advance(each.searcher.template.format.name)
 
     trouble = trouble or interruptibly(search)
+    for each in plans:
+        each.reset()
     all_cases = found.all_cases and not stuck
     return dataclasses.replace(
         found, results=rows, complete=not trouble, all_cases=all_cases

@@ -18,6 +18,7 @@ from ampcheck._results.review import Outcome, Review
 if TYPE_CHECKING:  # they import the numerics
     from ampcheck._compare.kernelbench.source import Settings
     from ampcheck._compare.plan import Plan
+    from ampcheck._memo import Memo
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,13 @@ class Comparison:
         return found, dataclasses.replace(outcome, message=message)
 
 
-def compare_files(problem: Path, solution: Path, options: Options) -> Comparison:
-    """Raises NeedsCuda if it has to start again with the virtual device."""
+def compare_files(
+    problem: Path, solution: Path, options: Options, memo: "Memo | None" = None
+) -> Comparison:
+    """Raises NeedsCuda if it has to start again with the virtual device.
+
+    `memo` keeps the problem and its runs for later solutions.
+    """
     from ampcheck._backends.registry import TORCH_BACKEND
 
     chosen = dict(options.chosen)
@@ -71,12 +77,13 @@ def compare_files(problem: Path, solution: Path, options: Options) -> Comparison
     from ampcheck._cli.collect import collect_comparison
     from ampcheck._compare.kernelbench.plan import Request, plan_files
     from ampcheck._compare.kernelbench.source import Source
+    from ampcheck._memo import Memo
     from ampcheck._results.properties import with_lost_gradients
 
     selection = dataclasses.replace(Selection(**chosen), backends=backends, jobs=1)
     ours, theirs = (Source(each, options.settings) for each in (problem, solution))
     given = options.grad, options.may_overwrite, options.keep, options.assume, options.effort
-    request = Request(ours, theirs, selection, *given, _repeated(options))
+    request = Request(ours, theirs, selection, *given, _repeated(options), memo or Memo())
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
         try:
             plans, notes = plan_files(request)

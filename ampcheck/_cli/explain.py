@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ampcheck._cli import options
-from ampcheck._cli.compare import compare
+from ampcheck._cli.compare import OF_A_BATCH, compare
 from ampcheck._errors import printable
 from ampcheck._files import require_apart, require_reproducer
 
@@ -20,7 +20,7 @@ _script = click.option(
 )
 
 
-@click.command(params=[each for each in compare.params if each.name != "json_path"])
+@click.command(params=[x for x in compare.params if x.name not in ("json_path", *OF_A_BATCH)])
 @_script
 def explain_files(script: Path | None, **chosen: Any) -> None:
     """Find the cause of the worst finding of `ampcheck compare`, and its smallest input."""

@@ -74,6 +74,10 @@ class Plan:
         ]
         return [*([] if isinstance(found, str) else found.results), *said]
 
+    def reset(self) -> None:
+        """Takes the last case's tensors out of the reference, which another plan may use."""
+        self.searcher.example.reference.reset(self.match.ours)
+
     def completed(self, run: Run) -> Run:
         """The run with the rows for its gaps. Raises if the two sides had unrelated weights."""
         measured = [row for row in run.results if row.verdict.measured]

@@ -6,6 +6,8 @@ import importlib.util
 import re
 
 _OLDEST = (2, 13)  # for `overrides.redispatch_function`
+# PyTorch imports these at its first backward pass or meta tensor, and they bring in SymPy.
+LATE_IMPORTS = ("torch.fx.experimental.symbolic_shapes",)
 
 
 def lack_of_pytorch(command: str) -> str | None:

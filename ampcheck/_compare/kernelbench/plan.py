@@ -19,13 +19,14 @@ from ampcheck._compare.kernelbench.source import Source, require_defined
 from ampcheck._compare.matching import match
 from ampcheck._compare.pairing import Pair, Role
 from ampcheck._compare.plan import Caller, Plan, inputs_named, plan, require_cases, with_contract
-from ampcheck._compare.reach import positional_names
+from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.sides import reference_side
 from ampcheck._compare.snapshot import Snapshot
 from ampcheck._compare.watch import watch
 from ampcheck._errors import InputError
-from ampcheck._formats import FORMATS, FP32
+from ampcheck._formats import FORMATS, FP32, Format
 from ampcheck._machine import usual_threads
+from ampcheck._memo import Memo
 from ampcheck._places import EMULATED, device_at
 from ampcheck._results import Reason, Verdict
 from ampcheck._search.wording import Exclusion
@@ -52,6 +53,7 @@ class Request:
     assume: str | None  # an expression in the names of the inputs
     effort: float
     options: Sequence[str]  # of the command line, without --case and --dtype
+    memo: Memo
 
 
 def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
@@ -62,12 +64,21 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
     require_cases(selection.cases)
     # On the virtual device, the problem too may count on CUDA.
     device = device_at(EMULATED) if list(selection.places) == [EMULATED] else "cpu"
-    problem = Problem.load(request.problem, seed, selection.max_elements, device)
+    given = request.problem, seed, selection.max_elements, device
+    memo = request.memo.within(*given, request.gradients)
+    problem = memo.get("problem", lambda: Problem.load(*given), lambda x: x.footprint)
+
+    def copy_in(fmt: Format) -> tuple[Reach, Snapshot]:
+        def made() -> tuple[Reach, Snapshot]:
+            return (reach := problem.reach(fmt)), Snapshot(reach)
+
+        return memo.get(fmt.name, made, lambda _: 2 * problem.footprint)
+
     positional = positional_names(problem.model)
     recipe = Recipe(problem.outline, problem.drops_out, tuple(positional.items()))
     solution = Solution(request.solution, request.problem, seed, recipe)
     with torch.set_grad_enabled(request.gradients):
-        effects = watch(first := problem.reach(FP32), Snapshot(first))
+        effects = watch(first := problem.reach(FP32), Snapshot(first), memo)
         theirs = _inventory(solution, selection) or Inventory.of(problem.reach(FP32))
         found = match(first, effects, theirs, guess=True)
     # Gradients are optional here, so a weight has a row of its own.
@@ -88,12 +99,13 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
                 f"--dtype casts the whole model, and PyTorch cannot run one in {dtype}. "
                 "Have get_inputs() return such tensors: they keep their dtype."
             )
-        name, reach = re.sub(r"\W", "_", request.problem.path.stem), problem.reach(fmt)
+        name, (reach, snapshot) = re.sub(r"\W", "_", request.problem.path.stem), copy_in(fmt)
         writable = inputs_named("may_overwrite", request.may_overwrite, reach, {}, "cotangents")
-        side = reference_side(reach, found.ours, Snapshot(reach), effects)
+        side = reference_side(reach, found.ours, snapshot, effects)
         example = Example(
             name, side, found, request.gradients, seed, writable, may_cache_weights=True
         )
+        example = replace(example, memo=memo.within(fmt.name))
         example = with_contract(example, request.keep, assume, {})
 
         def kernel_for(binding: Binding) -> Solution:

@@ -54,6 +54,12 @@ class Problem:
                 drops_out = draws(*_cast(model, inputs, torch.float32))
         return cls(model.eval() if drops_out else model, inputs, outline, drops_out)
 
+    @property
+    def footprint(self) -> float:
+        """Its memory, as a number of elements that are judged. Each of those takes far more."""
+        leaves = pytree.tree_leaves([self.inputs, self.model.state_dict()])
+        return sum(int(x.numel()) for x in leaves if isinstance(x, torch.Tensor)) / 32
+
     def reach(self, fmt: Format) -> Reach:
         """A copy of the model and its inputs in that format."""
         model, inputs = _cast(self.model, self.inputs, getattr(torch, fmt.numpy_name))

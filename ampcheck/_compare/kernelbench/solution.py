@@ -1,5 +1,6 @@
 """The solution as a kernel. It is pickled, and only a worker loads it."""
 
+import enum
 import functools
 import pickle
 from collections.abc import Callable
@@ -76,7 +77,12 @@ def inventory(backend: Backend, call: Call) -> Inventory | Verdict:
     except (Exception, SystemExit) as error:
         where = line_in(call.kernel.module, error) or call.kernel.source
         return Verdict.of(Reason.EXCEPTION, source=where, **facts_of(error))
-    return Inventory.of(reach)
+    found, inherited = Inventory.of(reach), call.kernel.problem.module_name
+    for label, (_, value) in list(found.numbers.attributes.items()):
+        # To unpickle it, the problem's process would have to run the solution's code.
+        if isinstance(value, enum.Enum) and type(value).__module__ != inherited:
+            del found.numbers.attributes[label]
+    return found
 
 
 @functools.cache

@@ -79,6 +79,10 @@ class Source:
     def __str__(self) -> str:
         return shown_path(self.path)
 
+    @property
+    def module_name(self) -> str:
+        return f"_ampcheck_user_{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}"
+
     def names(self) -> list[str]:
         """Those that it assigns at module level."""
         with self.blamed("cannot be imported"):
@@ -87,8 +91,7 @@ class Source:
 
     def run(self, *required: str, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Returns its globals. It must define the `required` functions or classes itself."""
-        name = f"_ampcheck_user_{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}"
-        spec = importlib.util.spec_from_loader(name, None)
+        spec = importlib.util.spec_from_loader(name := self.module_name, None)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         own = {*required, *vars(module)}
