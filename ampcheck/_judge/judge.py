@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -32,8 +32,25 @@ Tensors = Mapping[str, Array]  # what one backend returned on one place
 Key = tuple[int, str]  # the answer's number, and the tensor
 Measure = Callable[[Array, Evidence, Request], Figures]
 Measured = dict[Key, Figures | Verdict]  # a verdict for the wrong dtype
+Pass = Callable[[Mapping[Key, Measure], TwinRuns], Measured]
 
 _RUNS, _RUNS_IF_LARGE = 8, 4  # of a twin, each with other random roundings
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What one block has of one answer's tensor."""
+
+    key: Key
+    got: Array
+    evidence: Evidence
+    request: Request
+
+    def measured(self, wanted: Mapping[Key, Measure], twin_runs: TwinRuns) -> Measured:
+        got, evidence = self.got, self.evidence
+        misfit = wrong_dtype(got, evidence.estimate.value, evidence.format)
+        request = dataclasses.replace(self.request, twin_runs=twin_runs)
+        return {self.key: misfit or wanted[self.key](got, evidence, request)}
 
 
 @dataclass(frozen=True)
@@ -96,13 +113,26 @@ class Judge:
             for (n, name), shape in shapes.items()
         }
         found = {key: misfit for key, misfit in misfits.items() if misfit}
+        fitting = {key: shape for key, shape in shapes.items() if key not in found}
+        if fitting and (self.in_blocks or self.slices):
+            return found | self._settled(fitting, functools.partial(self._of_blocks, answers))
+        names = self._needed(answers, fitting)
+        whole = Block(names, dict.fromkeys(names, ()), lambda: self.reference)
+        # One after another, so that a tensor's evidence serves all its passes and is then freed.
+        for part in self._parts(answers, fitting, whole):
+            found |= self._settled({part.key: fitting[part.key]}, part.measured)
+        return found
+
+    def _settled(self, shapes: Mapping[Key, Shape], measured: Pass) -> dict[Key, Verdict]:
+        """The verdicts on these tensors, after as many passes as each needs."""
+        found: dict[Key, Verdict] = {}
         known: dict[Key, Figures] = {}
         pending: dict[TwinRuns, dict[Key, Measure]] = defaultdict(dict)
         first = TwinRuns() if self.takes_shortcuts else TwinRuns(self._runs)
-        pending[first] = {key: measure for key in shapes if key not in found}
+        pending[first] = dict.fromkeys(shapes, measure)
         while pending:
             twin_runs = next(iter(pending))
-            for key, new in self._measured(answers, pending.pop(twin_runs), twin_runs).items():
+            for key, new in measured(pending.pop(twin_runs), twin_runs).items():
                 if isinstance(new, Verdict):
                     found[key] = new
                     continue
@@ -151,19 +181,22 @@ class Judge:
             is_gradient(tensor),
         )
 
-    def _measured(
-        self, answers: Sequence[Tensors], wanted: Mapping[Key, Measure], twin_runs: TwinRuns
-    ) -> Measured:
-        reference, names = self.reference, [name for _, name in wanted]
-        is_shared = reference.op.tie_groups or not self.in_blocks
+    def _needed(self, answers: Sequence[Tensors], wanted: Collection[Key]) -> list[str]:
+        names = [name for _, name in wanted]
+        is_shared = self.reference.op.tie_groups or not self.in_blocks
         if is_shared and any(map(is_gradient, names)):  # tied gradients go together
             names += filter(is_gradient, (name for tensors in answers for name in tensors))
-        names = list(dict.fromkeys(names))
-        of_block = functools.partial(self._of_block, answers, wanted, twin_runs)
-        if not (names and (self.in_blocks or self.slices)):
-            return of_block(Block(names, dict.fromkeys(names, ()), lambda: reference))
+        return list(dict.fromkeys(names))
+
+    def _of_blocks(
+        self, answers: Sequence[Tensors], wanted: Mapping[Key, Measure], twin_runs: TwinRuns
+    ) -> Measured:
+        def of_block(block: Block) -> Measured:
+            found = (x.measured(wanted, twin_runs) for x in self._parts(answers, wanted, block))
+            return {key: new for each in found for key, new in each.items()}
+
         cut = self.slices or functools.partial(blocks_of, usual=self._quickest)
-        blocks = cut(reference, names, self.block_size)
+        blocks = cut(self.reference, self._needed(answers, wanted), self.block_size)
         totals: Measured = {}
         threads = ThreadPoolExecutor(self.threads)
         try:
@@ -178,29 +211,23 @@ class Judge:
             threads.shutdown(wait=False, cancel_futures=True)
         return totals
 
-    def _of_block(
-        self,
-        answers: Sequence[Tensors],
-        wanted: Mapping[Key, Measure],
-        twin_runs: TwinRuns,
-        block: Block,
-    ) -> Measured:
-        shared, found = block.make(), Measured()
+    def _parts(
+        self, answers: Sequence[Tensors], wanted: Collection[Key], block: Block
+    ) -> Iterator[_Part]:
+        shared = block.make()
         profiled = self.profiled and not self.in_blocks
         for number, tensors in enumerate(answers):
             regions = {name: block.regions[name] for name in block.tensors if name in tensors}
             parts = {name: part_of(tensors[name], region) for name, region in regions.items()}
             reference = with_ties_like(shared.with_scales_like(tensors), parts)
             for name, part in parts.items():
-                if how := wanted.get((number, name)):
+                if (number, name) in wanted:
                     shape = tensors[name].shape
                     corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
                     tolerance = self.tolerance(name)
-                    request = Request(shape, corner, tolerance, twin_runs, profiled, parts)
+                    request = Request(shape, corner, tolerance, profiled=profiled, others=parts)
                     evidence = evidence_for(reference, name, needs_bound=tolerance == "auto")
-                    misfit = wrong_dtype(part, evidence.estimate.value, evidence.format)
-                    found[number, name] = misfit or how(part, evidence, request)
-        return found
+                    yield _Part((number, name), part, evidence, request)
 
 
 def judge_tensor(

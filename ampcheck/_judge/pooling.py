@@ -22,7 +22,7 @@ class Errors:
     def __init__(self, evidence: Evidence, got: Array) -> None:
         self.evidence, tight = evidence, evidence.tight
         self.exact, self.bound, self.kernel = tight.expected, tight.error, got - tight.expected
-        self.ideal = tight.nearest - tight.expected
+        self.ideal = tight.rounding
         self.fits: Array | None = None  # None: all do, and the kernel's are finite
         self.squares = self._squares()
         jumps = evidence.near_a_jump()

@@ -65,6 +65,11 @@ class DerivedBudget:
     def nearest(self) -> Array:
         return self.format.nearest(self.expected, self.ulp)
 
+    @lazy
+    def rounding(self) -> Array:
+        """The errors of `nearest`."""
+        return np.asarray(self.nearest - self.expected)
+
     def least_errors(self) -> list[float]:
         """The least relative errors, upward and downward, that put some element over its budget."""
         ulp, reach = self.ulp, self.ulp / 2 + self.error
@@ -83,7 +88,8 @@ class DerivedBudget:
 
     def admitting_zero(self) -> Array:
         """The positions at which 0 is within the budget."""
-        near = np.flatnonzero(self._in_ulps <= 2 * self.error_in_ulps + 1)
+        near = self._near_a_power  # a budget that reaches 0 spans one
+        near = near[self.magnitude[near] <= 2 * self.error[near] + self.ulp[near]]
         return np.asarray(near[self.of(near).used(np.zeros(len(near))) <= 1] if len(near) else near)
 
     def budget(self, got: Array) -> Array:
@@ -98,13 +104,7 @@ class DerivedBudget:
     def used(self, got: Array, gap: Array | None = None) -> Array:
         """`gap` is the distance, for a caller that has it."""
         gap = distance(got, self.expected, self.format) if gap is None else gap
-        # This is the judge's inner loop. Few elements are within their bound of a power of two.
-        quarter = 0.25 / self.format.unit_roundoff
-        edge = self._in_ulps - 3 * quarter
-        np.abs(edge, out=edge)
-        edge += self.error_in_ulps
-        near = np.flatnonzero(~(edge < quarter))
-        budget = np.multiply(self.ulp, 0.5, out=edge)
+        budget, near = 0.5 * self.ulp, self._near_a_power
         budget += self.error
         used = np.divide(gap, budget, out=budget)
         if len(near):
@@ -120,5 +120,11 @@ class DerivedBudget:
         return np.asarray(self.error / self.ulp)
 
     @lazy
-    def _in_ulps(self) -> Array:
-        return np.asarray(self.magnitude / self.ulp)
+    def _near_a_power(self) -> Array:
+        """The few elements that are within their bound of a power of two, or are not normal."""
+        quarter = 0.25 / self.format.unit_roundoff  # of the ULPs up to the binade's end
+        edge = self.magnitude / self.ulp
+        edge -= 3 * quarter
+        np.abs(edge, out=edge)
+        edge += self.error_in_ulps
+        return np.flatnonzero(~(edge < quarter))

@@ -210,7 +210,7 @@ class Evidence(abc.ABC):
     @lazy
     def ideal(self) -> Array:
         """The errors of the true values, rounded once. They are 0 for NaN and inf."""
-        errors = self.tight.nearest - self.tight.expected
+        errors = self.tight.rounding
         return errors if np.isfinite(errors.sum()) else np.where(np.isfinite(errors), errors, 0)
 
     def usable(self, errors: Array) -> Array:

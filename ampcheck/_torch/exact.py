@@ -26,6 +26,7 @@ _EMPTIES = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_stri
 _COPIES = {"_to_copy": 0, "clone": 0, "copy_": 1}  # the position of what they copy
 _SOFTMAXES = ("_softmax", "_log_softmax")
 _ACCUMULATING = ("add_", "addmm_", "addcmul_", "index_add_", "scatter_add_", "index_add")
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "bmm", "addmm", "baddbmm")}
 _SCALAR = torch.ops.aten._local_scalar_dense.default
 _BITS = "works on the bits of floats"
 _LEAVING = ("numpy", "tolist", "__dlpack__")
@@ -110,7 +111,11 @@ class ExactMode(DispatchMode):
         wides = {id(x): x.clone() for x in written if x.dtype not in WIDER}
         wides |= {id(x): shadows.wide(x) for x in operands if x.dtype in WIDER}
         has_floats = any(x.dtype in WIDER for x in operands)
-        result = op(*args, **kwargs)
+        if op in _PRODUCTS and {x.dtype for x in operands} in ({each} for each in NARROW):
+            # Its own values would only be overwritten, and a CPU takes long over them in 16 bits.
+            result = args[-2].new_empty(*args[-2].shape[:-1], args[-1].shape[-1])
+        else:
+            result = op(*args, **kwargs)
         made = [x for x in tensors_in(result) if x.is_floating_point() or x.is_complex()]
         if not (has_floats or any(x.dtype in WIDER for x in made)):
             return result

@@ -30,6 +30,7 @@ class Shadows:
     def __init__(self, run: ExactRun, inputs: Mapping[str, Any]) -> None:
         self._run = run
         self._beside = weakref.WeakKeyDictionary[Any, _Beside]()
+        self._kept = weakref.WeakSet[Any]()  # the storages of those wide values
         floats = {name: x for name, x in inputs.items() if x.dtype in WIDER}
         for x in floats.values():
             self._made(x)
@@ -51,7 +52,11 @@ class Shadows:
         return found
 
     def store(self, x: Any, values: Any) -> None:
-        x.copy_(self._view(x).copy_(values))
+        if self._can_keep(x, values):
+            self._keep(x, values.view(-1))
+        else:
+            values = self._view(x).copy_(values)
+        x.copy_(values)
 
     def unwritten(self, x: Any) -> Any:
         """A new tensor, filled as in the kernel's other runs."""
@@ -101,9 +106,21 @@ class Shadows:
     def _made(self, x: Any) -> _Beside:
         storage, dtype = x.untyped_storage(), REAL.get(x.dtype, x.dtype)
         size = storage.nbytes() // dtype.itemsize
-        values = x.new_empty(0, dtype=dtype).set_(storage, 0, [size], [1]).double()
-        self._beside[storage] = _Beside(dtype, values, torch.zeros_like(values, dtype=torch.int32))
-        return self._beside[storage]
+        return self._keep(x, x.new_empty(0, dtype=dtype).set_(storage, 0, [size], [1]).double())
+
+    def _can_keep(self, x: Any, values: Any) -> bool:
+        """Whether both are an op's new results, so that the wide one needs no copy."""
+        if x.untyped_storage() in self._beside or values.untyped_storage() in self._kept:
+            return False
+        is_alike = values.dtype is torch.float64 and values.stride() == x.stride()
+        return is_alike and all(map(_fills_its_storage, (x, values)))
+
+    def _keep(self, x: Any, values: Any) -> _Beside:
+        writers = torch.zeros_like(values, dtype=torch.int32)
+        found = _Beside(REAL.get(x.dtype, x.dtype), values, writers)
+        self._beside[x.untyped_storage()] = found
+        self._kept.add(values.untyped_storage())
+        return found
 
     def _view(self, x: Any, beside: _Beside | None = None) -> Any:
         values = (beside or self._of(x)).values
@@ -116,6 +133,11 @@ class Shadows:
 def has_no_memory(x: Any) -> bool:
     """Autograd has zeros of this kind, as in the gradient of `sgn`."""
     return bool(x.is_meta or x._is_zerotensor())
+
+
+def _fills_its_storage(x: Any) -> bool:
+    is_whole = x.untyped_storage().nbytes() == x.nbytes > 0 and not x.storage_offset()
+    return bool(is_whole and x.is_contiguous() and not x.is_neg())
 
 
 def _fits(values: Any, dtype: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from expressions import nearest
@@ -9,8 +10,12 @@ from judging import BF16, FP16, FP32, by_formula, compared, in_fp32, randn, stat
 from kernel_families import exactly, uniform
 from scipy import special
 
+from ampcheck._formats import FORMATS
 from ampcheck._judge import pool, pooling
 from ampcheck._judge.judge import Judge
+from ampcheck._oracle.blocks import Block
+from ampcheck._oracle.distances import DerivedBudget
+from ampcheck._torch import exact, shadows
 
 OPS = {
     "gate": (lambda x, y: x * x.sigmoid() * y, lambda x, y: x * special.expit(x) * y),
@@ -70,8 +75,13 @@ def test_shortcuts_change_no_status(op, dtype, rows, oracle, monkeypatch):
     assert statuses() == with_shortcuts
 
 
+def uncut(reference, names, _):
+    """A block's evidence is made anew for each pass."""
+    return [Block(names, dict.fromkeys(names, ()), lambda: reference)]
+
+
 @pytest.mark.parametrize(("op", "dtype"), [("gate", BF16), ("softmax", FP32)])
-def test_pooling_less_and_together_changes_no_figure(op, dtype, monkeypatch):
+def test_pooling_less_and_sharing_evidence_change_no_figure(op, dtype, monkeypatch):
     function, args = OPS[op][0], [randn(24, 32, dtype=dtype, seed=n) for n in range(2)]
     kernels = answers(function, *args)
     seen, real = set(), pooling._is_a_twin
@@ -94,4 +104,35 @@ def test_pooling_less_and_together_changes_no_figure(op, dtype, monkeypatch):
     assert seen == {True, False}
     monkeypatch.setattr(pooling, "_is_a_twin", lambda *_: False)
     monkeypatch.setattr(pool, "_BATCH", 1)
+    monkeypatch.setattr(Judge, "__init__", functools.partialmethod(Judge.__init__, slices=uncut))
     assert figures() == [pytest.approx(x, 1e-5) if isinstance(x, float) else x for x in quick]
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+def test_every_element_that_may_be_zero_is_found(fmt):
+    random = np.random.default_rng(0)
+    true = 2 ** random.uniform(fmt.min_exponent - fmt.precision - 2, fmt.max_exponent + 2, 4096)
+    true[:4] = 0, np.inf, np.nan, -1
+    error = np.abs(true) * random.choice([0, 0.01, 0.5, 0.75, 0.999, 1, 3], true.shape)
+    with np.errstate(all="ignore"):
+        budget = DerivedBudget(true, np.nan_to_num(error, posinf=0), fmt)
+        expected = np.flatnonzero(budget.used(np.zeros(true.shape)) <= 1)
+        assert budget.admitting_zero().tolist() == expected.tolist() != []
+
+
+@pytest.mark.parametrize("factor", [1, 1.001, 1.05])
+def test_an_exact_run_that_copies_and_multiplies_less_gives_the_same(factor, monkeypatch):
+    def reference(x, y, factor=1):
+        product = torch.addmm(x[:, :1], x, y.T).mul_(factor)
+        return torch.bmm(product[None], y[None])[0].T.sum(0)
+
+    def rows():
+        args = [randn(8, 16, grad=True, seed=n) for n in range(2)]
+        kernel = in_fp32(functools.partial(reference, factor=factor))
+        return list(compared(kernel, in_fp32(reference), *args))
+
+    quick = rows()
+    assert {row["logic"] for row in quick} == {"right" if factor == 1 else "wrong"}
+    monkeypatch.setattr(exact, "_PRODUCTS", ())
+    monkeypatch.setattr(shadows.Shadows, "_can_keep", lambda *_: False)
+    assert rows() == quick

@@ -135,13 +135,27 @@ class TorchEvidence(Evidence):
         return {Reason.OUT_OF_RANGE: overflows_too, Reason.INEXACT_REFERENCE: no_further_off}
 
     def twins(self, runs: TwinRuns, observed: Observed) -> list[Twins]:
-        errors, own = self._errors, self._sound(runs)
+        own = self._sound(runs)
+        if (count := len(own.runs)) not in self._tiers_by_count:
+            self._tiers_by_count[count] = self._tiers(own)
+        tiers = self._tiers_by_count[count]
+        if runs.eager and self.has_rounded_operands:
+            return [*tiers, self._with_rounded_operands(tiers[-1], own)]
+        return tiers
+
+    @lazy
+    def _tiers_by_count(self) -> dict[int, list[Twins]]:
+        return {}
+
+    def _tiers(self, own: Sound) -> list[Twins]:
+        """The sound twins, and if they ran several times, the noisier ones."""
+        errors = self._errors
         rounded, exact = list(map(errors.rounded, own.runs)), errors.exact
         gains = own.gain, -own.gain - self.estimate.truncation
         sound = [rounded[:1], [self.ideal]]
         first = Twins(exact, self._scale(own.deviation), sound, sound, Reason.NOISIER)
         first = first.but(inner=own.runs, usual=[rounded], gains=gains)
-        if not runs:
+        if len(own.runs) == 1:
             return [first]
         crossed = errors.of(self.reference.across(Crossing.NEAR))
         in_tf32 = errors.of(self.reference.in_tf32)
@@ -154,10 +168,7 @@ class TorchEvidence(Evidence):
             jumps=np.sum(crossed, axis=0) if crossed else None,
             in_tf32=lambda: in_tf32,
         )
-        noisier = self._noisier(first, own, rounded)
-        if not (runs.eager and self.has_rounded_operands):
-            return [first, noisier]
-        return [first, noisier, self._with_rounded_operands(noisier, own)]
+        return [first, self._noisier(first, own, rounded)]
 
     def _noisier(self, sound: Twins, own: Sound, rounded: list[Array]) -> Twins:
         """One more 16-bit rounding inside shows most where terms cancel.
