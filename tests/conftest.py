@@ -61,6 +61,13 @@ def _quick_workers():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_triton_cache(tmp_path_factory):
+    """Hundreds of kernels are written to files that last for one test."""
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _same_environment():
     """Libraries set variables as they load, and each new environment would need new templates."""

@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck._audit.calls import Replies, call_for
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.series import series_for
-from ampcheck._formats import Array
+from ampcheck._formats import Array, format_of
 from ampcheck._oracle.probing import nearly_equal
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import BATCH_INVARIANT, Reason, Verdict
@@ -66,7 +66,8 @@ def rows_alone(
             alone = dataclasses.replace(call, inputs=parts[0], cotangents=parts[1])
             if isinstance(reply := check.worker(target[0]).run(execute, alone), Verdict):
                 return {name: so_far and reply for name, so_far in same.items()}
-            changed = differing(batch.row_of(whole, row), reply.tensors)
+            both = batch.row_of(whole, row), reply.tensors
+            changed = differing(*(map(_with_one_nan, both) if reply.interpreted else both))
             if changed and not _is_independent(reference, batch, row):
                 return {}
             same |= dict.fromkeys(changed, False)
@@ -77,6 +78,14 @@ def rows_alone(
         call = dataclasses.replace(call, cotangents=dict(reference.cotangents))
         seen |= compared(call, gradients, series.gradient_rows)
     return seen
+
+
+def _with_one_nan(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """A GPU's sum of two NaNs has fixed bits. NumPy's depend on their place in the array."""
+    return {
+        name: np.where(np.isnan(x), np.array(np.nan).astype(x.dtype), x) if format_of(x) else x
+        for name, x in tensors.items()
+    }
 
 
 def _batch_of(check: Check, reference: Reference) -> Batch | None:

@@ -139,6 +139,9 @@ class Launches:
     tuning: int = 0  # which choice of autotune configurations to take; 0 is the usual one
     seconds: float = float("inf")  # of estimated work, for each call
     raises: bool = False  # whether the first fault ends its launch, as a KernelFault
+    # Shortcuts, which change no result. Tests and benchmarks turn them off.
+    in_gangs: bool = True  # whether programs run together
+    recalls: bool = True  # whether a launch that was made before is skipped
     # The start and the end of the tensor that holds an address, where that can be known.
     memory_at: Callable[[int], tuple[int, int] | None] = lambda address: None
     # For an exact run. `lend` gets each tensor of a launch, before its wide values are asked for.

@@ -9,9 +9,11 @@ from ampcheck._formats import SPELLINGS
 
 DType = np.dtype[Any]
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
 
 def unsigned(x: Any) -> Any:
-    return x.view(f"u{x.itemsize}")
+    return x.view(_UNSIGNED[x.itemsize])
 
 
 def signed(x: Any) -> Any:

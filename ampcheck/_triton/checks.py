@@ -78,7 +78,7 @@ class Checks:
 
     def assume(self, operation: Operation, condition: Any) -> None:
         faults = self._faults
-        if not self.decided(operation, condition) and not faults.has(Reason.FALSE_HINT):
+        if not self.decided(operation, condition).all() and not faults.has(Reason.FALSE_HINT):
             said = (
                 f"A hint of {faults.kernel} is false, and the compiler may rely on it. "
                 f"{faults.at(operation)} assumes what does not hold."

@@ -4,6 +4,7 @@ A value in fp8 keeps its type, since a cast to fp8 is the op itself.
 """
 
 import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,8 +20,7 @@ from ampcheck._triton.casts import DType, to_float
 from ampcheck._triton.constants import Constants
 from ampcheck._triton.interpreter import Interpreter, Step
 from ampcheck._triton.memory import Span
-from ampcheck._triton.operations import function_for
-from ampcheck._triton.ttir import DTYPES, Module, Operation, Region, Type, walk
+from ampcheck._triton.ttir import DTYPES, MOST_KNOWN, Module, Operation, Region, Type, walk
 from ampcheck._triton.uses import ATOMIC, LOAD, STORE, Access
 from ampcheck._triton.wide_memory import WideMemory
 
@@ -33,6 +33,8 @@ _OF_BITS = re.compile(r"__nv_(\w+_as_\w+|nextafterf?)")
 
 
 class ExactInterpreter(Interpreter):
+    _Memory: type[WideMemory] = WideMemory
+
     def __init__(self, name: str, module: Module, library: Path, constants: Constants) -> None:
         self._constants = constants
         everything = list(walk(*(x for each in module.functions.values() for x in each.regions)))
@@ -44,7 +46,7 @@ class ExactInterpreter(Interpreter):
     def _open(self, spans: Mapping[str, Span], launches: Launches) -> None:
         assert launches.exact
         self._exact: ExactRun = launches.exact
-        self._memory = self._checks = WideMemory(spans, self._uses, self._faults, launches)  # type: ignore[assignment]
+        self._memory = self._checks = self._Memory(spans, self._uses, self._faults, launches)  # type: ignore[assignment]
         for line, roundings in self._seen.items():
             for each in roundings:
                 self._exact.note(line, each)
@@ -79,10 +81,10 @@ class ExactInterpreter(Interpreter):
             target = SPELLINGS[types[-1].dtype.name].name
             return self._noting(operation, "quantizes", f"rounds to {target}")
         if not (types and (fmt := _format(types[-1]))):
-            return function_for(_widened(operation), False)
+            return self._pure(_widened(operation))
         if name == "arith.constant":
             return self._constant(operation, fmt)
-        exact = _product if name == "tt.dot" else function_for(_widened(operation), False)
+        exact = self._pure(_widened(operation), _product if name == "tt.dot" else None)
         if name in _CASTS or _ARITHMETIC.fullmatch(name):
             return self._rounding(operation, line, fmt, exact)
         return exact
@@ -118,7 +120,7 @@ class ExactInterpreter(Interpreter):
         return to_float(x, to.dtype).astype(np.float64) if to else x
 
     def _constant(self, operation: Operation, fmt: Format) -> Function:
-        rounded = function_for(operation, False)()
+        rounded = self._pure(operation)()
         value = float(rounded.flat[0])
         exact = np.float64(self._constants.unrounded(value, fmt))
         is_short = BF16.nearest(exact) == exact
@@ -163,7 +165,7 @@ class ExactInterpreter(Interpreter):
 
     def _narrowed(self, operation: Operation) -> Function:
         """The operation in its own types, as a function of wide values."""
-        function, types = function_for(operation, False), operation.types
+        function, types = self._pure(operation), operation.types
         is_cast = operation.name == "tt.fp_to_fp"  # which must not round twice
 
         def run(*xs: Any) -> Any:
@@ -197,6 +199,7 @@ def _is_wide(x: Any) -> bool:
     return bool(x.dtype == np.float64)
 
 
+@functools.lru_cache(MOST_KNOWN)
 def _widened(operation: Operation) -> Operation:
     found = copy.copy(operation)
     found.types = [replace(x, element="f64") if _format(x) else x for x in operation.types]

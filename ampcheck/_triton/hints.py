@@ -4,16 +4,19 @@ It uses the first two to load and store up to 16 bytes at once. Sound kernels, T
 among them, give hints that are false for other lanes, so only a harmed access is a fault.
 """
 
+import functools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ampcheck._triton.ttir import DTYPES, Operation
+from ampcheck._formats import Shape
+from ampcheck._triton.doubts import differs
+from ampcheck._triton.ttir import DTYPES, MOST_KNOWN, Operation
 
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,13 @@ class Hints:
     divisibility: list[int]  # of the first value of a contiguous run. For a pointer, in bytes
     constancy: list[int]
     unit: int  # from one contiguous value to the next
+    shape: Shape
 
     @classmethod
+    @functools.lru_cache(MOST_KNOWN)
     def of(cls, operation: Operation) -> "Hints | None":
+        if "dense<" not in operation.text:
+            return None
         names = "contiguity", "divisibility", "constancy"
         found = [_numbers(name, operation.text) for name in names]
         if not any(found) or len(operation.results) != 1:
@@ -35,7 +42,7 @@ class Hints:
         kind = types[0 if operation.name in ("tt.addptr", "tt.load") else -1] if types else None
         is_pointer = kind and kind.is_pointer and operation.name != "tt.load"
         unit = DTYPES[kind.element].itemsize if kind and is_pointer else 1
-        return cls(found[0], found[1], found[2], unit)
+        return cls(found[0], found[1], found[2], unit, kind.shape if kind else ())
 
     def promised(self, x: Any) -> Any:
         """The nearest values of which the contiguity and the divisibility are true."""
@@ -61,13 +68,26 @@ class Hints:
         return x
 
 
+def hold_for_all(hints: Hints, xs: Any) -> bool:
+    """Whether the hints are true of each of these values, which lie along the first axis."""
+    if xs.ndim == 1:
+        hints, xs = replace(hints, contiguity=[1], constancy=[]), xs[:, None]
+    if hints.contiguity:  # or else each value has runs of its own
+        numbers = hints.contiguity, hints.divisibility, hints.constancy
+        contiguity, divisibility, constancy = ([1, *x] if x else x for x in numbers)
+        hints, xs = Hints(contiguity, divisibility, constancy, hints.unit, xs.shape), [xs]
+    return not any(
+        (differs(hints.promised(x), x) | differs(hints.constant(x), x)).any() for x in xs
+    )
+
+
 def harmed(size: int, believed: tuple[Any, Any], pointers: Any, mask: Any) -> tuple[bool, Any]:
     """Whether a vector of an access is misaligned, and the lanes that it takes from another place.
 
     `believed` has the pointers and the mask as the hints promise them, which set a vector's width.
     """
     for axis, run in sorted(enumerate(_runs(believed[0], size)), key=lambda each: -each[1]):
-        width = min(run, _VECTOR_BYTES // size)
+        width = min(run, VECTOR_BYTES // size)
         while width > 1:
             excess, every = width * size - 1, (*[slice(None)] * axis, slice(None, None, width))
             is_aligned = not (believed[0][every] & excess).any()

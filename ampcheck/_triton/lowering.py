@@ -6,8 +6,6 @@ So types, promotions and specialisation are the compiler's own, and not imitatio
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -27,13 +25,16 @@ from triton.runtime.jit import (
 )
 
 from ampcheck._errors import shortened
+from ampcheck._formats import FORMATS
 from ampcheck._numpy_memory import filled_numpy_arrays
 from ampcheck._triton import Launches, TooLarge, Uninterpretable, reach_of
 from ampcheck._triton.constants import Constants
-from ampcheck._triton.exact import ExactInterpreter
-from ampcheck._triton.interpreter import Interpreter
+from ampcheck._triton.fingerprints import LIBRARY, fingerprint
+from ampcheck._triton.kernel import Kernel
 from ampcheck._triton.memory import Span
-from ampcheck._triton.ttir import Module, Operation, parse, walk
+from ampcheck._triton.recall import Recall
+from ampcheck._triton.stored import stored
+from ampcheck._triton.ttir import lines_with
 
 # The one NVIDIA target that has fp8, and turns tensor descriptors into plain pointers.
 _TARGET = GPUTarget("cuda", 89, 32)
@@ -41,31 +42,11 @@ _REPLACED = (
     "associative_scan max_constancy max_contiguous multiple_of range reduce static_assert "
     "static_print static_range"
 )
-_LIBRARY = Path(triton.__file__).parent
 _MOST_PROGRAMS = 2**31 - 1, 65535, 65535  # along each axis of CUDA's grid
 
 
 class DoesNotCompile(Exception):
     """A compiler error in one line. Triton's own has a dozen, and may bury its cause."""
-
-
-@dataclass
-class _Lowered:
-    """A kernel's IR for one signature."""
-
-    name: str
-    module: Module
-    flushes: bool
-    constants: Constants
-    arguments: Any  # those that are constant. They are kept so that their ids stay theirs
-
-    @functools.cached_property
-    def as_written(self) -> Interpreter:
-        return Interpreter(self.name, self.module, _LIBRARY, self.flushes)
-
-    @functools.cached_property
-    def exact(self) -> Interpreter:
-        return ExactInterpreter(self.name, self.module, _LIBRARY, self.constants)
 
 
 class Lowering:
@@ -79,7 +60,8 @@ class Lowering:
         self.without_tf32 = ""  # one of those, to show whether it is the cause of a finding
         self._backend = make_backend(_TARGET)
         self._binders: dict[Any, Any] = {}
-        self._lowered: dict[Any, _Lowered] = {}
+        self._lowered: dict[Any, tuple[Kernel, Any, Any]] = {}
+        self._recall = Recall()
 
     def launch(self, launches: Launches, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         """Takes the place of Triton's launcher, for tensors on the CPU."""
@@ -102,9 +84,9 @@ class Lowering:
         if not all(0 <= size <= most for size, most in zip(sizes, _MOST_PROGRAMS, strict=True)):
             raise ValueError(f"CUDA cannot launch {name} on the grid {sizes}")
         arguments = [x for key in bound for x in _flat(key, bound[key], types[key], launches)]
-        (lowered.exact if launches.exact else lowered.as_written).launch(sizes, arguments, launches)
+        self._recall.launch(lowered, sizes, arguments, launches)
 
-    def _lower(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> tuple[_Lowered, Any, Any]:
+    def _lower(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Kernel, Any, Any]:
         """The kernel's IR for this launch, and its arguments and their types by name."""
         kernel = _compilable(kernel)
         kwargs = {"debug": kernel.debug or triton.knobs.runtime.debug} | kwargs
@@ -112,52 +94,53 @@ class Lowering:
             parameters = kernel.signature, kernel.params, self._backend
             self._binders[kernel.fn] = create_function_from_signature(*parameters)
         bound, kinds, extra = self._binders[kernel.fn](*args, **kwargs)
-        options, types, constants, _ = kernel._pack_args(self._backend, kwargs, bound, kinds, extra)
-        functions = tuple(id(each) for each in constants.values() if callable(each))
-        key = kernel.fn, repr((types, constants, extra)), functions, self.without_tf32
+        # An argument's alignment is not passed on to the compiler, and so is left out.
+        special = [x if x[0] == "constexpr" or type(x[0]) is not str else x[0] for x in kinds]
+        key = kernel.fn, repr((special, extra)), *_function_ids(kinds)
         if key not in self._lowered:
-            with (written := Constants()).recording():
-                module = self._module(ASTSource(kernel, types, constants), options)
-            flushes = options.enable_reflect_ftz
-            self._lowered[key] = _Lowered(kernel.__name__, module, flushes, written, constants)
-        return self._lowered[key], bound, types
+            options, types, constants, _ = kernel._pack_args(
+                self._backend, kwargs, bound, kinds, extra
+            )
+            # The constants are kept so that their ids stay theirs.
+            self._lowered[key] = self._kernel(kernel, types, constants, options), types, constants
+        lowered, types, _ = self._lowered[key]
+        self.seen_tf32.update(lowered.tf32.values())
+        return lowered.without_tf32(self.without_tf32), bound, types
 
-    def _module(self, source: Any, options: Any) -> Module:
+    def _kernel(self, kernel: Any, types: Any, constants: Any, options: Any) -> Kernel:
+        with _despite_triton_interpret():
+            key = fingerprint(kernel, types, constants, vars(options), vars(_TARGET))
+        source = ASTSource(kernel, types, constants)
+        text, written, dots = stored(key, functools.partial(self._compiled, source, options))
+        numbers = Constants({(number, FORMATS[name]) for number, name in written})
+        flushes = options.enable_reflect_ftz
+        return Kernel(kernel.__name__, text, flushes, numbers, {*map(tuple, dots)}, LIBRARY)
+
+    def _compiled(self, source: Any, options: Any) -> tuple[str, Any, Any]:
+        """The IR, the float constants as they are written, and the lines that call `tl.dot`."""
         backend, context = self._backend, ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
         try:
-            with _despite_triton_interpret():
+            with _despite_triton_interpret(), (constants := Constants()).recording():
                 module = source.make_ir(_TARGET, options, *helpers, context)
         except CompileTimeAssertionFailure:
             raise  # an autotuner leaves such a configuration out
         except CompilationError as error:
             raise _worded(source.name, error) from None
-        written = str(module.str())
-        found = parse(str(backend.make_ttir(module, {}, options, _TARGET.arch).str()))
-        self._note_tf32(found, written)
-        return found
-
-    def _note_tf32(self, module: Module, written: str) -> None:
-        """`written` is the IR from before the compiler's passes."""
-        if dots := [each for each in _dots(module) if _is_tf32(each)]:
-            before = parse(written)
-            lines = {next(before.lines_of(each.location), None) for each in _dots(before)}
-            for dot in dots:
-                kind = "dot" if next(module.lines_of(dot.location), None) in lines else "sum"
-                self.seen_tf32.add(kind)
-                if kind == self.without_tf32:
-                    dot.text = dot.text.replace("= tf32", "= ieee")
+        dots = lines_with("tt.dot", str(module.str()))
+        text = str(backend.make_ttir(module, {}, options, _TARGET.arch).str())
+        return text, sorted((number, fmt.name) for number, fmt in constants.written), dots
 
 
-def _dots(module: Module) -> list[Operation]:
-    regions = (region for each in module.functions.values() for region in each.regions)
-    return [each for each in walk(*regions) if each.name == "tt.dot"]
-
-
-def _is_tf32(dot: Operation) -> bool:
-    return dot.types[0].element == "f32" and dot.attribute("inputPrecision") == "tf32"
+def _function_ids(xs: Any) -> Iterator[int]:
+    """Two functions may have one name."""
+    for x in xs:
+        if isinstance(x, tuple):
+            yield from _function_ids(x)
+        elif callable(x):
+            yield id(x)
 
 
 def _worded(kernel: str, error: Any) -> DoesNotCompile:

@@ -21,10 +21,10 @@ from ampcheck._triton.faults import Faults
 from ampcheck._triton.races import Races, Shadow
 from ampcheck._triton.uses import LOAD, Access, Uses
 
-_TAG = 52  # the lowest bit of the argument's number
-_HALF = 1 << _TAG - 1
-_MOST_SPANS = 2 ** (63 - _TAG) - 2
-_MOST_WATCHED = 2**26  # elements of a tensor whose accesses are noted
+TAG = 52  # the lowest bit of the argument's number
+_HALF = 1 << TAG - 1
+_MOST_SPANS = 2 ** (63 - TAG) - 2
+MOST_WATCHED = 2**26  # elements of a tensor whose accesses are noted
 _SEARCH_GAIN = 16  # how much faster a whole tensor is searched than single elements are
 _WORD = np.dtype(np.uint32)
 
@@ -98,7 +98,7 @@ class Memory:
         """`spans` are by the kernel's parameters. Several may be of one tensor."""
         self._spans, self._faults = dict(enumerate(spans.values(), 1)), faults
         self.pointers = {
-            name: np.int64((number << _TAG) + span.address)
+            name: np.int64((number << TAG) + span.address)
             for number, (name, span) in enumerate(spans.items(), 1)
         }
         self._read, self._written, self._acquired = (
@@ -110,7 +110,7 @@ class Memory:
         self.races, self.changes = Races(faults), 0
 
     def address_of(self, pointers: Any) -> Any:
-        return pointers - (_number(pointers) << _TAG)
+        return pointers - (number_of(pointers) << TAG)
 
     def pointer_to(self, addresses: Any) -> Any:
         numbers = np.zeros_like(addresses)
@@ -119,7 +119,7 @@ class Memory:
                 break
             span = self._spans[number]
             numbers = np.where((span.start <= addresses) & (addresses < span.end), number, numbers)
-        return addresses + (numbers << _TAG)
+        return addresses + (numbers << TAG)
 
     def _adopt(self, addresses: Array) -> bool:
         """Takes on a tensor that is no argument, if any of these addresses is in one."""
@@ -203,7 +203,7 @@ class Memory:
         if span.start not in self._written:
             return None
         key, elements = (span.start, span.end, dtype.itemsize), span.elements(dtype)
-        if key not in self._shadows and len(elements) <= _MOST_WATCHED:
+        if key not in self._shadows and len(elements) <= MOST_WATCHED:
             self._shadows[key] = Shadow(span.name, elements, span.start in self._read)
         return self._shadows.get(key)
 
@@ -211,12 +211,12 @@ class Memory:
         """Each tensor that is reached, with the indices, and the lanes that have those."""
         if not len(pointers):
             return []
-        number = _number(int(pointers[0]))
+        number = number_of(int(pointers[0]))
         if span := self._spans.get(number):
             elements, at = span.elements(dtype), self._indices(number, dtype, pointers)
             if at.view(np.uint64).max() < len(elements):
                 return [(span, at, ...)]
-        numbers, found = _number(pointers), []
+        numbers, found = number_of(pointers), []
         for number in np.unique(numbers).tolist():
             if number == 0:
                 raise Uninterpretable("a pointer, made from an integer, to none of its arguments")
@@ -240,7 +240,7 @@ class Memory:
 
     def _indices(self, number: int, dtype: DType, pointers: Array) -> Array:
         span, size = self._spans[number], dtype.itemsize
-        offsets = pointers - ((number << _TAG) + span.start)
+        offsets = pointers - ((number << TAG) + span.start)
         if np.bitwise_or.reduce(offsets) % size:
             raise Uninterpretable(f"an access to {span.name} that is not aligned to {size} bytes")
         offsets >>= size.bit_length() - 1
@@ -261,8 +261,8 @@ def _addresses(span: Span, dtype: DType, at: Array) -> list[int]:
     return list(set((span.start + at * dtype.itemsize).tolist()))
 
 
-def _number(pointers: Any) -> Any:
-    return pointers + _HALF >> _TAG
+def number_of(pointers: Any) -> Any:
+    return pointers + _HALF >> TAG
 
 
 def partial(mask: Any) -> Any:

@@ -21,7 +21,7 @@ from ampcheck._triton.casts import (
     unsigned,
 )
 from ampcheck._triton.products import dot, dot_scaled
-from ampcheck._triton.ttir import DTYPES, Operation
+from ampcheck._triton.ttir import DTYPES, MOST_KNOWN, Operation
 
 
 def _high_half(x: Any, y: Any) -> Any:
@@ -34,6 +34,17 @@ def _remainder(x: Any, y: Any) -> Any:
     return np.where(np.isinf(y), x, _fma(-np.trunc(x / y), y, x).astype(x.dtype))
 
 
+def _extreme(choose: Function, of_bits: Function, x: Any, y: Any) -> Any:
+    """-0 counts as less than 0, as on a GPU. NumPy's choice depends on the place in the array."""
+    found = choose(x, y)
+    if not np.count_nonzero(is_tie := x == y):
+        return found
+    return np.where(is_tie, of_bits(unsigned(x), unsigned(y)).view(x.dtype), found)
+
+
+_greater = functools.partial(_extreme, np.fmax, np.bitwise_and)
+_lesser = functools.partial(_extreme, np.fmin, np.bitwise_or)
+
 _PLAIN: dict[str, Function] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
@@ -41,8 +52,8 @@ _PLAIN: dict[str, Function] = {
     "arith.divf": np.divide,
     "arith.remf": _remainder,
     "arith.negf": np.negative,
-    "arith.maxnumf": np.fmax,
-    "arith.minnumf": np.fmin,
+    "arith.maxnumf": _greater,
+    "arith.minnumf": _lesser,
     "arith.maximumf": np.maximum,
     "arith.minimumf": np.minimum,
     "arith.andi": np.bitwise_and,
@@ -90,6 +101,7 @@ _NAMES = {
 }
 
 
+@functools.lru_cache(MOST_KNOWN)
 def function_for(operation: Operation, flushes: bool) -> Function:
     """The operation as a function of its operands. Raises Uninterpretable.
 
@@ -133,24 +145,28 @@ def function_for(operation: Operation, flushes: bool) -> Function:
         case "tt.expand_dims" | "tt.reshape":
             return lambda x: x.reshape(shape)
         case "tt.trans":
-            order = [int(n) for n in re.findall(r"array<i32: (.*?)>", operation.text)[0].split(",")]
+            order = order_of(operation)
             return lambda x: x.transpose(order)
         case "tt.addptr":
             size = np.int64(DTYPES[types[0].element].itemsize)
             return lambda pointer, offset: pointer + signed(offset) * size
         case "tt.clampf":
             keeps_nan = operation.attribute("propagateNan") == "all"
-            most, least = (np.maximum, np.minimum) if keeps_nan else (np.fmax, np.fmin)
+            most, least = (np.maximum, np.minimum) if keeps_nan else (_greater, _lesser)
             return lambda x, low, high: least(most(x, low), high)
         case "tt.gather":
-            return functools.partial(_gather, int(operation.attribute("axis")))
+            return functools.partial(gather, int(operation.attribute("axis")))
         case "tt.histogram":
-            return functools.partial(_histogram, shape[0])
+            return functools.partial(histogram, shape[0])
         case "tt.dot":
             return dot(operation)
         case "tt.dot_scaled":
             return dot_scaled(operation)
     raise Uninterpretable(f"the operation {name}")
+
+
+def order_of(transpose: Operation) -> list[int]:
+    return [int(n) for n in re.findall(r"array<i32: (.*?)>", transpose.text)[0].split(",")]
 
 
 def _constant(operation: Operation, dtype: DType) -> Any:
@@ -187,11 +203,11 @@ def _comparison(name: str, predicate: str) -> Function:
     return compare
 
 
-def _histogram(bins: int, x: Any, mask: Any = True) -> Any:
+def histogram(bins: int, x: Any, mask: Any = True) -> Any:
     return np.bincount(x[mask & (x >= 0) & (x < bins)], minlength=bins).astype(np.int32)
 
 
-def _gather(axis: int, x: Any, indices: Any) -> Any:
+def gather(axis: int, x: Any, indices: Any) -> Any:
     """What an index outside the block gives is undefined. Here it is NaN, or the least integer."""
     inside = (indices >= 0) & (indices < x.shape[axis])
     undefined = np.iinfo(x.dtype).min if x.dtype.kind == "i" else np.nan
@@ -215,7 +231,9 @@ def _fma(x: Any, y: Any, z: Any) -> Any:
 
 def _flushed(x: Any) -> Any:
     """With zeros for what is subnormal in fp32."""
-    return x * (np.abs(x) >= 2.0**-126).astype(x.dtype) if x.dtype.kind == "f" else x
+    if x.dtype.kind != "f" or np.count_nonzero(is_normal := np.abs(x) >= 2.0**-126) == x.size:
+        return x
+    return x * is_normal.astype(x.dtype)
 
 
 def _fast_power(x: Any, y: Any) -> Any:
@@ -258,7 +276,7 @@ _IN_FLOAT64: dict[str, Function] = {
     "rhypot": lambda x, y: 1 / np.hypot(x, y),
     "round": _round_away,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "saturate": lambda x: np.fmin(np.fmax(x, 0), 1),
+    "saturate": lambda x: np.fmin(_greater(x, np.float64(0)), 1),
     "scalbn": lambda x, n: np.ldexp(x, n.astype(np.int32)),
     "sub": np.subtract,
     "tgamma": _special("gamma"),

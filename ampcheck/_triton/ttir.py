@@ -1,6 +1,7 @@
 """Reads Triton IR from its text, since Triton's bindings hide most attributes."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
     "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
+
+MOST_KNOWN = 2**15  # operations that are remembered, since a kernel's variants share most of them
 
 _VALUE = re.compile(r"%[\w$.#-]+")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -48,8 +51,10 @@ class Block:
 Region = dict[str, Block]  # by label, the entry first
 
 
-@dataclass
+@dataclass(eq=False)
 class Operation:
+    """One without regions is shared by all kernels that have its line, and must not change."""
+
     name: str
     results: list[str]
     text: str  # all that follows the name
@@ -66,7 +71,12 @@ class Operation:
         """A loop's variables, which it names with their first values: `%i = %start`."""
         return re.findall(r"(%[\w$.-]+) = ", self.text) if self.regions else []
 
-    @property
+    @functools.cached_property
+    def successors(self) -> list[tuple[str, list[str]]]:
+        """The blocks that a branch may go to, each with its arguments."""
+        return [(label, values_in(x)) for label, x in re.findall(r"(\^\w+)([^^]*)", self.text)]
+
+    @functools.cached_property
     def operands(self) -> list[str]:
         return [name for name in self.values if name not in self.declared]
 
@@ -75,17 +85,14 @@ class Operation:
         """Its text without strings and attributes, which have numbers and types of their own."""
         return _ATTRIBUTES.sub("", _STRING.sub("", self.text))
 
-    @property
+    @functools.cached_property
     def words(self) -> list[str]:
         return self.bare.replace(",", " ").split()
 
     @functools.cached_property
     def types(self) -> list[Type]:
         """Its types as they are written, which mostly is with the result's last."""
-        return [
-            Type(tuple(map(int, shape.split("x")[:-1])), element, bool(pointer))
-            for shape, pointer, element in _TYPE.findall(self.bare)
-        ]
+        return [_type(*each) for each in _TYPE.findall(self.bare)]
 
     def attribute(self, name: str) -> str:
         found = re.search(rf'\b{name} = "?([\w-]+)', self.text)
@@ -105,10 +112,20 @@ class Module:
 
 
 def parse(text: str) -> Module:
-    locations = dict(re.findall(r"^(#loc\d*) = loc(.*)$", text, re.M))
     lines = (line.strip() for line in text.splitlines() if line.startswith("  "))
     (top,) = _region(lines)[0].values()
-    return Module({symbol_of(each): each for each in top.operations}, locations)
+    return Module({symbol_of(each): each for each in top.operations}, _locations(text))
+
+
+def lines_with(name: str, text: str) -> list[tuple[str, int]]:
+    """The innermost lines of the operations of this name. It is quicker than to parse them all."""
+    found = re.findall(rf" {re.escape(name)} .* loc\((#loc\d*)\)$", text, re.M)
+    module = Module({}, _locations(text) if found else {})
+    return [line for each in found for line in itertools.islice(module.lines_of(each), 1)]
+
+
+def _locations(text: str) -> dict[str, str]:
+    return dict(re.findall(r"\n(#loc\d*) = loc(.*)", "\n" + text))
 
 
 def walk(*regions: Region) -> Iterator[Operation]:
@@ -138,8 +155,19 @@ def _region(lines: Iterator[str]) -> tuple[Region, str]:
             region[re.split(r"[(:]", line)[0]] = Block(values_in(line))
         else:
             region = region or {"^bb0": Block([])}
-            region[next(reversed(region))].operations.append(_operation(line, lines))
+            found = _operation(line, lines) if line.endswith("{") else _without_regions(line)
+            region[next(reversed(region))].operations.append(found)
     return region, ""
+
+
+@functools.cache
+def _type(shape: str, pointer: str, element: str) -> Type:
+    return Type(tuple(map(int, shape.split("x")[:-1])), element, bool(pointer))
+
+
+@functools.lru_cache(MOST_KNOWN)
+def _without_regions(line: str) -> Operation:
+    return _operation(line, iter(()))
 
 
 def _operation(line: str, lines: Iterator[str]) -> Operation:

@@ -14,7 +14,7 @@ from ampcheck._triton.memory import ATOMICS, Memory, Span, active, partial, turn
 from ampcheck._triton.ttir import Operation
 from ampcheck._triton.uses import Access, Uses
 
-_FORMATS = {fmt.dtype: fmt for fmt in USUAL}
+WIDENED = {fmt.dtype: fmt for fmt in USUAL}
 
 
 class WideMemory(Memory):
@@ -38,7 +38,7 @@ class WideMemory(Memory):
     def read(
         self, access: Access, dtype: DType, pointers: Any, mask: Any = None, other: Any = None
     ) -> Any:
-        mask, held = partial(mask), np.float64 if dtype in _FORMATS else dtype
+        mask, held = partial(mask), np.float64 if dtype in WIDENED else dtype
         (on,) = active(mask, pointers)
         values = np.zeros(len(on), held)
         for span, at, lanes in self._targets(access, dtype, on):
@@ -77,7 +77,7 @@ class WideMemory(Memory):
         old = np.zeros(pointers.size, operands[0].dtype)
         positions = np.arange(pointers.size).reshape(pointers.shape)
         on, positions, *given = active(partial(mask), pointers, positions, *operands)
-        fmt = self._run.rounds_to(line, _FORMATS[dtype]) if dtype in _FORMATS else None
+        fmt = self._run.rounds_to(line, WIDENED[dtype]) if dtype in WIDENED else None
         for span, at, lanes in self._targets(access, dtype, on):
             elements, _ = self._elements(access, span, dtype)
             own, *xs = (each[lanes] for each in (positions, *given))
@@ -92,7 +92,7 @@ class WideMemory(Memory):
         self, access: Access, span: Span, dtype: DType, line: Line | None, at: Array, x: Array
     ) -> None:
         elements, writers = self._elements(access, span, dtype)
-        span.elements(dtype)[at] = x.astype(np.float32) if dtype in _FORMATS else x
+        span.elements(dtype)[at] = x.astype(np.float32) if dtype in WIDENED else x
         if writers is not None:
             elements[at], writers[at] = x, len(self._run.writers)
             program = tuple(np.atleast_1d(self._faults.program).tolist())
@@ -106,7 +106,7 @@ class WideMemory(Memory):
                 first = (span.start - shadow.address) // dtype.itemsize
                 self._beside[key] = shadow.values[first:], shadow.writers[first:]
             else:
-                if (shadow or dtype in _FORMATS) and not self._run.inexact:
+                if (shadow or dtype in WIDENED) and not self._run.inexact:
                     where = self._faults.where(access.operation)
                     self._run.inexact = f"takes {span.name} for another type at {where}"
                 self._beside[key] = span.elements(dtype), None

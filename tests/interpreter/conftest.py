@@ -92,9 +92,13 @@ def evaluate(launches, tmp_path):
         )
         path = tmp_path / f"kernel{len(list(tmp_path.iterdir()))}.py"
         path.write_text(source)
-        out = np.zeros(like.shape, like.dtype)
-        runpy.run_path(str(path))["kernel"][(1,)](tensor(out), *map(tensor, arrays))
+        kernel, outs = runpy.run_path(str(path))["kernel"], np.zeros([2, *like.shape], like.dtype)
+        launches.recalls = False
+        for n, given in enumerate([[x.copy() for x in arrays], arrays]):
+            launches.in_gangs = bool(n)
+            kernel[(1,)](tensor(outs[n, ...]), *map(tensor, given))
         assert (launches.fault, launches.hazards) == (None, {})
-        return out
+        assert outs[0].tobytes() == outs[1].tobytes(), "a gang gives other bits"
+        return outs[0, ...]
 
     return run
