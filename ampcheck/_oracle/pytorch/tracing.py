@@ -17,6 +17,7 @@ from ampcheck._layouts import Layout
 from ampcheck._ops.registry import UserFormula
 from ampcheck._oracle.pytorch.attention import MASKED
 from ampcheck._oracle.pytorch.choices import Choices
+from ampcheck._oracle.pytorch.exact import RECURRENT
 from ampcheck._oracle.pytorch.runs import Problem
 from ampcheck._oracle.pytorch.unchecked import require_safe
 from ampcheck._precision import Precision
@@ -40,7 +41,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         self.sizes: dict[str, int] = {}
         self.thresholds: dict[float, set[Shape]] = {}
         self.tests_sign = self.hides_a_row = self.has_finite_mask = False
-        self.groups = 0  # of convolutions, counted as calls: in float64 they run one by one
+        # Counted as calls, since they run one by one: a convolution's groups, a recurrence's steps.
+        self.groups = 0
         self._is_on = False
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,6 +72,9 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
                     self.sizes.get("its terms", 0), size * args[1][0].numel() // 32
                 )
                 self.groups += args[0].shape[1] // args[1].shape[1] // 8
+            if function in RECURRENT:
+                weights, is_batch_first = args[2], args[-1]
+                self.groups += args[0].shape[int(is_batch_first)] * len(weights)
             if args and isinstance(args[0], torch.Tensor) and _TELLING.fullmatch(name):
                 given = (*args[1:], *(kwargs or {}).values())
                 self._note(name, args[0], [x for x in given if type(x) in (int, float)])

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ampcheck._torch.tensors import pytree
+
 
 def require_safe(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raises if the function of that name must not be called with these."""
@@ -38,8 +40,23 @@ def _has_entries(indices: Any, _: Any = None, size: Any = None, /, *__: Any, **_
     return all(((row >= 0) & (row < n)).all() for row, n in zip(indices, size, strict=False))
 
 
+def _has_gates(gates: int, states: int) -> Callable[..., bool]:
+    """A recurrent layer's weights have rows for each gate, but for an LSTM's projection."""
+
+    def check(_: Any, /, *others: Any, **__: Any) -> bool:
+        floats = [x for x in pytree.tree_leaves(others) if torch.is_tensor(x)]
+        floats = [x for x in floats if x.is_floating_point()]
+        width, hidden = floats[0].shape[-1], floats[states - 1].shape[-1]
+        projection = (width, hidden) if width != hidden else None
+        return all(len(x) == gates * hidden or x.shape == projection for x in floats[states:])
+
+    return check
+
+
 _CHECKS: dict[str, Callable[..., bool]] = {
     "batch_norm": _has_channels,
     "ctc_loss": _has_labels,
+    "gru": _has_gates(3, states=1),
+    "lstm": _has_gates(4, states=2),
     "sparse_coo_tensor": _has_entries,
 }
