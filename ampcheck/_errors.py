@@ -46,6 +46,14 @@ class BrokenSpec(InputError):
     """A spec or a KernelBench file does not load, so earlier results with it no longer hold."""
 
 
+class BrokenProblem(BrokenSpec):
+    """Of a problem and its solution, it is the problem that does not load or run."""
+
+
+class UnrelatedWeights(InputError):
+    """A kernel's results differ from the reference's, and so do its weights."""
+
+
 class KeyProblem(InputError):
     """A mistake in one value of a spec or a call. `where` has the keys that lead to it."""
 

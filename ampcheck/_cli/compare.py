@@ -59,7 +59,7 @@ OF_A_BATCH = ("batch", "out", "jobs", "scheduler", "max_memory")  # its options,
 @options.threads
 @options.timeout
 @options.number(
-    "--max-elements", (1, 2**48), "The largest tensor that the problem may make.", _ELEMENTS
+    "--max-elements", (1, 2**48), "A problem with a larger tensor is shrunk.", _ELEMENTS
 )
 @options.strict
 @options.json_path

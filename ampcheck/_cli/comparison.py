@@ -16,6 +16,8 @@ from ampcheck._results import Reason, Run
 from ampcheck._results.review import Outcome, Review
 
 if TYPE_CHECKING:  # they import the numerics
+    from ampcheck._cli.sized import Judged
+    from ampcheck._compare.kernelbench.plan import Request
     from ampcheck._compare.kernelbench.source import Settings
     from ampcheck._compare.plan import Plan
     from ampcheck._memo import Memo
@@ -51,8 +53,7 @@ class Comparison:
 
         found, chosen = review(self.run, None, self.options.strict), self.options.chosen
         outcome = self.trouble or outcome_of(found, chosen["backends"], chosen["places"])
-        notes = self.notes if any(each.verdict.measured for each in self.run.results) else []
-        message = "\n".join(filter(None, [*notes, outcome.message]))
+        message = "\n".join(filter(None, [*self.notes, outcome.message]))
         return found, dataclasses.replace(outcome, message=message)
 
 
@@ -74,16 +75,32 @@ def compare_files(
     backends = chosen["backends"] or [TORCH_BACKEND]
     start_workers_early(chosen | {"names": [problem], "kernel": solution, "backends": backends})
     from ampcheck._audit.selection import Selection
-    from ampcheck._cli.collect import collect_comparison
-    from ampcheck._compare.kernelbench.plan import Request, plan_files
-    from ampcheck._compare.kernelbench.source import Source
+    from ampcheck._cli.sized import at_its_sizes
+    from ampcheck._compare.kernelbench.plan import Request
+    from ampcheck._compare.kernelbench.sizing import Sizer
+    from ampcheck._compare.kernelbench.source import Source, require_defined
     from ampcheck._memo import Memo
-    from ampcheck._results.properties import with_lost_gradients
 
     selection = dataclasses.replace(Selection(**chosen), backends=backends, jobs=1)
     ours, theirs = (Source(each, options.settings) for each in (problem, solution))
+    require_defined(options.settings, [ours, theirs])
     given = options.grad, options.may_overwrite, options.keep, options.assume, options.effort
     request = Request(ours, theirs, selection, *given, _repeated(options), memo or Memo())
+    is_chosen = bool(options.settings or options.typed.get("max-elements"))
+    sizing = ours, selection.seed, selection.max_elements, options.assume, is_chosen
+    sizer = request.memo.get(("sizer", *sizing), lambda: Sizer(*sizing))
+    found = at_its_sizes(request, sizer, lambda each: _judged(each, options))
+    return Comparison(*found, options)
+
+
+def _judged(request: "Request", options: Options) -> "Judged":
+    """At the sizes that the request's sources have."""
+    from ampcheck._cli.collect import collect_comparison
+    from ampcheck._cli.sized import Judged
+    from ampcheck._compare.kernelbench.plan import plan_files
+    from ampcheck._results.properties import with_lost_gradients
+
+    selection, chosen = request.selection, options.chosen
     with contextlib.redirect_stdout(sys.stderr):  # the problem may print, and `--json -` must parse
         try:
             plans, notes = plan_files(request)
@@ -101,7 +118,7 @@ def compare_files(
         scopes=(),  # it has no specs
         results=with_lost_gradients(results.results),
     )
-    return Comparison(plans[0].completed(results), plans, notes, trouble, options)
+    return Judged(plans[0].completed(results), plans, notes, trouble)
 
 
 def _when_emulating(solution: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:

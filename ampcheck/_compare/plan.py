@@ -17,7 +17,7 @@ from ampcheck._compare.notes import with_inputs_named, without_needless_blindnes
 from ampcheck._compare.reach import Reach
 from ampcheck._compare.searching import Searcher, coverage_rows
 from ampcheck._compare.variations import VARIATIONS, NewLayout
-from ampcheck._errors import InputError, described, unknown
+from ampcheck._errors import InputError, UnrelatedWeights, described, unknown
 from ampcheck._formats import Format
 from ampcheck._results import Finding, Reason, Result, Run, Status, Verdict
 from ampcheck._results.wording import listed
@@ -85,7 +85,7 @@ class Plan:
         outputs = [row for row in measured if not is_gradient(row.tensor)]
         first = [row.verdict for row in outputs if row.case == outputs[0].case]
         if self.match.unrelated and any(x.status is Status.FAIL and x.worst for x in first):
-            raise InputError(
+            raise UnrelatedWeights(
                 "the results differ, and so do the weights: the kernel has none with the values "
                 f"of the reference's {', '.join(self.match.unrelated)}. Copy those into the "
                 "kernel's, as they are, transposed or packed, or give both the same names and "

@@ -25,6 +25,7 @@ PROPERTIES = DETERMINISTIC, BATCH_INVARIANT = "deterministic", "batch_invariant"
 # What a comparison left out of its own accord, and says so. The kernel is not to blame.
 _LEFT_OUT = {Reason.NOT_VARIED, Reason.VARIED, Reason.EXCLUDED}
 _LEFT_OUT |= {Reason.REFERENCE_RAISED, Reason.REFERENCE_UNSOUND, Reason.NOT_COMPARED}
+_TOO_LARGE = Reason.TOO_LARGE, Reason.STATED_SIZE_ONLY
 
 
 class Logic(StrEnum):
@@ -154,7 +155,7 @@ class Verdict:
     @property
     def is_absent(self) -> bool:
         """Skipped for what this machine lacks. A case that is too large is so on every machine."""
-        is_everywhere = self.is_left_out or self.reason is Reason.TOO_LARGE
+        is_everywhere = self.is_left_out or self.reason in _TOO_LARGE
         return self.status is Status.SKIPPED and not is_everywhere
 
     @property
@@ -212,6 +213,7 @@ class Result:
     required: tuple[str, ...] = ()  # of PROPERTIES
     inputs: tuple[str, ...] = ()  # for a finding, each input in words
     call: str | None = None  # under pytest, the name of the test's call that gave it
+    sizes: dict[str, int] | None = field(default=None, hash=False)  # that a problem was shrunk to
 
     @property
     def id(self) -> str:

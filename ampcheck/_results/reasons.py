@@ -63,6 +63,11 @@ class Reason(StrEnum):
         "Too large to interpret. Use smaller tensors or --place cuda, or allow ten times the work "
         "with AMPCHECK_TRITON_EFFORT=10.",
     )
+    STATED_SIZE_ONLY = (
+        "stated_size_only",
+        SKIPPED,
+        "The solution may work only at the stated sizes, which are too large to judge. {why}",
+    )
     NOT_VARIED = "not_varied", SKIPPED, "{argument} keeps the example's values: {why}."
     VARIED = "varied", SKIPPED  # no gap: the row says what a comparison did with an argument
     EXCLUDED = "excluded", SKIPPED, "`assume` excludes these inputs."

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -80,6 +81,13 @@ def uses_tritons_interpreter() -> bool:
     is_on = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
     module = sys.modules.get("triton.runtime.interpreter")
     return bool(is_on and module and module.InterpretedFunction.rewritten_fn)
+
+
+def skipped_launches() -> contextlib.AbstractContextManager[object]:
+    """A context in which `kernel[grid](...)` does nothing."""
+    if not (jit := sys.modules.get("triton.runtime.jit")):
+        return contextlib.nullcontext()
+    return patch.object(jit.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
 
 
 def confine(tensor: Any) -> None:

@@ -28,7 +28,7 @@ def model(name, forward, init="pass", top=""):
 
 def problem(forward="return x.relu()", init="pass"):
     return model("Model", forward, init) + (
-        "rows, dim = 16, 64\nshape = (rows, dim)\nname = 'relu'\n"
+        "rows, dim = 16, 64\nshape = (rows, dim)\nname, HUGE = 'relu', int('1048576')\n"
         "def get_inputs(): return [torch.rand(shape), torch.randint(0, rows, (8,))]\n"
         "def get_init_inputs(): return [dim]\n"
     )
@@ -269,8 +269,8 @@ def test_a_solution_that_does_not_load(cli, solution, words):
         (problem(), ["--set", "name=4"], "it is a str, not a number"),
         (problem(), ["--set", "rows=-1"], "problem.py:14: get_inputs() fails"),
         (problem(), ["--set", "rows=10_000_000_000"], "Make it smaller with --set"),
-        (problem(init="nn.Linear(2**20, 2**20)"), [], "problem.py:8: a tensor of shape [1048576,"),
-        (problem("return x.repeat(2**15, 2**15)"), [], "over the limit of 16,777,216"),
+        (problem(init="nn.Linear(HUGE, HUGE)"), [], "problem.py:8: a tensor of shape [1048576,"),
+        (problem("return x.repeat(HUGE, HUGE)"), [], "over the limit of 16,777,216"),
         (problem(), ["--case", "norma"], "Did you mean 'normal'?"),
         (problem(), ["--backend", "numpy"], "has no PyTorch tensors"),
         (problem(), ["--json", "solution.py"], "would be overwritten"),

@@ -39,8 +39,8 @@ REFUSED, NOT_MEASURED = "refused", "not_measured"
 _TIMEOUTS_TO_LOAD, _LEAST_TO_LOAD = 5, 30
 
 # What each kind of process would otherwise import for every problem, or for every candidate.
-_OF_A_JUDGE = "_cli.collect _compare.kernelbench.plan _gate.outcome _oracle.pytorch.evidence"
-_OF_A_WORKER = "_worker.execute _worker.exact _torch.exact _compare.kernelbench.solution"
+_OF_A_JUDGE = "_cli.collect _cli.sized _gate.outcome _oracle.pytorch.evidence"
+_OF_A_WORKER = "_worker.execute _worker.exact _torch.exact _compare.kernelbench.paths"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from ampcheck._compare.flatten import Binding
 from ampcheck._compare.inventory import Inventory
 from ampcheck._compare.kernelbench.problem import Problem
 from ampcheck._compare.kernelbench.solution import Recipe, Solution, inventory
-from ampcheck._compare.kernelbench.source import Source, require_defined
+from ampcheck._compare.kernelbench.source import Source
 from ampcheck._compare.matching import match
 from ampcheck._compare.pairing import Pair, Role
 from ampcheck._compare.plan import Caller, Plan, inputs_named, plan, require_cases, with_contract
@@ -23,7 +23,7 @@ from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.sides import reference_side
 from ampcheck._compare.snapshot import Snapshot
 from ampcheck._compare.watch import watch
-from ampcheck._errors import InputError
+from ampcheck._errors import BrokenProblem, BrokenSpec, InputError
 from ampcheck._formats import FORMATS, FP32, Format
 from ampcheck._machine import usual_threads
 from ampcheck._memo import Memo
@@ -31,7 +31,7 @@ from ampcheck._places import EMULATED, device_at
 from ampcheck._results import Reason, Verdict
 from ampcheck._search.wording import Exclusion
 from ampcheck._tensors import is_gradient
-from ampcheck._worker.client import worker_for
+from ampcheck._worker.client import Worker, worker_for
 from ampcheck._worker.messages import Call
 from ampcheck.backend import Unavailable
 
@@ -55,18 +55,24 @@ class Request:
     options: Sequence[str]  # of the command line, without --case and --dtype
     memo: Memo
 
+    @property
+    def name(self) -> str:
+        return re.sub(r"\W", "_", self.problem.path.stem)
+
 
 def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
     """A plan for each dtype, and notes on how the models are run."""
     selection, seed = request.selection, request.selection.seed
-    require_defined(request.problem.settings, [request.problem, request.solution])
     _require_pytorch(selection.backends)
     require_cases(selection.cases)
     # On the virtual device, the problem too may count on CUDA.
     device = device_at(EMULATED) if list(selection.places) == [EMULATED] else "cpu"
     given = request.problem, seed, selection.max_elements, device
     memo = request.memo.within(*given, request.gradients)
-    problem = memo.get("problem", lambda: Problem.load(*given), lambda x: x.footprint)
+    try:
+        problem = memo.get("problem", lambda: Problem.load(*given), lambda x: x.footprint)
+    except BrokenSpec as error:
+        raise BrokenProblem(str(error)) from None
 
     def copy_in(fmt: Format) -> tuple[Reach, Snapshot]:
         def made() -> tuple[Reach, Snapshot]:
@@ -86,7 +92,7 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
     gaps |= {f"weight:{x.name}": _UNPAIRED for x in found.unpaired if x.role is Role.LEARNED}
 
     names = [positional.get(at, f"arg{at}") for at in range(len(problem.inputs))]
-    assume = _assumption(request.assume, names)
+    assume = assumption(request.assume, names)
 
     def spelled(exclusion: Exclusion) -> str:
         if exclusion.condition and not assume and {*exclusion.arguments} <= {*names}:
@@ -99,7 +105,7 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
                 f"--dtype casts the whole model, and PyTorch cannot run one in {dtype}. "
                 "Have get_inputs() return such tensors: they keep their dtype."
             )
-        name, (reach, snapshot) = re.sub(r"\W", "_", request.problem.path.stem), copy_in(fmt)
+        name, (reach, snapshot) = request.name, copy_in(fmt)
         writable = inputs_named("may_overwrite", request.may_overwrite, reach, {}, "cotangents")
         side = reference_side(reach, found.ours, snapshot, effects)
         example = Example(
@@ -123,7 +129,7 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
     return plans, _notes(request, problem, found.pairs)
 
 
-def _assumption(expression: str | None, names: Sequence[str]) -> Any:
+def assumption(expression: str | None, names: Sequence[str]) -> Any:
     """As a function of the inputs."""
     try:
         return expression and eval(f"lambda {', '.join(names)}: ({expression})", {"torch": torch})
@@ -143,15 +149,20 @@ def _require_pytorch(backends: Sequence[str]) -> None:
             raise InputError(f"--backend {name} has no PyTorch tensors, which ModelNew takes")
 
 
-def _inventory(solution: Solution, selection: Selection) -> Inventory | None:
-    """None if the solution cannot be built. Its checks then meet the same trouble, and say so."""
+def workers_of(selection: Selection) -> Iterator[tuple[Worker, str]]:
+    """Each worker that runs the solution, with each place."""
     threads = usual_threads(True) if selection.threads is None else selection.threads
     for backend in selection.backends or [TORCH_BACKEND]:
         worker = worker_for(backend, threads, selection.timeout)
-        for place in selection.places or ["cpu"]:
-            call = Call(place, solution.function, FP32.name, (), {}, kernel=solution)
-            if not isinstance(found := worker.run(inventory, call), Verdict):
-                return found
+        yield from ((worker, place) for place in selection.places or ["cpu"])
+
+
+def _inventory(solution: Solution, selection: Selection) -> Inventory | None:
+    """None if the solution cannot be built. Its checks then meet the same trouble, and say so."""
+    for worker, place in workers_of(selection):
+        call = Call(place, solution.function, FP32.name, (), {}, kernel=solution)
+        if not isinstance(found := worker.run(inventory, call), Verdict):
+            return found
     return None
 
 

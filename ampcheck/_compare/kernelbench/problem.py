@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import torch
 
+from ampcheck._compare.kernelbench.meta import on_meta
 from ampcheck._compare.kernelbench.source import Source, seed_all
 from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.snapshot import initialise_lazy_modules
 from ampcheck._errors import InputError
 from ampcheck._formats import Format
 from ampcheck._torch.modes import DispatchMode, unseen_constructors
-from ampcheck._torch.ops import schema_of
 from ampcheck._torch.tensors import pytree
 
 
@@ -129,8 +129,5 @@ class _SizeLimit(DispatchMode):
 def _planned(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result without its memory. None where its shape depends on the data."""
     with contextlib.suppress(Exception):
-        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-        if "device" in schema_of(op).parameters:
-            kwargs = kwargs | {"device": torch.device("meta")}
-        return op(*args, **kwargs)
+        return on_meta(op, args, kwargs)
     return None

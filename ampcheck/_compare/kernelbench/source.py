@@ -1,4 +1,4 @@
-"""Runs a problem's or a solution's file, with the numbers that `--set` replaces."""
+"""Runs a problem's or a solution's file, with the numbers that `--set` and sizing replace."""
 
 import ast
 import contextlib
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck._compare.kernelbench.literals import Size, resized
 from ampcheck._errors import (
     BrokenSpec,
     InputError,
@@ -54,13 +55,18 @@ def parse_settings(texts: Iterable[str]) -> Settings:
             )
         if name in found:
             raise InputError(f"--set {name} is given twice. Run the command once for each value.")
-        found[name] = tuple(value) if isinstance(value, list) else value
+        found[name] = as_setting(value)
     return tuple(found.items())
 
 
 def is_settable(value: Any) -> bool:
     items = value if isinstance(value, tuple | list) else [value]
     return bool(items) and all(isinstance(each, Number) for each in items)
+
+
+def as_setting(value: Any) -> Any:
+    """None if it is neither a number nor a shape."""
+    return (tuple(value) if isinstance(value, list) else value) if is_settable(value) else None
 
 
 def require_defined(settings: Settings, files: Sequence["Source"]) -> None:
@@ -75,6 +81,10 @@ def require_defined(settings: Settings, files: Sequence["Source"]) -> None:
 class Source:
     path: Path  # absolute
     settings: Settings
+    lengths: tuple[tuple[Size, int], ...] = ()  # that replace these literals
+    # The problem's variables at the stated sizes, and now. A solution's copy of one follows it.
+    stated: Settings = ()
+    shrunk: Settings = ()
 
     def __str__(self) -> str:
         return shown_path(self.path)
@@ -83,11 +93,30 @@ class Source:
     def module_name(self) -> str:
         return f"_ampcheck_user_{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}"
 
+    @property
+    def followed(self) -> set[str]:
+        """The names and the literals that change with the problem's."""
+        return {*dict(self.settings + self.shrunk), *(str(size) for size, _ in self.lengths)}
+
     def names(self) -> list[str]:
         """Those that it assigns at module level."""
         with self.blamed("cannot be imported"):
             self._rewritten(rewriter := _Rewriter(()))
         return rewriter.assigned
+
+    def tree(self) -> ast.Module:
+        with self.blamed("cannot be imported"):
+            return self._parsed()
+
+    def has_helpers(self) -> bool:
+        """Whether it imports a module that lies beside it."""
+        names = [
+            name.partition(".")[0]
+            for node in ast.walk(self.tree())
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for name in [getattr(node, "module", None) or "", *(x.name for x in node.names)]
+        ]
+        return any(self._beside(name) for name in names if name)
 
     def run(self, *required: str, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Returns its globals. It must define the `required` functions or classes itself."""
@@ -101,7 +130,7 @@ class Source:
         sys.path.insert(0, folder := str(self.path.parent))
         try:
             with self.blamed("cannot be imported"):
-                tree = self._rewritten(_Rewriter(dict(self.settings)))
+                tree = self._rewritten(_Rewriter(dict(self.settings), dict(self.shrunk)))
                 exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
         finally:
             sys.path[:] = [*(each for each in sys.path if each != folder), folder]
@@ -119,7 +148,7 @@ class Source:
         yield
         new = {name: sys.modules[name] for name in sys.modules.keys() - before}
         for top in (name for name in new if "." not in name):
-            beside = importlib.machinery.PathFinder.find_spec(top, [str(self.path.parent)])
+            beside = self._beside(top)
             if beside and beside.origin not in (None, getattr(new[top], "__file__", None)):
                 for name in (name for name in new if name.partition(".")[0] == top):
                     del sys.modules[name]
@@ -134,13 +163,21 @@ class Source:
             cause = error if isinstance(error, InputError) else f"{what}: {described(error)}"
             raise BrokenSpec(f"{where}: {cause}") from None
 
+    def _beside(self, module: str) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.PathFinder.find_spec(module, [str(self.path.parent)])
+
+    def _parsed(self) -> ast.Module:
+        return ast.parse(self.path.read_bytes(), self.path)
+
     def _rewritten(self, rewriter: "_Rewriter") -> ast.Module:
-        tree: ast.Module = rewriter.visit(ast.parse(self.path.read_bytes(), self.path))
+        tree: ast.Module = rewriter.visit(resized(self._parsed(), dict(self.lengths)))
         return tree
 
     def _replacement(self, name: str, old: Any) -> Any:
         """The new value, as the same kind of thing as the old one."""
-        new = dict(self.settings)[name]
+        if name not in dict(self.settings) and as_setting(old) != dict(self.stated)[name]:
+            return old
+        new = dict(self.shrunk + self.settings)[name]
         if not is_settable(old):
             raise InputError(f"--set {name}: it is a {type(old).__name__}, not a number or a shape")
         is_shape = isinstance(old, tuple | list)
@@ -154,8 +191,10 @@ class Source:
 class _Rewriter(ast.NodeTransformer):
     """Sets a name again after each statement that assigns it, so that derived values follow."""
 
-    def __init__(self, wanted: Iterable[str]) -> None:
-        self._wanted = set(wanted)
+    def __init__(self, wanted: Iterable[str], starred: Iterable[str] = ()) -> None:
+        """`starred` are those that `import *` may assign."""
+        self._starred = set(starred)
+        self._wanted = {*wanted, *starred}
         self.assigned: list[str] = []
 
     def visit(self, node: ast.AST) -> Any:
@@ -163,6 +202,7 @@ class _Rewriter(ast.NodeTransformer):
             return node
         if isinstance(node, ast.ImportFrom):  # a solution may take its sizes from the problem
             names = [each.asname or each.name for each in node.names]
+            names = sorted(self._starred) if names == ["*"] else names
         elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             parts = (part for target in targets for part in ast.walk(target))

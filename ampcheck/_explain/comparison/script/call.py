@@ -108,7 +108,9 @@ class WrittenCall:
         program, model, recipe = self.program, self._reach.function, solution.recipe
         files = solution.problem.path, solution.source.path
         own = vars(sys.modules[type(model).__module__])
-        names = sorted(following(dict(solution.source.settings), *files))
+        if solution.source.lengths:
+            raise Unwritable("numbers in the models' classes were changed to shrink the problem")
+        names = sorted(following(solution.source.followed, *files))
         numbers = {name: own[name] for name in names if is_settable(own.get(name))}
         code = program.assign("code", "{'__name__': 'solution'}")
         program.statements += [
