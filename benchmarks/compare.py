@@ -1,12 +1,16 @@
-"""How long `ampcheck.compare(..., vary=False)` takes, beside its reference in float64 by hand.
+"""The time and memory of `ampcheck.compare(..., vary=False)`, beside its reference in float64.
 
 python benchmarks/compare.py [ROUNDS]
 
-Both run forward and backward, by turns in one process. The kernel's own time counts for `compare`.
+Both run forward and backward, by turns in one process and on one thread. Times are of the CPU, and
+the kernel's own counts for `compare`. Memory is the most that a call adds to a process of its own.
 """
 
 import contextlib
 import copy
+import functools
+import multiprocessing
+import resource
 import runpy
 import statistics
 import sys
@@ -16,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.nn import functional
@@ -67,26 +72,49 @@ def scan() -> Pair:
     )
 
 
+PAIRS = {
+    "Scan: 8 heads of 64, 1,024 steps": scan,
+    "Transformer block: 2 sequences of 256 tokens, width 512": functools.partial(block, 512, 256),
+    "The same, with a kernel that is 2% off and fails": functools.partial(block, 512, 256, 1.02),
+    "Transformer block: 2 of 1,024 tokens, width 1,024": functools.partial(block, 1024, 1024),
+}
+
+
 def seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     with contextlib.suppress(ampcheck.AuditError):
         function()
-    return time.perf_counter() - start
+    return time.process_time() - start
+
+
+def warm_up() -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", ampcheck.AuditWarning)
+    for each in block(64, 8):
+        seconds(each)
+
+
+def megabytes(name: str, side: int) -> float:
+    function = PAIRS[name]()[side]
+    before = psutil.Process().memory_info().rss
+    seconds(function)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
 
 
 def main(rounds: int) -> None:
-    torch.manual_seed(0)
-    warnings.simplefilter("ignore", ampcheck.AuditWarning)
-    print("| Reference | By hand | `compare` | Ratio |\n|---|---|---|---|")
-    for name, pair in {
-        "Scan: 8 heads of 64, 1,024 steps": scan(),
-        "Transformer block: 2 sequences of 256 tokens, width 512": block(512, 256),
-        "The same, with a kernel that is 2% off and fails": block(512, 256, 1.02),
-        "Transformer block: 2 sequences of 1,024 tokens, width 1,024": block(1024, 1024),
-    }.items():
-        times = [[seconds(each) for each in pair] for _ in range(rounds + 1)][1:]
+    # A child starts with its parent's peak, so these come before the parent has done anything.
+    with multiprocessing.get_context("spawn").Pool(1, warm_up, maxtasksperchild=1) as pool:
+        memory = {name: [pool.apply(megabytes, (name, n)) for n in (0, 1)] for name in PAIRS}
+    warm_up()
+    print("| Reference" + " | By hand | `compare` | Ratio" * 2 + " |\n" + "|---" * 7 + "|")
+    for name, make in PAIRS.items():
+        pair, (own, added) = make(), memory[name]
+        times = [[seconds(each) for each in pair] for _ in range(rounds)]
         by_hand, ours = map(statistics.median, zip(*times, strict=True))
-        print(f"| {name} | {by_hand:.2f} s | {ours:.2f} s | {ours / by_hand:.1f} |", flush=True)
+        cells = f"{by_hand:.2f} s", f"{ours:.2f} s", f"{ours / by_hand:.1f}"
+        cells += f"{own:.0f} MB", f"{added:.0f} MB", f"{added / own:.1f}"
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Times and weighs whole processes."""
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -11,16 +12,21 @@ import psutil
 AMPCHECK = [sys.executable, "-m", "ampcheck"]
 
 
-def seconds(command):
-    start = time.perf_counter()
+def cpu_clock():
+    """The CPU time of the processes that have ended, with that of their children."""
+    return sum(os.times()[2:4])
+
+
+def seconds(command, clock):
+    start = clock()
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
     assert ran.returncode in (0, 1) and "Traceback" not in ran.stderr, ran.stderr  # noqa: PT018
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def side_by_side(commands, rounds):
+def side_by_side(commands, rounds, clock=time.perf_counter):
     """The median time of each. They take turns, so that a busy spell slows them all."""
-    times = [[seconds(command) for command in commands] for _ in range(rounds)]
+    times = [[seconds(command, clock) for command in commands] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 

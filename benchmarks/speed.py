@@ -1,14 +1,15 @@
 """Prints the timings of `ampcheck run` in docs/speed.md, and further ones.
 
-python benchmarks/speed.py [TABLE]... [--place cuda] [--op OP] [--rounds N]
+python benchmarks/speed.py [TABLE]... [--place cuda] [--op OP] [--rounds N] [--cpu]
 """
 
 import argparse
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from measure import AMPCHECK, megabytes, side_by_side
+from measure import AMPCHECK, cpu_clock, megabytes, side_by_side
 
 HERE = Path(__file__).parent
 CASES = {"mean": 4096, "softmax": 4096, "gelu": 4096, "matmul": 2048}
@@ -40,7 +41,8 @@ def sizes(options):
         if op in (options.op or CASES):
             by_hand = [sys.executable, HERE / "by_hand.py", op, str(size), str(size)]
             commands = [by_hand, audit(op, size, size, options)]
-            times = side_by_side(commands, 1 if op == "matmul" else options.rounds)
+            clock = cpu_clock if options.cpu else time.perf_counter
+            times = side_by_side(commands, 1 if op == "matmul" else options.rounds, clock)
             memory = list(map(megabytes, commands))
             row(
                 op,
@@ -65,8 +67,8 @@ def startup(options):
         commands[f"ampcheck {words}"] = [*AMPCHECK, *words.split()]
     times = side_by_side(list(commands.values()), options.rounds)
     row("Command", "Time", "Ratio")
-    for name, time in zip(commands, times, strict=True):
-        row(f"`{name}`", f"{time:.2f} s", f"{time / times[0]:.2f}")
+    for name, each in zip(commands, times, strict=True):
+        row(f"`{name}`", f"{each:.2f} s", f"{each / times[0]:.2f}")
 
 
 def shortcuts(options):
@@ -128,6 +130,7 @@ if __name__ == "__main__":
     parser.add_argument("--op", action="append")
     parser.add_argument("--place", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu", action="store_true", help="for `sizes`: CPU time, not wall time")
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         chosen.folder = Path(folder)
