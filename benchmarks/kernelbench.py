@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+MOST = 300  # seconds for one problem
+
 
 def seconds_of_children():
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
@@ -25,7 +27,10 @@ def judged(problem, folder):
     results.unlink(missing_ok=True)
     command = [sys.executable, "-m", "ampcheck", "compare", problem, solution, "--json", results]
     start = seconds_of_children()
-    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    try:
+        ran = subprocess.run(command, capture_output=True, text=True, check=False, timeout=MOST)
+    except subprocess.TimeoutExpired:
+        return None, seconds_of_children() - start, "no verdict in time"
     seconds = seconds_of_children() - start
     if not results.exists():
         return ran.returncode, seconds, ran.stderr.strip()[-400:]

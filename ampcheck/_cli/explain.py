@@ -30,6 +30,8 @@ def explain_files(script: Path | None, **chosen: Any) -> None:
 
         with contextlib.redirect_stdout(sys.stderr):  # the problem may print
             found = explained(run, plans, script, chosen["strict"])
+        if run.environment["sizes"]["judged"] and run.environment["notes"]:
+            click.echo(printable(run.environment["notes"][0]), err=True)
         click.echo(found.text)
         sys.exit(found.code)
 

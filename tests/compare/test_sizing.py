@@ -72,11 +72,21 @@ def test_groups_and_heads_still_divide_and_hold_several_elements(tmp_path):
     assert made.attention.head_dim > 1
 
 
+def test_a_group_keeps_several_channels(tmp_path):
+    sizes, inputs = "channels, groups, side = 32, 8, 512", "torch.rand(64, channels, *[side] * 3)"
+    init = "self.norm = nn.GroupNorm(*given)"
+    made, x = shrunk(
+        tmp_path, problem("return self.norm(x)", sizes, inputs, init, "groups, channels")
+    )
+    assert x.shape[1] > made.norm.num_groups
+
+
 def test_literals_follow_each_other_through_a_flatten(tmp_path):
     init = "self.conv = nn.Conv2d(3, 32, 7, padding=3); self.fc = nn.Linear(32 * 512 * 512, 100)"
     forward = "return self.fc(self.conv(x).flatten(1))"
     made, x = shrunk(tmp_path, problem(forward, "", "torch.rand(128, 3, 512, 512)", init))
     assert (made.conv.kernel_size, x.shape[1]) == ((7, 7), 3)
+    assert made.conv.out_channels > 4
 
 
 def test_indices_stay_in_range_and_a_value_may_be_read(tmp_path):

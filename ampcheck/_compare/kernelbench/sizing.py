@@ -1,7 +1,6 @@
 """Chooses the sizes at which a problem is judged. That needs no solution, and is never timed."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -53,7 +52,7 @@ class Sizes:
 
 
 class Sizer:
-    """It remembers its surveys, so one serves all the solutions of a problem."""
+    """It remembers its surveys, so one serves all solutions. None changes what another gets."""
 
     def __init__(
         self, problem: Source, seed: int, max_elements: int, assume: str | None, is_chosen: bool
@@ -63,7 +62,6 @@ class Sizer:
         self._limit, self._is_chosen = max_elements, is_chosen
         self._surveys: dict[object, Survey] = {}
         self._aligned: dict[int, Lengths] = {}
-        self._partners: dict[Size, Mapping[Size, int]] = {}
         self._stated = {size: size.stated for size in sizes_in(problem.tree())}
         self._candidates: list[Size] = []
         self._bounds: list[Size] = []  # they change no shape, as the limit of random indices
@@ -189,7 +187,7 @@ class Sizer:
         found, old, self._bounds = {}, self.stated.survey, []
         inert = []
         for size in self._candidates:
-            if lengths := self._moved(self._stated, size, _halved(size.stated)):
+            if lengths := next(self._moves(self._stated, size, _halved(size.stated)), None):
                 new = self._survey(lengths)
                 if new.extents != old.extents or new.largest != old.largest or old.is_too_long:
                     pairs = new.reductions.items()
@@ -218,7 +216,8 @@ class Sizer:
                 if not free:
                     break
                 size = max(free, key=lambda x: _spare(lengths[x], roles[x], old))
-                new = self._moved(lengths, size, _halved(lengths[size]), floor, holds)
+                moves = self._moves(lengths, size, _halved(lengths[size]), floor)
+                new = next(filter(holds, moves), None)
                 saved = old.cost - self._survey(new).cost if new else 0
                 if new and (old.is_too_long or saved > old.cost / 100):
                     lengths = new
@@ -228,44 +227,39 @@ class Sizer:
 
     def _awkward(self, lengths: Lengths) -> Lengths:
         """Each length a little shorter, unlike the others, and odd if the reference allows it."""
-        done: set[Size] = set()
+        done = {size for size in lengths if lengths[size] == size.stated < 16}
         for size in sorted(self._movable, key=lengths.__getitem__):
-            if size in done or lengths[size] == size.stated < 16:
+            if size in done:
                 continue
             for length in _ragged(lengths[size], {lengths[x] for x in lengths if x != size}):
-                if new := self._moved(lengths, size, length, is_searching=False):
-                    done |= {x for x in new if new[x] != lengths[x]}
+                moves = self._moves(lengths, size, length)
+                if new := next((x for x in moves if all(x[y] == lengths[y] for y in done)), None):
+                    done |= {x for x in new if new[x] != lengths[x] and x not in self._bounds}
                     lengths = new
                     break
         return lengths
 
-    def _moved(
-        self,
-        lengths: Lengths,
-        size: Size,
-        length: int,
-        floor: int = 2,
-        holds: Condition = lambda _: True,
-        is_searching: bool = True,
-    ) -> Lengths | None:
-        """With that length, and with the sizes that have to follow it in proportion."""
+    def _moves(
+        self, lengths: Lengths, size: Size, length: int, floor: int = 2
+    ) -> Iterator[Lengths]:
+        """The valid ways to give a size that length. Others may have to follow in proportion."""
         ratio = Fraction(length, lengths[size])
-        groups = self._groups(size) if is_searching else ()
-        for powers in itertools.chain([{}, self._partners.get(size, {})], groups):
-            new = {x: lengths[x] * ratio**power for x, power in powers.items()}
-            if all(x.denominator == 1 and x >= floor for x in [Fraction(length), *new.values()]):
-                found = lengths | {x: int(n) for x, n in new.items()} | {size: length}
-                found |= {x: found[size] for x in self._bounds if x.stated == size.stated}
-                if self._is_valid(found) and holds(found):
-                    self._partners |= {size: powers} if powers else {}
-                    return found
-        return None
+        for powers in self._groups(size):
+            new = {x: lengths[x] * ratio**power for x, power in (powers | {size: 1}).items()}
+            # A deep network of two channels would hardly depend on its input.
+            floors = {x: _FLOORS[0] if x.is_in_class else floor for x in new}
+            if all(n.denominator == 1 and n >= floors[x] for x, n in new.items()):
+                found = lengths | {x: int(n) for x, n in new.items()}
+                found |= {x: length for x in self._bounds if x.stated == size.stated}
+                if self._is_valid(found):
+                    yield found
 
     def _groups(self, size: Size) -> Iterator[dict[Size, int]]:
         """Sizes that may be tied to this one, each with the power by which it would follow."""
         others = [x for x in self._candidates if x != size]
         equal = {x: 1 for x in others if x.stated == size.stated}
         related = [x for x in others if math.gcd(x.stated, size.stated) in (x.stated, size.stated)]
+        yield {}
         yield from ({x: 1} for x in related)
         yield equal
         multiples = [x for x in related if x.stated > size.stated]

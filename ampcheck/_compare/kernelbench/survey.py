@@ -122,6 +122,9 @@ class Survey:
             if not op.results:
                 continue
             self.results[name := f"{op.name}#{seen[op.name]}"] = op.results[0]
+            if op.name == "native_group_norm":  # its groups and their channels are axes to a kernel
+                channels, _, groups = op.arguments[4:7]
+                self.results[f"{name} groups"] = groups, channels // groups
             if length := _contracted(op):
                 is_transposed = op.name == "convolution" and op.arguments[6]
                 steps = math.prod(op.operands[0] if is_transposed else op.results[0])
