@@ -73,6 +73,7 @@ class ExactRun:
     quantizes: str | None = None  # a cast to fp8, which stays
     has_own_tensors: bool = False  # it reads floats that are no input, and that it did not compute
     has_tables: bool = False  # some of those are more than a mask or a single number
+    has_widened_tables: bool = False  # one in fp32 holds only numbers of 16 bits
 
     def note(self, line: Line | None, rounding: Rounding) -> None:
         if line:

@@ -179,7 +179,8 @@ def _compared(call: _Call, name: str, fails: bool) -> tuple[Difference, Array]:
         if run.has_own_tensors and answer.unread:
             raise _Unchecked(f"the kernel reads tensors of its own, and not {min(answer.unread)}")
         # Any number of roundings may have gone into a table, but they do not all go one way.
-        if run.has_tables and not (fails or difference.is_a_factor):
+        is_a_factor = run.has_tables and not run.has_widened_tables and difference.is_a_factor
+        if run.has_tables and not (fails or is_a_factor):
             raise _Unchecked("the kernel reads a table that was computed before the call")
         if difference.is_made_by_rounding:
             raise _Unchecked("the kernel's roundings are a part of what it computes")

@@ -84,13 +84,9 @@ class Shadows:
         self._run.has_own_tensors |= bool(x.any())
         is_table = x.numel() > 1 and bool(beside.values.frac().nan_to_num().any())
         self._run.has_tables |= is_table
-        # A table in fp32 may have been in 16 bits before.
-        were = (
-            each
-            for each in (torch.bfloat16, torch.float16)
-            if is_table and _fits(beside.values, each)
-        )
-        if self._run.seed and (fmt := format_of_dtype(next(were, beside.dtype))):
+        if is_table and beside.dtype is torch.float32:
+            self._run.has_widened_tables |= any(_fits(beside.values, each) for each in NARROW[:2])
+        if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
             moved = self._run.moved(_as_array(beside.values.cpu()), fmt)
             beside.values.copy_(torch.from_numpy(moved))
         return self._view(x)
