@@ -16,7 +16,7 @@ Condition = Callable[[Lengths], bool]
 
 # In a survey's costs. A problem is judged as stated up to the first. The budgets are what it is
 # shrunk to otherwise: the later ones are for a kernel that is slow to interpret.
-AFFORDABLE, BUDGETS = 2**24, (2**20, 2**17, 2**14)
+AFFORDABLE, BUDGETS = 2**24, (2**20, 2**17, 2**14, 2**11)
 _ROOM = 4  # times the first budget, for sizes that must keep more of the stated ones
 _FLOORS = 7, 4, 2  # no length goes below one of these while another can still reach it
 
