@@ -60,8 +60,8 @@ def run_batch(
         todo = _by_problem([each for each in pairs if str(each.id) not in earlier.done])
         _say(_beginning(len(todo), len(earlier.done), earlier.outdated))
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: _say(_ending(counts, len(pairs), out)))
             executor = stack.enter_context(executor_for(where, options.chosen["places"]))
+            stack.callback(lambda: _say(_ending(counts, len(pairs), out)))
             add = stack.enter_context(appending(out, earlier, recorded))
             advance = stack.enter_context(progress_of(len(todo), "candidates"))
             for at, found in map_unordered(executor, functools.partial(judged, settings), todo):
