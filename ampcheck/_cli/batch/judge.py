@@ -19,7 +19,7 @@ from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
 from ampcheck._batch.verdicts import ERROR, PASS, UNCHECKED, WARN, Ruling
 from ampcheck._cli.comparison import Comparison, Options, compare_files
 from ampcheck._emulation import NeedsCuda
-from ampcheck._errors import BrokenSpec, InputError, printable
+from ampcheck._errors import BrokenProblem, BrokenSpec, InputError, printable
 from ampcheck._machine import limited_to, usual_threads
 from ampcheck._memo import Memo
 from ampcheck._reports.faults import faults_of
@@ -135,9 +135,13 @@ def _own_builds() -> Iterator[None]:
 
 
 def _refusal(error: InputError) -> Ruling:
-    """The problem has loaded, so a file that does not is the solution."""
-    kind = (ERROR, BROKEN_SOLUTION) if isinstance(error, BrokenSpec) else (UNCHECKED, REFUSED)
-    return Ruling(*kind, printable(str(error)))
+    """The problem has been parsed, so a file that cannot be is the solution."""
+    said = printable(str(error))
+    if isinstance(error, BrokenProblem):
+        return Ruling(UNCHECKED, BROKEN_PROBLEM, said)
+    if isinstance(error, BrokenSpec):
+        return Ruling(ERROR, BROKEN_SOLUTION, said)
+    return Ruling(UNCHECKED, REFUSED, said)
 
 
 def _ruling_on(comparison: Comparison) -> Ruling:
