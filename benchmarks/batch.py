@@ -3,9 +3,11 @@
 python benchmarks/batch.py cost [CANDIDATES]     beside `python -c "import torch"`
 python benchmarks/batch.py trial [CANDIDATES]    killed midway, and resumed
 python benchmarks/batch.py dask [CANDIDATES]     on a cluster on this machine, with a worker killed
+python benchmarks/batch.py prepare               a later kernel of `prepare`, beside `compare`
 """
 
 import contextlib
+import copy
 import json
 import resource
 import statistics
@@ -206,11 +208,41 @@ def cost(folder, count):
         print(f"{name:32} {seconds:6.2f} CPU-seconds {seconds / baseline:6.2f}")
 
 
+def prepared():
+    """With the search, the exact run and gradients. The kernel is a copy of the reference."""
+    import torch
+
+    import ampcheck
+
+    def seconds(function, *args):
+        start = time.process_time()
+        function(*args)
+        return time.process_time() - start
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    examples = {
+        "softmax": (nn.Softmax(1), torch.randn(4, 64)),
+        "two layers": (
+            nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 32)),
+            torch.randn(32, 128),
+        ),
+    }
+    for name, (model, x) in examples.items():
+        judge = ampcheck.prepare(model, [x.requires_grad_()])
+        judge(copy.deepcopy(model))
+        alone = seconds(ampcheck.compare, copy.deepcopy(model), model, [x])
+        later = seconds(judge, copy.deepcopy(model))
+        print(f"{name:12} compare {alone:5.2f} s, prepared {later:5.2f} s: {later / alone:.2f}")
+
+
 if __name__ == "__main__":
     what, *number = sys.argv[1:] or ["cost"]
     with tempfile.TemporaryDirectory() as name:
         if what == "cost":
             cost(Path(name), int(*number or [20]))
+        elif what == "prepare":
+            prepared()
         else:
             run = {"trial": killed_and_resumed, "dask": with_a_worker_killed}[what]
             trial(Path(name), int(*number or [1000]), run)
