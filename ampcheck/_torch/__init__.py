@@ -8,6 +8,7 @@ import re
 _OLDEST = (2, 13)  # for `overrides.redispatch_function`
 # PyTorch imports these at its first backward pass or meta tensor, and they bring in SymPy.
 LATE_IMPORTS = ("torch.fx.experimental.symbolic_shapes",)
+COMPILER = "torch._dynamo"  # most ops import it when they first get a meta tensor
 
 
 def lack_of_pytorch(command: str) -> str | None:

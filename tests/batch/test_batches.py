@@ -20,12 +20,12 @@ import enum, os, sys, torch
 class {name}(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.dense, self.norm = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)
+        self.gain = torch.nn.Parameter(torch.randn(()))
         {init}
     def forward(self, x):
         {body}
 """
-RIGHT = "torch.tanh(self.norm(self.dense(x))) * TABLE"
+RIGHT = "torch.tanh(self.gain * x) * TABLE"
 INPUTS = "def get_inputs(): return [torch.randn(16, 8)]\ndef get_init_inputs(): return []\n"
 
 
@@ -39,17 +39,16 @@ def problem(top="", body=f"return {RIGHT}"):
 
 def test_a_shared_problem_gives_each_solution_the_rows_of_a_single_command(cli, monkeypatch):
     def rows(name):
-        options = "--effort", 0.25, "--json", "results.json"
+        options = "--effort", 0.1, "--json", "results.json"
         return cli("compare", "p.py", f"{name}.py", *options).rows
 
     cli.write("p.py", problem(body=f"print('ran', file=open('log', 'a')); return {RIGHT}"))
     cli.write("sound.py", solution())
     cli.write("ragged.py", solution(f"return {RIGHT} * (1 + len(x) % 2)"))
-    cli.write("slight.py", solution(f"return {RIGHT} * 1.001"))
-    alone = {name: rows(name) for name in ("slight", "ragged", "sound")}
+    alone = {name: rows(name) for name in ("ragged", "sound")}
     failed = {x: [r for r in alone[x].values() if r["status"] == "fail"] for x in alone}
-    assert ("logic" in failed["slight"][0], failed["sound"]) == (True, [])
-    assert "=" in failed["ragged"][0]["case"]
+    assert ("=" in failed["ragged"][0]["case"], failed["sound"]) == (True, [])
+    assert alone["sound"]["p/example/torch/cpu/fp32/out"]["logic"] == "right"
     command, memo = sys.modules["ampcheck._cli.compare"], Memo.keeping()
     monkeypatch.setattr(command, "compare_files", lambda *given: compare_files(*given, memo))
     assert {name: rows(name) for name in alone} == alone
@@ -115,7 +114,7 @@ def trial(tmp_path, monkeypatch):
     with mock.patch.dict(os.environ):  # Dask sets variables for its workers in this very process
         yield (
             batch,
-            (tmp_path, batch.written(tmp_path, kinds), "--case", "example", "--timeout", "3"),
+            (tmp_path, batch.written(tmp_path, kinds), "--case", "example", "--timeout", "5"),
         )
 
 

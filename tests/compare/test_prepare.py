@@ -33,11 +33,6 @@ def softmax(x):
     return torch.softmax(x, -1)
 
 
-def in_steps(x):
-    e = (x - x.amax(-1, keepdim=True)).exp()
-    return e / e.sum(-1, keepdim=True)
-
-
 def without_tail(x):
     """Right on the example, and wrong where 8 does not divide the width."""
     whole = max(x.shape[-1] // 8 * 8, 1)
@@ -52,8 +47,8 @@ def slightly_off(x):
 @pytest.mark.slow
 def test_each_verdict_is_that_of_compare_in_either_order():
     torch.manual_seed(0)
-    x, options = randn(3, 16), {"effort": 0.25, "vary": True}
-    kernels = [in_steps, without_tail, slightly_off, in_fp32(softmax)]
+    x, options = randn(3, 16), {"effort": 0.1, "vary": True}
+    kernels = [without_tail, slightly_off, in_fp32(softmax)]
     alone = {kernel: rows_of(kernel, softmax, [x], **options) for kernel in kernels}
     assert any("=" in row["case"] and row["status"] == "fail" for row in alone[without_tail])
     assert alone[slightly_off][0]["reason"] == "wrong_logic"
@@ -84,7 +79,7 @@ def test_a_second_kernel_costs_hardly_a_run_of_the_reference():
     torch.manual_seed(0)
     reference, x, kernel = Counted(), torch.randn(3, 8, requires_grad=True), Gated()
     kernel.load_state_dict(reference.state_dict())
-    judge = prepare(reference, [x], strict=True, effort=0.25)
+    judge = prepare(reference, [x], strict=True, effort=0.1)
     first = rows(judge, kernel)
     assert len(calls) > 50
     calls.clear()

@@ -27,7 +27,7 @@ from ampcheck._reports.findings import as_text
 from ampcheck._results import Reason, Status
 from ampcheck._results.review import Exit
 from ampcheck._results.wording import worded
-from ampcheck._torch import LATE_IMPORTS
+from ampcheck._torch import COMPILER, LATE_IMPORTS
 from ampcheck._worker import around_kernels, own_workers, server
 from ampcheck._worker.forks import starter_for
 from ampcheck._worker.process import STARTER, Limits
@@ -64,7 +64,7 @@ def warm_up(settings: Settings) -> None:
     STARTER.set(starter_for(limited_to(threads), imports, limits))
     if settings.emulates:
         _emulate.start()
-    _import(_OF_A_JUDGE)
+    _import(_OF_A_JUDGE, COMPILER)
 
 
 def _warm_up_worker(backends: Sequence[str]) -> None:
@@ -73,8 +73,13 @@ def _warm_up_worker(backends: Sequence[str]) -> None:
     _import(_OF_A_WORKER)
 
 
-def _import(ours: str) -> None:
-    for name in (*(f"ampcheck.{each}" for each in ours.split()), "numpy.ma", *LATE_IMPORTS):
+def _import(ours: str, *others: str) -> None:
+    for name in (
+        *(f"ampcheck.{each}" for each in ours.split()),
+        "numpy.ma",
+        *LATE_IMPORTS,
+        *others,
+    ):
         importlib.import_module(name)
 
 
