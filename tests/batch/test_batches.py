@@ -110,12 +110,9 @@ def trial(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     with mock.patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]):
         batch = importlib.import_module("batch")
-    kinds = ["sound", "crashes", "patches", "hangs", "zeros", "sound"]
+    pairs = batch.written(tmp_path, ["sound", "crashes", "patches", "hangs", "zeros", "sound"])
     with mock.patch.dict(os.environ):  # Dask sets variables for its workers in this very process
-        yield (
-            batch,
-            (tmp_path, batch.written(tmp_path, kinds), "--case", "example", "--timeout", "5"),
-        )
+        yield batch, (tmp_path, pairs, "--case", "example", "--timeout", "5")
 
 
 def test_a_killed_batch_leaves_no_process_and_resumes(trial):
