@@ -265,16 +265,30 @@ class Finder:
         arrays, taken = self._subject.arrays, set[Site]()
         sites = [x for x in _axes(self._by_length[1]) if x[0] in self._subject.arguments]
         first = next((name for name in self._subject.arguments if arrays[name].size > 1), None)
-        for axis in (axis for name, axis in sites if name == first):
+
+        def fits(chosen: list[Site]) -> bool:
+            """A smaller tensor's axis must not be broadcast into another one of the result."""
+            found, most = self._made(chosen, 1), max(arrays[name].ndim for name, _ in chosen)
+            if not (self._is_free(found) and self._uses(found, 2, chosen)):
+                return False
+            larger = [site for site in chosen if arrays[site[0]].ndim == most]
+            whole, part = (self._trace(dict.fromkeys(each, 2)) for each in (chosen, larger))
+            return not (whole and part) or whole.shapes == part.shapes
+
+        for name, axis in (site for site in sites if site[0] == first):
             column = [site for site in sites if site[1] == axis and site not in taken]
             # A float of one element is more often a scale for all than a batch of one.
             likely = [x for x in column if arrays[x[0]].size > 1 or arrays[x[0]].dtype.kind in "iu"]
             numbers = [x for x in self._by_length[1] if x[1] is None and x[0] in self._sizer.unread]
-            for chosen in (likely, column) if not numbers else ():
-                found = self._made(chosen, 1)
-                if self._is_free(found) and self._uses(found, 2, chosen):
+            alike = [x for x in likely if arrays[x[0]].ndim == arrays[name].ndim]
+            for chosen in (likely, column, alike) if not numbers else ():
+                if chosen and fits(chosen):
+                    # The example shows no broadcast, so a weight for each head goes with the heads.
+                    for site in (x for x in sites if x not in taken and arrays[x[0]].size > 1):
+                        is_other = arrays[site[0]].ndim < arrays[name].ndim and site not in chosen
+                        chosen.extend([site] * (is_other and fits([*chosen, site])))
                     taken.update(chosen)
-                    yield found
+                    yield self._made(chosen, 1)
                     break
 
     def _finished(self, dimension: Dimension) -> Dimension:

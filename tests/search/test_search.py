@@ -187,6 +187,17 @@ def test_a_loop_over_a_very_long_axis_is_cut_off():
     assert "65537;" not in said(rows, "x")
 
 
+def test_a_weight_for_one_head_is_not_taken_for_a_broadcast():
+    def kernel(x, weight):
+        shapes.add((x.shape[2], len(weight)))
+        return x * weight
+
+    shapes = set()
+    judged(kernel, lambda x, weight: x * weight, Call(randn(1, 8, 1, 16), randn(1, 16)), effort=0.3)
+    assert (2, 2) in shapes
+    assert all(heads == rows for heads, rows in shapes)
+
+
 def test_an_index_that_is_none_gets_no_plain_number():
     def reference(x, rows=None):
         return 2 * (x if rows is None else x[rows])
