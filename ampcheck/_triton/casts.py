@@ -1,5 +1,6 @@
 """Conversions between numbers, as the instructions that Triton emits for NVIDIA's GPUs do them."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +10,7 @@ from ampcheck._formats import SPELLINGS
 
 DType = np.dtype[Any]
 
+_FEW = 2**12
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -28,6 +30,8 @@ def to_integer(x: Any, dtype: DType) -> Any:
 
 def to_float(x: Any, dtype: DType) -> Any:
     """Rounds once, to nearest even. A cast to fp8 saturates, as `cvt.satfinite` does."""
+    if x.size > _FEW and x.dtype == np.float16 and dtype == np.float32:
+        return _every_half().take(unsigned(x))  # twice as quick as NumPy's cast
     if dtype.itemsize < 4:
         fits_fp32 = x.itemsize < 4 or x.dtype == np.float32
         x = x if fits_fp32 else SPELLINGS[dtype.name].nearest(x.astype(np.float64))
@@ -36,6 +40,11 @@ def to_float(x: Any, dtype: DType) -> Any:
         largest = np.float32(ml_dtypes.finfo(dtype).max)
         x = np.clip(x, -largest, largest)
     return x.astype(dtype, copy=False)
+
+
+@functools.cache
+def _every_half() -> Any:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def to_float_toward_zero(x: Any, dtype: DType) -> Any:

@@ -56,6 +56,7 @@ class _Watched:
 
     span: Span
     size: int  # of an element
+    is_read: bool
     loads: list[Lanes] = field(default_factory=list)  # by the present gang
     stores: list[Lanes] = field(default_factory=list)
     kinds: set[Any] = field(default_factory=set)  # of all accesses
@@ -67,22 +68,25 @@ class _Watched:
         loads, stores, self.loads, self.stores = self.loads, self.stores, [], []
         count, seen = (self.span.end - self.span.start) // self.size, []
         if stores:
-            at, by = joined([x.at for x in stores]), joined([x.by for x in stores])
-            self.owners = np.zeros(count, np.int32) if self.owners is None else self.owners
-            self.owners[at] = by
-            is_touched = self.touched is not None and self.touched.take(at).any()
-            if is_touched or (self.owners.take(at) != by).any():
-                raise OneAtATime("a store of an element that another program touches")
-            seen.append(at)
+            at = joined([x.at for x in stores])
+            is_rising = not self.is_read and (at[1:] > at[:-1]).all()  # so no element comes twice
+            seen.append(slice(at[0], at[-1] + 1) if is_rising and at[-1] - at[0] < len(at) else at)
+            if self.touched is not None and self.touched[seen[0]].any():
+                raise OneAtATime("a store of an element that an earlier gang has touched")
+            if not is_rising:
+                self.owners = np.zeros(count, np.int32) if self.owners is None else self.owners
+                self.owners[at] = by = joined([x.by for x in stores])
+                if (self.owners.take(at) != by).any():
+                    raise OneAtATime("a store of an element that another program stores")
         if loads:
             seen.append(at := joined([x.at for x in loads]))
         if loads and self.owners is not None:
             owners = self.owners.take(at)
             if ((owners != joined([x.by for x in loads])) & (owners != 0)).any():
                 raise OneAtATime("a load of an element that another program stores")
-        for at in () if is_last else seen:
+        for each in () if is_last else seen:
             self.touched = np.zeros(count, bool) if self.touched is None else self.touched
-            self.touched[at] = True
+            self.touched[each] = True
 
 
 class _Journal:
@@ -240,7 +244,8 @@ class GangMemory(Memory):
 
     def _watch(self, span: Span, dtype: DType, kind: object) -> _Watched:
         if not (found := self._watched.get(span.start)):
-            found = self._watched[span.start] = _Watched(span, dtype.itemsize)
+            found = _Watched(span, dtype.itemsize, span.start in self._read)
+            self._watched[span.start] = found
             others = (x for x in self._spans.values() if (x.start, x.end) != (span.start, span.end))
             if any(x.start < span.end and span.start < x.end for x in others):
                 raise OneAtATime("tensors that overlap")

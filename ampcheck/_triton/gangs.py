@@ -35,6 +35,7 @@ from ampcheck._triton.ttir import Operation, Region, walk
 from ampcheck._triton.uses import ATOMIC, Access
 
 LANES = 2**17  # of a gang's largest block, so that its arrays stay in the processor's cache
+_MOST_VALUES = 256  # of that size, which a gang holds until it ends
 _WITH_STATE = {*WITH_EFFECT, "tt.get_program_id", "tt.get_num_programs"} - {"scf.if"}
 
 
@@ -74,10 +75,10 @@ class GangInterpreter(Interpreter):
 
     @functools.cached_property
     def _width(self) -> int:
-        """The elements of the largest block."""
+        """The elements of the largest block. It counts for more if very many values are kept."""
         regions = (x for each in self._module.functions.values() for x in each.regions)
-        shapes = {x.shape for each in walk(*regions) for x in each.types}
-        return max(map(math.prod, shapes), default=1)
+        sizes = [each.size for each in walk(*regions)]
+        return max(*sizes, sum(sizes) // _MOST_VALUES, 1)
 
     def _open(self, spans: Mapping[str, Span], launches: Launches) -> None:
         self._memory = GangMemory(spans, self._uses, self._faults, launches.memory_at)

@@ -348,14 +348,14 @@ _EMPTY = Steps([], [], None, [], 0.0)
 
 @functools.lru_cache(MOST_KNOWN)
 def _seconds(operation: Operation) -> float:
-    shapes = [each.shape for each in operation.types]
     is_free = operation.name in _VIEWS or operation.name.startswith("scf.")
-    size = 0 if is_free else max(map(math.prod, shapes), default=0)
+    size = 0 if is_free else operation.size
     weight = _WEIGHTS.get(operation.name, 1)
     if operation.name.startswith("math.") or operation.name == "tt.extern_elementwise":
         weight = 5
     seconds = weight * (_OPERATION_SECONDS + size * _ELEMENT_SECONDS)
     if operation.name in ("tt.dot", "tt.dot_scaled"):
+        shapes = [each.shape for each in operation.types]
         seconds += 5 * seconds + math.prod(shapes[0]) * shapes[-1][-1] * _PRODUCT_SECONDS
     return seconds
 

@@ -37,9 +37,9 @@ def _remainder(x: Any, y: Any) -> Any:
 def _extreme(choose: Function, of_bits: Function, x: Any, y: Any) -> Any:
     """-0 counts as less than 0, as on a GPU. NumPy's choice depends on the place in the array."""
     found = choose(x, y)
-    if not np.count_nonzero(is_tie := x == y):
+    if not np.count_nonzero(found == 0):
         return found
-    return np.where(is_tie, of_bits(unsigned(x), unsigned(y)).view(x.dtype), found)
+    return np.where(x == y, of_bits(unsigned(x), unsigned(y)).view(x.dtype), found)
 
 
 _greater = functools.partial(_extreme, np.fmax, np.bitwise_and)

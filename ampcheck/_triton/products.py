@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ampcheck._triton import Function
-from ampcheck._triton.casts import DType, unsigned
+from ampcheck._triton.casts import DType, to_float, unsigned
 from ampcheck._triton.ttir import DTYPES, Operation
 
 # For each `input_precision`: the bits of fp32 that a part of an operand keeps, and how many parts.
@@ -30,13 +30,13 @@ def _dot(precision: str, x: Any, y: Any, start: Any) -> Any:
         for k in range(0, x.shape[-1], terms):
             start = _dot(precision, x[..., k : k + terms], y[..., k : k + terms, :], start)
         return start
-    wide = np.float64 if start.itemsize == 8 else np.float32
-    xs, ys = (_parts(each.astype(wide, order="C"), precision) for each in (x, y))
+    wide = DTYPES["f64" if start.itemsize == 8 else "f32"]
+    xs, ys = (_parts(np.array(to_float(each, wide), order="C"), precision) for each in (x, y))
     product = xs[0] @ ys[0]
     if len(xs) > 1:
         lesser = sum(xs[i] @ ys[j] for i in range(len(xs)) for j in range(len(xs) - i) if i + j)
         product += np.where(np.isnan(lesser), 0, lesser)  # inf - inf, in the parts of an inf
-    return (product + start.astype(wide)).astype(start.dtype)
+    return (product + start.astype(wide, copy=False)).astype(start.dtype, copy=False)
 
 
 def _parts(x: Any, precision: str) -> list[Any]:
@@ -47,8 +47,9 @@ def _parts(x: Any, precision: str) -> list[Any]:
     unit, parts = 1 << 32 - kept, []
     for _ in range(count):
         bits = (unsigned(x) + (unit // 2 if count > 1 else 0)) & (2**32 - unit)
-        parts.append(np.where(np.isnan(x), x, bits.view(np.float32)))
-        x = x - parts[-1]
+        part, is_nan = bits.view(np.float32), np.isnan(x)
+        parts.append(np.where(is_nan, x, part) if np.count_nonzero(is_nan) else part)
+        x = x - parts[-1] if len(parts) < count else x
     return parts
 
 

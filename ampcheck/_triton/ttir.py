@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
 
-MOST_KNOWN = 2**15  # operations that are remembered, since a kernel's variants share most of them
+MOST_KNOWN = 2**14  # operations that are remembered, since a kernel's variants share most of them
 
 _VALUE = re.compile(r"%[\w$.#-]+")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -94,6 +95,11 @@ class Operation:
         """Its types as they are written, which mostly is with the result's last."""
         return [_type(*each) for each in _TYPE.findall(self.bare)]
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The elements of its largest block."""
+        return max((math.prod(each.shape) for each in self.types), default=0)
+
     def attribute(self, name: str) -> str:
         found = re.search(rf'\b{name} = "?([\w-]+)', self.text)
         return found[1] if found else ""
@@ -130,11 +136,12 @@ def _locations(text: str) -> dict[str, str]:
 
 def walk(*regions: Region) -> Iterator[Operation]:
     """The operations of these regions, and of all regions inside them."""
-    for operation in (
-        x for region in regions for block in region.values() for x in block.operations
-    ):
-        yield operation
-        yield from walk(*operation.regions)
+    for region in regions:
+        for block in region.values():
+            for operation in block.operations:
+                yield operation
+                if operation.regions:
+                    yield from walk(*operation.regions)
 
 
 def symbol_of(operation: Operation) -> str:

@@ -1,5 +1,6 @@
 """What a kernel's IR says of its accesses before it runs: what each is, and what it may reach."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -41,19 +42,22 @@ class Uses:
 
     @classmethod
     def of(cls, module: Module, accesses: list[Access]) -> "Uses":
+        kernel, sources = next(iter(module.functions.values())), defaultdict(set)
+        for value, source in (pair for each in walk(*kernel.regions) for pair in _sources(each)):
+            sources[value].add(source)
+        reached_by = functools.partial(_reached_by, module, sources)
         return cls(
-            _reached_by(module, (each for each in accesses if each.operation.name != STORE)),
-            _reached_by(module, (each for each in accesses if each.operation.name != LOAD)),
-            _reached_by(module, (each for each in accesses if each.acquires)),
+            reached_by(each for each in accesses if each.operation.name != STORE),
+            reached_by(each for each in accesses if each.operation.name != LOAD),
+            reached_by(each for each in accesses if each.acquires),
         )
 
 
-def _reached_by(module: Module, accesses: Iterable[Access]) -> set[str]:
+def _reached_by(
+    module: Module, sources: dict[str, set[str]], accesses: Iterable[Access]
+) -> set[str]:
     """The kernel's parameters whose tensors these accesses may reach."""
-    kernel, *others = module.functions.values()
-    sources, seen = defaultdict(set), set()
-    for value, source in (pair for each in walk(*kernel.regions) for pair in _sources(each)):
-        sources[value].add(source)
+    (kernel, *others), seen = module.functions.values(), set()
     todo = [_ANY if others else each.operation.values[0] for each in accesses]
     while todo:
         if (value := todo.pop()) == _ANY:
@@ -67,7 +71,7 @@ def _reached_by(module: Module, accesses: Iterable[Access]) -> set[str]:
 def _sources(operation: Operation) -> Iterator[tuple[str, str]]:
     """Each value that it defines and that may be a pointer, with one that this is made from."""
     results, operands = operation.results, operation.operands
-    if operation.name in (LOAD, *ATOMIC) or not any(x.is_pointer for x in operation.types):
+    if "!tt.ptr" not in operation.text or operation.name in (LOAD, *ATOMIC):
         return
     if operation.name.removeprefix("tt.") in _FROM_FIRST:
         yield results[0], operands[0]

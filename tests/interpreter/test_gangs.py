@@ -313,3 +313,11 @@ def test_a_row_alone_may_have_other_nans_than_in_its_gang(jit):
     x[::3, 0], x[::3, 1] = math.nan, -math.nan
     (row,) = ampcheck.compare(sums, lambda x: x.sum(1), [x], vary=False, require="batch_invariant")
     assert row["batch_invariant"]
+
+
+def test_a_large_block_of_fp16_is_widened_as_a_small_one(evaluate):
+    import numpy as np
+
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    found = evaluate("x.to(tl.float32)", x, like=x.astype(np.float32))
+    assert found.tobytes() == x.astype(np.float32).tobytes()
