@@ -40,6 +40,8 @@ _WITH_STATE = {*WITH_EFFECT, "tt.get_program_id", "tt.get_num_programs"} - {"scf
 
 
 class _GivingUp(Faults):
+    """It gives up even at a known kind of fault, so that equal launches always run alike."""
+
     def has(self, reason: Reason) -> bool:
         return False
 
@@ -51,6 +53,8 @@ class _GivingUp(Faults):
 
 
 class _GangChecks(Checks):
+    """No unwritten value counts as put back, since only its own program may do that."""
+
     def _unwritten(self, access: Access, x: Any, found: Unwritten, pointers: Any = None) -> Any:
         if type(x) is Doubtful:  # one program's new doubt would take the place of another's old one
             raise OneAtATime("a doubtful load of unwritten memory")
@@ -88,7 +92,8 @@ class GangInterpreter(Interpreter):
         launches, memory, count = self._launches, self._memory, math.prod(grid)
         values, spent = [np.reshape(x, 1) for x in values], 0.0
         memory.is_alone, self._is_combining = count == 1, False
-        size = -(-count // (-(-count * self._width // LANES) or 1)) or 1
+        gangs = max(math.ceil(count * self._width / LANES), 1)
+        size = max(math.ceil(count / gangs), 1)
         try:
             if count >= 2**31:
                 raise OneAtATime("too many programs to number")
@@ -104,7 +109,7 @@ class GangInterpreter(Interpreter):
             raise OneAtATime(*why.args) from None
         launches.spent += spent
 
-    # Work
+    # Work is counted for each program, since the limit must strike where it does one at a time.
 
     def _start(self, programs: Array, left: float, count: int) -> None:
         self._first, self._memory.programs, self._values = int(programs[0]), programs, {}
@@ -209,9 +214,8 @@ class GangInterpreter(Interpreter):
                 return found
             condition, ways = self._condition(block.branch), block.branch.successors
             if 0 < (taken := np.count_nonzero(condition)) < condition.size:
-                return self._apart(
-                    condition, *(functools.partial(self._go, blocks, *x) for x in ways)
-                )
+                sides = (functools.partial(self._go, blocks, *each) for each in ways)
+                return self._apart(condition, *sides)
             label, names = ways[0 if taken else 1]
             block, given = blocks[label], tuple(self._values[name] for name in names)
 
@@ -219,7 +223,7 @@ class GangInterpreter(Interpreter):
         return self._run(blocks, blocks[label], *(self._values[name] for name in names))
 
     def _if(self, operation: Operation, then: Body, otherwise: Body, condition: Any) -> list[Any]:
-        if self._is_combining:
+        if self._is_combining:  # the condition is one of lanes, and not of programs
             return super()._if(operation, then, otherwise, condition)
         condition = self._checks.decided(operation, condition)
         if 0 < (taken := np.count_nonzero(condition)) < len(condition):
@@ -247,11 +251,8 @@ class GangInterpreter(Interpreter):
             carried = self._among(positions, functools.partial(rounds, count - done, *carried))
             leaves = each_has[positions] == count
             parts.append((positions[leaves], [_cut(x, leaves) for x in carried[2:]]))
-            positions, carried, done = (
-                positions[~leaves],
-                [_cut(x, ~leaves) for x in carried],
-                count,
-            )
+            positions, carried = positions[~leaves], [_cut(x, ~leaves) for x in carried]
+            done = count
         return _merged(parts)
 
     def _while(self, operation: Operation, before: Body, after: Body, *given: Any) -> list[Any]:
