@@ -93,21 +93,21 @@ def launches():
         n, columns = 1024 * block - 5, block - 24
         rows = normal(1024, columns, count=2)
         found |= {
-            f"add, block {block:,}": (add_kernel, [1024], [*normal(n, count=3), n, block]),
-            f"softmax, block {block:,}": (softmax_kernel, [1024], [*rows, columns, block]),
+            f"add, block {block:,}": (add_kernel, (1024,), [*normal(n, count=3), n, block]),
+            f"softmax, block {block:,}": (softmax_kernel, (1024,), [*rows, columns, block]),
             f"layer norm, block {block:,}": (
                 norm_kernel,
-                [1024],
+                (1024,),
                 [rows[0], *normal(columns), rows[1], columns, block],
             ),
             f"atomic sum, block {block:,}": (
                 total_kernel,
-                [1024],
+                (1024,),
                 [*normal(n), torch.zeros(1), n, block],
             ),
         }
     for block in (16, 64):
-        n, grid = 16 * block - 3, [16, 16]
+        n, grid = 16 * block - 3, (16, 16)
         square, heads = normal(n, n, count=3), normal(16, 16 * block, block, count=4)
         found |= {
             f"matmul, block {block}²": (matmul_kernel, grid, [*square, n, block]),
