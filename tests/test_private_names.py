@@ -54,6 +54,7 @@ def found_in(texts):
     return {(name, each) for name, nodes in trees.items() for each in private_names(nodes, ours)}
 
 
+@pytest.mark.slow
 def test_no_module_outside_the_layer_uses_a_private_name():
     files = [each for each in SOURCE.rglob("*.py") if not any(map(each.is_relative_to, LAYER))]
     texts = {str(each.relative_to(SOURCE)): each.read_text(encoding="utf-8") for each in files}

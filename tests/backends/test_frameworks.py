@@ -24,6 +24,7 @@ def on(*names):
 
 
 @on(*LIBRARIES)
+@pytest.mark.slow
 def test_every_bit_pattern_survives_the_transport(name):
     backend = backend_class(name)("cpu")
     for fmt in HALVES:

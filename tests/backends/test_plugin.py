@@ -64,6 +64,7 @@ def run_mean(cli, backend):
     return cli("run", "mean", *cases, "--backend", backend, "--place", "npu", "--dtype", "fp16")
 
 
+@pytest.mark.slow
 def test_a_poisoned_device_costs_one_check(cli):
     outcomes = run_mean(cli, "flaky").outcomes
     assert (outcomes["ones/out"], outcomes["offset/out"]) == (

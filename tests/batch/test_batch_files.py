@@ -1,6 +1,7 @@
 """A batch's two files. A stand-in gives each solution the verdict that is written in it."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -114,6 +115,13 @@ def test_the_exit_code_counts_earlier_verdicts_too(cli, judged, given, options, 
     pairs(cli, **dict(zip("ab", given.split(), strict=True)))
     assert [cli(*BATCH, *options).code for _ in range(2)] == [code, code]
     assert judged == ["a", "b"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_no_success(cli, judged):
+    pairs(cli, a="pass")
+    ran = cli(*BATCH[:-1], "/dev/full")
+    assert (ran.code, "No space left" in ran.err) == (2, True)
 
 
 def test_it_resumes_after_ctrl_c(cli, judged):

@@ -51,6 +51,7 @@ def test_known_kinds_of_kernel(name, dtype, right):
 
 @pytest.mark.skipif(not os.environ.get("AMPCHECK_TEST_EVERYTHING"), reason="takes minutes")
 @pytest.mark.longest
+@pytest.mark.slow
 def test_the_published_figures_hold():
     from held_out_problems import PROBLEMS
     from model_sizes import at_model_sizes, table

@@ -11,6 +11,7 @@ CPU_BF16 = ("--place", "cpu", "--dtype", "bf16")
 SPEC = "op: mean\ncases:\n  - {name: NAME, inputs: {x: {shape: [4096], constant: 1}}}\n"
 
 
+@pytest.mark.slow
 def test_the_main_job(cli):
     ran = cli("run", "mean", "--dtype", "BFloat16")
     assert ran.code == 0

@@ -95,6 +95,7 @@ def test_one_wrong_element_and_a_small_gain():
     assert rows_of(torch.exp, torch.exp, x)[0]["detects"] < 1e-3
 
 
+@pytest.mark.slow
 def test_fp32_sums_may_have_any_order_but_not_tf32s_operands():
     def in_turn(x, y):
         return sum(x[:, at, None] * y[at] for at in range(len(y)))
@@ -215,6 +216,7 @@ def test_autocast():
     assert {(row["dtype"], row["status"]) for row in rows} == {("bf16", "pass")}
 
 
+@pytest.mark.slow
 def test_control_flow_on_the_data():
     def halve_until_small(x):
         while x.abs().max() > 1:

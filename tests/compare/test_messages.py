@@ -223,6 +223,7 @@ def test_an_exception_names_what_it_was_raised_from(library):
     assert type(error.__cause__.__cause__) is RuntimeError
 
 
+@pytest.mark.slow
 def test_an_exception_in_a_worker_comes_with_its_traceback(library):
     with pytest.raises(ampcheck.AuditError) as raised:
         ampcheck.check(f"{library.__file__}:launch", "exp", dtypes="fp16")

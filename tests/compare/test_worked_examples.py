@@ -44,6 +44,7 @@ def test_a_worked_example(name, case, wrong):
     assert failures(faulty, reference, args, vary=case) == wrong
 
 
+@pytest.mark.slow
 def test_a_state_in_bf16_fails_on_the_example_alone():
     _, faulty, reference, args = example("scan")
     assert failures(faulty, reference, args, vary=False) >= {"out", "grad:q", "grad:k", "grad:v"}

@@ -296,6 +296,7 @@ def test_the_script_fails_until_the_kernel_is_mended(explain, fault):
     assert in_this_process(["bug.py"]).stderr == ""
 
 
+@pytest.mark.slow
 def test_it_gives_the_cause_and_the_smallest_input(explain):
     text = explain(RAGGED, script=None, vary=True)
     assert text.startswith("fail: out is off by")
@@ -305,6 +306,7 @@ def test_it_gives_the_cause_and_the_smallest_input(explain):
     assert list(Path().iterdir()) == [Path("ops.py")]
 
 
+@pytest.mark.slow
 def test_rounding_is_not_called_logic(explain):
     text = explain(FAULTS["a narrow accumulator"][0], script=None)
     line = next(n for n, x in enumerate(Path("ops.py").read_text().splitlines(), 1) if "split" in x)

@@ -106,6 +106,7 @@ def test_markdown_keeps_text_as_text(cli):
     assert "<b>|x" in spans
 
 
+@pytest.mark.slow
 def test_markdown_fits_a_job_summary(cli):
     wordy = verdict_of(Status.ERROR, "exception", "é" * 600)
     cli(

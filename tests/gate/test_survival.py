@@ -130,11 +130,12 @@ def is_green(name):
 
 
 def test_every_option_that_writes_is_in_the_table():
-    read = {"--specs", "--from"}
+    read = {"--specs", "--from", "--batch"}
+    appended = {"compare": {"--out"}}  # it keeps earlier lines, as the tests of batches show
     for name in main.commands.keys() - {"capture", "ranges"}:
         options = (x for x in main.commands[name].params if isinstance(x, click.Option))
         paths = {x.opts[-1] for x in options if isinstance(x.type, click.Path)} - read
-        assert paths <= set(WRITERS.get(name, [""])[0].split()), name
+        assert paths - appended.get(name, set()) <= set(WRITERS.get(name, [""])[0].split()), name
 
 
 @pytest.mark.slow
@@ -292,6 +293,7 @@ def test_two_updates_at_once_keep_each_others_entries(cli, project, baseline):
 
 
 @pytest.mark.parametrize(("name", "shared"), [("report", "b.yaml"), ("sweep", "w.json")])
+@pytest.mark.slow
 def test_a_shared_file_is_replaced_only_under_its_lock(cli, project, monkeypatch, name, shared):
     kernel(cli, "return x - y", slabs_left=0)
     Path(f".{shared}.lock").touch()  # as a killed command leaves it

@@ -268,6 +268,7 @@ def test_a_dot_that_the_compiler_makes_of_a_sum_is_not_blamed_on_tl_dot(kernels)
         assert ampcheck.compare(kernel, torch.matmul, operands, vary=False)[0]["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_launcher_that_asks_for_a_gpu_gets_one_or_is_told_what_to_do(kernels, cli):
     row = compared(kernels.demands_a_device)
     assert (row["status"], row["place"]) == ("pass", "emulated")

@@ -248,6 +248,7 @@ def test_any_slope_between_a_kinks_sides_is_right(function, kink, slopes):
     assert {with_slope(slopes[0] - 0.25), with_slope(slopes[1] + 0.25)} == FAIL
 
 
+@pytest.mark.slow
 def test_relu_is_a_clamp_on_every_variation():
     assert (
         status(compared(torch.relu, lambda x: x.clamp(min=0), randn(8, 32, grad=True), vary=True))
@@ -366,6 +367,7 @@ def test_zero_log_zero_inside_a_sum_is_its_limit():
 
 
 @pytest.mark.parametrize(("index", "right"), [(777, PASS), (1500, FAIL), (3000, FAIL)])
+@pytest.mark.slow
 def test_among_thousands_of_tied_scores_an_untied_one_is_wrong(index, right):
     x = with_value(torch.zeros(2, 3000, dtype=FP16), (0, 1500), -5)
     assert both(tensor([index, 0]), lambda x: x.argmax(-1), lambda x: x.argmax(-1), x) == right

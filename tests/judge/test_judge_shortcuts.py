@@ -55,6 +55,7 @@ def answers(function, *args):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_shortcuts_change_no_status(op, dtype, rows, oracle, monkeypatch):
     (function, formula), args = OPS[op], [randn(rows, 32, dtype=dtype, seed=n) for n in range(2)]
 

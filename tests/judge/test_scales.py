@@ -137,6 +137,7 @@ def test_writing_over_a_nan_is_no_error():
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.slow
 def test_a_batch_norm_with_running_statistics(dtype):
     def norm(x, weight, bias, mean, variance):
         return torch.native_batch_norm(x, weight, bias, mean, variance, True, 0.1, 1e-5)

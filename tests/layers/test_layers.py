@@ -101,6 +101,7 @@ def test_a_fault_fails_in_its_own_module_and_nowhere_else(name):
 
 
 @pytest.mark.parametrize("name", ["blocks.0.norm2", "blocks.1.mlp", "blocks.0"])
+@pytest.mark.slow
 def test_a_wrong_backward_fails_only_that_modules_gradients(name):
     model, reference = models()
     spoil_backward(model.get_submodule(name))
@@ -189,6 +190,7 @@ def test_pytorchs_own_backward_in_place_of_an_exact_one_is_a_warning():
     assert [row["reason"] for row in rows] == [None, "as_in_pytorch"]
 
 
+@pytest.mark.slow
 def test_a_fused_module_is_judged_whole_with_the_gradients_of_its_packed_weights():
     model, reference = models()
     fused = model.blocks[0].mlp = FusedMLP(model.blocks[0].mlp)
@@ -278,6 +280,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen():
     assert faulty(model, reference, X) == ["(model)"]
 
 
+@pytest.mark.slow
 def test_a_step_of_decoding_leaves_the_given_cache_alone():
     model, reference = models()
     with torch.no_grad():
@@ -395,6 +398,7 @@ def test_a_wrapper_and_other_names():
         rows_of(wrapper, reference, IDS, names={"x": ""})
 
 
+@pytest.mark.slow
 def test_the_message_leads_with_the_first_fault_and_its_line_finds_it_as_a_kernel():
     model, reference = models()
     scale_output(model.blocks[1].norm1, 2)

@@ -33,6 +33,7 @@ def recorded(tmp_path):
     return path, model, reference
 
 
+@pytest.mark.slow
 def test_a_recording_gets_the_verdicts_of_the_model_itself(recorded):
     path, model, reference = recorded
     rows, live = rows_of(path, reference, IDS), rows_of(model, reference, IDS)
@@ -128,6 +129,7 @@ def test_the_first_format_still_opens():
     ]
 
 
+@pytest.mark.slow
 def test_without_inputs_a_parents_fault_shows_at_the_next_child(recorded):
     _, model, reference = recorded
     rows = rows_of(outputs_of(model, IDS), reference, IDS)

@@ -156,6 +156,7 @@ def failing_cases(kernel, args, reference=product):
     return {name.partition("/")[0] for name, reason in found.items() if reason != "refused_input"}
 
 
+@pytest.mark.slow
 def test_compare_lays_out_an_argument_whose_values_stay():
     def masked(x, mask):
         return x * mask
@@ -169,6 +170,7 @@ def test_compare_lays_out_an_argument_whose_values_stay():
     assert failing_cases(kernel, args, masked) == {"strided_2"}
 
 
+@pytest.mark.slow
 def test_compare_lays_out_the_cotangent():
     def forward(x, y):
         assert x.is_contiguous()

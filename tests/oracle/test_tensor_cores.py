@@ -59,6 +59,7 @@ def test_their_bias_is_no_excuse_for_one_upward():
     assert outcome(ref.tight["out"].value * 1.0004, ref) == ("warn", "biased")
 
 
+@pytest.mark.slow
 def test_a_gram_matrix_is_biased_on_its_diagonal_alone():
     x = normal(12, 32768)
     ref = reference("matmul", x, x.T).but(wrt=())

@@ -45,6 +45,7 @@ def test_fp32_kernels_pass_whatever_their_algorithm(fmt, length, offset, scale, 
 
 @halves
 @given(st.integers(1, 64), st.integers(0, 999), st.sampled_from([-2, 2]))
+@pytest.mark.slow
 def test_two_ulps_off_in_one_element_never_passes(fmt, length, seed, ulps):
     ref = reference("sum", uniform(8, length, low=0.5, seed=seed), fmt=fmt, axis=1)
     got = fmt.nearest(widen(ref.inputs["x"]).sum(1))

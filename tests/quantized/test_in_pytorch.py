@@ -145,6 +145,7 @@ def test_the_published_figures_hold():
 @pytest.mark.needs("triton")
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.parametrize("place", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_triton_example(cli, place):
     def run(kernel, *more):
         named = f"{EXAMPLES}/fp8/matmul.py:{kernel}"

@@ -40,6 +40,7 @@ def distance(queries=16, keys=16):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_flex_attention_with_grouped_queries(device):
     def reference(q, k, v):
         return flex_attention(q, k, v, enable_gqa=True)
@@ -104,6 +105,7 @@ def test_blocks_that_are_not_listed_are_hidden():
     assert failing(written_out, reference, *qkv()) == ALL
 
 
+@pytest.mark.slow
 def test_the_logsumexp_and_its_gradient():
     def reference(q, k, v):
         out, aux = flex_attention(q, k, v, return_aux=AuxRequest(lse=True, max_scores=True))

@@ -109,6 +109,7 @@ def test_blocks_give_the_figures_of_the_whole(op):
 
 
 @pytest.mark.parametrize("op", ["softmax", "gelu", "layer_norm"])
+@pytest.mark.slow
 def test_stepwise_rounding_warns_in_blocks_too(op):
     inputs = [normal(64, 256), normal(256), normal(256)][: len(OPS[op].inputs)]
     ref = reference(op, *inputs, fmt=BF16)

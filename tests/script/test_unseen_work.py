@@ -110,6 +110,7 @@ def test_a_child_keeps_its_own_sitecustomize_and_path(watch, cli):
         "pool.submit(time.sleep, 0.2); pool.submit(overflow); sys.exit()",
     ],
 )
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_script_is_watched(watch, thread):
     assert watch("ranges", thread).summary["first_overflow"]["op"] == "pow"
     ran = watch("capture", thread)

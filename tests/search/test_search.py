@@ -41,6 +41,7 @@ def test_a_shipped_bug_is_found_once_replays_and_can_be_excluded(name):
     assert not failing(judged(faulty, reference, example, **advice(text))[0])
 
 
+@pytest.mark.slow
 def test_a_failure_says_what_it_needs():
     reference, faulty, _, example, _ = SHIPPED["ragged_width"].parts()
     rows, text = judged(faulty, reference, example)
@@ -50,6 +51,7 @@ def test_a_failure_says_what_it_needs():
     assert not failing(judged(faulty, reference, example, vary=False)[0])
 
 
+@pytest.mark.slow
 def test_two_bugs_are_both_found():
     def reference(x, twice=False):
         return x * (1 + twice)
@@ -154,6 +156,7 @@ def test_the_kernel_gets_nothing_outside_the_contract():
     assert "`keep` names it" in said(rows, "weight")
 
 
+@pytest.mark.slow
 def test_each_argument_says_what_was_covered():
     def reference(x, index, hint=True, scale=2.0):
         return x[index] * scale
@@ -337,6 +340,7 @@ def test_assume_gets_an_option_that_was_left_out():
     assert judged(kernel, reference, Call(randn(8)), assume=lambda x, twice: not twice)[1] == ""
 
 
+@pytest.mark.slow
 def test_terms_that_cancel_only_in_the_reference_are_no_fault():
     def kernel(x):
         return (x.float().cumsum(1) * 0.1)[:, -1] - (x[:, 0].float() / 10)
