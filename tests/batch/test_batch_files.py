@@ -1,8 +1,8 @@
 """A batch's two files. A stand-in gives each solution the verdict that is written in it."""
 
 import json
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -117,7 +117,7 @@ def test_the_exit_code_counts_earlier_verdicts_too(cli, judged, given, options, 
     assert judged == ["a", "b"]
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_no_success(cli, judged):
     pairs(cli, a="pass")
     ran = cli(*BATCH[:-1], "/dev/full")
