@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -96,7 +97,11 @@ def test_an_op_that_ampcheck_fails_on_is_no_pass(ranges, monkeypatch):
     assert "ZeroDivisionError" in ran.said
 
 
-def test_the_json_keeps_all_that_format_1_has(ranges):
+def test_the_json_keeps_all_that_format_1_has(ranges, request):
+    # Autograd copies a gradient only while something refers to it, and that copy counts as an op.
+    gc.disable()
+    request.addfinalizer(gc.enable)
+
     def check(old, new):
         if isinstance(old, dict):
             for key in old:
