@@ -16,20 +16,13 @@ from ampcheck._errors import InputError
 
 # Less than a spec may have: here every intermediate tensor is also kept in float64.
 _ELEMENTS = 2**24
-_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 OF_A_BATCH = ("batch", "out", "jobs", "scheduler", "max_memory")  # its options, by name
 
 
 @click.command()
-@click.argument("problem", type=_FILE, metavar="PROBLEM.py", required=False)
-@click.argument("solution", type=_FILE, metavar="SOLUTION.py", required=False)
-@click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="Replace a module-level number or shape, such as batch_size; repeatable.",
-)
+@click.argument("problem", type=options.EXISTING_FILE, metavar="PROBLEM.py", required=False)
+@click.argument("solution", type=options.EXISTING_FILE, metavar="SOLUTION.py", required=False)
+@options.settings
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
 @click.option(
     "--may-overwrite",

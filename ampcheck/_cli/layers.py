@@ -20,7 +20,6 @@ from ampcheck._places import EMULATED, device_at, place_name
 if TYPE_CHECKING:  # it imports PyTorch
     from ampcheck._layers.running import Request
 
-_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -33,15 +32,9 @@ def _names(texts: Sequence[str]) -> dict[str, str | None]:
 
 
 @click.command()
-@click.argument("problem", type=_FILE, metavar="PROBLEM.py")
-@click.argument("candidate", type=_FILE)
-@click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="Replace a module-level number or shape, such as batch_size; repeatable.",
-)
+@click.argument("problem", type=options.EXISTING_FILE, metavar="PROBLEM.py")
+@click.argument("candidate", type=options.EXISTING_FILE)
+@options.settings
 @click.option(
     "--name",
     "names",

@@ -67,6 +67,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 FILE_OR_STDOUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 names = click.argument("names", nargs=-1, metavar="[OP | SPEC.yaml | DIR]...")
@@ -123,6 +124,13 @@ threads = number(
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 cases = click.option("--case", "cases", multiple=True, metavar="GLOB", help="Only these cases.")
 seed = click.option("--seed", type=int, default=0, metavar="N", help="Seeds the inputs. Default: 0")
+settings = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Replace a module-level number or shape, such as batch_size; repeatable.",
+)
 json_path = click.option(
     "--json", "json_path", type=FILE_OR_STDOUT, help="Save the results; - is standard output."
 )
