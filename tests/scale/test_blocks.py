@@ -67,6 +67,7 @@ def without_patterns(whole, in_blocks):
     for x, y in zip(whole.findings, in_blocks.findings, strict=True):
         facts = {name: x.facts[name] for name in y.facts}
         if "twin_rel_l2" in facts:  # each block takes the noisiest kind of twin for itself
+            assert y.facts["twin_rel_l2"] >= facts["twin_rel_l2"] * (1 - 1e-4)
             assert y.facts["twin_rel_l2"] == pytest.approx(facts["twin_rel_l2"], rel=0.05)
             facts["twin_rel_l2"] = y.facts["twin_rel_l2"]
         findings.append(replace(x, region=y.region, facts=facts))
