@@ -40,7 +40,7 @@ class Errors:
             overlap=float(np.dot(self.kernel, self.exact)),
             rounding=rounding,
             spacing=energy(ulp) / 12,
-            twin=rounding,
+            twins=(rounding,),
             bound=bound,
             terms=bound / FP32_ROUNDING**2,
             from_tf32=error,
@@ -99,10 +99,10 @@ def _with_twins(errors: Errors, twins: Twins, counted: Array | None) -> Squares:
     kinds = twins.usual
     if not counted.all():
         kinds = [[np.where(counted, x, errors.ideal) for x in kind] for kind in kinds]
-    usual = max(energy(*kind) for kind in kinds)
-    in_tf32 = twins.in_tf32() if 16 * usual < squares.error < np.inf else ()
+    usual = tuple(energy(*kind) for kind in kinds)
+    in_tf32 = twins.in_tf32() if 16 * max(usual) < squares.error < np.inf else ()
     gaps = [energy(errors.kernel - errors.within(each)) for each in in_tf32]
-    return dataclasses.replace(squares, twin=usual, from_tf32=min([squares.error, *gaps]))
+    return dataclasses.replace(squares, twins=usual, from_tf32=min([squares.error, *gaps]))
 
 
 def _pool(errors: Errors, twins: Twins, counted: Array | None, shape: Shape, corner: Shape) -> Pool:

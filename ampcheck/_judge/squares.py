@@ -1,6 +1,7 @@
 """Sums of squares over a tensor, and the pooled figures that follow from them."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 from ampcheck import _thresholds as thresholds
@@ -16,13 +17,23 @@ class Squares:
     overlap: float = 0.0  # the sum of error times true value
     rounding: float = 0.0  # the error of the true value, rounded once
     spacing: float = 0.0  # what that would be for values that lie anywhere between two others
-    twin: float = 0.0  # the error of a sound twin
+    twins: tuple[float, ...] = (0.0,)  # the error of each kind of sound twin
     bound: float = 0.0  # the tight error bound
     terms: float = 0.0  # the size of the terms of each result, as inferred from that bound
     from_tf32: float = 0.0  # the distance to a twin whose products are TF32's
 
     def __add__(self, other: "Squares") -> "Squares":
-        return Squares(**{name: x + getattr(other, name) for name, x in vars(self).items()})
+        sums = {name: x + getattr(other, name) for name, x in vars(self).items()}
+        # For a kind of twin that a block did not need, its noisiest stands in.
+        kinds = max(len(self.twins), len(other.twins))
+        mine, theirs = (x.twins + (x.twin,) * (kinds - len(x.twins)) for x in (self, other))
+        sums["twins"] = tuple(map(operator.add, mine, theirs))
+        return Squares(**sums)
+
+    @property
+    def twin(self) -> float:
+        """The error of the noisiest kind of sound twin."""
+        return max(self.twins)
 
     @property
     def rel_l2(self) -> float:

@@ -63,14 +63,10 @@ def assert_same(plain, fast, where, in_parts):
 
 def without_patterns(whole, in_blocks):
     """Where the errors lie, and what they look like, is told only of a tensor that is not cut."""
-    findings = []
-    for x, y in zip(whole.findings, in_blocks.findings, strict=True):
-        facts = {name: x.facts[name] for name in y.facts}
-        if "twin_rel_l2" in facts:  # each block takes the noisiest kind of twin for itself
-            assert y.facts["twin_rel_l2"] >= facts["twin_rel_l2"] * (1 - 1e-4)
-            assert y.facts["twin_rel_l2"] == pytest.approx(facts["twin_rel_l2"], rel=0.05)
-            facts["twin_rel_l2"] = y.facts["twin_rel_l2"]
-        findings.append(replace(x, region=y.region, facts=facts))
+    findings = (
+        replace(x, region=y.region, facts={name: x.facts[name] for name in y.facts})
+        for x, y in zip(whole.findings, in_blocks.findings, strict=True)
+    )
     return replace(whole, findings=tuple(findings))
 
 
