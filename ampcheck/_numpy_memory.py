@@ -15,6 +15,7 @@ import numpy as np
 from ampcheck._layouts import MOST_FILLED
 
 _Malloc = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+_SetHandler = ctypes.PYFUNCTYPE(py_object, py_object)
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # places in NumPy's C API, which never change
 _CAPSULE_NAME = b"mem_handler"
 
@@ -34,7 +35,7 @@ class _Handler(ctypes.Structure):
 @contextlib.contextmanager
 def filled_numpy_arrays(byte: int | None) -> Iterator[None]:
     """A context in which new arrays hold `byte`, or with None are not filled. It is per thread."""
-    set_handler = ctypes.PYFUNCTYPE(py_object, py_object)(_api(_SET_HANDLER))
+    set_handler = _SetHandler(_api(_SET_HANDLER))
     previous = set_handler(_default() if byte is None else _filling(byte))
     try:
         yield

@@ -54,7 +54,8 @@ def call_for(check: Check, reference: Reference, place: str) -> Call:
     op, attrs = check.case.op, check.case.attrs
     written = set(map(mutated_name, reference.mutated))
     outputs, gradients = _by_direction(tensors_of(check, reference))
-    on_bundled = (check.kernel or check.kernel_grad) and is_bundled(check.spec.path.resolve())
+    is_users = (check.kernel or check.kernel_grad) and not check.case.is_variation
+    on_bundled = is_users and is_bundled(check.spec.path.resolve())
     return Call(
         place=place,
         op=check.spec.op,

@@ -38,7 +38,7 @@ def replayed(call: Call, draft: Draft, returned: Any) -> Draft:
     If autocast or a `dtype` argument applies to a bundled op, its kernel gets all inputs in the
     dtype of the result.
     """
-    outputs = list(tensors_in(returned))
+    outputs = tensors_in(returned)
     first = (outputs or call.inputs)[0]
     autocast, cast = torch.is_autocast_enabled(first.device.type), functools.partial(_cast, first)
     has_rule = autocast and has_autocast_rule(call.name, first.device.type)
@@ -62,7 +62,7 @@ def replayed(call: Call, draft: Draft, returned: Any) -> Draft:
         versions = {key: writes_to(x) for key, x in inputs.items()}
         with _no_draws(first):
             # The very text that is written to the capture is what must give the bits.
-            again = list(tensors_in(eval(str(each.expression), {"torch": torch}, inputs)))
+            again = tensors_in(eval(str(each.expression), {"torch": torch}, inputs))
         if [x.shape for x in again] != [x.shape for x in outputs]:
             raise RuntimeError("other shapes")
         mutates = tuple(

@@ -1,6 +1,5 @@
 """Reads and replaces what a Python object holds, whatever its kind."""
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -21,9 +20,9 @@ _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
 def contents_of(owner: Any) -> Contents:
-    if isinstance(owner, dict | ScriptTable):
+    if isinstance(owner, (dict, ScriptTable)):
         return dict(owner.items())
-    if isinstance(owner, list | tuple | deque | set | frozenset):
+    if isinstance(owner, (list, tuple, deque, set, frozenset)):
         return dict(zip(getattr(owner, "_fields", range(len(owner))), owner, strict=True))
     if isinstance(owner, METHODS):
         return _attributes(owner, "__self__", "__func__")
@@ -55,8 +54,10 @@ def _attributes(owner: Any, *names: str) -> Contents:
     """Those that are set. None of the user's code runs."""
     found = {}
     for name in names:
-        with contextlib.suppress(AttributeError, ValueError):
+        try:
             found[name] = object.__getattribute__(owner, name)
+        except (AttributeError, ValueError):
+            continue
     return found
 
 
@@ -113,10 +114,12 @@ def _is_field(owner: Any, key: str) -> bool:
 
 
 def changed_keys(before: Contents, after: Contents) -> list[Any]:
-    def is_same(old: Any, new: Any) -> bool:
-        return old is new or (type(old) is type(new) and type(old) in (int, float) and old == new)
-
-    return [k for k in before | after if not is_same(before.get(k, ABSENT), after.get(k, ABSENT))]
+    return [
+        key
+        for key in before | after
+        if (old := before.get(key, ABSENT)) is not (new := after.get(key, ABSENT))
+        and not (type(old) is type(new) and type(old) in (int, float) and old == new)
+    ]
 
 
 def replaced(value: Any, new: Replacements) -> Any:

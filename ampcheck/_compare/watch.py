@@ -20,6 +20,8 @@ from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.tensors import tensors_in, writes_to
 
+_GRADIENT = torch.Tensor.grad.__get__
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -56,10 +58,10 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
                     self.strangers.append(Saved(x))
                 self.used.add(storage)
         result = function(*args, **kwargs or {})
-        if function != torch.Tensor.grad.__get__:
-            with no_function_modes():
-                made = (x.untyped_storage() for x in tensors_in(result) if has_memory(x))
-                self._known.update(each for each in made if each not in self.used)
+        with no_function_modes():
+            for x in filter(has_memory, tensors_in(result) if function != _GRADIENT else ()):
+                if (storage := x.untyped_storage()) not in self.used:
+                    self._known.add(storage)
         return result
 
 

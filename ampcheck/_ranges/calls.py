@@ -76,7 +76,7 @@ class Call:
     @functools.cached_property
     def read(self) -> list[Any]:
         values = [each for name, each in self.arguments.items() if name not in self.op.unread]
-        return list(tensors_in(values))
+        return tensors_in(values)
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -99,6 +99,6 @@ class Call:
 
     def results(self, returned: Any) -> list[Any]:
         """Every tensor that it returned or wrote. A second run gives them in the same order."""
-        found = list(tensors_in(returned))[: 1 if self.op.has_scratch else None]
+        found = tensors_in(returned)[: 1 if self.op.has_scratch else None]
         updated = tensors_in([self.arguments.get(name) for name in self._statistics])
         return [*found, *updated] or self.written

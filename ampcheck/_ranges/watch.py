@@ -116,7 +116,7 @@ def _opened_on(op: Any, args: Any) -> str | None:
     Autograd opens such ops before a watch sees them. Under inference_mode they arrive whole, with
     autocast switched off, so their parts would be hidden and would run in other dtypes.
     """
-    tensors = list(tensors_in(args))
+    tensors = tensors_in(args)
     device = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
     is_plain = (is_readable(x) and (x.is_cpu or x.is_cuda) for x in tensors)
     return device if ops.is_composite(op, device) and all(is_plain) else None

@@ -33,7 +33,7 @@ class Call:
         self.name, self.in_place = _name_of(function)
         self.in_place |= kwargs.get("out") is not None
         given = [*args, *kwargs.values()]
-        self.tensors = list(tensors_in(given))
+        self.tensors = tensors_in(given)
         self.dtypes = [each for each in given if isinstance(each, torch.dtype)]
 
     def may_compute(self) -> bool:

@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.nn.attention import flex_attention as _flex
 
-from ampcheck._torch.flags import changed
+from ampcheck._torch.flags import all_changed
 
 FLEX_ATTENTION = _flex.flex_attention_hop  # what `flex_attention` calls once it has checked all
 
@@ -26,16 +26,16 @@ class Blocks(NamedTuple):
         return cls(flat[2:4], None if flat[4] is None else flat[4:6], flat[-3:-1], flat[-1])
 
 
-@contextlib.contextmanager
-def plain_flex_attention() -> Iterator[None]:
+def plain_flex_attention() -> contextlib.AbstractContextManager[None]:
     """A context in which `flex_attention` compiles nothing, and refuses nothing on the CPU."""
-    with (
-        changed([_flex], "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
-        changed([_flex], "setup_compilation_env", contextlib.nullcontext),
-        changed([_flex], "_validate_device", lambda *_: None),
-        changed([_flex], "_apply_kernel_options", lambda *_: {}),
-    ):
-        yield
+    return all_changed(
+        [
+            (_flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+            (_flex, "setup_compilation_env", contextlib.nullcontext),
+            (_flex, "_validate_device", lambda *_: None),
+            (_flex, "_apply_kernel_options", lambda *_: {}),
+        ]
+    )
 
 
 def is_causal_bias(kind: type) -> bool:

@@ -16,7 +16,7 @@ from ampcheck._formats import Array
 from ampcheck._torch.autograd import frames, nodes_made, running_node_number
 from ampcheck._torch.compiler import is_compiled_frame, stance
 from ampcheck._torch.modes import DispatchMode, no_dispatch_modes, no_function_modes
-from ampcheck._torch.ops import MOVING, PICKING, is_composite, run_parts, schema_of
+from ampcheck._torch.ops import MOVING, PICKING, changes_of, is_composite, run_parts, schema_of
 from ampcheck._torch.shadows import NARROW, REAL, WIDER, Shadows, has_no_memory
 from ampcheck._torch.tensors import format_of_dtype, has_own_ops, is_dense, tensors_in
 
@@ -78,7 +78,7 @@ class ExactMode(DispatchMode):
         if any(map(has_own_ops, types)):  # then the parts come here
             return NotImplemented
         with no_function_modes():
-            operands = list(tensors_in((args, [*kwargs.values()])))
+            operands = tensors_in([*args, *kwargs.values()])
             is_open = isinstance(op, torch._ops.OpOverload) and all(map(is_dense, operands))
             if not is_open:
                 self._note("hidden", f"calls {op}, which cannot run in float64")
@@ -150,13 +150,10 @@ class ExactMode(DispatchMode):
             run.note(line, Rounding(fmt, way))
         if way and (to := run.rounds_to(line, fmt)):
             values = values.to(x.dtype if to is fmt or x.is_complex() else torch.float32)
-        self._shadows.store(x, values)
-        if x.is_complex():
-            return
         if source is not None and source.dtype in NARROW and not has_no_memory(source):
-            self._shadows.writers(x).copy_(self._shadows.writers(source).clone())
+            self._shadows.store(x, values, self._shadows.writer_of(source))
         else:
-            self._shadows.writers(x).fill_(len(run.writers))
+            self._shadows.store(x, values, len(run.writers))
             run.writers.append(Writer(line))
 
     def _line(self) -> Line | None:
@@ -165,10 +162,11 @@ class ExactMode(DispatchMode):
         for frame in frames():
             if frame in self._outside:
                 break
-            file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
             if is_compiled_frame(frame):
                 self._run.stand_in = "is compiled by torch.compile, and only its source was checked"
-            if not (found or file.startswith(_OURS) or module.partition(".")[0] in _LIBRARIES):
+            if found or (file := frame.f_code.co_filename).startswith(_OURS):
+                continue
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
                 found = Line(file, frame.f_lineno)
         if found:
             self._lines.setdefault(nodes_made() - 1, found)
@@ -204,23 +202,20 @@ def _way_of(op: str, result: Any, source: Any) -> Way | None:
     if source is not None:
         is_kept = source.dtype in WIDER and result.dtype in (source.dtype, torch.float32)
         return None if is_kept else Way.CASTS
-    if op in MOVING.split() or op.removesuffix("_") in PICKING.split():
+    if op in MOVING or op.removesuffix("_") in PICKING:
         return None
     return Way.ACCUMULATES if op in _ACCUMULATING else Way.COMPUTES
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Batch norms update their running statistics without declaring it."""
-    schema = schema_of(op)
-    given = dict(zip(schema.parameters, args, strict=False)) | kwargs
-    names = (name for name in given if name in schema.written or name.startswith("running_"))
-    return list(tensors_in([given[name] for name in names]))
+    changes = changes_of(op)
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in changes])
 
 
 def _widened(value: Any, wides: Mapping[int, Any]) -> Any:
     if isinstance(value, dict):
         return {key: _widened(each, wides) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_widened(each, wides) for each in value]
     return WIDER.get(value, value) if type(value) is torch.dtype else wides.get(id(value), value)
 
@@ -237,7 +232,7 @@ def _in_float64(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _paired(result: Any, wide: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(result, list | tuple):
+    if isinstance(result, (list, tuple)):
         for pair in zip(result, wide, strict=True):
             yield from _paired(*pair)
     elif torch.is_tensor(result) and torch.is_tensor(wide):

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,19 +38,23 @@ def full_fp32() -> Iterator[None]:
             if (before := torch._C._get_fp32_precision_getter(library, op)) != "ieee":
                 stack.callback(torch._C._set_fp32_precision_setter, library, op, before)
                 torch._C._set_fp32_precision_setter(library, op, "ieee")
-        for owner, name, stand_in in _STAND_INS:
-            stack.enter_context(changed([owner], name, stand_in))
-        yield
+        with all_changed(_STAND_INS):
+            yield
+
+
+def changed(owners: Iterable[Any], name: str, value: Any) -> AbstractContextManager[None]:
+    """A context in which each owner's attribute `name` has this value."""
+    return all_changed([(owner, name, value) for owner in owners])
 
 
 @contextlib.contextmanager
-def changed(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
-    """A context in which each owner's attribute `name` has this value."""
-    before = [(owner, getattr(owner, name)) for owner in owners]
-    try:  # each run of a reference enters some twenty, and an ExitStack costs thrice as much
-        for owner, _ in before:
-            setattr(owner, name, value)
+def all_changed(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """A context with these values. Each has its owner and the attribute's name before it."""
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    try:
+        for change in changes:
+            setattr(*change)
         yield
     finally:
-        for owner, own in reversed(before):
-            setattr(owner, name, own)
+        for change in reversed(before):
+            setattr(*change)

@@ -22,17 +22,18 @@ softmax_backward = torch.ops.aten._softmax_backward_data.default
 NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")  # of functions without a public one
 
 # They only move data, so they are exact in any type.
-MOVING = """
+_MOVING = """
     cat stack clone _unsafe_view unsafe_split select_backward slice_backward index index_select
     gather embedding tril triu repeat flip roll _local_scalar_dense empty_like zeros_like ones_like
     new_zeros new_empty new_ones new_empty_strided empty empty_strided zeros ones zero_
     slice_scatter select_scatter diagonal_scatter as_strided_scatter
 """
 # They pick among their operands or change a sign, so no kernel has cause to round.
-PICKING = """
+_PICKING = """
     _to_copy copy neg abs where relu clamp clamp_min clamp_max maximum minimum masked_fill fill
     threshold_backward constant_pad_nd max min amax amin sort topk max_pool2d_with_indices
 """
+MOVING, PICKING = frozenset(_MOVING.split()), frozenset(_PICKING.split())
 
 # Each op of control flow as plain Python, which modes and autograd can follow.
 CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
@@ -64,6 +65,14 @@ def schema_of(op: Any) -> Schema:
         tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
         tuple(each.name for each in arguments if each.is_out),
     )
+
+
+@functools.cache
+def changes_of(op: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that it changes, running statistics among them."""
+    schema = schema_of(op)
+    parameters = enumerate(schema.parameters)
+    return tuple((at, x) for at, x in parameters if x in schema.written or x.startswith("running_"))
 
 
 @functools.cache

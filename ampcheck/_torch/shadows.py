@@ -21,7 +21,13 @@ class _Beside:
 
     dtype: Any  # the storage's own
     values: Any
-    writers: Any
+    writer: int = 0  # of all the elements, as for most ops' results
+    writers: Any = None  # in its place, once they differ
+
+    def each_writer(self) -> Any:
+        if self.writers is None:
+            self.writers = torch.full_like(self.values, self.writer, dtype=torch.int32)
+        return self.writers
 
 
 class Shadows:
@@ -42,21 +48,31 @@ class Shadows:
             return torch.zeros(x.shape, dtype=WIDER[x.dtype], device=x.device)
         storage = x.untyped_storage()
         self.unread.pop(storage, None)
-        if storage not in self._beside:
+        if not (beside := self._beside.get(storage)):
             return self._adopted(x)
-        found = self._view(x)
+        found = _view(x, self._fitted(x, beside))
         if not _holds(x, found):
             if not self._run.inexact:  # or it was written as integers
                 self._run.hidden = self._run.hidden or "runs compiled code, such as an extension"
-            found = self._view(x, self._made(x))
+            found = _view(x, self._made(x))
         return found
 
-    def store(self, x: Any, values: Any) -> None:
-        if self._can_keep(x, values):
-            self._keep(x, values.view(-1))
+    def store(self, x: Any, values: Any, writer: Any) -> None:
+        """`writer` is a position among the run's writers, or a tensor with one for each element."""
+        if is_new := self._can_keep(x, values):
+            beside = self._keep(x, values.view(-1))
         else:
-            values = self._view(x).copy_(values)
+            values = _view(x, beside := self._of(x)).copy_(values)
         x.copy_(values)
+        if is_new and isinstance(writer, int):
+            beside.writer = writer
+        elif not x.is_complex():
+            self.writers(x)[...] = writer
+
+    def writer_of(self, x: Any) -> Any:
+        """As `store` takes it."""
+        beside = self._of(x)
+        return beside.writer if beside.writers is None else self.writers(x).clone()
 
     def unwritten(self, x: Any) -> Any:
         """A new tensor, filled as in the kernel's other runs."""
@@ -67,14 +83,14 @@ class Shadows:
         return x
 
     def writers(self, x: Any) -> Any:
-        return self._of(x).writers.as_strided(x.shape, x.stride(), x.storage_offset())
+        return self._of(x).each_writer().as_strided(x.shape, x.stride(), x.storage_offset())
 
     def at(self, address: int) -> Shadow | None:
         """What lies beside the storage on the CPU that holds this address."""
         for storage, each in list(self._beside.items()):
             if 0 <= address - storage.data_ptr() < storage.nbytes():
                 self.unread.pop(storage, None)
-                arrays = map(_as_array, (each.values, each.writers))
+                arrays = map(_as_array, (each.values, each.each_writer()))
                 return Shadow(storage.data_ptr(), name_of(each.dtype), *arrays)
         return None
 
@@ -89,15 +105,21 @@ class Shadows:
         if self._run.seed and (fmt := format_of_dtype(beside.dtype)):
             moved = self._run.moved(_as_array(beside.values.cpu()), fmt)
             beside.values.copy_(torch.from_numpy(moved))
-        return self._view(x)
+        return _view(x, beside)
 
     def _of(self, x: Any) -> _Beside:
-        beside, dtype = self._beside.get(x.untyped_storage()), REAL.get(x.dtype, x.dtype)
-        if not beside or beside.dtype is not dtype:
-            return self._made(x)
-        if len(beside.values) < x.untyped_storage().nbytes() // dtype.itemsize:  # it was resized
-            self._made(x).values[: len(beside.values)] = beside.values
-        return self._beside[x.untyped_storage()]
+        beside = self._beside.get(x.untyped_storage())
+        return self._fitted(x, beside) if beside else self._made(x)
+
+    def _fitted(self, x: Any, beside: _Beside) -> _Beside:
+        """That, or a new one if the storage has another dtype by now or was resized."""
+        dtype, size = REAL.get(x.dtype, x.dtype), beside.values.numel()
+        if beside.dtype is dtype and size >= x.untyped_storage().nbytes() // dtype.itemsize:
+            return beside
+        found = self._made(x)
+        if beside.dtype is dtype:
+            found.values[:size] = beside.values
+        return found
 
     def _made(self, x: Any) -> _Beside:
         storage, dtype = x.untyped_storage(), REAL.get(x.dtype, x.dtype)
@@ -112,18 +134,19 @@ class Shadows:
         return is_alike and all(map(_fills_its_storage, (x, values)))
 
     def _keep(self, x: Any, values: Any) -> _Beside:
-        writers = torch.zeros_like(values, dtype=torch.int32)
-        found = _Beside(REAL.get(x.dtype, x.dtype), values, writers)
+        found = _Beside(REAL.get(x.dtype, x.dtype), values)
         self._beside[x.untyped_storage()] = found
         self._kept.add(values.untyped_storage())
         return found
 
-    def _view(self, x: Any, beside: _Beside | None = None) -> Any:
-        values = (beside or self._of(x)).values
-        layout = x.storage_offset(), x.shape, x.stride()
-        found = values.new_empty(0, dtype=WIDER[x.dtype]).set_(values.untyped_storage(), *layout)
-        found = found.conj() if x.is_conj() else found
-        return negated_view(found) if x.is_neg() else found
+
+def _view(x: Any, beside: _Beside) -> Any:
+    values = beside.values
+    if x.is_complex():
+        values = values.new_empty(0, dtype=WIDER[x.dtype]).set_(values.untyped_storage())
+    found = values.as_strided(x.shape, x.stride(), x.storage_offset())
+    found = found.conj() if x.is_conj() else found
+    return negated_view(found) if x.is_neg() else found
 
 
 def has_no_memory(x: Any) -> bool:
@@ -142,7 +165,7 @@ def _fits(values: Any, dtype: Any) -> bool:
 
 def _holds(x: Any, wide: Any) -> bool:
     """Whether these are the wide values to within a rounding, of whichever kind."""
-    if x.is_complex() or torch.equal(x.detach(), rounded := wide.to(x.dtype)):
+    if x.is_complex() or torch.equal(x, rounded := wide.to(x.dtype)):
         return True
     limits = torch.finfo(x.dtype)
     close = rounded.double().isclose(x.detach().double(), 2 * limits.eps, limits.tiny, True)

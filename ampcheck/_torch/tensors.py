@@ -1,7 +1,7 @@
 """Tensors, and our formats in them. fp4 is packed two to a byte, along the axis of stride 1."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from ampcheck._formats import FORMATS, SPELLINGS, USUAL, Array, Format, Shape, f
 from ampcheck._layouts import Placed
 from ampcheck._results import Reason
 from ampcheck.backend import Unsupported
+
+_SEQUENCES = list, tuple
 
 pytree = _pytree
 share_memory = torch._C._is_alias_of
@@ -41,12 +43,15 @@ def format_of_dtype(dtype: Any) -> Format | None:
     return SPELLINGS.get(name_of(dtype))
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
+def tensors_in(value: Any) -> list[Any]:
+    """The value if it is a tensor, or those in its lists and tuples. Modes ask at each op."""
+    found = []
+    for each in value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif isinstance(each, _SEQUENCES):
+            found += tensors_in(each)
+    return found
 
 
 def from_array(array: Array, make: Callable[[Array], Any]) -> Any:

@@ -82,7 +82,7 @@ def _bits(array: Array) -> Array:
 def _sentinels(dtype: np.dtype[np.generic], count: int, position: int) -> Array:
     period = _period(dtype)
     position %= len(period)
-    return np.tile(period, (position + count) // len(period) + 1)[position:][:count]
+    return np.concatenate([period[position:], *[period] * (count // len(period) + 1)])[:count]
 
 
 @functools.cache

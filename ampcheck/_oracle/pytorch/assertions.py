@@ -20,7 +20,7 @@ class HostFirst(DispatchMode):
         with no_function_modes():
             name, parameters, *_ = schema_of(op)
             checked = [x for key, x in zip(parameters, args, strict=False) if key in _CHECKED]
-            if list(tensors_in(checked)) and "backward" not in name:
+            if tensors_in(checked) and "backward" not in name:
                 copies = pytree.tree_map_only(torch.Tensor, _on_host, (args, kwargs or {}))
                 with contextlib.suppress(NotImplementedError):  # the CPU lacks the op
                     op(*copies[0], **copies[1])

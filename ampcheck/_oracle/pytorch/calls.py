@@ -36,6 +36,9 @@ _NORM_GRADIENTS = {
     for form in forms_of(f"native_{name}_norm_backward")
 }
 _CASTS = [getattr(torch.Tensor, name) for name in ("to", "float", "half", "bfloat16", "type_as")]
+_NUMBERS = int, float
+_GET, _SET = torch.Tensor.__getitem__, torch.Tensor.__setitem__
+_EXACT = (_GET, torch.Tensor.float)  # also on 16 bits
 
 
 class Calls(TorchFunctionMode):  # type: ignore[misc]
@@ -51,7 +54,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.count, self.rounds_inside = 0, rounding.seed != 0
         self._choices, self._rounding, self._most_calls = choices, rounding, most_calls
-        self._in_fp32: set[object] = set()
+        self._unchanged: dict[object, int] = {}  # by call, what it adds to the count of `Rounding`
         self._skips = skips and not rounding.seed
         self.reads = DtypeReads()
 
@@ -79,14 +82,18 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         must_see = kwargs or not self._skips or self._rounding.has_quantized
         with no_function_modes():  # an outer one would see each attribute that this reads
             signature = None if must_see else _signature(function, args)
-        if signature in self._in_fp32:
+        if signature in self._unchanged:
+            self._rounding.count += self._unchanged[signature]
             with no_dispatch_modes():
-                return self._choices.call(function, args, {})
-        result = self._result(function, args, kwargs)
-        if self._rounding.count == roundings:
-            if signature and function is not ATTENTION:
-                self._in_fp32.add(signature)
-        elif function not in _CASTS or not torch.is_grad_enabled():  # as in a custom Function
+                result = self._choices.call(function, args, {})
+        else:
+            result = self._result(function, args, kwargs)
+        added = self._rounding.count - roundings
+        if signature and function is not ATTENTION and (function in _EXACT or not added):
+            self._unchanged[signature] = added
+        if not added:
+            return result
+        if function not in _CASTS or not torch.is_grad_enabled():  # as in a custom Function
             self.rounds_inside = True
         elif result.grad_fn and result.dtype is torch.float32:
             result.grad_fn.register_hook(_after_cast)
@@ -111,10 +118,10 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
 def _signature(function: Callable[..., Any], args: Any) -> object:
     """All that decides which ATen ops a call runs. None if it holds more than is worth reading."""
     found: list[object] = [function, in_any_autocast()]
-    for each in args[:1] if function is torch.Tensor.__getitem__ else args:
-        if isinstance(each, torch.Tensor) and each.dtype not in HALVES:
+    for each in args[::2] if function is _GET or function is _SET else args:  # without the index
+        if isinstance(each, torch.Tensor) and (each.dtype not in HALVES or function in _EXACT):
             found += each.dtype, each.shape
-        elif isinstance(each, int | float):
+        elif isinstance(each, _NUMBERS):
             found.append(each)
         else:
             return None

@@ -1,5 +1,6 @@
 """What TF32 and fp8 tensor cores do to a twin's products. Later seeds err √2 times as much."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ OPERANDS = {
     **dict.fromkeys(("addmm", "baddbmm"), (1, 2)),
     "convolution_backward": (0, 1, 2),
 }
+MARKED = weakref.WeakSet[Any]()  # the storages of which `holds_quantized` is true
 
 
 def in_tf32(to_tf32: Callable[[Array], Array], grid: float | None, x: Any) -> Any:
@@ -35,12 +37,11 @@ def in_tf32(to_tf32: Callable[[Array], Array], grid: float | None, x: Any) -> An
 
 def holds_quantized(x: Any) -> bool:
     """Whether it is in fp8 or fp4, or was made from such a tensor with no product on the way."""
-    return x.dtype in QUANTIZED or (is_dense(x) and hasattr(x.untyped_storage(), "was_quantized"))
+    return x.dtype in QUANTIZED or bool(MARKED and is_dense(x) and x.untyped_storage() in MARKED)
 
 
 def mark_quantized(tensors: Iterable[Any]) -> None:
-    for x in filter(is_dense, tensors):
-        x.untyped_storage().was_quantized = True
+    MARKED.update(x.untyped_storage() for x in tensors if is_dense(x))
 
 
 def fp8_error(a: Any, b: Any, random: Any, seed: int) -> Any:

@@ -238,7 +238,7 @@ def _in_builtin_backward() -> bool:
     return node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     schema = schema_of(op)
     given = dict(zip(schema.parameters, args, strict=False)) | kwargs if schema.written else {}
     return tensors_in([given.get(name) for name in schema.written])
