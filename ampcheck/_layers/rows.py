@@ -1,5 +1,6 @@
 """From verdicts to results: a row for each tensor of each call, in the order of execution."""
 
+import functools
 import hashlib
 import math
 import re
@@ -13,7 +14,7 @@ from ampcheck._backends.registry import TORCH_BACKEND
 from ampcheck._layers.judging import Verdicts
 from ampcheck._layers.pairing import REFERENCE, Link, Pair, is_judgeable
 from ampcheck._layers.running import Runs
-from ampcheck._layers.scenes import NEW, STATE
+from ampcheck._layers.scenes import NEW, STATE, Value
 from ampcheck._layers.segments import case_of
 from ampcheck._results import Finding, Reason, Result, Setup, Status, Verdict, grouped
 from ampcheck._results.wording import listed
@@ -37,14 +38,16 @@ def results_of(
 ) -> Iterator[Result]:
     """Unless `is_complete`, a call without a verdict has not had its turn."""
     root, template = runs.pairing.root, _template(runs)
-    links, inherited = {link.call: link for link in root.links()}, dict(_inherited(root, 0.0))
+    links, inherited = {link.call: link for link in root.links()}, dict(_inherited(root, None))
+    drift = functools.cache(_drift)  # many calls take the same tensor
     by_link = grouped(verdicts.items(), lambda item: item[0][0])
     for call in root.call.calls():
         row = replace(template, case=case_of(call.name, call.number), module=call.name)
         link, found = links.get(call), dict[str, Verdict]()
         if link and (link in by_link or is_complete):
             found = {tensor: x for (_, tensor), x in by_link.get(link, [])} | dict(_lacking(link))
-            row = replace(row, inherited_error=inherited[link], command=command(row.case))
+            error = drift(*pair.values) if (pair := inherited[link]) else 0.0
+            row = replace(row, inherited_error=error, command=command(row.case))
         if OUT not in found and is_complete:
             why = runs.pairing.left_out.get(call, "it has no result that can be judged")
             found[OUT] = Verdict.of(Reason.NOT_COMPARED, why=why)
@@ -105,23 +108,25 @@ def _notes(link: Link) -> Iterator[Finding]:
         yield Finding.of(Reason.ADVICE, said)
 
 
-def _inherited(link: Link, before: float) -> Iterator[tuple[Link, float]]:
-    """How far each call's inputs are from those in the reference's own run.
+def _inherited(link: Link, before: Pair | None) -> Iterator[tuple[Link, Pair | None]]:
+    """The tensor that tells how far each call's inputs are from those in the reference's own run.
 
-    Where they are not known, it is how far the last known tensor was, which `before` says.
+    Where they are not known, it is the last known tensor, which `before` is.
     """
-    before = _drift(link.inputs, before) if link.has_inputs else before
+    before = _first_data(link.inputs, before) if link.has_inputs else before
     yield link, before
     for child in link.children:
         yield from _inherited(child, before)
-        before = _drift(child.outputs[:1], before)
+        before = _first_data(child.outputs[:1], before)
 
 
-def _drift(pairs: list[Pair], otherwise: float) -> float:
-    """The relative L2 distance of the first that is data."""
-    for pair in (each for each in pairs if each.values[REFERENCE].is_data and not each.is_inside):
-        ours, theirs = (each.data.reshape(-1).float() for each in pair.values)
-        gap, size = (float(x.norm()) for x in (theirs - ours, ours))
-        found = gap / size if size else math.inf if gap else 0.0
-        return math.inf if math.isnan(found) else found
-    return otherwise
+def _first_data(pairs: list[Pair], otherwise: Pair | None) -> Pair | None:
+    return next((x for x in pairs if x.values[REFERENCE].is_data and not x.is_inside), otherwise)
+
+
+def _drift(*values: Value) -> float:
+    """The relative L2 distance of the model's from the reference's."""
+    ours, theirs = (each.data.reshape(-1).float() for each in values)
+    gap, size = (float(x.norm()) for x in (theirs - ours, ours))
+    found = gap / size if size else math.inf if gap else 0.0
+    return math.inf if math.isnan(found) else found

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ampcheck._compare.holders import contents_of, fill, is_data
+from ampcheck._compare.holders import Contents, contents_of, fill, is_data
 from ampcheck._oracle.pytorch.attention import MASKED
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.modules import attributes_of, buffers_of, is_wrapper, unwrapped
@@ -31,6 +31,7 @@ class _Weights:
 
 
 _ATOMS = (str, int, float, type(None), torch.dtype, torch.device, torch.Size, enum.Enum, _Weights)
+_LISTS = (dict, list, tuple)
 
 
 @contextlib.contextmanager
@@ -59,8 +60,12 @@ class Value:
         """Whether x has these very bits."""
         if self.is_opaque or (x.dtype, x.shape) != (self.data.dtype, self.data.shape):
             return x is self.data
-        bits = _BITS[x.itemsize]
-        return bool(torch.equal(x.detach().cpu().resolve_neg().view(bits), self.data.view(bits)))
+        now = x.detach().cpu().resolve_neg().view(_BITS[x.itemsize]).numpy()
+        return bool((now == self._bits).all())  # many times as quick as `torch.equal`
+
+    @functools.cached_property
+    def _bits(self) -> Any:
+        return self.data.view(_BITS[self.data.itemsize]).numpy()
 
     def tensor(self) -> Any:
         """A new one, where the original was."""
@@ -78,8 +83,8 @@ class Value:
         x = self.data
         if self.is_opaque or not x.is_floating_point() or x.itemsize < 2 or x.ndim < 2:
             return False
-        rows = x[..., :1, :], x  # the first rules out nearly every tensor
-        return all(bool((masked(each) | (each == 0)).all()) for each in rows)
+        first = x[(0,) * x.ndim].item() if x.numel() else 0  # it rules out nearly every tensor
+        return bool((masked(first) or first == 0) and (masked(x) | (x == 0)).all())
 
 
 def masked(x: Any) -> Any:
@@ -144,6 +149,8 @@ def _owners(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _held(value: Any) -> Any:
+    if _kind_of(value) in (_Kind.ATOM, _Kind.PLAIN):
+        return value
     parts = value if isinstance(value, list | tuple) else [value]
     return _Weights(value) if any(isinstance(x, torch.nn.Parameter) for x in parts) else value
 
@@ -157,41 +164,77 @@ def _parameter_names(forward: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+class _Kind(enum.Enum):
+    TENSOR = enum.auto()  # or a Value
+    ATOM = enum.auto()  # it holds none
+    PLAIN = enum.auto()  # an object that is just its `__dict__`
+    OTHER = enum.auto()
+
+
+_COPYING = ("__new__", "__copy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_KINDS: dict[type, _Kind] = {}
+
+
+def _kind_of(value: Any) -> _Kind:
+    """Found once for each type, since each call of a module has its cache and settings walked."""
+    if (own := type(value)) not in _KINDS:
+        special = (*_COPYING, "__slots__")
+        if isinstance(value, torch.Tensor | Value):
+            _KINDS[own] = _Kind.TENSOR
+        elif isinstance(value, _ATOMS) or not is_data(value):
+            _KINDS[own] = _Kind.ATOM
+        elif any(name in vars(base) for base in own.__mro__[:-1] for name in special):
+            _KINDS[own] = _Kind.OTHER
+        else:
+            _KINDS[own] = _Kind.PLAIN
+    return _KINDS[own]
+
+
+def _contents(value: Any, kind: _Kind) -> Contents:
+    """Not to be changed."""
+    return object.__getattribute__(value, "__dict__") if kind is _Kind.PLAIN else contents_of(value)
+
+
 def leaves(
     value: Any, label: str, inside: bool = False, above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any, bool]]:
     """The tensors or Values in it, each with its label and whether it lies in an object."""
-    if isinstance(value, torch.Tensor | Value):
+    if (kind := _kind_of(value)) is _Kind.TENSOR:
         yield label, value, inside
-    elif not isinstance(value, _ATOMS) and id(value) not in above and is_data(value):
-        is_record = hasattr(value, "__dataclass_fields__")
-        inside = inside or not (is_record or isinstance(value, dict | list | tuple))
-        for key, part in contents_of(value).items():
-            if not isinstance(part, _ATOMS):
-                name = f"{label}.{key}" if label else str(key)
-                yield from leaves(part, name, inside, (*above, id(value)))
+    elif kind is not _Kind.ATOM and id(value) not in above:
+        own, above, known, atom = type(value), (*above, id(value)), _KINDS.get, _Kind.ATOM
+        inside = inside or not (issubclass(own, _LISTS) or hasattr(own, "__dataclass_fields__"))
+        for key, part in list(_contents(value, kind).items()):
+            if known(type(part)) is not atom:
+                yield from leaves(part, f"{label}.{key}" if label else str(key), inside, above)
 
 
 def mapped(
     value: Any, change: Callable[[Any], Any], into: Any = None, made: dict[int, Any] | None = None
 ) -> Any:
     """A copy, with each tensor or Value changed. The objects of `into` are used where they fit."""
-    if isinstance(value, torch.Tensor | Value):
+    if (kind := _kind_of(value)) is _Kind.TENSOR:
         return change(value)
-    if isinstance(value, _ATOMS) or not is_data(value):
+    if kind is _Kind.ATOM:
         return value
     made = {} if made is None else made
     if id(value) in made:
         return made[id(value)]
-    is_alike = type(into) is type(value)
-    old = contents_of(into) if is_alike else {}
+    is_alike, known, atom = type(into) is type(value), _KINDS.get, _Kind.ATOM
+    old = _contents(into, kind) if is_alike else {}
 
-    def parts() -> dict[Any, Any]:
+    def parts() -> Contents:
         return {
-            key: x if isinstance(x, _ATOMS) else mapped(x, change, old.get(key), made)
-            for key, x in contents_of(value).items()
+            key: x if known(type(x)) is atom else mapped(x, change, old.get(key), made)
+            for key, x in _contents(value, kind).items()
         }
 
+    if kind is _Kind.PLAIN:
+        made[id(value)] = new = into if is_alike else object.__new__(type(value))
+        contents, table = parts(), _contents(new, kind)
+        table.clear()
+        table.update(contents)
+        return new
     if isinstance(value, tuple | frozenset):
         items = list(parts().values())
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
