@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ampcheck._formats import Array
+from ampcheck._judge.ideal import passed_as_ideal
 from ampcheck._layers.customs import customary, in_pytorchs_backward
 from ampcheck._layers.formula import Formula, judged
 from ampcheck._layers.gradients import Backward, whole_name
@@ -14,8 +15,9 @@ from ampcheck._layers.scenes import STATE, masked
 from ampcheck._layers.segments import Segment
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.runs import as_written
+from ampcheck._oracle.pytorch.twin import HALVES
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._tensors import OUT, gradient_name, is_gradient
+from ampcheck._tensors import OUT, gradient_name, is_gradient, named_outputs
 from ampcheck._torch.tensors import dtype_of, to_array
 
 Verdicts = dict[tuple[Link, str], Verdict]  # by call and tensor
@@ -38,6 +40,8 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
     backward = Backward(formula, call.module, weights) if call and weights is not None else None
     gradients = backward.gradients() if backward else {}
     reference = formula.reference([k for k, x in gradients.items() if not isinstance(x, Verdict)])
+    if not gradients and (ideal := _without_a_twin(formula, reference)):
+        return found | ideal
     reference.tight  # noqa: B018  (the first run shows which ends there are)
     got = {name: _in_due_form(end.pair, reference, name) for name, end in formula.ends.items()}
     verdicts = judged(reference, got := got | _as_answers(gradients, reference))
@@ -58,6 +62,26 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
             blamed = segment.blamed if segment.blamed and is_measured else owner
             found[blamed, gradient_name(label)] = verdict
     return found
+
+
+def _without_a_twin(formula: Formula, reference: TorchReference) -> Verdicts | None:
+    """The passes, if each end is its true value, rounded once. That saves a layer's second run."""
+    ends, found = named_outputs(formula.segment.ends), Verdicts()
+    if not all(_is_in_16_bits(end.pair) for end in ends.values()):
+        return None
+    if not (exact := reference.unaided) or formula.ends != ends:
+        return None
+    for name, end in ends.items():
+        own, theirs = (each.data for each in end.pair.values)
+        if not (ideal := passed_as_ideal(to_array(theirs.reshape(own.shape)), exact.tensors[name])):
+            return None
+        found[end.owner, end.name] = ideal
+    return found
+
+
+def _is_in_16_bits(pair: Pair) -> bool:
+    own, theirs = (each.data.dtype for each in pair.values)
+    return own == theirs and own in HALVES and not pair.is_mask
 
 
 def _as_answers(gradients: Mapping[str, Any], reference: TorchReference) -> dict[str, Array]:

@@ -17,7 +17,7 @@ from ampcheck._torch.modules import intercepted, without_checkpoints
 
 
 class Replay:
-    """One run. `given` has a tensor for some sources, and the others are constants."""
+    """One run. It may write to `given`, its tensors for some sources. The others are constants."""
 
     def __init__(self, segment: Segment, side: int, given: Mapping[Key, Any]) -> None:
         self._segment, self._side, self._given = segment, side, given
@@ -83,9 +83,10 @@ class Replay:
     def _note(self, link: Link, is_input: bool, scene: Scene) -> None:
         ends = self._ends[link, is_input]
         live = self._tensors_in(scene, link, is_input) if ends else {}
+        keep = _at_the_end if link is self._segment.anchor else copy_of
         for end in ends:
             if (x := live.get(end.pair.labels[self._side] or "")) is not None:
-                self._found[end] = masked(x) if end.pair.is_mask else copy_of(x)
+                self._found[end] = masked(x) if end.pair.is_mask else keep(x)
 
     def _skipped(self, link: Link, scene: Scene) -> Any:
         """The model's result of the call, which also leaves its arguments as the model did."""
@@ -145,9 +146,13 @@ class Replay:
                 like = own.data
                 x = self._given[key] if key in self._given else _constant(pair, own)
                 shape, strides, dtype = like.shape, like.stride(), like.dtype
-            # In the exact run, this dtype means float64.
-            new = x.new_empty_strided(shape, strides, dtype=dtype)
-            self._made[key, own] = new.copy_(x.reshape(shape))
+                is_ready = key in self._given and pair.values[MODEL].data.dtype == dtype
+                is_ready &= (x.shape, x.stride()) == (shape, strides) and not x.requires_grad
+            if is_ready and key not in self._segment.shared:
+                self._made[key, own] = x
+            else:  # in the exact run, this dtype means float64
+                new = x.new_empty_strided(shape, strides, dtype=dtype)
+                self._made[key, own] = new.copy_(x.reshape(shape))
         return self._made[key, own]
 
     def _tensor(self, tensors: dict[Value, Any], value: Value) -> Any:
@@ -157,6 +162,13 @@ class Replay:
             with unseen():
                 tensors[value] = value.tensor() if constant is None else constant
         return tensors[value]
+
+
+def _at_the_end(x: Any) -> Any:
+    """Nothing writes to it any more. In the exact run, a view of a constant is in float64 too."""
+    with unseen():
+        is_contiguous = x.is_contiguous()
+    return x[...] if is_contiguous else copy_of(x)
 
 
 def _constant(pair: Pair, own: Value) -> Any:

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.parameter import is_lazy
 
 from ampcheck._errors import InputError, described, is_device_fault, is_out_of_memory
@@ -17,8 +18,13 @@ from ampcheck._layers.recording import Names, Recording, weights_of
 from ampcheck._layers.scenes import Scene, Value, mapped
 from ampcheck._layers.trace import kept_state, trace
 from ampcheck._layers.weights import with_weights_like
+from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.runs import as_written
+from ampcheck._oracle.pytorch.twin import HALVES
+from ampcheck._oracle.pytorch.weights import has_large_weight, linear_in_parts
+from ampcheck._oracle.tuning import keep_freed_memory
 from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
+from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes
 from ampcheck._torch.modules import unwrapped
 
 
@@ -49,6 +55,7 @@ class Runs:
 def both_run(request: Request) -> Iterator[Runs]:
     """A context in which their segments can be run again. It leaves both models as they were."""
     _require_modules(request)
+    keep_freed_memory()
     reference, given = unwrapped(request.reference), (request.args, request.kwargs)
     modules = [name for name, _ in reference.named_modules()]
     has_gradients = request.is_live and torch.is_grad_enabled()
@@ -143,10 +150,22 @@ def _narrower_dtype(recording: Recording, reference: Any) -> Any:
     return theirs if theirs.is_floating_point and 1 < theirs.itemsize < own.itemsize else None
 
 
+class _InParts(Choices):
+    """A twin widens a weight whole, since it keeps the result as it was before its rounding."""
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        if function is F.linear and not (kwargs or in_any_autocast()) and has_large_weight(args):
+            dtype, *others = {x.dtype for x in args if x is not None}
+            if dtype in HALVES and not others:
+                with no_dispatch_modes():
+                    return linear_in_parts(torch.float32, *args)
+        return function(*args, **kwargs)
+
+
 def _free_run(reference: Any, given: Any) -> Any:
     """The reference's call, in its own types and on its own values."""
     try:
-        with torch.no_grad(), as_written():
+        with torch.no_grad(), as_written(_InParts()):
             return trace(reference, given[0], given[1], into_compiled=True)
     except CompilerNotLoaded:
         load_compiler()

@@ -5,6 +5,7 @@ at the children's inputs and the module's outputs. So no error that came before 
 """
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -69,6 +70,9 @@ class Segment:
         for each in sources:
             self.sources.setdefault(each.key, each)
         given = {(each.owner, each.pair.values) for each in sources}
+        # The model's values that stand for several of the reference's.
+        counts = Counter((owner, values[MODEL]) for owner, values in given)
+        self.shared = {key for key, count in counts.items() if count > 1}
         seen = set(given)
         for each in sorted(ends, key=lambda end: end.name != OUT):
             if (each.owner, each.pair.values) not in seen:

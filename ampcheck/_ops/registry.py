@@ -42,6 +42,7 @@ class UserFormula:
     # By name: the inputs, which go by position, and the attributes, which go by keyword.
     parameters: Mapping[str, inspect.Parameter]
     pytorch_device: str | None = None  # where it runs, if it takes PyTorch tensors
+    spoils_inputs: bool = False  # what it writes to them is none of its results
 
     def __call__(self, /, **given: Any) -> Any:
         positional = [given.pop(name) for name in self.positional_only]

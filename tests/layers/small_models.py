@@ -150,6 +150,12 @@ def rows_of(*args, grad=False, **options):
             return error.results
 
 
+def without_ideal_results(monkeypatch):
+    """Has a result that is rounded just once measured in full too."""
+    monkeypatch.setattr("ampcheck._layers.formula.passed_as_ideal", lambda *_: None)
+    monkeypatch.setattr("ampcheck._layers.judging._without_a_twin", lambda *_: None)
+
+
 def calls_with(rows, *statuses):
     return list(dict.fromkeys(row["case"] for row in rows if row["status"] in statuses))
 

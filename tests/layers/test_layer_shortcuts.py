@@ -5,12 +5,21 @@ import math
 import numpy as np
 import pytest
 import torch
-from small_models import IDS, Model, calls_with, models, rows_of, scale_output, spoil_backward
+from small_models import (
+    IDS,
+    Model,
+    calls_with,
+    models,
+    rows_of,
+    scale_output,
+    spoil_backward,
+    without_ideal_results,
+)
 from torch import nn
 
 from ampcheck._judge import pooling
 from ampcheck._judge.groups import groups_of
-from ampcheck._oracle.pytorch import weights
+from ampcheck._oracle.pytorch import exact, weights
 
 X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
 
@@ -18,6 +27,7 @@ X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
 def both_ways(monkeypatch, *args, **options):
     """The rows, which must be the same in every figure with the shortcuts and without."""
     monkeypatch.setattr(weights, "_LARGE", 1)
+    without_ideal_results(monkeypatch)
     quick = rows_of(*args, **options)
     monkeypatch.setattr(weights, "_LARGE", math.inf)
     monkeypatch.setattr(pooling.Errors, "are_ideal", False)
@@ -55,6 +65,7 @@ def test_errors_as_large_as_the_ideal_ones_are_not_taken_for_them(monkeypatch):
     seen, real = [], pooling.Errors.are_ideal
     spy = property(lambda self: seen.append(real.__get__(self)) or seen[-1])
     monkeypatch.setattr(pooling.Errors, "are_ideal", spy)
+    without_ideal_results(monkeypatch)
     rows_of(Add(), Add(), x)
     assert set(seen) == {True}
     seen.clear()
@@ -76,6 +87,55 @@ def test_a_weight_is_widened_under_a_transform_too(transform, monkeypatch):
 
     rows = both_ways(monkeypatch, *models(make=Net), X)
     assert [row["status"] for row in rows] == ["pass"]
+
+
+@pytest.mark.parametrize("name", [None, "embed", "blocks.0.attention.qkv", "head"])
+def test_a_large_weight_is_never_widened_whole(name, monkeypatch):
+    model, reference = models(make=lambda: Model(depth=1))
+    if name:
+        scale_output(model.get_submodule(name))
+    whole, widened, real = rows_of(model, reference, IDS), [], exact.wide_copy
+    monkeypatch.setattr(weights, "_PART", 1)
+    monkeypatch.setattr(weights, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(exact, "wide_copy", lambda x, to: widened.append(x.ndim) or real(x, to))
+    rows = rows_of(model, reference, IDS)
+    assert calls_with(rows, "fail", "error") == [name] * bool(name)
+    assert name or set(widened) == {1}
+    # Sums in another order may round the other way in the reference's own run.
+    for figure, margin in (("rel_l2", 1e-12), ("max_abs", 1e-12), ("inherited_error", 1e-3)):
+        expected = pytest.approx([x[figure] for x in whole], abs=margin)
+        assert [x[figure] for x in rows] == expected
+
+
+def test_a_write_to_a_large_weight_reaches_its_layer(monkeypatch):
+    class Net(nn.Linear):
+        def forward(self, x):
+            self.weight.neg_()
+            found = super().forward(x)
+            self.weight.neg_()
+            return found
+
+    monkeypatch.setattr(weights, "_PART", 1)
+    assert [row["status"] for row in rows_of(*models(make=lambda: Net(32, 8)), X)] == ["pass"]
+
+
+def test_a_write_to_one_of_two_equal_inputs_leaves_the_other():
+    class Child(nn.Module):
+        def forward(self, a, b):
+            return a.mul_(2) * b
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.second, self.child = torch.clone, Child()
+
+        def forward(self, x):
+            return self.child(x, self.second(x))
+
+    model = Parent()
+    model.second, model.child.forward = lambda x: x, lambda a, b: b.clone() * a.mul_(2)
+    rows = rows_of(model, Parent(), X)
+    assert [x["status"] for x in rows if (x["case"], x["tensor"]) == ("child", "out")] == ["pass"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

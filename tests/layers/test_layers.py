@@ -20,6 +20,7 @@ from small_models import (
     rows_of,
     scale_output,
     spoil_backward,
+    without_ideal_results,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -506,6 +507,7 @@ def test_a_large_tensor_is_judged_in_blocks_as_it_would_be_whole(fault, monkeypa
     model, reference = models(make=linear)
     model.register_forward_hook(spoil)
     x, found = X.repeat(6, 1).mul(torch.linspace(1, 2, 96)[:, None]).bfloat16().view(2, 48, -1), []
+    without_ideal_results(monkeypatch)
     measuring = mock.Mock(wraps=judge.measure)
     monkeypatch.setattr(judge, "measure", measuring)
     for size in (2**9, 2**20):

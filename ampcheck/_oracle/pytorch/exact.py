@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
@@ -19,7 +20,7 @@ from ampcheck._oracle.pytorch.choices import Choices
 from ampcheck._oracle.pytorch.dtype_reads import READS, DtypeReads
 from ampcheck._oracle.pytorch.spelled_out import spelled_out
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
-from ampcheck._oracle.pytorch.weights import wide_copy
+from ampcheck._oracle.pytorch.weights import has_large_weight, linear_in_parts, wide_copy
 from ampcheck._torch import ops
 from ampcheck._torch.flags import changed
 from ampcheck._torch.modes import function_modes
@@ -91,6 +92,12 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
             if is_for_a_subclass(types):
                 return NotImplemented
             args, kwargs = with_plain_mask(args, kwargs)
+        if function is F.linear and not kwargs and self._reads_in_parts(args):
+            x, weight, *bias = args
+            return linear_in_parts(torch.float64, self._widened(x), weight, *self._widened(bias))
+        is_lookup = function is F.embedding and kwargs.get("max_norm") is None
+        if is_lookup and self._reads_in_parts(args):
+            return function(*args, **kwargs).double()
         args = self._widened(tuple(args))
         kwargs = {key: self._widened(each) for key, each in kwargs.items()}
         if function in REENTRANT:
@@ -107,6 +114,11 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
         if quantizes and args[0].dtype is torch.float64:
             remember_unrounded(result, args[0].detach().clone())  # in case it is an output
         return result
+
+    def _reads_in_parts(self, args: Any) -> bool:
+        """Whether a layer's weight is large, and has no float64 copy that the code may write to."""
+        is_plain = not (self._nudge or self._shows_products) and has_large_weight(args)
+        return is_plain and args[1].dtype in _NARROW and id(args[1]) not in self._copies
 
     def _result(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if function is ATTENTION and self._shows_products:

@@ -31,6 +31,7 @@ from ampcheck._oracle.pytorch.choices import (
 from ampcheck._oracle.pytorch.exact import Nudge
 from ampcheck._oracle.pytorch.operands import Lineage
 from ampcheck._oracle.pytorch.runs import Problem, Values
+from ampcheck._oracle.pytorch.unaided import NeedsTwin, NoChoices
 from ampcheck._oracle.reference import Method, Reference, Tensors
 from ampcheck._oracle.tensor_cores import TO_TF32, trunc_tf32
 from ampcheck._oracle.twin import Twin
@@ -97,6 +98,14 @@ class TorchReference(Reference):
                 raise InputError(f"its {name} has another shape in float64 than in its own types")
             found[name] = Estimate(value, np.broadcast_to(0.0, value.shape), truncation=truncation)
         return found
+
+    @lazy
+    def unaided(self) -> Values | None:
+        """The exact run of the outputs, if it can be made without a twin. It is not made again."""
+        try:
+            return self._problem.exact(NoChoices(), {})
+        except (NeedsTwin, InputError):  # a twin has better words for what is wrong
+            return None
 
     def twin(self, seed: int) -> Values:
         """The code as written. A seed other than 0 gives other roundings, √2 times as large."""
@@ -405,7 +414,8 @@ class TorchReference(Reference):
     @lazy
     def _plain(self) -> tuple[Values, TieFinder]:
         ties = TieFinder(self.choices.operands)
-        return self._later.exact(ties, self._past_nans), ties
+        known = None if self._past_nans or self.mutated else vars(self).get("unaided")
+        return known or self._later.exact(ties, self._past_nans), ties
 
     @lazy
     def _exact(self) -> Arrays:

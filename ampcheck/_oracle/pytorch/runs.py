@@ -23,6 +23,7 @@ from ampcheck._oracle.pytorch.exact import Exact, Nudge
 from ampcheck._oracle.pytorch.operands import Lineage, OperandRounding, lineage_of
 from ampcheck._oracle.pytorch.tensors import unrounded
 from ampcheck._oracle.pytorch.twin import Rounding
+from ampcheck._oracle.pytorch.unaided import NoAnswers
 from ampcheck._precision import Precision, unknown_dtype
 from ampcheck._rounded import ROUNDING
 from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outputs
@@ -112,7 +113,7 @@ class Problem:
     ) -> Values:
         """With `operand_seed`, the operands of sums of products are rounded to 16 bits."""
         inputs, precision = self._tensors(torch.float64), self.precision
-        reads = DtypeReads(self.dtype_reads)
+        reads = NoAnswers() if self.dtype_reads is None else DtypeReads(self.dtype_reads)
         modes: list[Any] = [Exact(choices, reads, operand_seed is not None, self.nudge)]
         if operand_seed is not None:
             is_low = precision.is_wide(precision.accumulator)
@@ -179,7 +180,7 @@ class Problem:
         with _entered(modes(False) + [saving] * self.drops_nans):
             returned = self.formula(**inputs, **self.attrs)
         found = Values(first_label=next(iter(labelled(returned)), None))
-        for name, x in inputs.items():
+        for name, x in () if self.formula.spoils_inputs else inputs.items():
             # A write through `.data`, and a batch norm's, leave the version as it was.
             is_written = name in self.mutates or writes_to(x) != versions[name]
             if is_written or not self._holds_input(name, x):
@@ -224,9 +225,9 @@ class Problem:
 
 
 @contextlib.contextmanager
-def as_written() -> Iterator[None]:
+def as_written(choices: Choices | None = None) -> Iterator[None]:
     """A context in which PyTorch code runs as a twin does, so also where PyTorch lacks a kernel."""
-    calls = Calls(Choices(), rounding := Rounding(0, torch.bfloat16), math.inf)
+    calls = Calls(choices or Choices(), rounding := Rounding(0, torch.bfloat16), math.inf)
     with _settings(lambda x: x, torch.get_default_dtype()), calls, rounding:
         yield
 
