@@ -12,7 +12,7 @@ from ampcheck._spec.cases import Case, Tensor
 from ampcheck._spec.schema import AnyValues, Hide, Values
 from ampcheck._tensors import OUT
 
-_PIECE = 2**16
+_PIECE = 2**14  # glibc gives the memory of a larger one back to the system each time
 _MOST_POINTS = 2**14  # that quantiles are expanded to
 
 

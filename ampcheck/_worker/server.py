@@ -1,6 +1,7 @@
 """The worker's side: it opens places and keeps their backends. A Verdict says why it could not."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,10 +23,13 @@ _backends: dict[tuple[str, str], Backend] = {}  # by name and place
 
 def import_library(name: str, dtype: str) -> None:
     """Does the slow imports ahead of time. If one fails, `open_place` will say why."""
+    gc.disable()  # what they make stays, so looking through it for garbage is time lost
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         backend_class(name)
         if not traits_of(name).takes_bf16_bits:
             np.dtype(FORMATS[dtype].dtype)  # for bf16, this imports ml_dtypes
+    gc.freeze()
+    gc.enable()
 
 
 def open_place(name: str, place: str) -> dict[str, Any] | Verdict:
