@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -38,12 +39,14 @@ class ExactMode(DispatchMode):
     def __init__(self, run: ExactRun, inputs: Mapping[str, Any]) -> None:
         super().__init__()
         self._run, self._shadows = run, Shadows(run, inputs)
-        self._outside = set(frames())  # the code that calls the kernel
+        self._outside: set[FrameType] = set()  # the code that calls the kernel
         self._lines: dict[int, Line] = {}  # of the forward pass, by autograd's node
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            self._outside.update(frames())
+            stack.callback(self._outside.clear)  # or a cycle would keep all that they refer to
             for name in _LEAVING:
                 stack.enter_context(patch.object(torch.Tensor, name, self._leaving(name)))
             stack.enter_context(stance("force_eager"))
@@ -56,8 +59,9 @@ class ExactMode(DispatchMode):
         if not (is_dense(x) and x.dtype in NARROW):
             return None
         x = self._shadows.wide(x).to(x.dtype) if has_no_memory(x) else x
-        found = self._shadows.wide(x).resolve_neg(), self._shadows.writers(x)
-        return np.array(found[0].numpy(force=True)), np.array(found[1].numpy(force=True))
+        wide, writer = self._shadows.wide(x).resolve_neg(), self._shadows.writer_of(x)
+        writers = np.broadcast_to(torch.as_tensor(writer).int().numpy(force=True), x.shape)
+        return np.array(wide.numpy(force=True)), writers
 
     def unread(self) -> set[str]:
         """The inputs that the kernel has not used."""
