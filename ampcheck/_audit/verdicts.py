@@ -35,11 +35,14 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
             return NO_REFERENCE_GRADIENT
         return Verdict.of(Reason.NO_BACKWARD if is_gradient(name) else Reason.MISSING_OUTPUT)
 
+    # Gradients come first, since a run of the reference that is made for them serves the outputs.
     tensors = [
         {
             name: reply.tensors[name]
-            for name, reply in replies.items()
-            if isinstance(reply, Answer) and name in reply.tensors and is_known(name)
+            for name in sorted(replies, key=is_gradient, reverse=True)
+            if isinstance(reply := replies[name], Answer)
+            and name in reply.tensors
+            and is_known(name)
         }
         for replies in everyones
     ]

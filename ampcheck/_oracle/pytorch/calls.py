@@ -45,7 +45,8 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
     """Most references compute in fp32 between two casts, where `Rounding` changes nothing.
 
     It would still make a loop of small ops several times as slow. So it sees each such call only
-    once, and is left out of a backward in which only casts round. Without `skips` it sees all.
+    once, and is left out of a backward in which only casts round. With a seed it moves fp32 too,
+    and is spared only slices and widening casts. Without `skips` it sees all.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         self.count, self.rounds_inside = 0, rounding.seed != 0
         self._choices, self._rounding, self._most_calls = choices, rounding, most_calls
         self._unchanged: dict[object, int] = {}  # by call, what it adds to the count of `Rounding`
-        self._skips = skips and not rounding.seed
+        self._skips = skips
         self.reads = DtypeReads()
 
     def __torch_function__(
@@ -80,6 +81,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
                 return NotImplemented
             args, kwargs = with_plain_mask(args, kwargs)
         must_see = kwargs or not self._skips or self._rounding.has_quantized
+        must_see = must_see or (self._rounding.seed and function not in _EXACT)
         with no_function_modes():  # an outer one would see each attribute that this reads
             signature = None if must_see else _signature(function, args)
         if signature in self._unchanged:

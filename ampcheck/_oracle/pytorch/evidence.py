@@ -42,7 +42,7 @@ class TorchEvidence(Evidence):
         if not self.reference.lineage(self.tensor).has_rounded_operands:
             return False
         # A reference that rounds as much itself needs no further twin.
-        (errors,) = self._errors.of([self.reference.with_rounded_operands(0)])
+        (errors,) = self._errors.of([self.reference.with_rounded_operands(self.tensor, 0)])
         return energy(errors) > 1.5 * energy(self._errors.as_written())
 
     @property
@@ -205,7 +205,8 @@ class TorchEvidence(Evidence):
     def _with_rounded_operands(self, noisier: Twins, own: Sound) -> Twins:
         """Another algorithm has other sums, so half of its error need not lie where these do."""
         errors, factor = self._errors, thresholds.ROUNDED_OPERANDS / 2
-        runs = errors.of([self.reference.with_rounded_operands(n) for n in range(_OPERAND_RUNS)])
+        seeds = range(_OPERAND_RUNS)
+        runs = errors.of([self.reference.with_rounded_operands(self.tensor, n) for n in seeds])
         trace = self._spread_out(energy(*runs))
         inner = [
             base + factor * (each + np.copysign(trace, each))

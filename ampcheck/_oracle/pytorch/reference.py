@@ -130,15 +130,17 @@ class TorchReference(Reference):
         results = elements_in(self._first[0].tensors)
         return self.size + results + sum(int(x.numel()) for _, x in self.choices.operands)
 
-    def with_rounded_operands(self, seed: int) -> Arrays:
-        return self._operand_run(seed).tensors
+    def with_rounded_operands(self, tensor: str, seed: int) -> Arrays:
+        return self._operand_run(tensor, seed).tensors
 
     def lineage(self, tensor: str) -> Lineage:
-        return self._operand_run(0).lineages[tensor]
+        return self._operand_run(tensor, 0).lineages[tensor]
 
-    def _operand_run(self, seed: int) -> Values:
-        if seed not in self._with_operands:
-            self._with_operands[seed] = self._later.exact(Choices(), self.cotangents, seed)
+    def _operand_run(self, tensor: str, seed: int) -> Values:
+        """Backward is most of its cost, and only a gradient needs that."""
+        if tensor not in self._with_operands.get(seed, Values()).tensors:
+            cotangents = self.cotangents if is_gradient(tensor) else {}
+            self._with_operands[seed] = self._later.exact(Choices(), cotangents, seed)
         return self._with_operands[seed]
 
     @property

@@ -75,8 +75,8 @@ class _Slice:
         values = self.whole.twin(seed)
         return dataclasses.replace(values, tensors=self._cut(values.tensors))
 
-    def with_rounded_operands(self, seed: int) -> Arrays:
-        return self._cut(self.whole.with_rounded_operands(seed))
+    def with_rounded_operands(self, tensor: str, seed: int) -> Arrays:
+        return self._cut(self.whole.with_rounded_operands(tensor, seed))
 
     def lost(self, gradient: str) -> Array | None:
         found = self.whole.lost(gradient)
