@@ -62,7 +62,7 @@ LOOPED_TERMS = 4
 
 # Inputs that ampcheck made extreme, on which sound algorithms differ widely
 
-# The twin's errors count this many times,
+# The twin's errors count this many times, as do a kernel's own on the example of a search,
 EXTREME_FACTOR = 3.0
 # and an element may be off by a rounding of the whole, or by this share of an output or gradient.
 EXTREME_OUTPUT, EXTREME_GRADIENT = 2.0**-14, 0.02

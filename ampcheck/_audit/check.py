@@ -11,6 +11,7 @@ from ampcheck._audit.causes import convention_notes, flag_notes
 from ampcheck._audit.logic import with_logic
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import reference_for
+from ampcheck._audit.screen import screened
 from ampcheck._audit.state import verdicts_on_calls
 from ampcheck._audit.terms import missing_terms
 from ampcheck._audit.verdicts import judge_for
@@ -86,6 +87,8 @@ def _verdicts(check: Check) -> Verdicts:
 
 def _on_variation(check: Check, targets: list[Target]) -> Verdicts:
     """Values count only where the reference, run in its own types, is sound itself."""
+    if check.case.forward and len(targets) == 1 and (close := screened(check, targets[0])):
+        return {targets[0]: close}
     try:
         reference = reference_for(check)
     except InputError as error:

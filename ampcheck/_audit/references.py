@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ampcheck._audit.plan import Check
 from ampcheck._errors import InputError, described, line_in, source_in, unknown
 from ampcheck._formats import Array, Format, Shape
+from ampcheck._ops import Op
 from ampcheck._oracle.blocks import sample_of
 from ampcheck._oracle.distances import same
 from ampcheck._oracle.evaluate import plain_outputs
@@ -26,16 +28,40 @@ from ampcheck._usercode import mentions_pytorch
 
 _IN_PYTORCH = "If it is PyTorch code, write `torch_reference` in place of `reference`."
 
+Fields = tuple[Op, dict[str, Array], dict[str, Any], Precision, Callable[..., Array | None]]
+
 
 def reference_for(check: Check) -> Reference:
+    return _remembered(check, _made).afresh()
+
+
+def exact_only(check: Check) -> Reference | None:
+    """The reference without twins, for a case that a search has run forward. None if it raises."""
+    try:
+        return _remembered(check, _exact_only)
+    except InputError:
+        return None
+
+
+def _remembered(check: Check, make: Callable[[Check, dict[str, Array]], Reference]) -> Reference:
     case, seed = check.case, check.selection.seed
     inputs = make_inputs(case, check.format, seed)
     traits = case.name, case.gradients, case.extreme, case.made_up, case.layouts([OUT])
-    key = inputs, traits, check.format.name, seed
-    return case.memo.get(key, lambda: _made(check, inputs), lambda x: x.elements).afresh()
+    key = make.__name__, inputs, traits, check.format.name, seed
+    return case.memo.get(key, lambda: make(check, inputs), lambda x: x.elements)
 
 
-def _made(check: Check, inputs: dict[str, Array]) -> Reference:
+def _exact_only(check: Check, inputs: dict[str, Array]) -> Reference:
+    from ampcheck._oracle.pytorch.exact_only import ExactOnly
+
+    case, given = check.case, _fields(check, inputs)
+    found = ExactOnly(*given, wrt=case.gradients, layouts=case.layouts(), forward=case.forward)
+    found.tight  # noqa: B018  (the run is made here)
+    return found
+
+
+def _fields(check: Check, inputs: dict[str, Array]) -> Fields:
+    """Those that every kind of reference has."""
     case, seed, source = check.case, check.selection.seed, check.source  # it may outlive the kernel
 
     @functools.cache
@@ -54,7 +80,11 @@ def _made(check: Check, inputs: dict[str, Array]) -> Reference:
         return make_cotangent(case, shape, fmt, seed, output)
 
     precision = Precision.of(check.format, inputs, check.out_formats)
-    reference = Reference(case.op, inputs, case.attrs, precision, draw_cotangent)
+    return case.op, inputs, case.attrs, precision, draw_cotangent
+
+
+def _made(check: Check, inputs: dict[str, Array]) -> Reference:
+    case, reference = check.case, Reference(*_fields(check, inputs))
     if case.op.in_pytorch:
         reference = _in_pytorch(check, reference)
     elif check.spec.reference:

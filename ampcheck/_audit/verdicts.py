@@ -106,4 +106,4 @@ def judge_for(
     check: Check, reference: Reference, threads: int, device: Device | None = None
 ) -> Judge:
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    return Judge(reference, tolerance, check.exhaustive, threads, device)
+    return Judge(reference, tolerance, check.exhaustive, threads, device, check.case.floors)

@@ -1,7 +1,6 @@
 """Runs the search on a comparison: each input becomes a check, and each failure a small case."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +12,7 @@ from ampcheck._compare.flatten import Binding
 from ampcheck._compare.probing import subject_of
 from ampcheck._compare.tied import tie_of
 from ampcheck._errors import InputError
+from ampcheck._floors import Floor
 from ampcheck._results import Finding, Reason, Result, Status, Verdict
 from ampcheck._search.drafts import Sort
 from ampcheck._search.search import LONG, Search
@@ -25,9 +25,6 @@ from ampcheck._tensors import gradient_name
 from ampcheck._usercode import Code
 
 _MOST_FAILURES = 3
-_LIKE_THE_EXAMPLE = 4  # times its relative error, since that of a few elements varies widely
-_FEW = 16
-_INEXACT = (Reason.NOISIER, Reason.BIASED)
 _BAD = (Status.FAIL, Status.ERROR)
 # For one call on a very long axis: calls of PyTorch, and estimated seconds of an interpreter.
 _MOST_CALLS, _SECONDS_IF_LONGEST, _SECONDS_IF_LONG = 20_000, 0.2, 0.05
@@ -65,9 +62,14 @@ class Searcher:
         check = self.check(name, made, 0)
         return replace(check, case=replace(check.case, seconds=float("inf")))
 
-    def check(self, name: str, made: Made, long_axis: int) -> Check:
+    def check(
+        self, name: str, made: Made, long_axis: int, floors: Mapping[str, Floor] = {}
+    ) -> Check:
         ours, theirs = self.example.bindings(made.given)
         case = self.example.searched_case(name, made.given, ours, made.has_gradients)
+        tensors = {*floors, *made.trace.outputs}
+        own = {x: replace(floors.get(x, Floor()), shift=made.shift) for x in tensors}
+        case = replace(case, floors=own)
         if long_axis:
             seconds = _SECONDS_IF_LONGEST if long_axis >= LONG[0] else _SECONDS_IF_LONG
             case = replace(case, seconds=seconds * self.effort)
@@ -90,22 +92,9 @@ class Searcher:
         return _Run(self, space, known, sound, earlier).searched()
 
 
-def _is_usual(row: Result, sound: Mapping[str, Verdict], is_long: bool) -> bool:
-    """Whether its only fault is an error like the example's, which has passed.
-
-    At a length of 1 the reference may round nothing, or give exact zeros where a kernel's terms
-    cancel. Then it sets no standard.
-    """
-    own, usual = row.verdict, sound.get(row.tensor)
-    faults = {each.reason for each in own.findings if each.reason.status in _BAD}
-    if faults != {Reason.OVER_BUDGET} or not usual or own.max_abs is None:
-        return False
-    relative = math.inf if own.rel_l2 is None else own.rel_l2  # inf if the result must be zeros
-    # A few elements may all be small by chance, where the terms of each cancel.
-    may_cancel = relative == math.inf or ((own.judged or 0) <= _FEW and not is_long)
-    if may_cancel and own.max_abs <= (usual.max_abs or 0):
-        return True
-    return relative <= _LIKE_THE_EXAMPLE * (usual.rel_l2 or 0)
+def _floor_of(row: Result) -> Floor:
+    own = row.verdict
+    return Floor.after(row.tensor, own.rel_l2 or 0, own.noise or 1, own.max_abs or 0)
 
 
 def _symptoms(rows: Sequence[Result]) -> set[object]:
@@ -137,7 +126,7 @@ class _Run:
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
-        self._sound = {row.tensor: row.verdict for row in sound[::-1]}  # on the example
+        self._floors = {row.tensor: _floor_of(row) for row in sound[::-1]}  # the example's first
         self._trials = Trials(space, self._judge, searcher.effort)
         self._search = Search(self._trials, searcher.effort, _work_of(sound), _taken(earlier))
         self._rows: dict[str, list[Result]] = {}
@@ -170,16 +159,13 @@ class _Run:
     def _judge(self, name: str, made: Made, long_axis: int) -> tuple[Outcome, float]:
         if not self._searcher.example.allows(made.given):
             return Outcome.INVALID, 0
-        check = self._searcher.check(name, made, long_axis)
-        trained = tuple(x for x in check.case.gradients or () if gradient_name(x) in self._sound)
-        check = replace(check, case=replace(check.case, gradients=trained))
-        (checked,) = run([check], InlineExecutor())
+        check = self._searcher.check(name, made, long_axis, self._floors)
+        trained = tuple(x for x in check.case.gradients or () if gradient_name(x) in self._floors)
+        case = replace(check.case, gradients=trained, forward=made.trace.run)
+        (checked,) = run([replace(check, case=case)], InlineExecutor())
         if any(row.verdict.status is Status.ERROR for row in checked.results):
             raise _Broken(checked.results)
-        rows = [row for row in checked.results if row.tensor not in self._known]
-        if made.is_coarse:  # the usual logsumexp(x) - x[i] is inexact there, and sound
-            rows = [row for row in rows if row.verdict.reason not in _INEXACT]
-        self._rows[name] = [row for row in rows if not _is_usual(row, self._sound, long_axis > 0)]
+        self._rows[name] = [row for row in checked.results if row.tensor not in self._known]
         return _outcome_of([row.verdict for row in self._rows[name]]), _work_of(checked.results)
 
     def _shrunk(self, changes: Changes) -> list[list[Result]]:

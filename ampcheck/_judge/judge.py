@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ampcheck._floors import Floor
 from ampcheck._formats import Array, Shape
 from ampcheck._judge.figures import Figures
 from ampcheck._judge.measure import Request, measure, pool_again
@@ -60,6 +61,7 @@ class Judge:
     profiled: bool = False
     threads: int = 1
     device: Device | None = None
+    floors: Mapping[str, Floor] = dataclasses.field(default_factory=dict)  # by tensor
     large: float = LARGE
     block_size: int = BLOCK
     # Twins run in full only for a kernel that needs them. That changes no clear verdict.
@@ -226,7 +228,8 @@ class Judge:
                     corner = tuple(span.start or 0 for span in regions[name]) or (0,) * len(shape)
                     tolerance = self.tolerance(name)
                     request = Request(shape, corner, tolerance, profiled=profiled, others=parts)
-                    evidence = evidence_for(reference, name, needs_bound=tolerance == "auto")
+                    floor = self.floors.get(name)
+                    evidence = evidence_for(reference, name, tolerance == "auto", floor)
                     yield _Part((number, name), part, evidence, request)
 
 

@@ -11,7 +11,7 @@ from ampcheck._search.factors import Factors
 from ampcheck._search.settings import Settings
 from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Subject, Trace, is_integer
-from ampcheck._search.values import LOWEST, with_unused_nans
+from ampcheck._search.values import LOWEST, LOWEST_ULP, with_unused_nans
 
 # By a dimension's name its units, and by a factor's name one of its values.
 Changes = Mapping[str, Any]
@@ -23,8 +23,9 @@ _RESHAPING = (Sort.OPTION, Sort.LEFT_OUT, Sort.RANK)  # these may give the outpu
 @dataclass(frozen=True)
 class Made:
     given: Input
+    trace: Trace
     has_gradients: bool
-    is_coarse: bool = False  # its scores are so large that fp32 keeps only two decimals of them
+    shift: float = 0  # what fp32 may lose of its scores, and so of their exponentials
 
 
 class Space:
@@ -77,15 +78,16 @@ class Space:
             return None
         if not self._has_its_shapes(trace, changes):
             return None
+        shift = LOWEST_ULP * (LOWEST in draft.values)
         if UNUSED not in changes:
-            return Made(given, draft.has_gradients, LOWEST in draft.values)
+            return Made(given, trace, draft.has_gradients, shift)
         if not (nans := with_unused_nans(self.subject, given, trace)):
             return None
         # Which tensors those are shows only here.
         names = tuple(dict.fromkeys([*self.factors[UNUSED].arguments, *nans]))
         self.factors[UNUSED] = replace(self.factors[UNUSED], arguments=names)
         given = replace(given, arrays={**given.arrays, **nans})
-        return Made(given, has_gradients=False, is_coarse=LOWEST in draft.values)
+        return Made(given, trace, has_gradients=False, shift=shift)
 
     def _rests_on_a_mask(self, trace: Trace, draft: Draft) -> bool:
         """Whether a finite mask's own value decides the result, which then has no meaning."""

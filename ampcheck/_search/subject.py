@@ -41,6 +41,7 @@ class Trace:
     calls: int = 0
     hides_a_row: bool = False  # whether all scores in a row of a softmax are as low as a mask's
     has_finite_mask: bool = False  # whether the scores in such a row are that far apart
+    run: object = field(default=None, compare=False)  # the oracle's own record of it
 
     @property
     def ops(self) -> Collection[str]:

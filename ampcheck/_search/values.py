@@ -21,6 +21,7 @@ _MOST_TENSORS = 3
 WITH_OPTIONS = ("large", "zeros")  # alone, they are among the cases that are always run
 # A score below the finite numbers that kernels take for -inf, such as -5e4, but above -1e6.
 LOWEST, _LOWEST_SCORE = "lowest", -(2.0**17)
+LOWEST_ULP = float(np.spacing(np.float32(-_LOWEST_SCORE)))
 
 Change = Callable[[Array, Random], Array]  # on float64 values, or on a mask's own
 

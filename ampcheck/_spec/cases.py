@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck._errors import shortened
+from ampcheck._floors import Floor
 from ampcheck._formats import Array, Shape
 from ampcheck._layouts import Layout
 from ampcheck._memo import Memo
@@ -54,6 +55,8 @@ class Case:
     is_variation: bool = False  # nobody asked for it, so either function may refuse it
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
+    floors: Mapping[str, Floor] = field(default_factory=dict)  # by tensor, for an extreme case
+    forward: Any = None  # a search's run of the reference. With it, the case is screened first
     checks_logic: bool = False  # a variation gets an exact run if it fails, and with this always
     seconds: float | None = None  # that an interpreter may spend on it, if not the usual
     # Whether the kernel may get these tensors in place of the case's own.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
+from ampcheck._floors import Floor
 from ampcheck._formats import Array, widen
 from ampcheck._oracle.distances import DerivedBudget, energy
 from ampcheck._oracle.evidence import Alternative, Evidence, Excuses, Observed, TwinRuns, Twins
@@ -27,6 +28,7 @@ _OPERAND_RUNS = 4
 @dataclass(frozen=True)
 class TorchEvidence(Evidence):
     reference: TorchReference
+    floor: Floor = Floor()  # noqa: RUF009  (it is frozen)
     is_bound = False
 
     @lazy
@@ -231,4 +233,4 @@ class TorchEvidence(Evidence):
     @lazy
     def _errors(self) -> TwinErrors:
         # A cycle would keep all these arrays until Python next looks for cycles.
-        return TwinErrors(weakref.proxy(self), self.reference)
+        return TwinErrors(weakref.proxy(self), self.reference, self.floor)

@@ -111,7 +111,7 @@ class Probe:
             found = problem.twin(0, Choices(), lambda *_: None, _MOST_CALLS)
             facts = seen.sizes, seen.thresholds, seen.tests_sign, found.calls + seen.groups
             masks = seen.hides_a_row, seen.has_finite_mask
-            return Trace(found.tensors, found.mutated, *facts, *masks)
+            return Trace(found.tensors, found.mutated, *facts, *masks, found)
         return None
 
     def gradients(self, cotangent: float) -> dict[str, Array]:

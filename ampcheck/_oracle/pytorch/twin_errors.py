@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
+from ampcheck._floors import Floor, share_of
 from ampcheck._formats import Array
 from ampcheck._oracle.distances import norm
 from ampcheck._oracle.evidence import Evidence
@@ -28,8 +29,9 @@ class Sound:
 class TwinErrors:
     """Arrays are as in the evidence. They are 0 where an element has no one value that fits."""
 
-    def __init__(self, evidence: Evidence, reference: TorchReference) -> None:
+    def __init__(self, evidence: Evidence, reference: TorchReference, floor: Floor) -> None:
         self._evidence, self._reference, self._tensor = evidence, reference, evidence.tensor
+        self._floor = floor
         counted = np.isfinite(evidence.tight.nearest) | (not evidence.is_float)
         counted = counted if evidence.undecided is None else counted & ~evidence.undecided
         self._is_counted = None if counted.all() else counted
@@ -88,7 +90,7 @@ class TwinErrors:
         precision, signal = reference.precision, exact
         # How the result was made costs a run to learn, and 16 bits hide it from a sound kernel.
         is_known = count > 1 or evidence.format is precision.accumulator
-        if is_known and not evidence.is_rounded:
+        if is_known and not (evidence.is_rounded or self._floor.inner):
             return Sound([0 * exact] * count, np.zeros(exact.shape), 0.0)
         if (name := output_label(self._tensor)) in reference.mutated:
             # An optimizer's step may be a millionth of the parameter, and is what must be right.
@@ -111,14 +113,14 @@ class TwinErrors:
         gain *= min(size / ((size if signal is exact else norm(exact)) or 1), 1)
         if count > 1:
             # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
-            cancels = self.terms > thresholds.CANCELS * np.abs(exact)
+            # A few elements may all do so by chance, and then set no scale for a floor.
+            cancels, few = self.terms > thresholds.CANCELS * np.abs(exact), thresholds.MIN_ELEMENTS
             roundings = 2 if is_short else most / spare * cancels
-            floor += roundings * unit * self.terms
+            floor += (roundings * unit + self._floor.inner * (exact.size <= few)) * self.terms
         if reference.extreme:
-            fmt = precision.working if evidence.format.is_quantized else evidence.format
-            of_gradient, of_output = thresholds.EXTREME_GRADIENT, thresholds.EXTREME_OUTPUT
-            share = max(fmt.unit_roundoff, of_gradient if is_gradient(self._tensor) else of_output)
-            floor, gain = floor + share * size / math.sqrt(evidence.judged.size), gain + share / 2
+            share = share_of(self._tensor, evidence.format, precision.working)
+            floor += self._floor.around(signal, size / math.sqrt(evidence.judged.size), share)
+            gain += self._floor.gain(share)
             factor *= thresholds.EXTREME_FACTOR
         floor *= signs(exact.size)
         runs = [self._counted(errors * factor + floor) for errors in raw]

@@ -1,0 +1,46 @@
+"""The error that counts as none on an input that ampcheck has made extreme, whatever the twins'."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ampcheck import _thresholds as thresholds
+from ampcheck._formats import Array, Format
+from ampcheck._tensors import is_gradient
+
+
+@dataclass(frozen=True)
+class Floor:
+    """That of one tensor, with what a search adds to it.
+
+    At a length of 1 the reference may round nothing, or give exact zeros where a kernel's terms
+    cancel. Its twins then set no standard, and so the example does.
+    """
+
+    inner: float = 0  # the relative error that the kernel may have before its last rounding
+    at_zero: float = 0  # the absolute error, where all of a gradient is 0
+    shift: float = 0  # a relative error that all elements may share
+
+    @classmethod
+    def after(cls, tensor: str, rel_l2: float, noise: float, max_abs: float) -> Self:
+        """From the figures of an example that has not failed. A last rounding alone adds none."""
+        if not math.isfinite(rel_l2 + max_abs):
+            return cls()
+        inner = thresholds.EXTREME_FACTOR * rel_l2 * math.sqrt(1 - noise**-2)
+        return cls(min(inner, thresholds.GROSS_ERROR), max_abs * is_gradient(tensor))
+
+    def around(self, signal: Array, typical: float, share: float) -> Array:
+        """For each element. `typical` is the root mean square of the `signal`."""
+        own = (self.inner + self.shift) * np.maximum(np.abs(signal), typical)
+        return np.asarray(own + (share * typical or self.at_zero))
+
+    def gain(self, share: float) -> float:
+        return share / 2 + self.shift
+
+
+def share_of(tensor: str, fmt: Format, working: Format) -> float:
+    """The share of a typical element by which any may be off."""
+    least = thresholds.EXTREME_GRADIENT if is_gradient(tensor) else thresholds.EXTREME_OUTPUT
+    return max((working if fmt.is_quantized else fmt).unit_roundoff, least)
