@@ -1,0 +1,85 @@
+"""The CPU time of a default `compare` here, beside that of another checkout.
+
+    python benchmarks/beside_release.py CHECKOUT published [NAME]...
+    python benchmarks/beside_release.py CHECKOUT seventh_reports [NAME]...
+
+The second form takes the fixed kernels of a set in tests/search. Each side has one process and an
+empty cache of Triton's. They take each kernel by turns, so that both meet the same load.
+"""
+
+import contextlib
+import inspect
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+HERE = Path(__file__).parents[1]
+sys.path.append(str(HERE / "tests" / "search"))
+
+
+def calls_in(group):
+    """By name, a function that gives the arguments and the options of `compare`."""
+    if group == "published":
+        from triton_libraries import DTYPES, IN_FP16, KERNELS, example
+
+        dtypes = {name: DTYPES["fp16" if name in IN_FP16 else "bf16"] for name in KERNELS}
+        return {name: lambda n=name: example(n, dtypes[n]) for name in KERNELS}
+    from reported import bugs_in
+
+    def call(bug):
+        reference, _, fixed, given, _ = bug.parts()
+        return fixed, reference, given.args, {"kwargs": given.kwargs}
+
+    return {name: lambda bug=bug: call(bug) for name, bug in bugs_in(group).items()}
+
+
+def serve(group):
+    """Prints the names, and then the seconds for each name that it reads."""
+    import torch
+
+    import ampcheck
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    calls, known = calls_in(group), inspect.signature(ampcheck.compare).parameters
+    ampcheck.compare(torch.tanh, torch.tanh, [torch.randn(8).bfloat16()])  # the imports
+    print(*calls, flush=True)
+    for line in sys.stdin:
+        *given, options = calls[line.strip()]()
+        start = time.process_time()
+        with contextlib.suppress(ampcheck.AuditError), contextlib.redirect_stdout(sys.stderr):
+            ampcheck.compare(*given, **{key: x for key, x in options.items() if key in known})
+        print(time.process_time() - start, flush=True)
+
+
+@contextlib.contextmanager
+def side(checkout, group):
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | {"PYTHONPATH": str(checkout), "TRITON_CACHE_DIR": cache}
+        command, pipe = [sys.executable, __file__, "--serve", group], subprocess.PIPE
+        with subprocess.Popen(command, env=settings, stdin=pipe, stdout=pipe, text=True) as found:
+            yield found
+
+
+def seconds(process, name):
+    print(name, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def main(checkout, group, *names):
+    with side(checkout, group) as theirs, side(HERE, group) as ours:
+        known, _ = (each.stdout.readline().split() for each in (theirs, ours))
+        totals = 0, 0
+        for name in names or known:
+            before, now = seconds(theirs, name), seconds(ours, name)
+            totals = totals[0] + before, totals[1] + now
+            print(f"{name:40} {before:7.2f} s {now:7.2f} s {now / before:5.2f}", flush=True)
+    print(f"{'in all':40} {totals[0]:7.2f} s {totals[1]:7.2f} s {totals[1] / totals[0]:5.2f}")
+
+
+if __name__ == "__main__":
+    serve(sys.argv[2]) if sys.argv[1] == "--serve" else main(*sys.argv[1:])
