@@ -1,7 +1,7 @@
 """The error that counts as none on an input that ampcheck has made extreme, whatever the twins'."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -37,7 +37,11 @@ class Floor:
         return np.asarray(own + (share * typical or self.at_zero))
 
     def gain(self, share: float) -> float:
-        return share / 2 + self.shift
+        return (share + self.inner) / 2 + self.shift
+
+    def beside(self, twins: float) -> Self:
+        """What it adds to twins with this relative error, so that the larger of the two counts."""
+        return replace(self, inner=math.sqrt(max(self.inner**2 - twins**2, 0)))
 
 
 def share_of(tensor: str, fmt: Format, working: Format) -> float:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ampcheck import _thresholds as thresholds
 from ampcheck._audit.calls import run_kernel
 from ampcheck._audit.plan import Check, Target
 from ampcheck._audit.references import exact_only
@@ -74,8 +75,16 @@ def _on_tensor(reference: Reference, name: str, got: Array, floor: Floor) -> Ver
     errors, share = got - exact, share_of(name, fmt, reference.precision.working)
     beyond = np.maximum(np.abs(errors) - fmt.ulp(exact) / 2, 0)  # the last rounding
     typical, size = math.sqrt(energy(signal) / signal.size), energy(exact)
-    if not (math.isfinite(typical) and (beyond <= floor.around(signal, typical, share)).all()):
+    used = np.square(np.where(beyond == 0, 0, beyond / floor.around(signal, typical, share)))
+    if not (math.isfinite(typical) and _is_slight(used)):
         return None
     if abs(np.copysign(beyond, errors) @ exact) > floor.gain(share) * size:
         return None
     return replace(passed, max_abs=float(np.abs(errors).max()), rel_l2=ratio(energy(errors), size))
+
+
+def _is_slight(used: Array) -> bool:
+    """Whether these squared shares of the floor pass as a whole, as a peak and in any part."""
+    room = (thresholds.PASS_NOISE[1] ** 2 - 1) * thresholds.MIN_ELEMENTS
+    is_over = np.maximum(used - 1, 0).sum() > room or used.max() > thresholds.PASS_PEAK**2
+    return bool(used.mean() <= 1 / 2 and not is_over)

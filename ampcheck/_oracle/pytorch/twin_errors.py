@@ -119,9 +119,10 @@ class TwinErrors:
             floor += (roundings * unit + self._floor.inner * (exact.size <= few)) * self.terms
         if reference.extreme:
             share = share_of(self._tensor, evidence.format, precision.working)
-            floor += self._floor.around(signal, size / math.sqrt(evidence.judged.size), share)
-            gain += self._floor.gain(share)
             factor *= thresholds.EXTREME_FACTOR
+            own = self._floor.beside(factor * usual / (size or 1))
+            floor += own.around(signal, size / math.sqrt(evidence.judged.size), share)
+            gain += self._floor.gain(share)
         floor *= signs(exact.size)
         runs = [self._counted(errors * factor + floor) for errors in raw]
         return Sound(runs, self.deviation(runs), gain)
