@@ -20,16 +20,17 @@ class Floor:
     """
 
     inner: float = 0  # the relative error that the kernel may have before its last rounding
-    at_zero: float = 0  # the absolute error, where all of a gradient is 0
+    at_zero: float = 0  # the absolute error, where all of the result is 0
     shift: float = 0  # a relative error that all elements may share
 
     @classmethod
-    def after(cls, tensor: str, rel_l2: float, noise: float, max_abs: float) -> Self:
-        """From the figures of an example that has not failed. A last rounding alone adds none."""
-        if not math.isfinite(rel_l2 + max_abs):
+    def after(cls, rel_l2: float, noise: float, max_abs: float) -> Self:
+        """From the figures of an example that has not failed. A last rounding does not count."""
+        if not 0 < rel_l2 * max_abs < math.inf:
             return cls()
-        inner = thresholds.EXTREME_FACTOR * rel_l2 * math.sqrt(1 - noise**-2)
-        return cls(min(inner, thresholds.GROSS_ERROR), max_abs * is_gradient(tensor))
+        inner, size = rel_l2 * math.sqrt(1 - noise**-2), max_abs / rel_l2
+        at_zero = size * (inner + thresholds.FP32_FLOOR)
+        return cls(min(thresholds.EXTREME_FACTOR * inner, thresholds.GROSS_ERROR), at_zero)
 
     def around(self, signal: Array, typical: float, share: float) -> Array:
         """For each element. `typical` is the root mean square of the `signal`."""

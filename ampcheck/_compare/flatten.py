@@ -16,7 +16,7 @@ from ampcheck._compare.reach import Reach, Slot
 from ampcheck._compare.snapshot import bits_of, has_memory
 from ampcheck._layouts import extent, overlaps
 from ampcheck._tensors import WithStored
-from ampcheck._torch.autograd import as_intermediate, gradient_hooks
+from ampcheck._torch.autograd import around_custom_backwards, as_intermediate, gradient_hooks
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.tensors import is_dense, negated_view, pytree
 from ampcheck._triton import TooLarge
@@ -109,6 +109,8 @@ def flat_function(
             for x in tensors_under([result, kept]):
                 if x.grad_fn:  # another call may come before this one's backward
                     x.grad_fn.register_prehook(lambda _: bind(new, tensors, objects))
+            if binding.limits:
+                around_custom_backwards(tensors_under([result]), _Limit(*binding.limits))
         return WithStored(result, kept and pytree.tree_map_only(torch.Tensor, _at_most_fp32, kept))
 
     def bind(new: Mapping[int, Any], tensors: Sequence[Any], holders: list[Holder]) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from ampcheck._compare.cases import Example
 from ampcheck._compare.reach import Reach
-from ampcheck._compare.scalars import literals_in
+from ampcheck._compare.scalars import Numbers, literals_in
 from ampcheck._formats import Array, Format, format_of
 from ampcheck._memo import Memo, elements_in
 from ampcheck._oracle.pytorch.tracing import Probe
@@ -14,8 +14,8 @@ from ampcheck._search.subject import Input, Subject, Trace
 from ampcheck._torch.tensors import is_packed
 
 
-def subject_of(example: Example, fmt: Format) -> Subject:
-    """The example, with telling values in place of its constants."""
+def subject_of(example: Example, fmt: Format, numbers: Numbers) -> Subject:
+    """The example, with telling values in place of its constants. `numbers` are the kernel's."""
 
     def probe(given: Input) -> tuple[Probe, Memo]:
         binding, layouts = example.bindings(given)[0], example.layouts_for(given)
@@ -44,10 +44,10 @@ def subject_of(example: Example, fmt: Format) -> Subject:
         ],
         optional=[name for name in arguments if name in match.settable.addresses],
         words=list(dict.fromkeys(_words(reach))),
-        boundaries=_boundaries(match.numbers.variables + match.numbers.literals),
-        equalities=match.numbers.equalities[:4],
+        boundaries=_boundaries(numbers.variables + numbers.literals),
+        equalities=numbers.equalities[:4],
         has_layouts=True,
-        flattens=match.numbers.flattens,
+        flattens=numbers.flattens,
         gradients=gradients,
     )
 

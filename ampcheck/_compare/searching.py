@@ -10,6 +10,8 @@ from ampcheck._audit.run import run
 from ampcheck._compare.cases import EXAMPLE, Example
 from ampcheck._compare.flatten import Binding
 from ampcheck._compare.probing import subject_of
+from ampcheck._compare.scalars import Numbers
+from ampcheck._compare.sides import LiveKernel
 from ampcheck._compare.tied import tie_of
 from ampcheck._errors import InputError
 from ampcheck._floors import Floor
@@ -45,8 +47,8 @@ class Searcher:
     spelled: Callable[[Exclusion], str]  # as the user would write it
     effort: float
 
-    def space(self) -> Space | None:
-        subject = subject_of(self.example, self.template.format)
+    def space(self, numbers: Numbers) -> Space | None:
+        subject = subject_of(self.example, self.template.format, numbers)
         trace = subject.run(subject.example)
         if not (trace and trace.is_finite and self.example.allows(subject.example)):
             subject = replace(subject, arrays=self.example.arrays)
@@ -55,7 +57,8 @@ class Searcher:
 
     def replayed(self, name: str) -> Check:
         """The check for a case that a search has named."""
-        if not ((space := self.space()) and (made := space.made(space.parsed(name)))):
+        space = self.space(replace(self.example.match.numbers, flattens=True))
+        if not (space and (made := space.made(space.parsed(name)))):
             raise InputError(f"the reference has no result for the case {name!r}")
         if not self.example.allows(made.given):
             raise InputError(f"`assume` excludes the case {name!r}")
@@ -87,14 +90,16 @@ class Searcher:
         sound = [row for row in plain if row.verdict.measured and row.tensor not in known]
         if not any(row.direction == "forward" for row in sound):
             return "the example has to pass first"
-        if not (space := self.space()):
+        numbers, kernel = self.example.match.numbers, self.template.kernel
+        if isinstance(kernel, LiveKernel):  # a library may have loaded its kernels only now
+            numbers = Numbers.of(kernel.side.reach.again())
+        if not (space := self.space(numbers)):
             return "the reference runs for too long"
         return _Run(self, space, known, sound, earlier).searched()
 
 
-def _floor_of(row: Result) -> Floor:
-    own = row.verdict
-    return Floor.after(row.tensor, own.rel_l2 or 0, own.noise or 1, own.max_abs or 0)
+def _floor_of(example: Verdict) -> Floor:
+    return Floor.after(example.rel_l2 or 0, example.noise or 1, example.max_abs or 0)
 
 
 def _symptoms(rows: Sequence[Result]) -> set[object]:
@@ -126,7 +131,7 @@ class _Run:
     ) -> None:
         """Rows of the `known` tensors are left out, since those fail on any input."""
         self._searcher, self._space, self._known = searcher, space, known
-        self._floors = {row.tensor: _floor_of(row) for row in sound[::-1]}  # the example's first
+        self._floors = {row.tensor: _floor_of(row.verdict) for row in sound[::-1]}
         self._trials = Trials(space, self._judge, searcher.effort)
         self._search = Search(self._trials, searcher.effort, _work_of(sound), _taken(earlier))
         self._rows: dict[str, list[Result]] = {}

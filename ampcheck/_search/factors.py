@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ampcheck._search.dimensions import Dimension
+from ampcheck._search.domains import Kind
 from ampcheck._search.drafts import Draft, Factor, Named, Sort
 from ampcheck._search.sizing import Sizer
 from ampcheck._search.subject import Input, Site, Trace, is_same
@@ -93,6 +94,26 @@ class Factors:
         words = {2: f"dim {axis} of {names[0]} is 2"}
         is_taken = axis > 0 and self._is_used(draft, (names[0], axis))
         return Factor(Sort.FULL, (*names,), words, apply) if is_taken else None
+
+    def narrower_tables(self) -> Named:
+        """Tables of sines and cosines for half of each head, as in a partial rotation."""
+        subject, alike = self._subject, defaultdict(list)
+        for name, domain in subject.domains.items():
+            if domain.kind is Kind.TABLE and name not in subject.fixed:
+                alike[subject.arrays[name].shape].append(name)
+        for shape, names in alike.items():
+            sites: list[Site] = [(name, len(shape) - 1) for name in names]
+
+            def apply(draft: Draft, _: str, sites: list[Site] = sites) -> None:
+                draft.lengths |= {
+                    x: draft.lengths.get(x, self._sizer.lengths[x]) // 2 for x in sites
+                }
+
+            apply(draft := Draft(), "half")
+            is_tied = any(x.sites.keys() > {*sites} for x in self._wholes)
+            if is_tied and shape[-1] > 4 and self._is_used(draft, sites[0]):
+                words = {"half": f"{names[0]} is half as wide"}
+                yield f"{names[0]}.width", Factor(Sort.FULL, (*names,), words, apply)
 
     def _is_used(self, draft: Draft, site: Site) -> bool:
         """Whether the results keep their shapes, and depend on that axis to its end."""

@@ -81,7 +81,7 @@ def _candidates(subject: Subject, name: str, scalar: Scalar) -> Iterable[Any]:
     tested = _compared_with(subject, name, value)
     if isinstance(value, float) or "float" in annotation:
         return _floats(value, tested)
-    if re.fullmatch(r"(.*[._])?(dim|axis)", name):
+    if re.fullmatch(r"(.*[._])?(dim|axis)", name) and value < 8:  # a `head_dim` is a size
         return [0, -1, 1, -2]
     found = _integers(value, [x for x in tested if type(x) is int], subject.boundaries, name)
     # As when a top-k takes all there is.

@@ -44,7 +44,9 @@ class Space:
             self.why_kept = f"only the kernel reads {name}, which may be derived from it"
         found = [] if self.why_kept else Finder(self.sizer, self.pinned).dimensions()
         self.dimensions, of = {each.name: each for each in found}, Factors(self.sizer, found)
-        structure = [] if self.why_kept else [*of.integers(), *of.broadcasts()]
+        structure = (
+            [] if self.why_kept else [*of.integers(), *of.broadcasts(), *of.narrower_tables()]
+        )
         words = {"nan": "the elements that the reference does not use are NaN"}
         unused = UNUSED, Factor(Sort.VALUES, (), words, lambda *_: None)
         options = Settings(self.sizer, found).factors()
@@ -138,6 +140,12 @@ class Space:
             if (dimension := self.dimensions.get(name)) and text.isdecimal():
                 units = dimension.units_at(int(text))
                 values = {str(dimension.length_at(units)): units}
+            elif name in self.factors and text.removeprefix("-").isdecimal():
+                # Which numbers an option gets depends on the kernel's code, which may be mended.
+                is_number = self.factors[name].sort is Sort.OPTION and int in map(
+                    type, values.values()
+                )
+                values |= {text: int(text)} if is_number else {}
             if text not in values:
                 known = ", ".join([*self.dimensions, *self.factors])
                 raise InputError(f"this example has no case {name}={text}. It can vary {known}")

@@ -1,7 +1,7 @@
 """What autograd's engine is doing, and the code by which PyTorch's frames are known on a stack."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -82,6 +82,25 @@ def node_of(x: Any, overwritten: bool) -> Any:
     """The autograd node that gets x's gradient. Ask before the call, which may overwrite x."""
     x = base_of(x) if overwritten else x
     return x.grad_fn or x.view_as(x).grad_fn.next_functions[0][0]
+
+
+def around_custom_backwards(outputs: Iterable[Any], context: AbstractContextManager[Any]) -> None:
+    """Has each `autograd.Function` that these come from run its backward in that context."""
+    seen, todo = set(), [x.grad_fn for x in outputs]
+
+    def enter(*_: Any) -> None:
+        context.__enter__()
+
+    def leave(*_: Any) -> None:  # after an error, the engine drops a mode by itself
+        context.__exit__(None, None, None)
+
+    while todo:
+        if (node := todo.pop()) and node not in seen:
+            seen.add(node)
+            todo += (each for each, _ in node.next_functions)
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                node.register_prehook(enter)
+                node.register_hook(leave)
 
 
 def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:

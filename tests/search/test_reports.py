@@ -27,6 +27,8 @@ NEEDS = {
     ("fifth", "mean_over_masked_tokens"): "loss_mask=given",
     ("sixth", "partial_rope_uses_head_width"): "rotary_dim=32",
     ("sixth", "channelwise_group_size_steps_backwards"): "group_size=-1",
+    ("seventh", "rotary_shuffles_within_a_warp"): "rotary_dim=",
+    ("eighth", "partial_rotary"): "width=half",
 }
 
 

@@ -226,6 +226,53 @@ def test_a_kernel_that_makes_a_square_of_an_axis_never_gets_the_longest():
     assert "1025" in said(rows, "x")
 
 
+def test_nor_does_one_whose_backward_alone_makes_it():
+    class Cumsum(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.float().cumsum(-1).to(x.dtype))
+
+        @staticmethod
+        def backward(_, dy):
+            lengths.append(n := dy.shape[-1])
+            assert len(str(n)) < 5, "this would take gigabytes"
+            return (dy.float() @ torch.ones(n, n).tril()).to(dy.dtype)
+
+    lengths, example = [], Call(randn(4, 8, grad=True))
+    rows, _ = judged(Cumsum.apply, lambda x: x.float().cumsum(-1).to(x.dtype), example)
+    assert max(lengths) == 4097
+    assert "1025" in said(rows, "x")
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_loaded_on_first_use_gets_the_same_search_each_time():
+    loaded, source = {}, "def blocks(x): return x[:, :777].float().sum(1).to(x.dtype)"
+
+    def kernel(x):
+        if not loaded:
+            exec(source, loaded)
+        return loaded["blocks"](x) if x.shape[1] < 800 else reference(x)
+
+    def reference(x):
+        return x.float().sum(1).to(x.dtype)
+
+    example = Call(randn(4, 8))
+    first, second = ([row["case"] for row in judged(kernel, reference, example)[0]] for _ in "12")
+    assert first == second
+    assert "x.shape[0]=1,x.shape[1]=778" in first
+
+
+def test_a_case_replays_with_any_number_for_an_option():
+    def reference(x, shift=2):
+        return x.roll(shift, 1)
+
+    def kernel(x, shift=2):
+        return x.roll(min(shift, 20), 1)
+
+    example = Call(randn(4, 64))
+    assert failing(judged(kernel, reference, example, vary="shift=21")[0]) == ["shift=21"]
+    assert not failing(judged(kernel, reference, example, vary="shift=20")[0])
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -19,7 +19,8 @@ _FATAL = (Reason.TIMEOUT, Reason.DEVICE_FAULT, Reason.OUT_OF_MEMORY, Reason.INTE
 def space_of(searcher: Searcher, check: Check) -> Space | None:
     """What can be varied in one of the cases that are always run, starting from its own values."""
     arrays = {name: x.make() for name, x in check.case.inputs.items() if x.make}
-    subject = replace(subject_of(searcher.example, check.format), arrays=arrays)
+    example = searcher.example
+    subject = replace(subject_of(example, check.format, example.match.numbers), arrays=arrays)
     trace = subject.run(subject.example)
     return Space(subject, trace, searcher.example.seed) if trace else None
 
