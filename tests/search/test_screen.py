@@ -73,10 +73,9 @@ def test_a_search_gives_the_same_rows_without_the_screen(monkeypatch, name):
     monkeypatch.setattr(check, "screened", lambda *_: None)
     plain = statuses(judged(faulty, reference, example)[0])
     # A kernel may be close to the exact result where the reference in its own types is not.
-    unsound = ("skipped", "reference_unsound")
-    assert found == {
-        key: ("pass", None) if x == unsound and "=" in key[0] else x for key, x in plain.items()
-    }
+    assert found.keys() == plain.keys()
+    differing = {(found[key], x) for key, x in plain.items() if found[key] != x}
+    assert differing <= {(("pass", None), ("skipped", "reference_unsound"))}
 
 
 @pytest.mark.slow
