@@ -183,7 +183,7 @@ def _kind_of(value: Any) -> _Kind:
             _KINDS[own] = _Kind.TENSOR
         elif isinstance(value, _ATOMS) or not is_data(value):
             _KINDS[own] = _Kind.ATOM
-        elif any(name in vars(base) for base in own.__mro__[:-1] for name in special):
+        elif any(vars(base).get(name) for base in own.__mro__[:-1] for name in special):
             _KINDS[own] = _Kind.OTHER
         else:
             _KINDS[own] = _Kind.PLAIN
@@ -229,19 +229,22 @@ def mapped(
             for key, x in _contents(value, kind).items()
         }
 
-    if kind is _Kind.PLAIN:
-        made[id(value)] = new = into if is_alike else object.__new__(type(value))
-        contents, table = parts(), _contents(new, kind)
-        table.clear()
-        table.update(contents)
-        return new
-    if isinstance(value, tuple | frozenset):
+    if kind is _Kind.OTHER and isinstance(value, tuple | frozenset):
         items = list(parts().values())
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     try:
-        made[id(value)] = new = into if is_alike else copy.copy(value)
+        made[id(value)] = new = into if is_alike else _shell(value, kind)
     except Exception:  # such as a lock or an open file, which holds no tensor
         return value
-    if is_alike or new is not value:  # a logger is its own copy
+    if kind is _Kind.PLAIN:
+        contents, table = parts(), _contents(new, kind)
+        table.clear()
+        table.update(contents)
+    elif is_alike or new is not value:  # a logger is its own copy
         fill(new, parts())
     return new
+
+
+def _shell(value: Any, kind: _Kind) -> Any:
+    """Another object of its type, which is yet to be filled."""
+    return object.__new__(type(value)) if kind is _Kind.PLAIN else copy.copy(value)

@@ -1,6 +1,8 @@
 """Each shortcut that makes an audit quicker gives what the plain way gives."""
 
+import abc
 import math
+import types
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from torch import nn
 
 from ampcheck._judge import pooling
 from ampcheck._judge.groups import groups_of
+from ampcheck._layers.scenes import leaves, mapped
 from ampcheck._oracle.pytorch import exact, weights
 
 X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
@@ -164,3 +167,31 @@ def test_boxes_that_a_block_cuts_have_the_sums_of_their_elements(rows, columns):
         boxes = np.ravel_multi_index([(at + start) // n for at, start, n in along], each.counts)
         expected = [[x[boxes == box].sum() for box in np.unique(boxes)] for x in terms]
         assert each.sums(terms, corner).tolist() == expected
+
+
+class Plain(abc.ABC):  # noqa: B024  (as the caches of transformers are)
+    def __setattr__(self, name, value):
+        raise AttributeError("it is frozen")
+
+
+class Slotted(Plain):
+    __slots__ = ("keys",)
+    __setattr__ = object.__setattr__
+
+
+class Shared(Plain):
+    def __copy__(self):
+        return self
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, Shared, types.SimpleNamespace])
+def test_an_object_is_copied_in_the_way_that_its_class_asks_for(kind):
+    value = kind()
+    object.__setattr__(value, "keys", X)
+    object.__setattr__(value, "owner", [value])
+    new = mapped(value, torch.neg)
+    assert type(new) is kind
+    assert new.owner[0] is new
+    assert value.keys is X
+    assert torch.equal(new.keys, X if kind is Shared else -X)
+    assert [(label, inside) for label, _, inside in leaves(new, "cache")] == [("cache.keys", True)]
