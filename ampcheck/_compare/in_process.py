@@ -160,8 +160,9 @@ def _spelled(reach: Reach, options: Options, exclusion: Exclusion) -> str:
     count, keywords = len(reach.call["args"]), reach.call["kwargs"]
     names = [reach.positional.get(at, f"arg{at}") for at in range(count)]
     names += [name for name in keywords if name in exclusion.arguments]
-    if exclusion.condition and not options.assume and {*exclusion.arguments} <= {*names}:
-        return f"assume=lambda {', '.join(names)}: {exclusion.condition}"
+    if exclusion.condition and {*exclusion.arguments} <= {*names}:
+        given = "(YOUR CONDITION) and " * bool(options.assume)
+        return f"assume=lambda {', '.join(names)}: {given}{exclusion.condition}"
     kept = list(dict.fromkeys([*options.keep, *exclusion.arguments]))
     return f"keep={json.dumps(kept if kept[1:] else kept[0])}"
 

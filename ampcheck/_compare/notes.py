@@ -38,7 +38,10 @@ def with_inputs_named(example: Example, rows: Sequence[Result]) -> Iterator[Resu
 
 
 def without_needless_blindness(rows: Sequence[Result]) -> list[Result]:
-    """Other inputs only look for gross faults, so they need not be sharp if the example is."""
+    """Other inputs only look for gross faults, so they need not be sharp if the example is.
+
+    A search has had such an example, so that holds for its cases when they are replayed too.
+    """
     sharp = {
         (row.backend, row.place, row.dtype, row.tensor)
         for row in rows
@@ -49,4 +52,10 @@ def without_needless_blindness(rows: Sequence[Result]) -> list[Result]:
         findings = tuple(x for x in row.verdict.findings if x.reason is not Reason.BLIND)
         return replace(row, verdict=replace(row.verdict, findings=findings))
 
-    return [plain(x) if (x.backend, x.place, x.dtype, x.tensor) in sharp else x for x in rows]
+    def is_needless(row: Result) -> bool:
+        if is_replay and "=" in row.case:
+            return not any(each.facts.get("zeros_pass") for each in row.verdict.findings)
+        return (row.backend, row.place, row.dtype, row.tensor) in sharp
+
+    is_replay = all(row.case != EXAMPLE for row in rows)
+    return [plain(row) if is_needless(row) else row for row in rows]

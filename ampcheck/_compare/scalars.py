@@ -26,6 +26,8 @@ class Numbers:
     """Those of one side, in a form that can be sent to another process."""
 
     attributes: dict[str, tuple[Address, Any]]  # of its modules, that its code may read
+    unread: dict[str, tuple[Address, float]]  # the floats among them that it does not
+    fields: set[str]  # the names of all that its modules hold
     keywords: list[str]  # the parameters that it takes by name
     variables: list[float]  # in its closures and globals, and in the code of a lambda
     literals: list[float]  # in the rest of its code, the nearest first
@@ -34,8 +36,10 @@ class Numbers:
 
     @classmethod
     def of(cls, reach: Reach) -> "Numbers":
-        numbers, attributes = _numbered(reach), {}
+        numbers, attributes, unread = _numbered(reach), {}, {}
         variables: list[Any] = []
+        modules = (x.owner for x in reach.holders if isinstance(x.owner, torch.nn.Module))
+        fields = {name for each in modules for name in dir(each) if not hasattr(type(each), name)}
         for place, value in reach.scalars:
             _, keys = address = _address(place, numbers)
             owner = place.through[-len(keys)].owner
@@ -44,6 +48,8 @@ class Numbers:
                 is_read = keys[0] in reach.names or home.startswith("torch.")
                 if is_read and keys[0] != "training" and not keys[0].startswith("_"):
                     attributes[reach.label(place)] = address, value
+                elif type(value) is float:
+                    unread[reach.label(place)] = address, value
             elif type(value) in (int, float) and not place.in_arguments:
                 variables.append(value)
         keywords = [name for name, x in _parameters(reach.function).items() if _is_named(x)]
@@ -52,9 +58,16 @@ class Numbers:
             (variables if code.co_name == "<lambda>" else literals).extend(literals_in(code))
         own = [[x for x in each if type(x) in (int, float)] for each in (variables, literals)]
         equalities = list(dict.fromkeys(x for code in reach.code for x in _equalities(code)))
-        return cls(
-            attributes, keywords, own[0], own[1], equalities, any(map(_flattens, reach.code))
-        )
+        flattens = any(map(_flattens, reach.code))
+        return cls(attributes, unread, fields, keywords, own[0], own[1], equalities, flattens)
+
+    def attributes_beside(self, reference: "Numbers") -> dict[str, tuple[Address, Any]]:
+        """With those that a kernel has forgotten to read, unless it may have derived something."""
+        own = reference.attributes
+        if not (self.fields <= reference.fields and self.attributes.keys() <= own.keys()):
+            return self.attributes
+        equal = {name: x for name, x in self.unread.items() if name in own and own[name][1] == x[1]}
+        return self.attributes | {n: x for n, x in equal.items() if x[1] not in self.variables}
 
 
 def literals_in(value: Any) -> Iterator[Any]:
@@ -95,7 +108,8 @@ class Settable:
 
     @classmethod
     def of(cls, reference: Reach, kernel: Numbers) -> "Settable":
-        found, numbers, own = cls({}, {}), _numbered(reference), Numbers.of(reference).attributes
+        found, numbers, whole = cls({}, {}), _numbered(reference), Numbers.of(reference)
+        own, attributes = whole.attributes, kernel.attributes_beside(whole)
         parameters = _parameters(reference.function)
         for place, value in reference.scalars:
             if place.is_argument:
@@ -119,8 +133,8 @@ class Settable:
             if is_left and _is_scalar(parameter.default):
                 found.scalars[name] = scalar_of(parameter.default, parameter)
                 found.addresses[name] = ((keywords, (name,)),) * 2
-        for label in own | kernel.attributes:
-            ours, theirs = own.get(label), kernel.attributes.get(label)
+        for label in own | attributes:
+            ours, theirs = own.get(label), attributes.get(label)
             is_both = bool(ours and theirs and ours[1] == theirs[1])
             is_top = label.partition(".")[2].isdecimal() or "." not in label
             name = f"self.{label}" if label in found.scalars else label

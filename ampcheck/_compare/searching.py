@@ -193,7 +193,8 @@ class _Run:
             self._symptoms |= symptoms
         self._failures.append(failure.changes)
         said = needs_of(self._space, failure) if failure.needs else "It fails on a smaller input."
-        return [self._noted(failure.changes, needs, said, Outcome.FAILED)]
+        exclusion = exclusion_of(search, changes, needs, Outcome.FAILED)
+        return [self._noted(failure.changes, needs, said, exclusion, Outcome.FAILED)]
 
     def _is_alike(self, one: Changes, other: Changes) -> bool:
         """Whether they differ only in that one has a further size."""
@@ -214,11 +215,15 @@ class _Run:
             said.update(needs := search.own(changes))
             if needs and not (space.is_guess(needs) or any(map(self._is_tied, needs))):
                 when = " and ".join(itertools.starmap(space.words, needs.items()))
-                yield self._noted(changes, needs, f"It refuses when {when}.", Outcome.REFUSED)
+                exclusion = exclusion_of(search, changes, needs, Outcome.REFUSED)
+                words = f"It refuses when {when}."
+                yield self._noted(changes, needs, words, exclusion, Outcome.REFUSED)
 
-    def _noted(self, changes: Changes, needs: Changes, said: str, outcome: Outcome) -> list[Result]:
+    def _noted(
+        self, changes: Changes, needs: Changes, said: str, exclusion: Exclusion, outcome: Outcome
+    ) -> list[Result]:
         """An input's rows. Those with this outcome say what it needs, and how to exclude it."""
-        line = self._searcher.spelled(exclusion_of(self._search, needs, outcome))
+        line = self._searcher.spelled(exclusion)
         said = f"{said} If the kernel need not take that, pass `{line}`."
         # A baseline knows the fault by these. Its least length depends on the path of the search.
         sizes = self._space.dimensions

@@ -18,7 +18,8 @@ INPUTS = 92  # that a search of the usual effort gives the kernel, besides those
 _COMBINATIONS = 10
 _SMALL = 2**15  # the cost to which an example is shortened
 _LITTLE_WORK = 0.02  # the same for an interpreter. An input with more counts as several
-LONG = (2**16 + 1, 2**12 + 1, 2**10 + 1, 2**8 + 1)
+# The last block of the longest is nearly full, since the loss of one element would not show there.
+LONG = (2**16 + 2**12 - 1, 2**12 + 2**9 - 1, 2**10 + 1, 2**8 + 1)
 
 
 class Search:
@@ -232,7 +233,7 @@ class Search:
 
     def _several_blocks(self) -> Iterator[Changes]:
         """Options and odd values on an axis that spans the kernel's largest block twice."""
-        block = min(max([128, *self.space.subject.boundaries]), LONG[0] // 2)
+        block = min(max([128, *self.space.subject.boundaries]), 2**15)
         factors = self.space.factors.items()
         values = [
             {n: x} for n, each in factors if each.sort is Sort.VALUES for x in self._passed[n]

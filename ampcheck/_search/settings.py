@@ -159,8 +159,9 @@ class Settings:
         x = (trace.outputs if trace else given.arrays).get(source)
         if x is None or not (fmt := format_of(self._subject.arrays[like])):
             return None
+        # With a mean of 1, a sum of weights would pass for their count.
         return given.but(
-            name, fmt.as_input(self._sizer.random(name).uniform(0.5, 1.5, x.shape[axes]))
+            name, fmt.as_input(self._sizer.random(name).uniform(0.25, 1, x.shape[axes]))
         )
 
 

@@ -39,7 +39,7 @@ def needed(search: Search, changes: Changes, outcome: Outcome = Outcome.FAILED) 
 def shrunk(search: Search, changes: Changes) -> Failure:
     """`changes` are those that `needed` gives."""
     dimensions, found, outcomes = search.space.dimensions, dict(changes), {}
-    needs = sorted(search.own(changes))
+    needs = sorted(name for name in search.own(changes) if not _saves_cost(search, changes, name))
     for name in filter(dimensions.__contains__, needs):
         outcomes[name] = _along(search, found, name)
         found[name] = min(n for n, outcome in outcomes[name].items() if outcome is Outcome.FAILED)
@@ -49,6 +49,12 @@ def shrunk(search: Search, changes: Changes) -> Failure:
             fails = (x for x in shorter if search.trials.tried(found | x).outcome is Outcome.FAILED)
             found |= next(fails, {})
     return Failure(search.trials.plain(found), {name: found[name] for name in needs}, outcomes)
+
+
+def _saves_cost(search: Search, changes: Changes, name: str) -> bool:
+    """Whether it is there only because the input would be too large without it."""
+    trial = search.trials.known(search.base | {key: x for key, x in changes.items() if key != name})
+    return bool(trial and trial.outcome is Outcome.TOO_COSTLY)
 
 
 def _along(search: Search, changes: dict[str, Any], name: str) -> dict[int, Outcome]:

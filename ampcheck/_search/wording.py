@@ -23,6 +23,7 @@ class Exclusion:
 
     arguments: tuple[str, ...]
     condition: str | None = None  # on those. Without one, they are kept as they are
+    pins: bool = False  # whether that allows only the example's length
 
 
 @dataclass
@@ -63,17 +64,30 @@ def _lengths(dimension: Dimension, units: Iterable[int]) -> str:
     return ", ".join(str(dimension.length_at(each)) for each in units)
 
 
-def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
-    """For the inputs with this outcome, which need all of these changes."""
+def exclusion_of(search: Search, changes: Changes, needs: Changes, outcome: Outcome) -> Exclusion:
+    """For the inputs with this outcome. `needs` are those of the `changes` that they all have."""
     space = search.space
-    # Odd values are the rarest need, and a size can be excluded more closely than an option.
     odd = {name for name, each in space.factors.items() if each.sort is Sort.VALUES}
-    name = min(needs, key=lambda x: (x not in odd, x not in space.dimensions, x == LAYOUT, x))
+    found = {name: _exclusion(search, changes, needs, name, outcome) for name in needs}
+
+    def width(name: str) -> tuple[bool, ...]:
+        """A rule for a size excludes least, and pinning one most. Odd values are rare."""
+        is_pinned, has_rule = found[name].pins, bool(found[name].condition)
+        return is_pinned, not has_rule, name not in odd, name == LAYOUT
+
+    return found[min(sorted(needs), key=width)]
+
+
+def _exclusion(
+    search: Search, changes: Changes, needs: Changes, name: str, outcome: Outcome
+) -> Exclusion:
+    """By the one of that name."""
+    space = search.space
     if not (dimension := space.dimensions.get(name)):
-        tensors = space.factors[name].arguments
-        has_nans = name in odd and needs[name] == "nan"
-        no_nans = " and ".join(f"not {each}.isnan().any()" for each in tensors)
-        return Exclusion(tensors, no_nans if has_nans else None)
+        factor = space.factors[name]
+        has_nans = factor.sort is Sort.VALUES and needs[name] == "nan"
+        no_nans = " and ".join(f"not {each}.isnan().any()" for each in factor.arguments)
+        return Exclusion(factor.arguments, no_nans if has_nans else None)
     tensor, axis = dimension.shown[0]
     size = f"{tensor}.shape[{axis}]"
     if dimension.is_part:
@@ -81,7 +95,7 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
         return Exclusion((tensor, other), f"{size} == {other}.shape[{its_axis}]")
     lengths: dict[Outcome, set[int]] = defaultdict(set)
     for trial in search.trials.by_name.values():
-        own = search.own(trial.changes)
+        own = {n: x for n, x in search.own(trial.changes).items() if n in needs or n not in changes}
         if own.keys() == needs.keys() and all(own[n] == x for n, x in needs.items() if n != name):
             lengths[trial.outcome].add(dimension.length_at(own[name]))
     good = {dimension.length, *lengths[Outcome.PASSED]}
@@ -94,13 +108,18 @@ def exclusion_of(search: Search, needs: Changes, outcome: Outcome) -> Exclusion:
     if min(bad) and dimension.length % step == 0:
         while dimension.length % step == 0:
             times = max(min(bad) // step + 1, 3) | 1
-            odd_multiple = {**search.base, **needs, name: dimension.units_at(times * step)}
+            odd_multiple = {
+                **search.base,
+                **changes,
+                **needs,
+                name: dimension.units_at(times * step),
+            }
             if search.trials.tried(odd_multiple).outcome is not outcome:
                 return Exclusion((tensor,), f"{size} % {step} == 0")
             step *= 2
         if dimension.length.bit_count() == 1:
             return Exclusion((tensor,), f"{size}.bit_count() == 1")
-    return Exclusion((tensor,), f"{size} == {dimension.length}")
+    return Exclusion((tensor,), f"{size} == {dimension.length}", pins=True)
 
 
 def coverage_of(trials: Trials, tied: Mapping[str, str]) -> dict[str, Coverage]:

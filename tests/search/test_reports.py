@@ -29,6 +29,7 @@ NEEDS = {
     ("sixth", "channelwise_group_size_steps_backwards"): "group_size=-1",
     ("seventh", "rotary_shuffles_within_a_warp"): "rotary_dim=",
     ("eighth", "partial_rotary"): "width=half",
+    ("ninth", "ctc_empty_target"): "values=empty",
 }
 
 

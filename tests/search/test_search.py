@@ -131,7 +131,7 @@ def test_a_limit_on_the_length_is_only_in_the_arguments_row():
 
     rows, text = judged(kernel, lambda x: x.sin(), Call(randn(4, 64)), strict=True)
     assert text == ""
-    assert "the kernel refuses where dim 1 is 65537" in said(rows, "x")
+    assert "the kernel refuses where dim 1 is 69631" in said(rows, "x")
 
 
 def test_the_kernel_gets_nothing_outside_the_contract():
@@ -186,8 +186,8 @@ def test_a_loop_over_a_very_long_axis_is_cut_off():
 
     lengths = []
     rows, text = judged(kernel, lambda x: x.sin(), Call(randn(4, 4)), effort=0.5)
-    assert (text, max(lengths)) == ("", 65537)
-    assert "65537;" not in said(rows, "x")
+    assert (text, max(lengths)) == ("", 69631)
+    assert "69631;" not in said(rows, "x")
 
 
 def test_a_weight_for_one_head_is_not_taken_for_a_broadcast():
@@ -222,7 +222,7 @@ def test_a_kernel_that_makes_a_square_of_an_axis_never_gets_the_longest():
 
     lengths = []
     rows, _ = judged(kernel, lambda x: x.float().cumsum(-1).to(x.dtype), Call(randn(4, 8)))
-    assert max(lengths) == 4097
+    assert max(lengths) == 4607
     assert "1025" in said(rows, "x")
 
 
@@ -238,7 +238,7 @@ def test_nor_does_one_whose_backward_alone_makes_it():
 
     lengths, example = [], Call(randn(4, 8, grad=True))
     rows, _ = judged(Cumsum.apply, lambda x: x.float().cumsum(-1).to(x.dtype), example)
-    assert max(lengths) == 4097
+    assert max(lengths) == 4607
     assert "1025" in said(rows, "x")
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
@@ -402,3 +402,79 @@ def test_terms_that_cancel_only_in_the_reference_are_no_fault():
     assert failing(judged(kernel, reference, example, vary="x.shape[1]=1")[0])
     assert not failing(judged(kernel, reference, example, **options)[0])
     assert failing(judged(biased, reference, example, **options)[0])
+
+
+@pytest.mark.slow
+def test_a_long_path_that_drops_its_tail():
+    def kernel(x):
+        squares, n = x.float() ** 2, x.shape[1]
+        return (squares[:, : n // 256 * 256 if n > 4096 else n].sum(1) / n).to(x.dtype)
+
+    rows, _ = judged(kernel, lambda x: (x.float() ** 2).mean(1).to(x.dtype), Call(randn(8, 64)))
+    (case,) = failing(rows)
+    assert int(case.rpartition("=")[2]) > 4096
+
+
+@pytest.mark.slow
+def test_an_attribute_that_the_kernel_has_and_forgets():
+    class Forgets(nn.LeakyReLU):
+        def forward(self, x):
+            return nn.functional.leaky_relu(x)
+
+    class Derives(nn.LeakyReLU):
+        def __init__(self):
+            super().__init__()
+            self.slopes = torch.tensor(self.negative_slope)
+
+        def forward(self, x):
+            return torch.where(x > 0, x, x * self.slopes)
+
+    example = Call(torch.randn(64))
+    (case,) = failing(judged(Forgets(), nn.LeakyReLU(), example)[0])
+    assert "negative_slope=" in case
+    assert not failing(judged(Derives(), nn.LeakyReLU(), example)[0])
+
+
+@pytest.mark.slow
+def test_a_size_that_only_saves_cost_is_not_blamed():
+    def kernel(x):
+        return x.mean(1) * (1 + (x.shape[1] > 40_000))
+
+    _, text = judged(kernel, lambda x: x.mean(1), Call(torch.rand(32, 64)))
+    assert "It fails when dim 1 of x is 40001; passes at 40000." in text
+    assert "assume=lambda x: x.shape[1] <= 40000" in text
+
+
+@pytest.mark.slow
+def test_advice_is_a_rule_for_a_size_where_there_is_one_and_adds_to_an_assumption():
+    def kernel(x):  # the padding is 0, where it should be -inf
+        padded = nn.functional.pad(x.float(), (0, -x.shape[1] % 16))
+        return (x.float() - padded.amax(1, True)).to(x.dtype)
+
+    def reference(x):
+        return (x.float() - x.float().amax(1, True)).to(x.dtype)
+
+    _, text = judged(kernel, reference, Call(randn(4, 64)), assume=lambda x: x.shape[1] > 30)
+    assert "assume=lambda x: (YOUR CONDITION) and x.shape[1] % 16 == 0" in text
+
+
+def test_a_mended_scalar_passes_its_replay():
+    def loss(x):
+        return x.float().square().mean().to(x.dtype)
+
+    (row,), text = judged(loss, loss, Call(randn(4, 8)), vary="x.shape[1]=3")
+    assert (row["status"], text) == ("pass", "")
+
+
+def test_an_inf_beside_a_nan_of_the_reference_may_be_a_nan():
+    def reference(x):
+        return (-x).softmax(-1), (-x).logsumexp(-1)
+
+    def kernel(x):
+        top = (-x).amax(-1, True)
+        return (-x).softmax(-1), top[:, 0] + (-x - top).exp().sum(-1).log()
+
+    example = Call(torch.randn(4, 8))
+    assert not failing(judged(kernel, reference, example, vary="minus_inf")[0])
+    alone = lambda x: kernel(x)[1], lambda x: reference(x)[1]
+    assert failing(judged(*alone, example, vary="minus_inf")[0])

@@ -95,8 +95,9 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
     assume = assumption(request.assume, names)
 
     def spelled(exclusion: Exclusion) -> str:
-        if exclusion.condition and not assume and {*exclusion.arguments} <= {*names}:
-            return shlex.join(["--assume", exclusion.condition])
+        if exclusion.condition and {*exclusion.arguments} <= {*names}:
+            given = f"({request.assume}) and " * bool(assume)
+            return shlex.join(["--assume", given + exclusion.condition])
         return shlex.join(word for name in exclusion.arguments for word in ("--keep", name))
 
     def planned(dtype: str) -> Plan:

@@ -77,6 +77,8 @@ class TorchEvidence(Evidence):
         yield from super().alternatives(got, outside, others)
         if (lost := self.reference.lost(self.tensor)) is not None:
             yield Alternative(got, 0.0, (self.pick(lost) > 0) & ~np.isfinite(got))
+        if self.is_float and self.reference.is_meaningless:
+            yield Alternative(got, 0.0, np.isnan(got) & np.isinf(self.tight.expected))
         if not self.is_float:
             yield self._as_twins_round()
         elif is_gradient(self.tensor) and (sides := self.reference.at_kinks):

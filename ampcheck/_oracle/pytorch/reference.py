@@ -316,6 +316,11 @@ class TorchReference(Reference):
         floats = (item for item in self.outputs.items() if item[1].dtype.kind == "f")
         return not all(np.isfinite(self.format_of(name).nearest(x)).all() for name, x in floats)
 
+    @lazy
+    def is_meaningless(self) -> bool:
+        """Whether a value that we have planted gives a NaN. An inf beside it then says no more."""
+        return self.made_up and not self._has_finite_inputs and _has_nan(self.outputs)
+
     def unsound_tensors(self) -> set[str]:
         """Those on which the code as written overflows or is far off, in the runs made so far."""
         seeds = {0, *self._twins}
