@@ -20,7 +20,7 @@ class Floor:
     """
 
     inner: float = 0  # the relative error that the kernel may have before its last rounding
-    at_zero: float = 0  # the absolute error, where all of the result is 0
+    at_zero: float = 0  # the absolute error, where a result has no size of its own
     shift: float = 0  # a relative error that all elements may share
 
     @classmethod
@@ -35,7 +35,7 @@ class Floor:
     def around(self, signal: Array, typical: float, share: float) -> Array:
         """For each element. `typical` is the root mean square of the `signal`."""
         own = (self.inner + self.shift) * np.maximum(np.abs(signal), typical)
-        return np.asarray(own + (share * typical or self.at_zero))
+        return np.asarray(own + share * typical)
 
     def gain(self, share: float) -> float:
         return (share + self.inner) / 2 + self.shift

@@ -15,7 +15,7 @@ from ampcheck._compare.sides import LiveKernel
 from ampcheck._compare.tied import tie_of
 from ampcheck._errors import InputError
 from ampcheck._floors import Floor
-from ampcheck._results import Finding, Reason, Result, Status, Verdict
+from ampcheck._results import Finding, Logic, Reason, Result, Status, Verdict
 from ampcheck._search.drafts import Sort
 from ampcheck._search.search import LONG, Search
 from ampcheck._search.shrinking import needed, shrunk
@@ -72,7 +72,8 @@ class Searcher:
         case = self.example.searched_case(name, made.given, ours, made.has_gradients)
         tensors = {*floors, *made.trace.outputs}
         own = {x: replace(floors.get(x, Floor()), shift=made.shift) for x in tensors}
-        case = replace(case, floors=own)
+        # So the floor hides no wrong logic that the screen has not passed.
+        case = replace(case, floors=own, checks_logic=not made.has_odd_values)
         if long_axis:
             seconds = _SECONDS_IF_LONGEST if long_axis >= LONG[0] else _SECONDS_IF_LONG
             case = replace(case, seconds=seconds * self.effort)
@@ -100,6 +101,18 @@ class Searcher:
 
 def _floor_of(example: Verdict) -> Floor:
     return Floor.after(example.rel_l2 or 0, example.noise or 1, example.max_abs or 0)
+
+
+def _as_cancellation(row: Result) -> Result:
+    """Over one element, terms may cancel wholly. So there, rounding alone is only a warning."""
+    own = row.verdict
+    if own.logic is not Logic.RIGHT or own.reasons != [Reason.OVER_BUDGET]:
+        return row
+    said = f"At a length of 1, where terms may cancel, rounding leaves it {own.rel_l2:.1%} off."
+    rest = (each for each in own.findings if each.reason is not Reason.OVER_BUDGET)
+    return replace(
+        row, verdict=replace(own, findings=(Finding.of(Reason.CANCELLATION, said), *rest))
+    )
 
 
 def _symptoms(rows: Sequence[Result]) -> set[object]:
@@ -170,7 +183,9 @@ class _Run:
         (checked,) = run([replace(check, case=case)], InlineExecutor())
         if any(row.verdict.status is Status.ERROR for row in checked.results):
             raise _Broken(checked.results)
-        self._rows[name] = [row for row in checked.results if row.tensor not in self._known]
+        rows = [row for row in checked.results if row.tensor not in self._known]
+        may_cancel = made.has_a_length_of_1 and not (long_axis or made.has_odd_values)
+        self._rows[name] = list(map(_as_cancellation, rows)) if may_cancel else rows
         return _outcome_of([row.verdict for row in self._rows[name]]), _work_of(checked.results)
 
     def _shrunk(self, changes: Changes) -> list[list[Result]]:

@@ -25,6 +25,8 @@ class Made:
     given: Input
     trace: Trace
     has_gradients: bool
+    has_odd_values: bool
+    has_a_length_of_1: bool  # that was longer in the example
     shift: float = 0  # what fp32 may lose of its scores, and so of their exponentials
 
 
@@ -81,15 +83,17 @@ class Space:
         if not self._has_its_shapes(trace, changes):
             return None
         shift = LOWEST_ULP * (LOWEST in draft.values)
+        has_1 = any(length == 1 < self.sizer.lengths[x] for x, length in draft.lengths.items())
+        made = Made(given, trace, draft.has_gradients, bool(draft.values), has_1, shift)
         if UNUSED not in changes:
-            return Made(given, trace, draft.has_gradients, shift)
+            return made
         if not (nans := with_unused_nans(self.subject, given, trace)):
             return None
         # Which tensors those are shows only here.
         names = tuple(dict.fromkeys([*self.factors[UNUSED].arguments, *nans]))
         self.factors[UNUSED] = replace(self.factors[UNUSED], arguments=names)
         given = replace(given, arrays={**given.arrays, **nans})
-        return Made(given, trace, has_gradients=False, shift=shift)
+        return replace(made, given=given, has_gradients=False, has_odd_values=True)
 
     def _rests_on_a_mask(self, trace: Trace, draft: Draft) -> bool:
         """Whether a finite mask's own value decides the result, which then has no meaning."""

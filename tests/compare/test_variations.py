@@ -272,3 +272,16 @@ def test_such_a_row_is_no_warning():
         return xs[0].clone()
 
     assert set(left_out(first, first, [randn(64) for _ in range(5)])) == {("large_5", "out")}
+
+
+@pytest.mark.parametrize("seed", [6, 15, 53])
+def test_the_reference_itself_passes_where_one_massive_element_is_most_of_its_error(seed):
+    def add(a, b, c):
+        return a + b + c
+
+    torch.manual_seed(seed)
+    args = [torch.randn(16, 64) for _ in range(3)]
+    for x in args:
+        x[0, 0] *= 3000
+    (row,) = ampcheck.compare(add, add, [x.bfloat16() for x in args], vary=False)
+    assert row["status"] == "pass"

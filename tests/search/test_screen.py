@@ -88,3 +88,32 @@ def test_a_kernel_that_rounds_once_gets_no_room_from_its_example():
     example = Call(randn(512, 8).abs())  # its sum is off by far more than a short input's is
     rows, _ = judged(kernel, lambda x: x.float().sum().to(x.dtype), example)
     assert failing(rows) == ["x.shape[0]=1,x.shape[1]=9"]
+
+
+@pytest.mark.slow
+def test_a_gradient_that_cancels_in_a_few_elements_is_no_fault():
+    class Unit(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.scale = (x.float().square().sum(-1, True) + 1e-6).rsqrt()
+            ctx.y = (x * ctx.scale).to(x.dtype)
+            return ctx.y.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            y, wide = ctx.y.float(), dy.float()
+            return (ctx.scale * (wide - y * (wide * y).sum(-1, True))).to(dy.dtype)
+
+    def reference(x):
+        wide = x.float()
+        return (wide * (wide.square().sum(-1, True) + 1e-6).rsqrt()).to(x.dtype)
+
+    torch.manual_seed(0)
+    example = Call((randn(4, 32).sign() * (1 + torch.rand(4, 32))).bfloat16().requires_grad_())
+    rows, _ = judged(Unit.apply, reference, example)
+    assert not failing(rows)
+    assert ("x.shape[1]=1", "grad:x") in statuses(rows)
+    # On small values the gradient is large, and the rounding of y is still most of it.
+    rows, _ = judged(Unit.apply, reference, Call((example.args[0].detach() / 64).requires_grad_()))
+    assert not [case for case in failing(rows) if "=" in case]
+    assert statuses(rows)["x.shape[1]=1", "grad:x"] == ("warn", "cancellation")

@@ -56,6 +56,7 @@ class Values:
     longest_product: int = 0
     has_products: bool = False
     quantizes: bool = False
+    rounds: bool = False  # whether a twin has a step below fp32
     calls: int = 0
     dtype_reads: Answers = field(default_factory=dict)
     range_errors: set[str] = field(default_factory=set)
@@ -103,6 +104,7 @@ class Problem:
             found = self._run(inputs, modes, draw, _from_twin)
         if draws and draws != _random_states():
             raise InputError("it draws random numbers. Pass them as an argument")
+        found.rounds = rounding.count > 0
         found.longest_product, found.calls = rounding.longest_product, calls.count
         found.dtype_reads, found.has_products = calls.reads.answers, rounding.has_products
         found.range_errors, found.quantizes = rounding.range_errors, rounding.quantizes

@@ -107,21 +107,25 @@ class TwinErrors:
         # That is for errors of fp32's size. Those of 16-bit steps count once.
         usual = sum(map(norm, raw)) / count
         factor = min(max(8 * unit * most * size / usual, 1), most) if usual else 1
+        # A few elements may all lie where the function is steep, and fp32's errors are large.
+        is_few = reference.extreme and exact.size <= thresholds.MIN_ELEMENTS
+        factor = most if is_few and not reference.twin(0).rounds else factor
         floor = np.abs(exact)
         floor *= spare * unit
         floor += thresholds.FP32_FLOOR * typical_of(signal)
         gain *= min(size / ((size if signal is exact else norm(exact)) or 1), 1)
         if count > 1:
             # A result that cancels is as exact as its terms are, even if the twin's cancel exactly.
-            # A few elements may all do so by chance, and then set no scale for a floor.
-            cancels, few = self.terms > thresholds.CANCELS * np.abs(exact), thresholds.MIN_ELEMENTS
+            cancels = self.terms > thresholds.CANCELS * np.abs(exact)
             roundings = 2 if is_short else most / spare * cancels
-            floor += (roundings * unit + self._floor.inner * (exact.size <= few)) * self.terms
+            floor += (roundings * unit + self._floor.inner * is_few) * self.terms
         if reference.extreme:
             share = share_of(self._tensor, evidence.format, precision.working)
             factor *= thresholds.EXTREME_FACTOR
             own = self._floor.beside(factor * usual / (size or 1))
             floor += own.around(signal, size / math.sqrt(evidence.judged.size), share)
+            # Autograd's terms may cancel in each of a few elements, as in a norm over one.
+            floor += self._floor.at_zero * (not size or (is_few and is_gradient(self._tensor)))
             gain += self._floor.gain(share)
         floor *= signs(exact.size)
         runs = [self._counted(errors * factor + floor) for errors in raw]
