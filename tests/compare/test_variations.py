@@ -8,6 +8,7 @@ from comparing import opaque
 from torch import nn
 from torch.nn import functional
 
+import ampcheck
 from ampcheck import AuditError, compare
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES
