@@ -57,14 +57,23 @@ def is_users_code(check: Check, backend: str) -> bool:
 
 
 def interpreted_seconds(check: Check) -> float:
+    if check.spec.command and not (check.case.is_variation or check.case.seconds):
+        return seconds_for_an_example()
+    return _effort() * (check.case.seconds or _SECONDS)
+
+
+def seconds_for_an_example() -> float:
+    return _effort() * _SECONDS_IF_EXAMPLE
+
+
+def _effort() -> float:
     try:
         effort = float(text := os.environ.get(_EFFORT) or "1")
     except ValueError:
         effort = math.nan
     if not effort > 0:
         raise InputError(f"{_EFFORT} must be a positive number, and is {text!r}")
-    is_example = check.spec.command and not check.case.is_variation
-    return effort * (check.case.seconds or (_SECONDS_IF_EXAMPLE if is_example else _SECONDS))
+    return effort
 
 
 def series_for(check: Check, reference: Reference, backend: str) -> Series:

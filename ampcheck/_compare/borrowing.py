@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,19 +11,25 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from ampcheck._audit.series import seconds_for_an_example
+from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND, backend_class
 from ampcheck._compare.cases import Example
+from ampcheck._compare.copies import match_by_use
 from ampcheck._compare.inventory import Inventory
-from ampcheck._compare.matching import match
 from ampcheck._compare.reach import Reach, positional_names
 from ampcheck._compare.sides import Side, kernel_side, reference_side
 from ampcheck._compare.snapshot import Snapshot, initialise_lazy_modules, stand_ins
-from ampcheck._compare.watch import watch
+from ampcheck._compare.watch import reads_of, watch
+from ampcheck._emulation import is_emulating
 from ampcheck._errors import InputError
 from ampcheck._memo import Memo
+from ampcheck._places import place_of_device
 from ampcheck._results import Reason, Verdict
 from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
+from ampcheck._triton import Launcher, Launches, untested_triton
 from ampcheck._usercode import LiveCode
+from ampcheck._worker import AROUND_KERNELS
 
 _ONLY_WITHOUT_GRADIENTS = Verdict.of(
     Reason.NO_REFERENCE_GRADIENT,
@@ -61,7 +69,9 @@ def borrowed(
             raise _too_large(f"the reference returns {effects.results:,} elements", max_elements)
         for holder in theirs.holders if effects.has_counters else ():
             holder.is_state |= any(type(each) in (int, float) for each in holder.saved.values())
-        found = match(ours, effects, Inventory.of(theirs, ours))
+        found = match_by_use(
+            ours, effects, Inventory.of(theirs, ours), lambda: _reads(theirs, snapshot)
+        )
         if effects.results and not torch.is_grad_enabled():
             trained = (name for name in found.inputs if ours.tensors[name].tensor.requires_grad)
             lost = dict.fromkeys(map(gradient_name, trained), _ONLY_WITHOUT_GRADIENTS)
@@ -71,6 +81,25 @@ def borrowed(
         name = re.sub(r"\W", "", LiveCode(reference).function) or "op"
         example = Example(name, side, found, torch.is_grad_enabled(), memo=memo)
         yield example, kernel_side(theirs, found.theirs, snapshot, side)
+
+
+def backend_for(kind: str) -> str:
+    """Triton's backend is PyTorch's with an eye on launches, so it suits any kernel."""
+    version = getattr(sys.modules.get("triton"), "__version__", None)
+    can_launch = version and not ((kind == "cpu" or is_emulating()) and untested_triton(version))
+    return TRITON_BACKEND if can_launch else TORCH_BACKEND
+
+
+def _reads(kernel: Reach, snapshot: Snapshot) -> set[str]:
+    """What the kernel uses of its tensors, when it is run as in an audit."""
+    devices = (each.tensor.device for each in kernel.tensors.values())
+    device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+    with AROUND_KERNELS.get()(), contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        backend = backend_class(backend_for(device.type))(place_of_device(device))
+        if isinstance(backend, Launcher):
+            stack.enter_context(backend.launching(Launches(seconds=seconds_for_an_example())))
+        return reads_of(kernel, snapshot)
 
 
 def require_reference(reference: Reach, max_elements: int) -> None:

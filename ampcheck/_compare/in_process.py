@@ -2,7 +2,6 @@
 
 import functools
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from ampcheck._audit.executors import InlineExecutor
 from ampcheck._audit.run import Checked, gather, run
 from ampcheck._audit.selection import Selection, dtype_under_test, format_named
 from ampcheck._backends.registry import TORCH_BACKEND, TRITON_BACKEND
-from ampcheck._compare.borrowing import borrowed
+from ampcheck._compare.borrowing import backend_for, borrowed
 from ampcheck._compare.cases import CASES, EXAMPLE, Example
 from ampcheck._compare.contract import text_of
 from ampcheck._compare.notes import about
@@ -37,7 +36,6 @@ from ampcheck._spec.limits import EXAMPLE_ELEMENTS
 from ampcheck._tensors import gradient_name
 from ampcheck._torch.compiler import recompile_limit
 from ampcheck._torch.virtual.marks import lent
-from ampcheck._triton import untested_triton
 from ampcheck._worker import own_workers
 
 
@@ -121,11 +119,11 @@ def _audited(example: Example, kernel: Side, options: Options) -> Run:
 
     # Each layout is compiled with and without gradients, and some sizes and options are too.
     with own_workers(), recompile_limit(lambda limit: limit + 4 * len(CASES) + 2 * INPUTS):
-        done = audit(backend := _backend_for(kind))
+        done = audit(backend := backend_for(kind))
         # The kernel may import Triton only when it is called.
         reasons = {x for each in done for row in each.results for x in row.verdict.reasons}
         hints = {Reason.NEEDS_TRITON, Reason.TRITON_INTERPRET, Reason.EXCEPTION}
-        if reasons & hints and _backend_for(kind) != backend:
+        if reasons & hints and backend_for(kind) != backend:
             done = audit(backend := TRITON_BACKEND)
         rows = [row for each in done for row in each.results]
         done.append(
@@ -172,13 +170,6 @@ def _unvaried_weights(example: Example) -> Iterator[tuple[str, Verdict]]:
         if each.role is Role.LEARNED and gradient_name(each.name) not in example.match.gaps:
             why = "the kernel cannot be given other values for it"
             yield f"weight:{each.name}", Verdict.of(Reason.NOT_VARIED, argument=each.name, why=why)
-
-
-def _backend_for(kind: str) -> str:
-    """Triton's backend is PyTorch's with an eye on launches, so it suits any kernel."""
-    version = getattr(sys.modules.get("triton"), "__version__", None)
-    can_launch = version and not ((kind == "cpu" or is_emulating()) and untested_triton(version))
-    return TRITON_BACKEND if can_launch else TORCH_BACKEND
 
 
 def _named_by_launches(done: list[Checked]) -> list[Checked]:

@@ -1,4 +1,4 @@
-"""Runs the reference once, to see which tensors it reads, writes and stores."""
+"""Runs a side once, to see which tensors it reads, writes and stores."""
 
 import contextlib
 import math
@@ -16,11 +16,18 @@ from ampcheck._compare.snapshot import Saved, Snapshot, bits_of, has_memory
 from ampcheck._errors import is_device_fault
 from ampcheck._memo import Memo
 from ampcheck._oracle.pytorch.runs import as_written
-from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
+from ampcheck._torch.autograd import leaves_behind
+from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler, stance
 from ampcheck._torch.modes import no_dispatch_modes, no_function_modes
 from ampcheck._torch.tensors import tensors_in, writes_to
 
 _GRADIENT = torch.Tensor.grad.__get__
+# These tell nothing of a tensor's values.
+_OUTLINE_NAMES = "shape ndim dtype device is_cuda requires_grad size dim numel stride __len__"
+_OUTLINE = [
+    each if callable(each := getattr(torch.Tensor, name)) else each.__get__
+    for name in _OUTLINE_NAMES.split()
+]
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, known: Snapshot) -> None:
         super().__init__()
         self.used: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.read: weakref.WeakSet[Any] = weakref.WeakSet()  # for more than their outline
         self.strangers: list[Saved] = []
         tensors = (each.tensor for each in known.saved.values())
         self._known = weakref.WeakSet(x.untyped_storage() for x in tensors if has_memory(x))
@@ -57,6 +65,8 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
                 if (storage := x.untyped_storage()) not in self._known:
                     self.strangers.append(Saved(x))
                 self.used.add(storage)
+                if function not in _OUTLINE:
+                    self.read.add(storage)
         result = function(*args, **kwargs or {})
         with no_function_modes():
             for x in filter(has_memory, tensors_in(result) if function != _GRADIENT else ()):
@@ -74,6 +84,22 @@ def watch(reference: Reach, snapshot: Snapshot, memo: Memo = Memo()) -> Effects:
 
     key = "effects", list(reference.tensors), torch.is_grad_enabled()
     return memo.get(key, lambda: _watched(reference, snapshot), elements)
+
+
+def reads_of(kernel: Reach, snapshot: Snapshot) -> set[str]:
+    """The tensors whose values it is seen to use, or none if it raises. It leaves all as it was."""
+    with _undone(kernel, snapshot) as seen, torch.random.fork_rng([]), stance("force_eager"):
+        try:
+            with seen:
+                returned = kernel.run()
+        except (Exception, SystemExit) as error:
+            if is_device_fault(error):
+                raise
+            return set()
+        trained = filter(has_memory, leaves_behind(tensors_under(returned)))
+        read = {*seen.read, *(x.untyped_storage() for x in trained)}
+    tensors = ((name, each.tensor) for name, each in kernel.tensors.items())
+    return {name for name, x in tensors if not has_memory(x) or x.untyped_storage() in read}
 
 
 def _watched(reference: Reach, snapshot: Snapshot) -> Effects:
@@ -132,14 +158,14 @@ def _backward(results: list[Any], tensors: Iterable[Any]) -> None:
 
 
 @contextlib.contextmanager
-def _undone(reference: Reach, snapshot: Snapshot) -> Iterator[_Watch]:
+def _undone(side: Reach, snapshot: Snapshot) -> Iterator[_Watch]:
     seen = _Watch(snapshot)
     try:
         yield seen
     finally:
-        for holder in reference.holders:
+        for holder in side.holders:
             holder.restore()
-        own = snapshot.of(each.tensor for each in reference.tensors.values())
+        own = snapshot.of(each.tensor for each in side.tensors.values())
         for each in (*own, *reversed(seen.strangers)):
             each.restore()
 

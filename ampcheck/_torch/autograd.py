@@ -14,6 +14,7 @@ from ampcheck._torch.tensors import base_of
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # a user's optimizer's too
 BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_LEAF = "torch::autograd::AccumulateGrad"
 FIRST_GRADIENT = torch.autograd._make_grads.__code__  # it makes the ones that a loss starts from
 
 nodes_made = torch.autograd._get_sequence_nr  # by this thread
@@ -86,7 +87,6 @@ def node_of(x: Any, overwritten: bool) -> Any:
 
 def around_custom_backwards(outputs: Iterable[Any], context: AbstractContextManager[Any]) -> None:
     """Has each `autograd.Function` that these come from run its backward in that context."""
-    seen, todo = set(), [x.grad_fn for x in outputs]
 
     def enter(*_: Any) -> None:
         context.__enter__()
@@ -94,13 +94,24 @@ def around_custom_backwards(outputs: Iterable[Any], context: AbstractContextMana
     def leave(*_: Any) -> None:  # after an error, the engine drops a mode by itself
         context.__exit__(None, None, None)
 
+    for node in _nodes_behind(outputs):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            node.register_prehook(enter)
+            node.register_hook(leave)
+
+
+def leaves_behind(outputs: Iterable[Any]) -> list[Any]:
+    """The tensors that a backward pass from these would train."""
+    return [node.variable for node in _nodes_behind(outputs) if node.name() == _LEAF]
+
+
+def _nodes_behind(outputs: Iterable[Any]) -> Iterator[Any]:
+    seen, todo = set(), [x.grad_fn for x in outputs]
     while todo:
         if (node := todo.pop()) and node not in seen:
             seen.add(node)
             todo += (each for each, _ in node.next_functions)
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(enter)
-                node.register_hook(leave)
+            yield node
 
 
 def on_gradient(out: Any, receive: Callable[[Callable[[], Any]], None]) -> None:
