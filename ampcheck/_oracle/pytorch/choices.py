@@ -14,6 +14,8 @@ from ampcheck import _thresholds as thresholds
 from ampcheck._oracle.near_ties import Order, ranks
 from ampcheck._torch.tensors import is_dense
 
+_CASTS = "to type type_as int long short char byte"
+
 
 class Kind(enum.Enum):
     RANK = "topk sort argsort argmax argmin max min amax amin kthvalue median cummax cummin"
@@ -21,7 +23,7 @@ class Kind(enum.Enum):
         max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
         max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
     """
-    ROUND = "round floor ceil trunc to int long char byte"
+    ROUND = f"round floor ceil trunc {_CASTS}"
     KINK = """
         relu relu_ leaky_relu leaky_relu_ prelu elu selu hardtanh hardswish hardsigmoid relu6
         threshold softshrink clamp clamp_ clip clip_ clamp_min clamp_min_ clamp_max clamp_max_
@@ -170,6 +172,21 @@ class Follower(_Turning):
         return _with_true_values(choice.by_scores(choice.other), result, choice.kind)
 
 
+class UndefinedCasts(Choices):
+    """Casts NaN and inf to this integer. C++ leaves the result open, and devices differ in it."""
+
+    def __init__(self, value: int) -> None:
+        self._value = value
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if _kind_of(function, args, kwargs) is not Kind.ROUND:
+            return result
+        is_integer = not (result.is_floating_point() or result.is_complex())
+        is_lost = ~args[0].isfinite().to(result.device)
+        return result.masked_fill(is_lost, self._value) if is_integer else result
+
+
 class Crossing(enum.Enum):
     """Which operands cross a kink."""
 
@@ -206,8 +223,9 @@ def _kind_of(function: Any, args: Sequence[Any], kwargs: Any) -> Kind | None:
     # Under `vmap` an operand cannot be kept for another run.
     if not (is_dense(args[0]) and args[0].numel()) or kwargs.get("out") is not None:
         return None
-    if name == "to":
-        dtypes = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
+    if name in ("to", "type", "type_as"):
+        given = (getattr(each, "dtype", each) for each in (*args, *kwargs.values()))
+        dtypes = (each for each in given if isinstance(each, torch.dtype))
         return kind if any(each not in (*_FLOATS, torch.bool) for each in dtypes) else None
     if kind is Kind.RANK:
         axis = kwargs.get("other", _axis(name, args, kwargs))

@@ -59,11 +59,13 @@ class TorchEvidence(Evidence):
 
     def defined(self) -> Array:
         reference, value = self.reference, self.estimate.value
+        is_known = np.ones(value.shape, bool) & ~reference.undefined.get(self.tensor, np.False_)
         if not is_gradient(self.tensor):
-            return np.ones(value.shape, bool)
+            return np.asarray(is_known)
         is_lost = ~np.isfinite(reference.twin(0).tensors[self.tensor])
         # A result that is NaN or too large for its dtype has no gradient.
-        return np.asarray(np.isfinite(value) & ~(is_lost & (is_lost.any() and reference.overflows)))
+        is_lost &= is_lost.any() and reference.overflows
+        return np.asarray(is_known & np.isfinite(value) & ~is_lost)
 
     def budgets(self, runs: TwinRuns) -> Iterator[DerivedBudget]:
         deviation = self._sound(runs).deviation

@@ -27,6 +27,7 @@ from ampcheck._oracle.pytorch.choices import (
     Recorder,
     TieBreaker,
     TieFinder,
+    UndefinedCasts,
 )
 from ampcheck._oracle.pytorch.exact import Nudge
 from ampcheck._oracle.pytorch.operands import Lineage
@@ -41,6 +42,7 @@ from ampcheck._tensors import is_gradient
 # Of a sum of positive terms, tensor cores lose this share for each term.
 _TRUNCATION = 2.0**-25
 _NUDGES = 2.0**-30, 2.0**-36
+_ANY_INTEGERS = 1, 127
 
 Arrays = dict[str, Array]
 
@@ -170,6 +172,19 @@ class TorchReference(Reference):
         exact = _tried(self._known, Choices(), self._first[0].cotangents)
         is_accident = _has_nan(exact, is_gradient) and not _has_nan(self.wide_inputs)
         return {name: x != x for name, x in exact.items() if is_accident}
+
+    @lazy
+    def undefined(self) -> Arrays:
+        """The elements of each tensor that depend on a cast of NaN or inf to an integer."""
+        rounded = (x for kind, x in self.choices.operands if kind is Kind.ROUND)
+        found: Arrays = {}
+        for value in () if all(x.isfinite().all() for x in rounded) else _ANY_INTEGERS:
+            for name, x in _tried(self._later, UndefinedCasts(value), self.cotangents).items():
+                if (usual := self._exact.get(name)) is not None and usual.shape == x.shape:
+                    is_float = x.dtype.kind == "f"
+                    same = np.isclose(x, usual, 1e-12, 0, True) if is_float else x == usual
+                    found[name] = ~same | found.get(name, False)
+        return found
 
     def lost(self, gradient: str) -> Array | None:
         return self._plain[0].lost.get(gradient)
