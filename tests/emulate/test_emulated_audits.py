@@ -159,6 +159,35 @@ def test_a_problem_or_its_solution_may_ask(torch, cli, device, fault, status):
     assert ran.returncode == status, ran.stderr
     expected = "triton", "emulated", ["pass", "fail"][status]
     assert [(row["backend"], row["place"], row["status"]) for row in rows] == [expected]
+    assert "other weights" not in ran.stderr
+
+
+def test_weights_on_the_device_are_paired_by_name_before_position(torch, cli, in_this_process):
+    from ampcheck._emulate import virtual_device
+
+    def model(name, order):
+        made = "; ".join(f"self.{each} = nn.Parameter(torch.randn(50))" for each in order)
+        return (
+            f"import torch\nfrom torch import nn\nclass {name}(nn.Module):\n"
+            f"    def __init__(self): super().__init__(); {made}\n"
+            "    def forward(self, x): return x * self.a + self.b\n"
+            "def get_inputs(): return [torch.randn(3, 50)]\ndef get_init_inputs(): return []\n"
+        ).replace("a = nn.Parameter(torch.randn", "a = nn.Parameter(torch.ones")
+
+    files = cli.write("p.py", model("Model", "ab")), cli.write("s.py", model("ModelNew", "ba"))
+    with virtual_device():
+        ran = cli("compare", *files, "--case", "example")
+    assert (ran.code, "emulated" in ran.said, "other weights" in ran.said) == (0, True, False)
+
+
+def test_a_kernel_on_the_device_may_read_a_number_of_the_reference(torch):
+    reference, own = torch.nn.LayerNorm(32), torch.nn.LayerNorm(32)
+
+    def kernel(x):
+        return torch.layer_norm(x.cuda(), (32,), own.weight, own.bias, reference.eps)
+
+    rows = ampcheck.compare(kernel, reference, [torch.randn(8, 32)], vary="normal")
+    assert [(row["place"], row["status"]) for row in rows] == [("emulated", "pass")] * 3
 
 
 def test_capture_names_the_place_and_its_specs_replay(torch, cli):

@@ -81,7 +81,7 @@ def plan_files(request: Request) -> tuple[list[Plan], list[str]]:
         return memo.get(fmt.name, made, lambda _: 2 * problem.footprint)
 
     positional = positional_names(problem.model)
-    recipe = Recipe(problem.outline, problem.drops_out, tuple(positional.items()))
+    recipe = Recipe(problem.outline, problem.drops_out, tuple(positional.items()), device)
     solution = Solution(request.solution, request.problem, seed, recipe)
     with torch.set_grad_enabled(request.gradients):
         effects = watch(first := problem.reach(FP32), Snapshot(first), memo)

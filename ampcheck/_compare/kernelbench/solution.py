@@ -29,6 +29,7 @@ class Recipe:
     outline: bytes  # see Problem
     in_eval_mode: bool
     positional: tuple[tuple[int, str], ...]  # the problem's names for its inputs
+    device: str  # of the problem's model. Only weights on the same one are a pair
     dtype: str = "float32"
     binding: Binding = field(default_factory=Binding)
 
@@ -73,7 +74,7 @@ def inventory(backend: Backend, call: Call) -> Inventory | Verdict:
     """What the solution has when it is built. For `Worker.run`."""
     assert isinstance(call.kernel, Solution)
     try:
-        reach = call.kernel.build("cpu")
+        reach = call.kernel.build(call.kernel.recipe.device)
     except (Exception, SystemExit) as error:
         where = line_in(call.kernel.module, error) or call.kernel.source
         return Verdict.of(Reason.EXCEPTION, source=where, **facts_of(error))
