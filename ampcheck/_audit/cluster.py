@@ -33,6 +33,7 @@ class DaskExecutor(Executor):
                 '--scheduler needs Dask: pip install ".[dask]" in ampcheck\'s folder'
             ) from None
         self._dask, self._address, self._run = distributed, address, uuid.uuid4().hex
+        _require_address(address)
         try:
             self._client = distributed.Client(
                 address, timeout=_CONNECT_SECONDS, set_as_default=False
@@ -92,6 +93,21 @@ class DaskExecutor(Executor):
         return InputError(
             f"the cluster at {self._address} failed, and the run is cut short. {described(error)}"
         )
+
+
+def _require_address(address: str) -> None:
+    """A client that meets a malformed one is left half started, and holds up Python's exit."""
+    from distributed.comm import addressing, registry
+
+    try:
+        scheme, location = addressing.parse_address(address)
+        registry.get_backend(scheme)
+        if scheme in ("tcp", "tls") and not 0 < addressing.parse_host_port(location)[1] < 2**16:
+            raise ValueError("a port is from 1 to 65535")
+    except ValueError as error:
+        raise InputError(
+            f"--scheduler takes an address such as tcp://HOST:8786, and got {address!r}: {error}"
+        ) from None
 
 
 def _call(task: bytes, run: str, folder: Path) -> Any:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -269,8 +270,19 @@ def test_a_run_that_leaves_many_tasks_waiting_exits_quietly(cluster):
 
 
 @pytest.mark.needs("distributed")
+@pytest.mark.parametrize("address", ["no address", "odd://a:1", "tcp://", "a:b", "::1", "a:99999"])
+def test_a_malformed_address_starts_no_client(cli, monkeypatch, address):
+    monkeypatch.setattr("distributed.Client", lambda *_, **__: pytest.fail("it was started"))
+    ran = cli("run", "mean", "--scheduler", address)
+    assert (ran.code, "--scheduler takes an address such as" in ran.said) == (2, True)
+
+
+@pytest.mark.needs("distributed")
 def test_no_scheduler(cli, monkeypatch):
-    ran = cli("run", "mean", "--scheduler", "nonsense://127.0.0.1:1")
+    monkeypatch.setattr("ampcheck._audit.cluster._CONNECT_SECONDS", 0.2)
+    with socket.socket() as own:  # it does not listen
+        own.bind(("127.0.0.1", 0))
+        ran = cli("run", "mean", "--scheduler", f"tcp://127.0.0.1:{own.getsockname()[1]}")
     assert (ran.code, "no Dask scheduler answers" in ran.said) == (2, True)
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "[dask]" in cli("run", "mean", "--scheduler", "tcp://127.0.0.1:1").said
