@@ -128,7 +128,8 @@ def compare(
     if then and not found.trouble:
         then(found.run, found.plans)
     trouble = save_results(json_path, found.run) or found.trouble
-    finish(*dataclasses.replace(found, trouble=trouble).reviewed(), json_path, brief=False)
+    review, outcome = dataclasses.replace(found, trouble=trouble).reviewed()
+    finish(review, outcome, json_path, brief=False, notes=found.notes)
 
 
 def _given() -> dict[str, click.Parameter]:

@@ -47,14 +47,12 @@ class Comparison:
     options: Options  # with the virtual device's defaults, if that is on
 
     def reviewed(self) -> tuple[Review, Outcome]:
-        """What is red, and the exit code with the last words."""
+        """What is red, and the exit code with the last words. The notes come before those."""
         from ampcheck._gate.outcome import outcome_of
         from ampcheck._gate.review import review
 
         found, chosen = review(self.run, None, self.options.strict), self.options.chosen
-        outcome = self.trouble or outcome_of(found, chosen["backends"], chosen["places"])
-        message = "\n".join(filter(None, [*self.notes, outcome.message]))
-        return found, dataclasses.replace(outcome, message=message)
+        return found, self.trouble or outcome_of(found, chosen["backends"], chosen["places"])
 
 
 def compare_files(
@@ -110,8 +108,10 @@ def _judged(request: "Request", options: Options) -> "Judged":
             raise
         results, trouble = collect_comparison(selection, plans)
     is_unlaunched = any(Reason.NEEDS_TRITON in each.verdict.reasons for each in results.results)
-    if not selection.places and (results.needs_cuda or (is_unlaunched and not chosen["backends"])):
+    if not selection.places and results.needs_cuda:
         raise NeedsCuda
+    if not selection.places and is_unlaunched and not chosen["backends"]:
+        raise NeedsCuda("The solution launches a Triton kernel, which needs a device.")
     results = dataclasses.replace(
         results,
         environment=results.environment | {"notes": notes},

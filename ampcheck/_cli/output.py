@@ -73,11 +73,18 @@ def autosave(
 
 
 def finish(
-    review: Review, outcome: Outcome, json_path: Path | None, brief: bool, wrote: Path | None = None
+    review: Review,
+    outcome: Outcome,
+    json_path: Path | None,
+    brief: bool,
+    wrote: Path | None = None,
+    notes: Iterable[str] = (),
 ) -> NoReturn:
     console = make_console(stderr=json_path == STDOUT)
     with annotating(console, review):
         _print_review(console, review, brief)
+        for note in notes:
+            print_wrapped(console, note, "")
         if wrote and not outcome.code:
             console.print(printable(f"Wrote {wrote}."), soft_wrap=True)
         if outcome.message:

@@ -62,6 +62,8 @@ def outcome_of(
     if not review.run.complete:
         return Outcome(Exit.NOT_MEASURED, "A run was cut short, so these results are incomplete.")
     if not any(result.verdict.measured for result in results):
+        if any(result.verdict.reason is Reason.STATED_SIZE_ONLY for result in results):
+            return Outcome(Exit.NOT_MEASURED, "The solution was not checked at the stated sizes.")
         # The tables give the cause of every gap but a pass that had no element to judge.
         causes = (r.verdict.detail or "" for r in results if r.verdict.status is Status.PASS)
         return Outcome(Exit.NOT_MEASURED, f"Nothing was measured. {next(causes, '')}".strip())

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ampcheck._reports.text import counted
 from ampcheck._results import Finding, Result, Status, Verdict, grouped, worst_of
@@ -17,6 +17,7 @@ _BY_DEGREE = {Reason.STEPWISE, Reason.NOISIER, Reason.ROUNDED_OPERANDS, Reason.B
 _BESIDE_THE_VALUES = {Reason.INPUT_MODIFIED, Reason.WRONG_DTYPE, Reason.WRONG_DEVICE}
 _PASSED = Finding.of(Reason.of("pass", Status.PASS), "It is within its budget.")  # but noisier
 _FAR_WORSE = 10  # times the error that is shown
+_STALE_INPUT = "modified by an inplace operation"  # in PyTorch's words
 _ADVICE = {Reason.ADVICE, Reason.NEEDS, Reason.LOGIC_UNCHECKED}
 
 
@@ -159,12 +160,21 @@ def faults_of(review: Review) -> list[Fault]:
             faults.append(Fault(members, worst, red, review.red.get(worst.id, "")))
     order = {result.id: at for at, result in enumerate(review.run.results)}
 
-    def rank(fault: Fault) -> tuple[bool, int, float]:
+    def rank(fault: Fault) -> tuple[bool, bool, int, float]:
         """In a model, the first fault is the one to look at."""
         severity, size = fault.worst.verdict.badness
-        return fault.red, severity, size if fault.worst.module is None else -order[fault.worst.id]
+        size = size if fault.worst.module is None else -order[fault.worst.id]
+        return fault.red, any(_spoils_backward(fault, x) for x in faults), severity, size
 
     return sorted(faults, key=rank, reverse=True)
+
+
+def _spoils_backward(fault: Fault, other: Fault) -> bool:
+    """Whether the other is autograd's refusal of an input that this one has changed."""
+    row = other.worst
+    is_refusal = row.verdict.status is Status.ERROR and _STALE_INPUT in (row.verdict.detail or "")
+    writes = (x for x in fault.results if Reason.INPUT_MODIFIED in x.verdict.reasons)
+    return is_refusal and any(replace(x, tensor=row.tensor).id == row.id for x in writes)
 
 
 def _code_of(result: Result) -> str | None:

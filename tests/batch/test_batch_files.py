@@ -146,6 +146,18 @@ def test_a_torn_last_line(cli, judged, cut, padding, again):
     assert (judged[2:], out.read_bytes()) == (again, first + last)
 
 
+def test_the_progress_of_a_resumed_batch_counts_this_run(cli, judged, monkeypatch):
+    pairs(cli, a="pass", b="fail")
+    cli(*BATCH)
+    pairs(cli, a="pass", b="fail", c="pass", d="warn")
+    monkeypatch.setattr("ampcheck._cli.progress._LOG_SECONDS", -1)
+    assert cli(*BATCH).err.splitlines()[1:] == [
+        "1/2 candidates done: 1 pass",
+        "2/2 candidates done: 1 pass, 1 warn",
+        "4 of 4 verdicts in out.jsonl: 2 pass, 1 warn, 1 fail.",
+    ]
+
+
 def test_only_what_has_changed_or_was_lost_is_judged_again(cli, judged):
     out = pairs(cli, a="pass", b="pass", c="unchecked lost", d="fail", e="warn")
     cli(*BATCH)

@@ -118,6 +118,17 @@ def test_a_missing_middle_term_is_not_called_the_last():
     assert "without" not in str(error_of(kernel, lambda x: x.sum(1), (torch.randn(16, 40),)))
 
 
+def test_a_changed_input_comes_before_autograds_refusal_of_it():
+    def kernel(x, w):
+        out = x * w
+        x.zero_()
+        return out
+
+    lines = lines_of(kernel, lambda x, w: x * w, (randn(8, 64), randn(64, grad=True)))
+    assert lines[0] == "fail: out: The kernel changed x."
+    assert any("modified by an inplace operation" in line for line in lines)
+
+
 @pytest.mark.parametrize("factor", [3, 6])
 def test_an_overwritten_cotangent_does_not_hide_the_values(factor):
     class Triple(torch.autograd.Function):

@@ -146,6 +146,7 @@ def test_the_results_say_at_which_sizes(compare, cli):
     assert row["sizes"] == said["judged"] == {"rows": rows, "dim": dim}
     assert said["stated"] == {"rows": 16384, "dim": 6144}
     assert f"judged at rows={rows}, dim={dim}" in ran.said
+    assert max(map(len, ran.out.splitlines())) <= 80
     assert cli(*shlex.split(row["command"])[1:], "--json", "results.json").rows == ran.rows
 
 
@@ -168,6 +169,7 @@ def test_the_results_say_at_which_sizes(compare, cli):
 def test_a_solution_for_the_stated_sizes_is_neither_wrong_nor_checked(compare, cli, forward, parts):
     ran = compare(forward, *EXAMPLE, "--strict", **parts)
     assert (ran.code, reasons(ran)) == (3, {"stated_size_only"})
+    assert ran.said.endswith("The solution was not checked at the stated sizes.")
     saved = cli.write("saved.json", (cli.folder / "results.json").read_text())
     assert cli("report", "--from", saved).code == 3
 

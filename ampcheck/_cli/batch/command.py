@@ -56,7 +56,8 @@ def run_batch(
     settings = Settings(options, gigabytes, shares_cores, emulates)
     with locked(out, waits=False):
         earlier = read_earlier(out, pairs, recorded)
-        counts = Counter(earlier.done.values())
+        before = Counter(earlier.done.values())
+        counts = before.copy()
         todo = _by_problem([each for each in pairs if str(each.id) not in earlier.done])
         _say(_beginning(len(todo), len(earlier.done), earlier.outdated))
         with contextlib.ExitStack() as stack:
@@ -68,7 +69,7 @@ def run_batch(
                 ruling: Ruling = lost("job", found) if isinstance(found, Verdict) else found
                 add(todo[at], ruling)
                 counts[ruling.verdict] += 1
-                advance(_totals(counts))
+                advance(_totals(counts - before))
     if counts[FAIL] or counts[ERROR] or (options.strict and counts[WARN]):
         return Exit.FINDINGS
     return Exit.NOT_MEASURED if counts[UNCHECKED] else Exit.OK

@@ -157,7 +157,7 @@ def _ruling_on(comparison: Comparison) -> Ruling:
     faults = [each.worst.verdict for each in faults_of(review)]
     lines = [as_text(review, with_expected=outcome.code is Exit.NOT_MEASURED)]
     lines += [] if faults else dict.fromkeys(map(worded, caveats))
-    message = printable("\n".join(filter(None, [*lines, outcome.message])))
+    message = printable("\n".join(filter(None, [*lines, *comparison.notes, outcome.message])))
     if faults and faults[0].status is not Status.WARN:
         return Ruling(faults[0].status.value, str(faults[0].reason), message)
     if outcome.code not in (Exit.OK, Exit.FINDINGS):
