@@ -24,7 +24,7 @@ sys.path.append(str(HERE / "tests" / "search"))
 def calls_in(group):
     """By name, a function that gives the arguments and the options of `compare`."""
     if group == "published":
-        from triton_libraries import DTYPES, IN_FP16, KERNELS, example
+        from published import DTYPES, IN_FP16, KERNELS, example
 
         dtypes = {name: DTYPES["fp16" if name in IN_FP16 else "bf16"] for name in KERNELS}
         return {name: lambda n=name: example(n, dtypes[n]) for name in KERNELS}

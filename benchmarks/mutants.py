@@ -19,9 +19,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from published import KERNELS
+from published import DTYPES, IN_FP16, KERNELS, example
 from published.mutations import CAST, FAULTS, mutants_of, with_sources
-from triton_libraries import DTYPES, IN_FP16, example, outputs_and_gradients
+from triton_libraries import outputs_and_gradients
 
 import ampcheck
 from ampcheck._backends.triton_ import Triton

@@ -16,7 +16,7 @@ from collections import Counter
 from unittest.mock import patch
 
 import torch
-from published import KERNELS
+from published import DTYPES, IN_FP16, KERNELS, example
 from published.faults import is_proven
 
 import ampcheck
@@ -24,20 +24,8 @@ from ampcheck._audit import check
 from ampcheck._backends.triton_ import Triton
 from ampcheck._triton import Launches
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# The rest run in bf16. Triton's own interpreter can confirm a fault of rounding only in fp16.
-IN_FP16 = {"liger_layer_norm", "liger_group_norm", "liger_softmax"} | {
-    f"fla_chunk_{op}" for op in ("gated_delta_rule", "gla", "retention", "kda", "comba")
-}
 WORST_FIRST = "error", "fail", "warn", "pass"
 TOLERANCES = {"default": {}, "1e-2": {"atol": 1e-2, "rtol": 1e-2}}
-
-
-def example(name, dtype):
-    """The kernel, its reference, the arguments and the options, the same on each call."""
-    torch.manual_seed(0)
-    kernel, reference, args, *options = KERNELS[name](dtype)
-    return kernel, reference, args, dict(*options)
 
 
 def audit(name, dtype, vary=True):

@@ -18,6 +18,7 @@ HigherOrderOp = torch._ops.HigherOrderOperator  # such as `torch.cond`
 
 scaled_mm = torch._scaled_mm
 int8_mm = torch._weight_int8pack_mm
+cast = torch.ops.aten._to_copy.default
 softmax_backward = torch.ops.aten._softmax_backward_data.default
 NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")  # of functions without a public one
 

@@ -4,6 +4,8 @@
 any, options for `ampcheck.compare`.
 """
 
+import torch
+
 from published import fla_chunked, fla_other, liger
 
 KERNELS = {
@@ -12,3 +14,15 @@ KERNELS = {
     for name, example in vars(module).items()
     if name.startswith(("liger_", "fla_"))
 }
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# The rest run in bf16. Triton's own interpreter can confirm a fault of rounding only in fp16.
+IN_FP16 = {"liger_layer_norm", "liger_group_norm", "liger_softmax"} | {
+    f"fla_chunk_{op}" for op in ("gated_delta_rule", "gla", "retention", "kda", "comba")
+}
+
+
+def example(name, dtype):
+    """The kernel, its reference, the arguments and the options, the same on each call."""
+    torch.manual_seed(0)
+    kernel, reference, args, *options = KERNELS[name](dtype)
+    return kernel, reference, args, dict(*options)

@@ -8,7 +8,6 @@ from comparing import opaque
 from torch import nn
 from torch.nn import functional
 
-import ampcheck
 from ampcheck import AuditError, compare
 from ampcheck._compare.borrowing import borrowed
 from ampcheck._compare.cases import CASES
@@ -284,5 +283,5 @@ def test_the_reference_itself_passes_where_one_massive_element_is_most_of_its_er
     args = [torch.randn(16, 64) for _ in range(3)]
     for x in args:
         x[0, 0] *= 3000
-    (row,) = ampcheck.compare(add, add, [x.bfloat16() for x in args], vary=False)
+    (row,) = compare(add, add, [x.bfloat16() for x in args], vary=False)
     assert row["status"] == "pass"

@@ -25,7 +25,7 @@ from ampcheck._oracle.pytorch.products import (
 from ampcheck._oracle.pytorch.tensors import remember_unrounded
 from ampcheck._oracle.pytorch.weights import wide_copy
 from ampcheck._torch.modes import DispatchMode, no_function_modes
-from ampcheck._torch.ops import MOVING, changes_of, schema_of, softmax_backward
+from ampcheck._torch.ops import MOVING, cast, changes_of, schema_of, softmax_backward
 from ampcheck._torch.tensors import QUANTIZED, tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -35,7 +35,7 @@ _LAST_BITS = torch.tensor(0xF, dtype=torch.int32, device="cpu")
 # After their first result they return statistics for backward, which a sound kernel keeps in fp32.
 _NORMS = ("_norm", "_norm_legit", "_no_training", "_with_update", "_interface")
 _SAVING = (*_NORMS, "_forward", "_ctc_loss", "_attention_for_cpu")
-_BMM, _CAST = torch.ops.aten.bmm.default, torch.ops.aten._to_copy.default
+_BMM = torch.ops.aten.bmm.default
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_log_softmax")
 _ARITHMETIC = (*_PRODUCTS, *_SOFTMAXES, "add", "sub", "mul", "div", "sum", "mean", "exp")
@@ -136,7 +136,7 @@ class Rounding(DispatchMode):
         if not (halves or asked in HALVES):
             return self._in_fp32(traits, self._computed(op, traits, args, args, kwargs))
         self.count += 1
-        if not self.widens or (op is _CAST and asked is torch.float32):
+        if not self.widens or (op is cast and asked is torch.float32):
             return op(*args, **kwargs)
         is_read = traits.is_product and not traits.written
         copies = {id(x): wide_copy(x, torch.float32) if is_read else x.float() for x in halves}
