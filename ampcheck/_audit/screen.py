@@ -1,6 +1,6 @@
 """Passes a searched input after one exact run of the reference, if no error is above the floor.
 
-Twins could only allow more. Most inputs end here, and all others get the whole audit.
+Twins could only allow more. Most inputs end here, and only the others have their logic checked.
 """
 
 import math
@@ -19,7 +19,7 @@ from ampcheck._judge.squares import ratio
 from ampcheck._oracle.distances import energy
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Reason, Verdict
-from ampcheck._tensors import output_label
+from ampcheck._tensors import is_gradient, output_label
 from ampcheck._worker.messages import Answer
 
 _NO_ANSWER = (Reason.REFUSED_INPUT, Reason.TOO_LARGE)
@@ -69,7 +69,8 @@ def _on_tensor(reference: Reference, name: str, got: Array, floor: Floor) -> Ver
     if (written := output_label(name)) in reference.mutated:
         signal = exact - reference.wide_inputs[written].ravel()
     if not (finite := np.isfinite(exact)).all():
-        if not np.array_equal(got[~finite], exact[~finite], equal_nan=True):
+        # Such a gradient has no true value, and the judge says so.
+        if is_gradient(name) or not np.array_equal(got[~finite], exact[~finite], equal_nan=True):
             return None
         got, exact, signal = (np.where(finite, x, 0) for x in (got, exact, signal))
     errors, share = got - exact, share_of(name, fmt, reference.precision.working)

@@ -58,7 +58,7 @@ def test_twins_that_pass_over_plain_ops_have_the_same_bits(dtype, monkeypatch):
     assert len({each["out"] for each in twins}) == 8
     monkeypatch.setattr(calls, "_signature", lambda *_: None)
     monkeypatch.setattr(twin, "_traits", lambda op: dataclasses.replace(traits(op), is_plain=False))
-    monkeypatch.setattr(twin, "_CAST", None)
+    monkeypatch.setattr(twin, "cast", None)
     assert rows(with_narrow_state, dtype) == quick
     assert twins[:8] == twins[8:]
 

@@ -44,10 +44,10 @@ ERRORS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ERRORS)
-def test_the_screen_passes_nothing_that_the_judge_flags(monkeypatch, dtype, kind):
+def test_the_screen_passes_nothing_that_twins_would_flag(monkeypatch, dtype, kind):
     def with_its_run(self, name, made, *rest):  # as a search does, and a replay does not
         found = plain(self, name, made, *rest)
-        return replace(found, case=replace(found.case, forward=made.trace.run))
+        return replace(found, case=replace(found.case, forward=made.trace.run, checks_logic=False))
 
     screened, plain, passed, flagged = check.screened, Searcher.check, [], []
     monkeypatch.setattr(Searcher, "check", with_its_run)
