@@ -46,7 +46,9 @@ def serve(group):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     calls, known = calls_in(group), inspect.signature(ampcheck.compare).parameters
-    ampcheck.compare(torch.tanh, torch.tanh, [torch.randn(8).bfloat16()])  # the imports
+    ampcheck.compare(
+        torch.tanh, torch.tanh, [torch.randn(8).bfloat16().requires_grad_()]
+    )  # the imports
     print(*calls, flush=True)
     for line in sys.stdin:
         *given, options = calls[line.strip()]()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ampcheck._oracle.reference import Reference
 from ampcheck._oracle.traced import Untraceable
 from ampcheck._oracle.users_formula import as_it_runs, untraced, without_cotangents_at_ties
 from ampcheck._precision import Precision
+from ampcheck._spec.cases import Case
 from ampcheck._spec.generate import make_cotangent, make_inputs
 from ampcheck._spec.schema import Cotangent
 from ampcheck._spec.tensors import require_fills
@@ -27,12 +29,26 @@ from ampcheck._tensors import OUT, gradient_name, mutated_name
 from ampcheck._usercode import mentions_pytorch
 
 _IN_PYTORCH = "If it is PyTorch code, write `torch_reference` in place of `reference`."
+_MOST_SHARED = 2**20  # elements in all inputs
 
 Fields = tuple[Op, dict[str, Array], dict[str, Any], Precision, Callable[..., Array | None]]
 
 
 def reference_for(check: Check) -> Reference:
-    return _remembered(check, _made).afresh()
+    case, kept = check.case, check.spec.references
+    found = kept.get(case.name) or _remembered(check, _made)
+    if _is_shared(case, check):
+        kept[case.name] = found
+    return found.afresh()
+
+
+def _is_shared(case: Case, check: Check) -> bool:
+    """Whether cases in other layouts may use its reference, and so all the runs that it has made.
+
+    A large one is not kept, since another case's would then be in memory beside it.
+    """
+    is_small = sum(math.prod(x.shape) for x in case.inputs.values()) <= _MOST_SHARED
+    return is_small and any(each.values_of is case for each in check.spec.cases)
 
 
 def exact_only(check: Check) -> Reference | None:
@@ -122,7 +138,11 @@ def _in_pytorch(check: Check, plain: Reference) -> Reference:
         made_up=case.made_up,
         memo=case.memo,
     )
+    first = case.values_of if case.values_of and _is_shared(case.values_of, check) else None
+    shared = first and reference_for(dataclasses.replace(check, case=first))
     try:
+        if isinstance(shared, TorchReference) and reference.runs_as(shared):
+            return shared
         reference.tight  # noqa: B018  (the runs are made here, where a failure can be worded)
     except CompilerNotLoaded:
         load_compiler()

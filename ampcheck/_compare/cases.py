@@ -111,6 +111,8 @@ class Example:
         if isinstance(variation, NewLayout):
             layouts = self._layouts(variation)
             case = replace(self._case(name, {}, layouts), cotangent=_cotangent(variation.cotangent))
+            if variation.cotangent != "expanded":
+                case = replace(case, values_of=self.given_case)
             return case if (layouts if variation.layout else self._trained) else None
         return self.given_case
 

@@ -53,6 +53,7 @@ class Case:
     cotangents: dict[str, Cotangent | None] = field(default_factory=dict)
     searches: bool = False  # whether more cases are made from it, in other sizes
     is_variation: bool = False  # nobody asked for it, so either function may refuse it
+    values_of: "Case | None" = None  # whose inputs and cotangents it has, in other layouts
     made_up: bool = False  # so are its values. It is dropped if the reference is unsound on them
     extreme: bool = False  # its values are meant to provoke gross faults, and only those count
     floors: Mapping[str, Floor] = field(default_factory=dict)  # by tensor, for an extreme case
@@ -92,3 +93,5 @@ class Spec:
     require: tuple[str, ...] = ()  # the properties that the kernel must have
     # The tensors that fail on a comparison's example, which runs first. Its rows say why.
     failing: set[str] = field(default_factory=set, compare=False)
+    # By case, the references that are kept for other cases with the same values.
+    references: dict[str, Any] = field(default_factory=dict, compare=False)

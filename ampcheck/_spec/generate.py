@@ -35,7 +35,7 @@ def make_inputs(case: Case, fmt: Format, seed: int) -> dict[str, Array]:
 
 def make_cotangent(case: Case, shape: Shape, fmt: Format, seed: int, output: str = OUT) -> Array:
     values = case.cotangents.get(output) or case.cotangent
-    random = _rng(seed, case, None if output == OUT else output)
+    random = _rng(seed, case.values_of or case, None if output == OUT else output)
     if values.layout == "expanded":
         return np.full(shape, _make(Tensor((), values), fmt, random))
     return _make(Tensor(shape, values), fmt, random)

@@ -80,11 +80,11 @@ def test_the_search_ends_at_a_fault_that_spoils_the_device():
 def test_trouble_on_the_device_in_either_run_of_the_reference_is_an_error(error, reason, run):
     def reference(x):
         is_exact = x.untyped_storage().nbytes() >= 8 * x.numel()
-        if not x.is_contiguous() and is_exact == (run is torch.float64):
+        if x.abs().max() > 20 and is_exact == (run is torch.float64):
             raise error
         return x * 2
 
-    (row,) = rows_of(lambda x: x * 2, reference, randn(8, 32), vary="transposed")
+    (row,) = rows_of(lambda x: x * 2, reference, randn(8, 32), vary="large")
     assert (row["status"], row["reason"]) == ("error", reason)
 
 

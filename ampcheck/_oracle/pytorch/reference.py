@@ -127,6 +127,21 @@ class TorchReference(Reference):
         self._runs.clear()
         return self
 
+    @np.errstate(all="ignore")
+    def runs_as(self, other: "TorchReference") -> bool:
+        """Whether the code as written gives the other's results, but for the order of its sums."""
+        ours, theirs = self._first[0].tensors, other._first[0].tensors
+
+        def is_alike(name: str) -> bool:
+            x, y, exact = ours[name], theirs[name], other._exact[name]
+            if x.shape != y.shape or x.dtype.kind != "f":
+                return np.array_equal(x, y)
+            finite = np.isfinite(y) & np.isfinite(exact)
+            is_near = norm((x - y)[finite]) <= 2 * norm((y - exact)[finite])
+            return is_near and np.array_equal(x[~finite], y[~finite], equal_nan=True)
+
+        return ours.keys() == theirs.keys() and all(map(is_alike, ours))
+
     @property
     def elements(self) -> int:
         results = elements_in(self._first[0].tensors)
