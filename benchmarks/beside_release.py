@@ -4,7 +4,8 @@
     python benchmarks/beside_release.py CHECKOUT seventh_reports [NAME]...
 
 The second form takes the fixed kernels of a set in tests/search. Each side has one process and an
-empty cache of Triton's. They take each kernel by turns, so that both meet the same load.
+empty cache of Triton's. A third process runs this checkout again, on the cache that the second has
+filled. They take each kernel by turns, so that all meet the same load.
 """
 
 import contextlib
@@ -46,9 +47,8 @@ def serve(group):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     calls, known = calls_in(group), inspect.signature(ampcheck.compare).parameters
-    ampcheck.compare(
-        torch.tanh, torch.tanh, [torch.randn(8).bfloat16().requires_grad_()]
-    )  # the imports
+    example = torch.randn(8).bfloat16().requires_grad_()
+    ampcheck.compare(torch.tanh, torch.tanh, [example])  # the imports
     print(*calls, flush=True)
     for line in sys.stdin:
         *given, options = calls[line.strip()]()
@@ -58,13 +58,10 @@ def serve(group):
         print(time.process_time() - start, flush=True)
 
 
-@contextlib.contextmanager
-def side(checkout, group):
-    with tempfile.TemporaryDirectory() as cache:
-        settings = os.environ | {"PYTHONPATH": str(checkout), "TRITON_CACHE_DIR": cache}
-        command, pipe = [sys.executable, __file__, "--serve", group], subprocess.PIPE
-        with subprocess.Popen(command, env=settings, stdin=pipe, stdout=pipe, text=True) as found:
-            yield found
+def side(checkout, cache, group):
+    settings = os.environ | {"PYTHONPATH": str(checkout), "TRITON_CACHE_DIR": str(cache)}
+    command, pipe = [sys.executable, __file__, "--serve", group], subprocess.PIPE
+    return subprocess.Popen(command, env=settings, stdin=pipe, stdout=pipe, text=True)
 
 
 def seconds(process, name):
@@ -72,15 +69,24 @@ def seconds(process, name):
     return float(process.stdout.readline())
 
 
+def show(name, before, *now):
+    cells = (f"{each:7.2f} s {each / before:5.2f}" for each in now)
+    print(f"{name:40} {before:7.2f} s", *cells, flush=True)
+
+
 def main(checkout, group, *names):
-    with side(checkout, group) as theirs, side(HERE, group) as ours:
-        known, _ = (each.stdout.readline().split() for each in (theirs, ours))
-        totals = 0, 0
+    with (
+        tempfile.TemporaryDirectory() as caches,
+        side(checkout, Path(caches, "theirs"), group) as theirs,
+        side(HERE, Path(caches, "ours"), group) as ours,
+        side(HERE, Path(caches, "ours"), group) as again,
+    ):
+        sides, rows = (theirs, ours, again), []
+        known, *_ = [each.stdout.readline().split() for each in sides]
         for name in names or known:
-            before, now = seconds(theirs, name), seconds(ours, name)
-            totals = totals[0] + before, totals[1] + now
-            print(f"{name:40} {before:7.2f} s {now:7.2f} s {now / before:5.2f}", flush=True)
-    print(f"{'in all':40} {totals[0]:7.2f} s {totals[1]:7.2f} s {totals[1] / totals[0]:5.2f}")
+            rows.append([seconds(each, name) for each in sides])
+            show(name, *rows[-1])
+    show("in all", *map(sum, zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":

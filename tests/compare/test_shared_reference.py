@@ -29,7 +29,8 @@ def test_layouts_that_share_the_examples_reference_get_the_verdicts_of_their_own
 
     shared = verdicts()
     monkeypatch.setattr("ampcheck._audit.references._MOST_SHARED", 0)
-    assert len(shared) > 20 and shared == verdicts()
+    assert len(shared) > 20
+    assert shared == verdicts()
 
 
 def test_a_further_layout_costs_one_run_of_the_reference():
@@ -39,7 +40,8 @@ def test_a_further_layout_costs_one_run_of_the_reference():
 
     strides, x = [], randn(24, 48, grad=True)
     (row, _) = rows_of(lambda x: torch.softmax(x, -1) * 3.1, reference, x, vary="transposed")
-    assert row["status"] == "fail" and strides.count((1, 24)) == 1 < strides.count((48, 1))
+    assert row["status"] == "fail"
+    assert strides.count((1, 24)) == 1 < strides.count((48, 1))
 
 
 def test_a_reference_that_reads_the_memory_under_a_layout_is_run_in_that_layout():
