@@ -10,8 +10,10 @@ import numpy as np
 from ampcheck._audit.calls import NO_REFERENCE_GRADIENT, Replies
 from ampcheck._audit.plan import Check
 from ampcheck._formats import Array, widen
-from ampcheck._judge.judge import Judge
+from ampcheck._judge.judge import Judge, Tensors
+from ampcheck._memo import Memo
 from ampcheck._oracle.device import Device
+from ampcheck._oracle.lazy import lazy
 from ampcheck._oracle.reference import Reference
 from ampcheck._results import Finding, Reason, Verdict
 from ampcheck._spec.cases import Case
@@ -51,8 +53,8 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
     # Backends share a reference unless their gradients come from other cotangents.
     for outputs in dict.fromkeys(skipped):
         numbers = [number for number, each in enumerate(skipped) if each == outputs]
-        own = reference.without_cotangents(outputs) if outputs else reference
-        theirs = dataclasses.replace(judge, reference=own)
+        own = reference.without_cotangents(outputs) if outputs else None
+        theirs = dataclasses.replace(judge, reference=own) if own else judge
         for n, found in zip(numbers, theirs.verdicts([tensors[n] for n in numbers]), strict=True):
             judged[n] = {k: _with_values(theirs, k, x, found[k]) for k, x in tensors[n].items()}
     return [
@@ -106,4 +108,20 @@ def judge_for(
     check: Check, reference: Reference, threads: int, device: Device | None = None
 ) -> Judge:
     tolerance = functools.partial(check.case.tolerance, check.format.name)
-    return Judge(reference, tolerance, check.exhaustive, threads, device, check.case.floors)
+    given = reference, tolerance, check.exhaustive, threads, device, check.case.floors
+    if reference in check.spec.references.values():
+        return check.spec.judges.setdefault(reference, _Remembering(*given))  # type: ignore[no-any-return]
+    return Judge(*given)
+
+
+class _Remembering(Judge):
+    """The judge of cases that share a reference. In most layouts a kernel gives the same bits."""
+
+    def verdicts(self, answers: Sequence[Tensors]) -> list[dict[str, Verdict]]:
+        dense = ({name: np.asarray(x, order="C") for name, x in each.items()} for each in answers)
+        anew = super().verdicts
+        return [self._memo.get(each, functools.partial(anew, [each]))[0] for each in dense]
+
+    @lazy
+    def _memo(self) -> Memo:
+        return Memo.keeping()

@@ -93,5 +93,6 @@ class Spec:
     require: tuple[str, ...] = ()  # the properties that the kernel must have
     # The tensors that fail on a comparison's example, which runs first. Its rows say why.
     failing: set[str] = field(default_factory=set, compare=False)
-    # By case, the references that are kept for other cases with the same values.
+    # By case, the references that are kept for other cases with the same values, and their judges.
     references: dict[str, Any] = field(default_factory=dict, compare=False)
+    judges: dict[Any, Any] = field(default_factory=dict, compare=False)

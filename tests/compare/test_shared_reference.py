@@ -9,14 +9,17 @@ def chained(x, w):
     return (torch.softmax(x, -1) * w).cumsum(-1) @ w.t()
 
 
+BUFFER = torch.zeros(24, 24).bfloat16()
 SHARING = {
     "sound": in_fp32(chained),
     "the reference itself": chained,
     "noisier": lambda x, w: chained(x, w).float().mul(1.3).to(x.dtype).div(1.3),
     "ignores strides": lambda x, w: chained(x.as_strided(x.shape, (x.shape[1], 1)), w),
+    "ignores strides, into one buffer": lambda x, w: BUFFER.detach_().copy_(
+        SHARING["ignores strides"](x, w)
+    ),
     "a little off": lambda x, w: chained(x, w) * 1.02,
 }
-IN_LAYOUTS = "*d", "strided_*"
 
 
 @pytest.mark.parametrize("name", SHARING)
@@ -24,7 +27,7 @@ def test_layouts_that_share_the_examples_reference_get_the_verdicts_of_their_own
     args = randn(24, 48, grad=True), randn(24, 48, grad=True)
 
     def verdicts():
-        rows = (x for each in IN_LAYOUTS for x in rows_of(SHARING[name], chained, args, vary=each))
+        rows = rows_of(SHARING[name], chained, args, vary=True, effort=0)
         return {(x["case"], x["tensor"]): (x["status"], x["reason"]) for x in rows}
 
     shared = verdicts()
