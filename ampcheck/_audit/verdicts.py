@@ -111,7 +111,8 @@ def judge_for(
     given = reference, tolerance, check.exhaustive, threads, device, check.case.floors
     if reference in check.spec.references.values():
         return check.spec.judges.setdefault(reference, _Remembering(*given))  # type: ignore[no-any-return]
-    return Judge(*given)
+    # Only gross faults count on extreme values, so how sharp the check was is of no interest.
+    return Judge(*given, is_brief=check.case.extreme)
 
 
 class _Remembering(Judge):

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from ampcheck._audit.selection import dtype_under_test
-from ampcheck._formats import Array, Format, Shape, format_of
-from ampcheck._judge.ideal import passed_as_ideal
+from ampcheck._formats import Array, Format, Shape
 from ampcheck._judge.judge import Judge
 from ampcheck._layers.pairing import REFERENCE, Pair
 from ampcheck._layers.replay import Replay
@@ -118,14 +117,8 @@ class Formula:
 
 def judged(reference: TorchReference, got: Mapping[str, Array]) -> dict[str, Verdict]:
     """Most tensors are rounded just once, and those need none of the judge's statistics."""
-    # After a choice, one tensor's verdict may depend on another's values.
-    plain = () if reference.choices.operands else got.keys() & reference.tight.keys()
-    due = (name for name in plain if format_of(got[name]) is reference.format_of(name))
-    ideal = {name: passed_as_ideal(got[name], reference.tight[name].value) for name in due}
-    rest = {name: x for name, x in got.items() if not ideal.get(name)}
-    judge = Judge(reference, block_size=_BLOCK, slices=slices_of)
-    found = judge.verdicts([rest])[0] if rest else {}
-    return {name: ideal.get(name) or found[name] for name in got}
+    judge = Judge(reference, block_size=_BLOCK, is_brief=True, slices=slices_of)
+    return judge.verdicts([got])[0]
 
 
 def _carries_gradient(end: Point) -> bool:

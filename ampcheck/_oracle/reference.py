@@ -73,6 +73,11 @@ class Reference:
         return self
 
     @property
+    def has_one_answer(self) -> bool:
+        """Whether it is known to make no choice, on which one tensor's verdict would depend."""
+        return False
+
+    @property
     def elements(self) -> int:
         """Of the arrays that it holds for one run."""
         return self.size

@@ -152,7 +152,7 @@ def rows_of(*args, grad=False, **options):
 
 def without_ideal_results(monkeypatch):
     """Has a result that is rounded just once measured in full too."""
-    monkeypatch.setattr("ampcheck._layers.formula.passed_as_ideal", lambda *_: None)
+    monkeypatch.setattr("ampcheck._judge.judge.passed_as_ideal", lambda *_: None)
     monkeypatch.setattr("ampcheck._layers.judging._without_a_twin", lambda *_: None)
 
 

@@ -143,6 +143,10 @@ class TorchReference(Reference):
         return ours.keys() == theirs.keys() and all(map(is_alike, ours))
 
     @property
+    def has_one_answer(self) -> bool:
+        return not self.choices.operands
+
+    @property
     def elements(self) -> int:
         results = elements_in(self._first[0].tensors)
         return self.size + results + sum(int(x.numel()) for _, x in self.choices.operands)

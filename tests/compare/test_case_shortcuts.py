@@ -1,4 +1,4 @@
-"""Cases in other layouts share the example's reference, and that changes no verdict."""
+"""The shortcuts that a comparison takes on its further cases change no verdict."""
 
 import pytest
 import torch
@@ -10,30 +10,38 @@ def chained(x, w):
 
 
 BUFFER = torch.zeros(24, 24).bfloat16()
-SHARING = {
+KERNELS = {
     "sound": in_fp32(chained),
     "the reference itself": chained,
     "noisier": lambda x, w: chained(x, w).float().mul(1.3).to(x.dtype).div(1.3),
     "ignores strides": lambda x, w: chained(x.as_strided(x.shape, (x.shape[1], 1)), w),
     "ignores strides, into one buffer": lambda x, w: BUFFER.detach_().copy_(
-        SHARING["ignores strides"](x, w)
+        KERNELS["ignores strides"](x, w)
     ),
     "a little off": lambda x, w: chained(x, w) * 1.02,
 }
 
 
-@pytest.mark.parametrize("name", SHARING)
-def test_layouts_that_share_the_examples_reference_get_the_verdicts_of_their_own(name, monkeypatch):
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_case_gets_the_verdict_that_it_gets_without_them(name, monkeypatch):
     args = randn(24, 48, grad=True), randn(24, 48, grad=True)
 
     def verdicts():
-        rows = rows_of(SHARING[name], chained, args, vary=True, effort=0)
+        rows = rows_of(KERNELS[name], chained, args, vary=True, effort=0)
         return {(x["case"], x["tensor"]): (x["status"], x["reason"]) for x in rows}
 
-    shared = verdicts()
+    quick = verdicts()
     monkeypatch.setattr("ampcheck._audit.references._MOST_SHARED", 0)
-    assert len(shared) > 20
-    assert shared == verdicts()
+    monkeypatch.setattr("ampcheck._judge.judge.passed_as_ideal", lambda *_: None)
+    assert len(quick) > 40
+    assert quick == verdicts()
+
+
+def test_only_extreme_values_pass_without_a_measure_of_sharpness():
+    rows = rows_of(in_fp32(chained), chained, (randn(24, 48), randn(24, 48)), vary=True, effort=0)
+    brief = {x["case"] for x in rows if x["status"] == "pass" and x["detects"] is None}
+    assert {"positive", "small"} <= brief
+    assert brief.isdisjoint({"example", "normal", "transposed"})
 
 
 def test_a_further_layout_costs_one_run_of_the_reference():
