@@ -1,14 +1,17 @@
 """The CPU time of a default `compare` here, beside that of another checkout.
 
     python benchmarks/beside_release.py CHECKOUT published [NAME]...
+    python benchmarks/beside_release.py CHECKOUT ordinary [NAME]...
     python benchmarks/beside_release.py CHECKOUT seventh_reports [NAME]...
 
-The second form takes the fixed kernels of a set in tests/search. Each side has one process and an
-empty cache of Triton's. A third process runs this checkout again, on the cache that the second has
-filled. They take each kernel by turns, so that all meet the same load.
+The second form takes six usual ops in PyTorch, and the third the fixed kernels of a set in
+tests/search. Each side has one process and an empty cache of Triton's. A third process runs this
+checkout again, on the cache that the second has filled. They take each kernel by turns, so that all
+meet the same load.
 """
 
 import contextlib
+import functools
 import inspect
 import os
 import subprocess
@@ -22,8 +25,37 @@ HERE = Path(__file__).parents[1]
 sys.path.append(str(HERE / "tests" / "search"))
 
 
+def ordinary_calls():
+    """Each op is computed in fp32 and rounded once, and is its own reference."""
+    import torch
+    import torch.nn.functional as F
+
+    def call(op, *shapes):
+        def kernel(*xs):
+            return op(*(x.float() for x in xs)).bfloat16()
+
+        torch.manual_seed(0)
+        return kernel, kernel, [torch.randn(x).bfloat16().requires_grad_() for x in shapes], {}
+
+    def norm(x, weight):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * weight
+
+    attention = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    ops = {
+        "small_norm": (norm, (64, 512), (512,)),
+        "norm": (norm, (256, 2048), (2048,)),
+        "softmax": (lambda x: x.softmax(-1), (128, 1024)),
+        "swiglu": (lambda gate, up: F.silu(gate) * up, (128, 1024), (128, 1024)),
+        "matmul": (torch.matmul, (128, 256), (256, 128)),
+        "attention": (attention, *[(2, 4, 128, 64)] * 3),
+    }
+    return {name: functools.partial(call, *each) for name, each in ops.items()}
+
+
 def calls_in(group):
     """By name, a function that gives the arguments and the options of `compare`."""
+    if group == "ordinary":
+        return ordinary_calls()
     if group == "published":
         from published import DTYPES, IN_FP16, KERNELS, example
 

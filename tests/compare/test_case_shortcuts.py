@@ -18,6 +18,7 @@ KERNELS = {
     "ignores strides, into one buffer": lambda x, w: BUFFER.detach_().copy_(
         KERNELS["ignores strides"](x, w)
     ),
+    "rows swapped": lambda x, w: chained(x, w).flip(0),
     "a little off": lambda x, w: chained(x, w) * 1.02,
 }
 
