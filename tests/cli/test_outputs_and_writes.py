@@ -1,5 +1,7 @@
 """Several cotangents, `mutates` and near ties, for formulas in NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 from helpers import normal
@@ -110,9 +112,9 @@ def statuses(ran):
 @pytest.fixture(params=["whole", "in_blocks"])
 def size(request, monkeypatch):
     if request.param == "in_blocks":
-        judge = verdicts.Judge
+        judge = functools.partial(verdicts.Judge, large=256, block_size=2**12)
         monkeypatch.setattr(oracle, "LARGE", 256)
-        monkeypatch.setattr(verdicts, "Judge", lambda *a: judge(*a, large=256, block_size=2**12))
+        monkeypatch.setattr(verdicts, "Judge", judge)
 
 
 @pytest.mark.slow
