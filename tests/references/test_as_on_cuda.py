@@ -73,18 +73,23 @@ def test_the_search_ends_at_a_fault_that_spoils_the_device():
     assert last == ("x.shape[1]=33", "device_fault")
 
 
-@pytest.mark.parametrize("run", [torch.bfloat16, torch.float64])
+# Another layout shares the example's run in float64, and other values have their own.
+@pytest.mark.parametrize(
+    ("run", "case"),
+    [(torch.bfloat16, "transposed"), (torch.bfloat16, "large"), (torch.float64, "large")],
+)
 @pytest.mark.parametrize(
     ("error", "reason"), [(ILLEGAL, "device_fault"), (NO_MEMORY, "out_of_memory")]
 )
-def test_trouble_on_the_device_in_either_run_of_the_reference_is_an_error(error, reason, run):
+def test_trouble_on_the_device_in_either_run_of_the_reference_is_an_error(error, reason, run, case):
     def reference(x):
         is_exact = x.untyped_storage().nbytes() >= 8 * x.numel()
-        if x.abs().max() > 20 and is_exact == (run is torch.float64):
+        is_varied = not x.is_contiguous() or x.abs().max() > 20
+        if is_varied and is_exact == (run is torch.float64):
             raise error
         return x * 2
 
-    (row,) = rows_of(lambda x: x * 2, reference, randn(8, 32), vary="large")
+    (row,) = rows_of(lambda x: x * 2, reference, randn(8, 32), vary=case)
     assert (row["status"], row["reason"]) == ("error", reason)
 
 
