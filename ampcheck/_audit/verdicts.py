@@ -53,8 +53,9 @@ def verdicts_on(judge: Judge, case: Case, everyones: Sequence[Replies]) -> list[
     # Backends share a reference unless their gradients come from other cotangents.
     for outputs in dict.fromkeys(skipped):
         numbers = [number for number, each in enumerate(skipped) if each == outputs]
-        own = reference.without_cotangents(outputs) if outputs else None
-        theirs = dataclasses.replace(judge, reference=own) if own else judge
+        theirs = judge  # a copy would not have the verdicts that it remembers
+        if outputs:
+            theirs = dataclasses.replace(judge, reference=reference.without_cotangents(outputs))
         for n, found in zip(numbers, theirs.verdicts([tensors[n] for n in numbers]), strict=True):
             judged[n] = {k: _with_values(theirs, k, x, found[k]) for k, x in tensors[n].items()}
     return [
