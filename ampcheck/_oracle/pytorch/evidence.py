@@ -166,8 +166,8 @@ class TorchEvidence(Evidence):
         crossed = errors.of(self.reference.across(Crossing.NEAR))
         in_tf32 = errors.of(self.reference.in_tf32)
         # Where one large element is most of the error, any other twin may round it better.
-        as_written = [[errors.rounded(errors.as_written())]] * (errors.ruined is None)
-        sound = [*sound, *as_written]
+        as_written = [errors.rounded(errors.as_written())] if errors.ruined is None else sound[0]
+        sound = [*sound, as_written]  # every block of a tensor must have the same kinds
         first = first.but(
             # What is left of terms that cancel entirely is no size to be in proportion to.
             signal=np.where(np.abs(exact) < own.deviation / 1024, 0, exact),
