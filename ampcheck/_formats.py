@@ -78,7 +78,7 @@ class Format:
 
     def ulp(self, values: ArrayLike) -> Array:
         """The gap from each magnitude to the next larger one; the widest gap for inf and NaN."""
-        ulp = np.asarray(widen(values).view(np.uint64) & _FLOAT64_EXPONENT_BITS).view(np.float64)
+        ulp = binade_of(wide := widen(values), np.empty_like(wide))
         ulp.clip(self.smallest_normal, 2.0**self.max_exponent, out=ulp)
         ulp *= 2 * self.unit_roundoff
         return ulp
@@ -202,6 +202,12 @@ def same_bits(one: Array, other: Array | None) -> bool:
     if other is None or format_of(one) is not format_of(other):
         return False
     return np.array_equal(bits_of(one), bits_of(other), equal_nan=one.dtype == np.float64)
+
+
+def binade_of(wide: Array, out: Array) -> Array:
+    """The power of two at or below each magnitude, written to `out`. It is inf for NaN."""
+    np.bitwise_and(wide.view(np.uint64), _FLOAT64_EXPONENT_BITS, out=out.view(np.uint64))
+    return out
 
 
 def widen(values: ArrayLike, dtype: type = np.float64) -> Array:

@@ -42,9 +42,11 @@ def compare_layers(
     with as_they_were():
         from ampcheck._api.conclusion import conclude
         from ampcheck._layers.audit import Audit
+        from ampcheck._oracle.tuning import collected_at_the_end
 
         request = _request(model, reference, args, kwargs, names, seed)
-        found = Audit(request, lambda case: isolating("model", case, request)).run()
+        with collected_at_the_end():
+            found = Audit(request, lambda case: isolating("model", case, request)).run()
     return conclude(found, strict)
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from ampcheck._floors import Floor
 from ampcheck._formats import Array, Shape, format_of
 from ampcheck._judge.figures import Figures
-from ampcheck._judge.ideal import passed_as_ideal
 from ampcheck._judge.measure import Request, measure, pool_again
+from ampcheck._judge.quick import passed_quickly
 from ampcheck._judge.rules import TensorInfo, decide
 from ampcheck._judge.scope import in_bytes, in_due_format, wrong_dtype, wrong_shape
 from ampcheck._oracle.blocks import BLOCK, Block, blocks_of, cuts_hold
@@ -67,7 +67,7 @@ class Judge:
     block_size: int = BLOCK
     # Twins run in full only for a kernel that needs them. That changes no clear verdict.
     takes_shortcuts: bool = True
-    # Whether a tensor that is rounded just once passes as it is, without the figures of twins.
+    # Whether a tensor may have a quick pass, which does not say how sharp the check was.
     is_brief: bool = False
     # For a reference that has no cuts: (it, the tensors, a size) -> blocks of its results.
     slices: Callable[[Reference, Sequence[str], int], Iterable[Block]] | None = None
@@ -119,8 +119,8 @@ class Judge:
         }
         found = {key: misfit for key, misfit in misfits.items() if misfit}
         for n, name in (shapes.keys() - found) if self.is_brief else ():
-            if ideal := self._as_ideal(answers[n][name], name):
-                found[n, name] = ideal
+            if passed := self._quickly(answers[n][name], name):
+                found[n, name] = passed
         fitting = {key: shape for key, shape in shapes.items() if key not in found}
         if fitting and (self.in_blocks or self.slices):
             return found | self._settled(fitting, functools.partial(self._of_blocks, answers))
@@ -131,11 +131,12 @@ class Judge:
             found |= self._settled({part.key: fitting[part.key]}, part.measured)
         return found
 
-    def _as_ideal(self, got: Array, tensor: str) -> Verdict | None:
+    def _quickly(self, got: Array, tensor: str) -> Verdict | None:
         reference = self.reference
         is_due = reference.has_one_answer and format_of(got) is reference.format_of(tensor)
-        is_due &= self.tolerance(tensor) == "auto"
-        return passed_as_ideal(got, reference.tight[tensor].value) if is_due else None
+        if not (is_due and self.tolerance(tensor) == "auto"):
+            return None
+        return passed_quickly(got, reference.tight[tensor].value, reference.as_written(tensor))
 
     def _settled(self, shapes: Mapping[Key, Shape], measured: Pass) -> dict[Key, Verdict]:
         """The verdicts on these tensors, after as many passes as each needs."""

@@ -1,6 +1,7 @@
 """Runs both models, and has each segment judged."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Audit:
     progress: Progress = lambda _: contextlib.nullcontext(str)
     _runs: Runs | None = field(default=None, init=False)
     _verdicts: Verdicts = field(default_factory=dict, init=False)
+    _in_need: set[type] = field(default_factory=set, init=False)
     _is_complete: bool = field(default=False, init=False)
 
     def run(self) -> Run:
@@ -62,6 +64,7 @@ class Audit:
                 for link in anchors:
                     self._verdicts |= self._of_segment(link, self._runs)
                     advance(link.call.name)
+                    gc.collect(0)  # what this segment has left
         self._is_complete = True
 
     def _of_segment(self, anchor: Link, runs: Runs, whole: bool = False) -> Verdicts:
@@ -69,7 +72,7 @@ class Audit:
         segment = Segment(anchor, whole)
         try:
             parts = segment.by_blame() if runs.has_gradients else [segment]
-            found = (verdicts_on(each, weights, self.request.seed) for each in parts)
+            found = (verdicts_on(each, weights, self.request.seed, self._in_need) for each in parts)
             return {key: verdict for each in found for key, verdict in each.items()}
         except Exception as error:
             if is_device_fault(error) or is_out_of_memory(error) or lacks_cuda(error):

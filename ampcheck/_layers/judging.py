@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ampcheck._formats import Array
-from ampcheck._judge.ideal import passed_as_ideal
 from ampcheck._layers.customs import customary, in_pytorchs_backward
 from ampcheck._layers.formula import Formula, judged
 from ampcheck._layers.gradients import Backward, whole_name
@@ -13,11 +12,11 @@ from ampcheck._layers.pairing import MODEL, Link, Pair
 from ampcheck._layers.recording import Weight
 from ampcheck._layers.scenes import STATE, masked
 from ampcheck._layers.segments import Segment
+from ampcheck._layers.shortcuts import passed_without_a_run, passed_without_a_twin
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.runs import as_written
-from ampcheck._oracle.pytorch.twin import HALVES
 from ampcheck._results import Finding, Reason, Verdict
-from ampcheck._tensors import OUT, gradient_name, is_gradient, named_outputs
+from ampcheck._tensors import OUT, gradient_name, is_gradient
 from ampcheck._torch.tensors import dtype_of, to_array
 
 Verdicts = dict[tuple[Link, str], Verdict]  # by call and tensor
@@ -31,20 +30,26 @@ _DETACHED = Finding.of(
 )
 
 
-def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: int) -> Verdicts:
-    """`weights` are the model's, if its gradients are to be judged."""
+def verdicts_on(
+    segment: Segment, weights: Mapping[str, Weight] | None, seed: int, in_need: set[type]
+) -> Verdicts:
+    """`weights` are the model's, if its gradients are to be judged. `in_need` is of a twin."""
     found = {(end.owner, OUT): _handed_on(end.pair) for end in segment.handed_on}
     if not segment.ends:
         return found
     formula, call = Formula(segment, seed), segment.anchor.calls[MODEL]
     backward = Backward(formula, call.module, weights) if call and weights is not None else None
     gradients = backward.gradients() if backward else {}
+    if not gradients and (passed := passed_without_a_run(segment)):
+        return found | {(segment.anchor, OUT): passed}
     reference = formula.reference([k for k, x in gradients.items() if not isinstance(x, Verdict)])
-    if not gradients and (ideal := _without_a_twin(formula, reference)):
-        return found | ideal
+    verdicts = {} if gradients else passed_without_a_twin(formula, reference, in_need)
+    if len(verdicts) == len(segment.ends):
+        return found | {(end.owner, end.name): verdicts[name] for name, end in formula.ends.items()}
     reference.tight  # noqa: B018  (the first run shows which ends there are)
-    got = {name: _in_due_form(end.pair, reference, name) for name, end in formula.ends.items()}
-    verdicts = judged(reference, got := got | _as_answers(gradients, reference))
+    ends = {name: end for name, end in formula.ends.items() if name not in verdicts}
+    got = {name: _in_due_form(end.pair, reference, name) for name, end in ends.items()}
+    verdicts |= judged(reference, got := got | _as_answers(gradients, reference))
     if failed := _inexact(verdicts):
         verdicts |= _excused(verdicts, customary(formula, reference, got, failed))
     if backward and (failed := {k: x for k, x in _inexact(verdicts).items() if is_gradient(k)}):
@@ -62,26 +67,6 @@ def verdicts_on(segment: Segment, weights: Mapping[str, Weight] | None, seed: in
             blamed = segment.blamed if segment.blamed and is_measured else owner
             found[blamed, gradient_name(label)] = verdict
     return found
-
-
-def _without_a_twin(formula: Formula, reference: TorchReference) -> Verdicts | None:
-    """The passes, if each end is its true value, rounded once. That saves a layer's second run."""
-    ends, found = named_outputs(formula.segment.ends), Verdicts()
-    if not all(_is_in_16_bits(end.pair) for end in ends.values()):
-        return None
-    if not (exact := reference.unaided) or formula.ends != ends:
-        return None
-    for name, end in ends.items():
-        own, theirs = (each.data for each in end.pair.values)
-        if not (ideal := passed_as_ideal(to_array(theirs.reshape(own.shape)), exact.tensors[name])):
-            return None
-        found[end.owner, end.name] = ideal
-    return found
-
-
-def _is_in_16_bits(pair: Pair) -> bool:
-    own, theirs = (each.data.dtype for each in pair.values)
-    return own == theirs and own in HALVES and not pair.is_mask
 
 
 def _as_answers(gradients: Mapping[str, Any], reference: TorchReference) -> dict[str, Array]:

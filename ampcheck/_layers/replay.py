@@ -125,18 +125,19 @@ class Replay:
 
     def _sources(self, owner: Link, pairs: list[Pair], read_only: Call | None = None) -> Any:
         """By this side's Value. What the call `read_only` does not write needs no copy."""
-        found = {}
-        for pair in reversed(pairs):
+
+        def as_it_is(pair: Pair) -> Any:
             own, theirs = pair.values[self._side], pair.values[MODEL].data
             is_kept = read_only and pair.is_inside and own not in read_only.written
-            with unseen():
-                is_ready = is_kept and (own.data.dtype, own.data.shape) == (
-                    theirs.dtype,
-                    theirs.shape,
-                )
-                ready = theirs.to(own.device) if is_ready else None
-            found[own] = self._source(owner, pair) if ready is None else ready
-        return found
+            is_ready = is_kept and (own.data.dtype, own.data.shape) == (theirs.dtype, theirs.shape)
+            return theirs.to(own.device) if is_ready else None
+
+        with unseen():
+            ready = [(pair, as_it_is(pair)) for pair in reversed(pairs)]
+        return {
+            pair.values[self._side]: self._source(owner, pair) if x is None else x
+            for pair, x in ready
+        }
 
     def _source(self, owner: Link, pair: Pair) -> Any:
         """The model's tensor, in the form that this side has it in."""

@@ -2,29 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.parameter import is_lazy
 
-from ampcheck._errors import InputError, described, is_device_fault, is_out_of_memory
+from ampcheck._errors import InputError
 from ampcheck._layers.files import load, place_of
+from ampcheck._layers.free_run import free_run
 from ampcheck._layers.pairing import Pairing
 from ampcheck._layers.recording import Names, Recording, weights_of
 from ampcheck._layers.scenes import Scene, Value, mapped
 from ampcheck._layers.trace import kept_state, trace
 from ampcheck._layers.weights import with_weights_like
-from ampcheck._oracle.pytorch.choices import Choices
-from ampcheck._oracle.pytorch.runs import as_written
-from ampcheck._oracle.pytorch.twin import HALVES
-from ampcheck._oracle.pytorch.weights import has_large_weight, linear_in_parts
 from ampcheck._oracle.tuning import keep_freed_memory
-from ampcheck._torch.compiler import CompilerNotLoaded, load_compiler
-from ampcheck._torch.modes import in_any_autocast, no_dispatch_modes
 from ampcheck._torch.modules import unwrapped
 
 
@@ -79,7 +73,7 @@ def both_run(request: Request) -> Iterator[Runs]:
         dtype = _narrower_dtype(recording, reference)
         given = mapped(given, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x)
         stack.enter_context(with_weights_like(reference, recording.weights, dtype))
-        root = _free_run(reference, given)
+        root = free_run(reference, given)
         stack.enter_context(kept_state(reference))
         if not recording.is_whole:
             recording = replace(recording, place=place_of(reference))
@@ -148,30 +142,3 @@ def _narrower_dtype(recording: Recording, reference: Any) -> Any:
     theirs, own = (max(dict.fromkeys(each), key=each.count) for each in (outputs, weights))
     theirs = torch.float32 if theirs is torch.float64 else theirs
     return theirs if theirs.is_floating_point and 1 < theirs.itemsize < own.itemsize else None
-
-
-class _InParts(Choices):
-    """A twin widens a weight whole, since it keeps the result as it was before its rounding."""
-
-    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        if function is F.linear and not (kwargs or in_any_autocast()) and has_large_weight(args):
-            dtype, *others = {x.dtype for x in args if x is not None}
-            if dtype in HALVES and not others:
-                with no_dispatch_modes():
-                    return linear_in_parts(torch.float32, *args)
-        return function(*args, **kwargs)
-
-
-def _free_run(reference: Any, given: Any) -> Any:
-    """The reference's call, in its own types and on its own values."""
-    try:
-        with torch.no_grad(), as_written(_InParts()):
-            return trace(reference, given[0], given[1], into_compiled=True)
-    except CompilerNotLoaded:
-        load_compiler()
-        return _free_run(reference, given)
-    except Exception as error:
-        if is_device_fault(error) or is_out_of_memory(error):
-            raise
-        cause = error if isinstance(error, InputError) else f"it fails: {described(error)}"
-        raise InputError(f"the reference: {cause}") from error

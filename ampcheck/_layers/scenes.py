@@ -105,26 +105,25 @@ class Scene:
     def of(cls, module: Any, args: Any, kwargs: Any, result: Any = None) -> "Scene":
         found = cls(list(args), dict(kwargs), result=result)
         for prefix, each in _owners(module):
-            found.attributes |= {prefix + key: _held(x) for key, x in attributes_of(each).items()}
-            found.buffers |= {prefix + key: x for key, x in buffers_of(each).items()}
+            for key, x in attributes_of(each).items():
+                found.attributes[prefix + key] = x if type(x) in _ATOM_TYPES else _held(x)
+            for key, x in buffers_of(each).items():
+                found.buffers[prefix + key] = x
         return found
 
     def put_state(self, module: Any) -> None:
         """Gives the module, and those under it, these attributes and buffers and no others."""
         owners = dict(_owners(module))
-        now = Scene.of(module, (), {})
-        tables: list[tuple[Any, Any, Callable[[Any], Any]]] = [
-            (now.attributes, self.attributes, vars),
-            (now.buffers, self.buffers, buffers_of),
-        ]
-        for old, new, table_of in tables:
-            for name in old | new:
+        for held, now, table_of in (
+            (self.attributes, attributes_of, vars),
+            (self.buffers, buffers_of, buffers_of),
+        ):
+            for prefix, each in owners.items():
+                for key in [key for key in now(each) if prefix + key not in held]:
+                    del table_of(each)[key]
+            for name, x in held.items():
                 prefix, dot, key = name.rpartition(".")
-                table = table_of(owners[prefix + dot])
-                if name in new:
-                    table[key] = x.value if isinstance(x := new[name], _Weights) else x
-                else:
-                    del table[key]
+                table_of(owners[prefix + dot])[key] = x.value if type(x) is _Weights else x
 
     def inputs(self, module: Any) -> Iterator[tuple[str, Any, bool]]:
         """Each tensor with its label, and whether it lies in an object, such as a cache."""
@@ -133,7 +132,7 @@ class Scene:
             yield from leaves(each, names[at] if at < len(names) else f"arg{at}")
         for name, each in self.kwargs.items():
             yield from leaves(each, name)
-        for name, each in (self.attributes | self.buffers).items():
+        for name, each in _holders(self.attributes | self.buffers):
             yield from leaves(each, STATE + name, True)
 
     def outputs(self, module: Any) -> Iterator[tuple[str, Any, bool]]:
@@ -173,6 +172,7 @@ class _Kind(enum.Enum):
 
 _COPYING = ("__new__", "__copy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _KINDS: dict[type, _Kind] = {}
+_ATOM_TYPES: set[type] = set()
 
 
 def _kind_of(value: Any) -> _Kind:
@@ -183,6 +183,7 @@ def _kind_of(value: Any) -> _Kind:
             _KINDS[own] = _Kind.TENSOR
         elif isinstance(value, _ATOMS) or not is_data(value):
             _KINDS[own] = _Kind.ATOM
+            _ATOM_TYPES.add(own)
         elif any(vars(base).get(name) for base in own.__mro__[:-1] for name in special):
             _KINDS[own] = _Kind.OTHER
         else:
@@ -195,6 +196,11 @@ def _contents(value: Any, kind: _Kind) -> Contents:
     return object.__getattribute__(value, "__dict__") if kind is _Kind.PLAIN else contents_of(value)
 
 
+def _holders(contents: Contents) -> list[tuple[Any, Any]]:
+    """The items that may hold a tensor. Most are known to be numbers and flags."""
+    return [item for item in contents.items() if type(item[1]) not in _ATOM_TYPES]
+
+
 def leaves(
     value: Any, label: str, inside: bool = False, above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any, bool]]:
@@ -202,11 +208,10 @@ def leaves(
     if (kind := _kind_of(value)) is _Kind.TENSOR:
         yield label, value, inside
     elif kind is not _Kind.ATOM and id(value) not in above:
-        own, above, known, atom = type(value), (*above, id(value)), _KINDS.get, _Kind.ATOM
+        own, above = type(value), (*above, id(value))
         inside = inside or not (issubclass(own, _LISTS) or hasattr(own, "__dataclass_fields__"))
-        for key, part in list(_contents(value, kind).items()):
-            if known(type(part)) is not atom:
-                yield from leaves(part, f"{label}.{key}" if label else str(key), inside, above)
+        for key, part in _holders(_contents(value, kind)):
+            yield from leaves(part, f"{label}.{key}" if label else str(key), inside, above)
 
 
 def mapped(
@@ -220,28 +225,26 @@ def mapped(
     made = {} if made is None else made
     if id(value) in made:
         return made[id(value)]
-    is_alike, known, atom = type(into) is type(value), _KINDS.get, _Kind.ATOM
-    old = _contents(into, kind) if is_alike else {}
-
-    def parts() -> Contents:
-        return {
-            key: x if known(type(x)) is atom else mapped(x, change, old.get(key), made)
-            for key, x in _contents(value, kind).items()
-        }
-
-    if kind is _Kind.OTHER and isinstance(value, tuple | frozenset):
-        items = list(parts().values())
+    is_alike = type(into) is type(value)
+    is_frozen = kind is _Kind.OTHER and isinstance(value, tuple | frozenset)
+    if not is_frozen:
+        try:
+            made[id(value)] = new = into if is_alike else _shell(value, kind)
+        except Exception:  # such as a lock or an open file, which holds no tensor
+            return value
+        if new is value and not is_alike:  # a logger is its own copy
+            return value
+    old, parts = _contents(into, kind) if is_alike else {}, dict(_contents(value, kind))
+    for key, x in _holders(parts):
+        parts[key] = mapped(x, change, old.get(key), made)
+    if is_frozen:
+        items = list(parts.values())
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    try:
-        made[id(value)] = new = into if is_alike else _shell(value, kind)
-    except Exception:  # such as a lock or an open file, which holds no tensor
-        return value
     if kind is _Kind.PLAIN:
-        contents, table = parts(), _contents(new, kind)
-        table.clear()
-        table.update(contents)
-    elif is_alike or new is not value:  # a logger is its own copy
-        fill(new, parts())
+        (table := _contents(new, kind)).clear()
+        table.update(parts)
+    else:
+        fill(new, parts)
     return new
 
 

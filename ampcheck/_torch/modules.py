@@ -64,6 +64,17 @@ def is_saved(module: Any, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def is_bare_linear(module: Any) -> bool:
+    """Whether its call is PyTorch's own `linear` of its parameters, with no hook around that."""
+    everyones = torch.nn.modules.module
+    hooks = [module._forward_hooks, module._forward_pre_hooks]
+    hooks += everyones._global_forward_hooks, everyones._global_forward_pre_hooks
+    code = getattr(module.forward, "__code__", None)
+    is_own = code and code.co_filename == torch.nn.modules.linear.__file__
+    is_linear = type(module) is torch.nn.Linear and "forward" not in vars(module)
+    return bool(is_linear and is_own and not (any(hooks) or is_compiled(module)))
+
+
 def is_compiled(module: Any) -> bool:
     """Whether its children's calls are traced, and so never happen."""
     is_script = isinstance(module, torch.jit.ScriptModule)

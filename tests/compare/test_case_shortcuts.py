@@ -33,7 +33,7 @@ def test_each_case_gets_the_verdict_that_it_gets_without_them(name, monkeypatch)
 
     quick = verdicts()
     monkeypatch.setattr("ampcheck._audit.references._MOST_SHARED", 0)
-    monkeypatch.setattr("ampcheck._judge.judge.passed_as_ideal", lambda *_: None)
+    monkeypatch.setattr("ampcheck._judge.judge.passed_quickly", lambda *_: None)
     assert len(quick) > 40
     assert quick == verdicts()
 

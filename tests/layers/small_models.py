@@ -150,10 +150,11 @@ def rows_of(*args, grad=False, **options):
             return error.results
 
 
-def without_ideal_results(monkeypatch):
-    """Has a result that is rounded just once measured in full too."""
-    monkeypatch.setattr("ampcheck._judge.judge.passed_as_ideal", lambda *_: None)
-    monkeypatch.setattr("ampcheck._layers.judging._without_a_twin", lambda *_: None)
+def without_quick_passes(monkeypatch):
+    """Has every result measured in full."""
+    monkeypatch.setattr("ampcheck._judge.judge.passed_quickly", lambda *_: None)
+    monkeypatch.setattr("ampcheck._layers.judging.passed_without_a_twin", lambda *_: {})
+    monkeypatch.setattr("ampcheck._layers.judging.passed_without_a_run", lambda *_: None)
 
 
 def calls_with(rows, *statuses):

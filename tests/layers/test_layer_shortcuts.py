@@ -1,6 +1,7 @@
 """Each shortcut that makes an audit quicker gives what the plain way gives."""
 
 import abc
+import gc
 import math
 import types
 
@@ -15,13 +16,13 @@ from small_models import (
     rows_of,
     scale_output,
     spoil_backward,
-    without_ideal_results,
+    without_quick_passes,
 )
 from torch import nn
 
 from ampcheck._judge import pooling
 from ampcheck._judge.groups import groups_of
-from ampcheck._layers.scenes import leaves, mapped
+from ampcheck._layers.scenes import Value, leaves, mapped
 from ampcheck._oracle.pytorch import exact, weights
 
 X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
@@ -30,7 +31,7 @@ X = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
 def both_ways(monkeypatch, *args, **options):
     """The rows, which must be the same in every figure with the shortcuts and without."""
     monkeypatch.setattr(weights, "_LARGE", 1)
-    without_ideal_results(monkeypatch)
+    without_quick_passes(monkeypatch)
     quick = rows_of(*args, **options)
     monkeypatch.setattr(weights, "_LARGE", math.inf)
     monkeypatch.setattr(pooling.Errors, "are_ideal", False)
@@ -68,7 +69,7 @@ def test_errors_as_large_as_the_ideal_ones_are_not_taken_for_them(monkeypatch):
     seen, real = [], pooling.Errors.are_ideal
     spy = property(lambda self: seen.append(real.__get__(self)) or seen[-1])
     monkeypatch.setattr(pooling.Errors, "are_ideal", spy)
-    without_ideal_results(monkeypatch)
+    without_quick_passes(monkeypatch)
     rows_of(Add(), Add(), x)
     assert set(seen) == {True}
     seen.clear()
@@ -97,6 +98,7 @@ def test_a_large_weight_is_never_widened_whole(name, monkeypatch):
     model, reference = models(make=lambda: Model(depth=1))
     if name:
         scale_output(model.get_submodule(name))
+    without_quick_passes(monkeypatch)
     whole, widened, real = rows_of(model, reference, IDS), [], exact.wide_copy
     monkeypatch.setattr(weights, "_PART", 1)
     monkeypatch.setattr(weights, "_LEAST_ROWS", 1)
@@ -195,3 +197,13 @@ def test_an_object_is_copied_in_the_way_that_its_class_asks_for(kind):
     assert value.keys is X
     assert torch.equal(new.keys, X if kind is Shared else -X)
     assert [(label, inside) for label, _, inside in leaves(new, "cache")] == [("cache.keys", True)]
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_an_audit_frees_its_tensors_and_leaves_the_collector_as_it_was(is_enabled, request):
+    gc.collect()
+    request.addfinalizer(gc.enable)
+    gc.enable() if is_enabled else gc.disable()
+    rows_of(*models(make=lambda: Model(depth=1)), IDS)
+    assert gc.isenabled() == is_enabled
+    assert not [x for x in gc.get_objects() if type(x) is Value]

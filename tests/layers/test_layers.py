@@ -20,7 +20,7 @@ from small_models import (
     rows_of,
     scale_output,
     spoil_backward,
-    without_ideal_results,
+    without_quick_passes,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -507,7 +507,7 @@ def test_a_large_tensor_is_judged_in_blocks_as_it_would_be_whole(fault, monkeypa
     model, reference = models(make=linear)
     model.register_forward_hook(spoil)
     x, found = X.repeat(6, 1).mul(torch.linspace(1, 2, 96)[:, None]).bfloat16().view(2, 48, -1), []
-    without_ideal_results(monkeypatch)
+    without_quick_passes(monkeypatch)
     measuring = mock.Mock(wraps=judge.measure)
     monkeypatch.setattr(judge, "measure", measuring)
     for size in (2**9, 2**20):
@@ -519,3 +519,14 @@ def test_a_large_tensor_is_judged_in_blocks_as_it_would_be_whole(fault, monkeypa
     for key in ("reason", "judged", "max_abs", "rel_l2"):
         assert cut[key] == pytest.approx(whole[key])
     assert fault != "element" or cut["worst"]["index"] == [1, 40, 7]
+
+
+def test_a_reference_that_is_far_off_in_one_block_of_a_tensor_still_gives_a_verdict(monkeypatch):
+    def attending(factor):
+        return with_forward(lambda _, x: (x * 1.3).softmax(-1) * factor)()
+
+    x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    x[-8:] = 300 + 3 * x[-8:]  # whose scores bf16 rounds by up to 1
+    monkeypatch.setattr("ampcheck._layers.formula._BLOCK", 2**12)
+    (row,) = rows_of(attending(1.2), attending(1), x.bfloat16())
+    assert (row["status"], row["reason"]) == ("fail", "over_budget")

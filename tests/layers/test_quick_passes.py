@@ -1,4 +1,4 @@
-"""A result that is rounded just once passes without a twin, and gets the same row."""
+"""A result that is rounded just once, or is its twin's, passes quickly and gets the same row."""
 
 import itertools
 
@@ -8,19 +8,24 @@ import torch.nn.functional as F
 from small_models import (
     IDS,
     Model,
+    Norm,
     calls_with,
     models,
     rows_of,
     scale_output,
-    without_ideal_results,
+    without_quick_passes,
 )
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from ampcheck._layers import judging
 from ampcheck._oracle.pytorch.runs import Problem
+from ampcheck._oracle.tensor_cores import CARDS
 
 BF16, FP16 = torch.bfloat16, torch.float16
-NEED_A_TWIN = ("budget_used", "finite_budget_used", "detects", "blind")
+NEED_A_TWIN = ("budget_used", "finite_budget_used", "detects", "blind", "outside")
+IN_FP32 = dict.fromkeys(("max_abs", "rel_l2", "noise"), (1e-3, 0))
+IN_FP32 |= {"max_rel": (0.1, 0), "max_ulp": (0, 0.05), "gain": (0, 1e-7)}
 
 
 def randn(*shape, seed=0):
@@ -40,14 +45,16 @@ def both_ways(*args, **options):
     """The rows, and whether each took the shortcut. The full measure must say the same."""
     quick = rows_of(*args, **options)
     with pytest.MonkeyPatch.context() as patch:
-        without_ideal_results(patch)
+        without_quick_passes(patch)
         plain = rows_of(*args, **options)
     taken = [one["detects"] is None is not other["detects"] for one, other in zip(quick, plain)]  # noqa: B905
+    linears = {name for name, x in args[1].named_modules() if type(x) is nn.Linear}
     for one, other, is_taken in zip(quick, plain, taken, strict=True):
         if is_taken:  # its worst element is the one with the most ULPs
             assert (other["status"], other["reason"]) == ("pass", None)
-            figures = ("max_abs", "max_rel", "max_ulp", "rel_l2", "noise", "gain")
-            other = {**other, **{k: pytest.approx(other[k], rel=1e-9) for k in figures}}
+            # A linear layer's figures are as exact as a sum in fp32 is.
+            margins = IN_FP32 if one["module"] in linears else dict.fromkeys(IN_FP32, (1e-9, 1e-12))
+            other = {**other, **{k: pytest.approx(other[k], *x) for k, x in margins.items()}}
             assert one == other | dict.fromkeys(NEED_A_TWIN) | {"worst": one["worst"]}
         else:
             assert repr(one) == repr(other)  # for NaN
@@ -67,8 +74,8 @@ def test_a_model_gets_the_same_rows(dtype, grad):
     rows, taken = both_ways(model, reference, IDS, grad=grad)
     assert calls_with(rows, "fail", "error") == ["blocks.0.mlp.up"]
     quick = {row["case"] for row in itertools.compress(rows, taken) if row["tensor"] == "out"}
-    assert quick >= {"embed", "blocks.0.mlp.gate", "blocks.0.mlp.act", "head"}
-    assert not quick & {"blocks.0.norm1", "blocks.0.mlp.up"}
+    assert quick >= {"embed", "blocks.0.norm1", "blocks.0.mlp.gate", "blocks.0.mlp.act", "head"}
+    assert "blocks.0.mlp.up" not in quick
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -153,17 +160,123 @@ def test_what_the_reference_reads_of_a_dtype_is_that_of_its_own():
     assert outcome(x + 2**-7, with_eps, x) == "quick"
 
 
-@pytest.mark.parametrize(("factor", "twins"), [(1, 0), (1.05, 1)])
-def test_a_layer_runs_once_in_float64_and_needs_a_twin_only_if_it_is_off(
-    factor, twins, monkeypatch
-):
+@pytest.mark.parametrize(
+    ("make", "factor", "expected"),
+    [
+        (lambda: nn.Linear(32, 32), 1, []),
+        (lambda: nn.Linear(32, 32), 1.05, ["exact", "twin"]),
+        (nn.SiLU, 1, ["exact"]),
+        (nn.SiLU, 1.05, ["exact", "twin"]),
+        # It reads a dtype, so the first one's exact run gives up, and the second's waits.
+        (lambda: nn.Sequential(Norm(), Norm()), 1, ["exact", *["twin", "exact"] * 2]),
+    ],
+)
+def test_a_layer_has_no_run_that_it_does_not_need(make, factor, expected, monkeypatch):
     runs = []
     for name in ("twin", "exact"):
         real = getattr(Problem, name)
         spy = lambda *args, name=name, real=real: runs.append(name) or real(*args)  # noqa: E731
         monkeypatch.setattr(Problem, name, spy)
     monkeypatch.setattr(judging, "judged", lambda _, got: dict.fromkeys(got, judging.Verdict()))
-    model, reference = models(make=lambda: nn.Linear(32, 32))
-    scale_output(model, factor)
+    model, reference = models(make=make)
+    if factor != 1:
+        scale_output(model, factor)
     rows_of(model, reference, randn(16, 32).bfloat16())
-    assert runs == ["exact"] + ["twin"] * twins
+    assert runs == expected
+
+
+def rounded_twice(x, weight):
+    wide = x.float()
+    return weight * (wide * wide.square().mean(-1, True).rsqrt()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_twins_result_leaves_the_shortcut_as_more_of_its_steps_go_the_other_way(dtype):
+    x, weight = randn(64, 256).to(dtype), (1 + randn(256, seed=1) / 4).to(dtype)
+    inner = x.double() * x.double().square().mean(-1, True).rsqrt()
+    factors = (1 + torch.finfo(dtype).eps * each for each in (0, 2**-13, 2**-4, 8))
+    answers = [weight * (inner * each).to(dtype) for each in factors]
+    assert not torch.equal(answers[1], rounded_twice(x, weight))
+    found = [outcome(got, rounded_twice, x, weight) for got in answers]
+    assert found == ["quick", "quick", "pass", "fail"]
+
+
+@pytest.mark.parametrize("factor", [1.03, 0, -1, torch.nan, torch.inf])
+@pytest.mark.parametrize("size", [1, 2**-10])
+def test_one_wrong_element_in_a_twins_result_is_measured_in_full(factor, size):
+    x, weight = randn(64, 256).bfloat16(), (1 + randn(256, seed=1) / 4).bfloat16()
+    x[-1, -1] = size
+    got = rounded_twice(x, weight)
+    got[-1, -1] *= factor
+    assert outcome(got, rounded_twice, x, weight) != "quick"
+
+
+def test_a_twin_that_is_far_off_in_a_few_rows_is_no_standard():
+    """The large row hides the others' error in the whole."""
+    x, y = randn(64, 256).bfloat16(), torch.zeros(64, 1).bfloat16()
+    x[0] *= 2**14
+    y[5] = 512
+
+    def through_a_large_value(x, y):
+        return ((x + y) - y) * 1.1
+
+    assert outcome(through_a_large_value(x, y), through_a_large_value, x, y) != "quick"
+
+
+def linear_outcome(got, layer, x):
+    ((row,), (is_taken,)) = both_ways({"": got}, layer, x)
+    return "quick" if is_taken else row["status"]
+
+
+def linear_layer(dtype, terms, bias=True):
+    layer, _ = models(dtype, lambda: nn.Linear(terms, 96, bias))
+    x = randn(2, 24, terms).to(dtype)
+    return layer, x, F.linear(x.double(), *(each.detach().double() for each in layer.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("terms", [64, 1024])
+@pytest.mark.parametrize("fault", ["gain", "noise", "offset", "element"])
+def test_a_linear_layers_fault_leaves_the_shortcut_before_it_fails(fault, terms, dtype):
+    layer, x, exact = linear_layer(dtype, terms, bias=terms == 64)
+    nearest_to_zero = 32.0 * (exact.abs() == exact.abs().min())
+    errors = {"gain": exact, "noise": randn(*exact.shape, seed=2), "offset": 1}
+    error = errors.get(fault, nearest_to_zero)
+    sizes = (2.0**power for power in (-30, -21, -19, -17, -15, -12, -5))
+    found = [linear_outcome((exact + each * error).to(dtype), layer, x) for each in sizes]
+    assert (found[0], found[-1]) == ("quick", "fail")
+
+
+@pytest.mark.parametrize("card", ["A100", "H100"])
+def test_a_linear_layer_on_tensor_cores_passes_quickly(card):
+    layer, x, exact = linear_layer(BF16, 1024, bias=False)
+    a, b = x.double().numpy()[..., None, :], layer.weight.detach().double().numpy()
+    got = torch.tensor(CARDS[card]["bf16"].dot(a, b, 0 * exact.numpy())).bfloat16()
+    assert not torch.equal(got, exact.float().bfloat16())
+    assert linear_outcome(got, layer, x) == "quick"
+
+
+def test_a_linear_layer_whose_terms_cancel_is_not_judged_by_fp32():
+    layer, x, _ = linear_layer(BF16, 512, bias=False)
+    x[..., 0], x[..., -1] = 2**14, -(2**14)
+    layer.weight.data[:, [0, -1]] = 1
+    in_fp32 = F.linear(x.float(), layer.weight.detach().float())
+    assert linear_outcome(in_fp32.bfloat16(), layer, x) != "quick"
+
+
+@pytest.mark.parametrize("how", ["hook", "pre-hook", "global hook", "instance", "class"])
+def test_what_is_added_to_the_references_linear_layer_counts(how, monkeypatch, request):
+    layer, x, exact = linear_layer(BF16, 64, bias=False)
+    doubled = lambda self, x: 2 * F.linear(x, self.weight)  # noqa: E731
+    if how == "hook":
+        scale_output(layer, 2)
+    elif how == "pre-hook":
+        layer.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    elif how == "global hook":
+        request.addfinalizer(register_module_forward_hook(lambda _, __, out: 2 * out).remove)
+    elif how == "instance":
+        layer.forward = doubled.__get__(layer)
+    else:
+        monkeypatch.setattr(nn.Linear, "forward", doubled)
+    found = [rows_of({"": (k * exact).bfloat16()}, layer, x)[0]["status"] for k in (1, 2)]
+    assert found == ["fail", "pass"]

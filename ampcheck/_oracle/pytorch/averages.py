@@ -43,6 +43,13 @@ def typical_of(x: Array) -> float:
     return float(sample[(n - 1) // 2] + sample[n // 2]) / 2 if (n := sample.size) else 0.0
 
 
+def typical_by_row(matrix: Array) -> Array:
+    """The median magnitude of each row, from a sample of its elements."""
+    sample = np.abs(matrix[:, :: matrix.shape[1] // 32 | 1])
+    sample.sort()
+    return sample[:, sample.shape[1] // 2]
+
+
 def locally(x: Array) -> Array:
     """For each element, the root mean square of a run of its neighbours."""
     starts = np.arange(0, max(x.size - _SEGMENT, 0) + 1, _SEGMENT)

@@ -30,7 +30,7 @@ from ampcheck._tensors import gradient_name, labelled, mutated_name, named_outpu
 from ampcheck._torch.attention import plain_flex_attention
 from ampcheck._torch.compiler import eagerly
 from ampcheck._torch.flags import changed, full_fp32
-from ampcheck._torch.modes import unseen_constructors
+from ampcheck._torch.modes import DispatchMode, unseen_constructors
 from ampcheck._torch.tensors import (
     QUANTIZED,
     dtype_of,
@@ -227,10 +227,10 @@ class Problem:
 
 
 @contextlib.contextmanager
-def as_written(choices: Choices | None = None) -> Iterator[None]:
+def as_written(kind: type[Calls] = Calls) -> Iterator[None]:
     """A context in which PyTorch code runs as a twin does, so also where PyTorch lacks a kernel."""
-    calls = Calls(choices or Choices(), rounding := Rounding(0, torch.bfloat16), math.inf)
-    with _settings(lambda x: x, torch.get_default_dtype()), calls, rounding:
+    calls = kind(Choices(), rounding := Rounding(0, torch.bfloat16), math.inf)
+    with _settings(lambda x: x, torch.get_default_dtype()), _entered([calls, rounding]):
         yield
 
 
@@ -260,7 +260,9 @@ def _from_numpy(x: Array, device: Any, dtype: Any) -> Any:
     """A copy. Floats are converted to `dtype`, if there is one."""
     if not format_of(x):
         return torch.tensor(x, device=device, dtype=dtype if x.dtype.kind == "f" else None)
-    return from_array(x, lambda each: torch.tensor(each, device=device)).to(dtype)
+    is_cast = dtype is torch.float64 and x.flags.carray  # which makes the copy
+    make = torch.as_tensor if is_cast else torch.tensor
+    return from_array(x, lambda each: make(each, device=device)).to(dtype)
 
 
 def _from_twin(name: str, x: Any) -> Array:
@@ -288,6 +290,8 @@ def _random_states() -> object:
 @contextlib.contextmanager
 def _entered(modes: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        if any(isinstance(mode, DispatchMode) for mode in modes):
+            stack.enter_context(unseen_constructors())
         for mode in modes:
             stack.enter_context(mode)
         yield
@@ -300,7 +304,6 @@ def _settings(rounded: Callable[[Any], Any], default_dtype: Any) -> Iterator[Non
         stack.enter_context(full_fp32())
         stack.enter_context(eagerly())
         stack.enter_context(plain_flex_attention())
-        stack.enter_context(unseen_constructors())
         # It would move the weights into a buffer for cuDNN, which these runs do without.
         stack.enter_context(changed([torch.nn.RNNBase], "flatten_parameters", lambda _: None))
         stack.callback(torch.set_default_dtype, own := torch.get_default_dtype())

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ampcheck._torch.modes import no_dispatch_modes
 from ampcheck._torch.tensors import is_plain
@@ -55,7 +54,8 @@ def has_large_weight(args: Sequence[Any]) -> bool:
 
 def linear_in_parts(wide: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     """`linear`, computed in the dtype `wide` and returned in that of x."""
-    found, x = x.new_empty((*x.shape[:-1], len(weight))), x.to(wide)
+    dtype, leading, x = x.dtype, x.shape[:-1], x.to(wide).reshape(-1, weight.shape[1])
+    found = x.new_empty(len(x), len(weight))
     # Each product packs x anew, so parts that are smaller than x would cost time.
     rows = max(max(_PART, x.numel()) // weight.shape[1], _LEAST_ROWS)
     count = min(rows, len(weight)) * weight.shape[1]
@@ -63,5 +63,6 @@ def linear_in_parts(wide: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     for start in range(0, len(weight), rows):
         part = weight[at := slice(start, start + rows)]
         part = memory[: part.numel()].view(part.shape).copy_(part)
-        found[..., at] = F.linear(x, part, None if bias is None else bias[at].to(wide))
-    return found
+        torch.mm(x, part.T, out=found[:, at])
+    found = found if bias is None else found.add_(bias.to(wide))
+    return found.view(*leading, len(weight)).to(dtype)
