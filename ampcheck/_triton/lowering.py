@@ -3,6 +3,7 @@
 So types, promotions and specialisation are the compiler's own, and not imitations of them.
 """
 
+import ast
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -123,7 +124,11 @@ class Lowering:
         backend.load_dialects(context)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
         try:
-            with _despite_triton_interpret(), (constants := Constants()).recording():
+            with (
+                _despite_triton_interpret(),
+                (constants := Constants()).recording(),
+                patch.object(JITFunction, "parse", lambda function: _parsed(function.src)),
+            ):
                 module = source.make_ir(_TARGET, options, *helpers, context)
         except CompileTimeAssertionFailure:
             raise  # an autotuner leaves such a configuration out
@@ -132,6 +137,12 @@ class Lowering:
         dots = lines_with("tt.dot", str(module.str()))
         text = str(backend.make_ttir(module, {}, options, _TARGET.arch).str())
         return text, sorted((number, fmt.name) for number, fmt in constants.written), dots
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(source: str) -> ast.Module:
+    """The compiler would parse a kernel anew for each block size, and only reads the tree."""
+    return ast.parse(source)
 
 
 def _function_ids(xs: Any) -> Iterator[int]:
