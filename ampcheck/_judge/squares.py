@@ -61,7 +61,9 @@ class Squares:
         """Whether one factor explains most of the error that a sound kernel does not have."""
         if self.count < thresholds.MIN_ELEMENTS or self.cancels:
             return False
-        return self.overlap**2 / self.exact > 0.8 * (self.error - self.twin) > 0
+        # A far smaller share of the twin's error is chance, as when one row is most of the whole.
+        excess, of_gain = self.error - self.twin, self.overlap**2 / self.exact
+        return of_gain > 0.8 * excess > 0 and of_gain > self.twin / 64
 
     @property
     def is_zero(self) -> bool:

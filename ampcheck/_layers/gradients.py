@@ -18,7 +18,9 @@ from ampcheck._layers.replay import Replay
 from ampcheck._layers.weights import Counterpart, counterparts
 from ampcheck._results import Reason, Verdict
 from ampcheck._torch.modules import plain_name
-from ampcheck._torch.tensors import format_of_dtype, from_array
+from ampcheck._torch.tensors import format_of_dtype, from_array, is_plain
+
+_NOT_PLAIN = Verdict.of(Reason.NO_COUNTERPART, "It is of a subclass with its own ops.")
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,11 @@ class Backward:
         found = {name: gradient(x) for name, x in leaves.items()}
         used = {key for key, x in gradients.items() if x is not None}
         for name, other in self._parameters(used).items():
-            if other and id(other.parameter) in gradients:
+            if not is_plain(own := self.formula.parameters[name]):
+                found |= {name: _NOT_PLAIN} if own.requires_grad else {}
+            elif other and id(other.parameter) in gradients:
                 found[name] = other.part(gradient(other.parameter))
-            elif not other and self.formula.parameters[name].requires_grad:
+            elif not other and own.requires_grad:
                 said = "The model has no weight with this name or these values."
                 found[name] = Verdict.of(Reason.NO_COUNTERPART, said)
         return found

@@ -14,6 +14,7 @@ from ampcheck._layers.trace import Call
 from ampcheck._oracle.pytorch.exact import forget_copies
 from ampcheck._oracle.pytorch.tensors import copy_of
 from ampcheck._torch.modules import intercepted, without_checkpoints
+from ampcheck._torch.settings import autocast_as
 
 
 class Replay:
@@ -38,7 +39,11 @@ class Replay:
         tensors = self._sources(link, link.inputs, read_only=call)
         scene = mapped(call.before, functools.partial(self._tensor, tensors))
         scene.put_state(call.module)
-        with without_checkpoints(), intercepted(self._due, self._around):
+        with (
+            without_checkpoints(),
+            autocast_as(call.autocast),
+            intercepted(self._due, self._around),
+        ):
             if weights:
                 torch.func.functional_call(call.module, weights, (*scene.args,), scene.kwargs)
             else:

@@ -10,10 +10,11 @@ from ampcheck._layers.scenes import unseen
 from ampcheck._layers.segments import Segment
 from ampcheck._oracle.pytorch.reference import TorchReference
 from ampcheck._oracle.pytorch.twin import HALVES
+from ampcheck._oracle.pytorch.weights import is_usual_call
 from ampcheck._results import Verdict
 from ampcheck._tensors import named_outputs
 from ampcheck._torch.modules import is_bare_linear
-from ampcheck._torch.tensors import is_plain, to_array
+from ampcheck._torch.tensors import to_array
 
 
 def passed_without_a_run(segment: Segment) -> Verdict | None:
@@ -23,12 +24,13 @@ def passed_without_a_run(segment: Segment) -> Verdict | None:
     if not (is_bare_linear(module) and len(link.inputs) == len(segment.ends) == 1):
         return None
     x, got = map(_in_the_references_shape, pairs)
-    tensors = [each for each in (x, got, module.weight, module.bias) if each is not None]
-    are_usual = all(is_plain(t) and t.is_cpu and t.dtype == x.dtype and t.numel() for t in tensors)
-    if not (are_usual and all(map(_is_in_16_bits, pairs))):
+    args = x, module.weight, module.bias
+    if not (all(map(_is_in_16_bits, pairs)) and is_usual_call(args)):
+        return None
+    if not all(t is None or (t.is_cpu and t.dtype == got.dtype and t.numel()) for t in args):
         return None
     with unseen():
-        return passed_as_linear(got, x, module.weight, module.bias)
+        return passed_as_linear(got, *args)
 
 
 def passed_without_a_twin(

@@ -10,6 +10,7 @@ from typing import Any
 from ampcheck._layers.scenes import NEW, STATE, Scene, Value, mapped, unseen
 from ampcheck._torch.autograd import as_intermediate, in_backward
 from ampcheck._torch.modules import intercepted, is_compiled, without_checkpoints
+from ampcheck._torch.settings import Autocast, autocast_state
 from ampcheck._torch.tensors import writes_to
 
 
@@ -23,6 +24,7 @@ class Call:
     outputs: dict[str, Value] = field(default_factory=dict)  # with the arguments that it changed
 
     module: Any = None
+    autocast: Autocast = ()  # which its caller may have switched on or off
     children: list["Call"] = field(default_factory=list)
     before: Scene = field(default_factory=lambda: Scene([], {}))
     after: Scene = field(default_factory=lambda: Scene([], {}))
@@ -51,7 +53,7 @@ class _Tracer:
         if not name and not self._running:
             self._counts.clear()
         self._counts[name] += 1
-        call = Call(name, self._counts[name], module=module)
+        call = Call(name, self._counts[name], module=module, autocast=autocast_state())
         call.before = self._copied(Scene.of(module, args, kwargs), given, {})
         self._running.append(call)
         try:

@@ -196,8 +196,8 @@ class Reason(StrEnum):
     MASKED_ROW = (
         "masked_row",
         WARN,
-        "A query that sees no key, as under left padding, gets zeros in one model and the mean "
-        "value in the other.",
+        "A query that sees no key, as under left padding, has no one right result, and the two "
+        "models give it different ones.",
     )
     EAGER_ATTENTION = (
         "eager_attention",

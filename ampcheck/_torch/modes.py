@@ -16,6 +16,7 @@ no_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 in_any_autocast = torch._C._is_any_autocast_enabled
 function_modes = overrides._get_current_function_mode_stack
+_TRUSTED = ("torch", "ampcheck")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
@@ -40,6 +41,12 @@ def unseen_constructors() -> Iterator[None]:
 
     with mock.patch.object(torch.Tensor, "__new__", staticmethod(unseen)):
         yield
+
+
+def has_users_modes() -> bool:
+    """Whether a mode is on that may change what a function computes."""
+    modes = (*function_modes(), *_python_dispatch._get_current_dispatch_mode_stack())
+    return any(type(each).__module__.partition(".")[0] not in _TRUSTED for each in modes)
 
 
 def is_innermost(mode: Any) -> bool:

@@ -71,6 +71,7 @@ def is_bare_linear(module: Any) -> bool:
     hooks += everyones._global_forward_hooks, everyones._global_forward_pre_hooks
     code = getattr(module.forward, "__code__", None)
     is_own = code and code.co_filename == torch.nn.modules.linear.__file__
+    is_own = is_own and torch.nn.functional.linear is torch._C._nn.linear
     is_linear = type(module) is torch.nn.Linear and "forward" not in vars(module)
     return bool(is_linear and is_own and not (any(hooks) or is_compiled(module)))
 

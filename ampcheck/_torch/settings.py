@@ -10,7 +10,9 @@ import torch
 from ampcheck._torch.flags import PRODUCTS
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and how to set it
+Autocast = tuple[tuple[bool, Any], ...]
 
+_DEVICES = "cpu", "cuda"
 _ATTRIBUTES = {
     torch.backends.cudnn: "enabled benchmark deterministic",
     torch.backends.mkldnn: "enabled deterministic",
@@ -59,7 +61,7 @@ def _settings() -> Iterator[Setting]:
     for name in ("flash", "mem_efficient", "math", "cudnn"):
         cuda = torch.backends.cuda
         yield getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")
-    for device in ("cpu", "cuda"):
+    for device in _DEVICES:
         for pair in (
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
@@ -85,6 +87,20 @@ def _if_consistent(read: Callable[[], Any]) -> Callable[[], Any]:
             return read()
 
     return or_none
+
+
+def autocast_state() -> Autocast:
+    """For each kind of device, whether autocast is on, and its dtype."""
+    return tuple((torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES)
+
+
+@contextlib.contextmanager
+def autocast_as(state: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, now, (is_on, dtype) in zip(_DEVICES, autocast_state(), state, strict=True):
+            if now != (is_on, dtype):
+                stack.enter_context(torch.autocast(device, dtype, is_on))
+        yield
 
 
 def _determinism() -> tuple[bool, bool]:

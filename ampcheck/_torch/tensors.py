@@ -150,12 +150,14 @@ def is_dense(x: Any) -> bool:
 
 def is_plain(x: Any) -> bool:
     """Whether a tensor of the same values can stand for it. For a `CausalBias`, none can."""
-    own = (vars(kind) for kind in type(x).__mro__ if kind.__module__ != "torch")
-    overrides = any("__torch_function__" in each for each in own)
-    is_special = torch.nn.parameter.is_lazy(x) or (
-        overrides and not isinstance(x, torch.nn.Parameter)
-    )
+    is_special = torch.nn.parameter.is_lazy(x) or has_own_functions(type(x))
     return not is_special and is_dense(x) and not (x.is_meta or x.is_quantized)
+
+
+def has_own_functions(kind: Any) -> bool:
+    """Whether this type of tensor may change what a function does. A `Parameter` does not."""
+    own = (x for x in kind.__mro__ if x.__module__ != "torch" and x is not torch.nn.Parameter)
+    return any("__torch_function__" in vars(each) for each in own)
 
 
 def _packed_axis(strides: Shape) -> int:

@@ -530,3 +530,43 @@ def test_a_reference_that_is_far_off_in_one_block_of_a_tensor_still_gives_a_verd
     monkeypatch.setattr("ampcheck._layers.formula._BLOCK", 2**12)
     (row,) = rows_of(attending(1.2), attending(1), x.bfloat16())
     assert (row["status"], row["reason"]) == ("fail", "over_budget")
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_child_runs_again_under_the_autocast_that_its_parent_switched_on(grad):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.second(self.first(x))
+
+    model, reference = models(torch.float32, with_forward(forward, first=linear, second=linear))
+    assert {row["status"] for row in rows_of(model, reference, X.float(), grad=grad)} == {"pass"}
+    scale_output(model.second)
+    assert calls_with(rows_of(model, reference, X.float(), grad=grad), "fail") == ["second"]
+
+
+@pytest.mark.parametrize("size", [300, 3000])
+@pytest.mark.parametrize(("rows", "factor"), [(5, 1.2), (slice(1, None), 1.05)])
+def test_one_huge_token_excuses_no_gross_error_in_the_others(size, rows, factor):
+    layer, _ = models(make=lambda: nn.Linear(512, 512))
+    x = torch.randn(32, 512, generator=torch.Generator().manual_seed(0))
+    x[0] *= size
+    got = F.linear(x.bfloat16().float(), layer.weight.float(), layer.bias.float()).detach()
+    got[rows] *= factor
+    (row,) = rows_of({"": got.bfloat16()}, layer, x.bfloat16())
+    assert row["status"] == "fail"
+    assert "throughout" not in row["detail"]
+
+
+def test_eager_attention_under_a_mask_that_leaves_some_of_the_scores_only_warns():
+    def eager(_, q, k, v, mask):
+        return (q @ k.mT * 32**-0.5 + mask).float().softmax(-1).half() @ v
+
+    def fused(_, *args):
+        return F.scaled_dot_product_attention(*args)
+
+    random = torch.Generator().manual_seed(0)
+    qkv = (2 * torch.randn(3, 2, 2, 24, 32, generator=random)).half()
+    mask = torch.full((24, 24), -1e4).triu(1).half()
+    mask[:, :3] = -1e4  # left padding
+    (row,) = rows_of(with_forward(eager)(), with_forward(fused)(), (*qkv, mask))
+    assert (row["status"], row["reason"]) == ("warn", "masked_row")

@@ -1,5 +1,7 @@
 """A result that is rounded just once, or is its twin's, passes quickly and gets the same row."""
 
+import contextlib
+import copy
 import itertools
 
 import pytest
@@ -17,8 +19,11 @@ from small_models import (
 )
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.overrides import TorchFunctionMode
 
+import ampcheck
 from ampcheck._layers import judging
+from ampcheck._oracle.pytorch import weights
 from ampcheck._oracle.pytorch.runs import Problem
 from ampcheck._oracle.tensor_cores import CARDS
 
@@ -264,8 +269,29 @@ def test_a_linear_layer_whose_terms_cancel_is_not_judged_by_fp32():
     assert linear_outcome(in_fp32.bfloat16(), layer, x) != "quick"
 
 
-@pytest.mark.parametrize("how", ["hook", "pre-hook", "global hook", "instance", "class"])
-def test_what_is_added_to_the_references_linear_layer_counts(how, monkeypatch, request):
+def twice_if_linear(function, types, args=(), kwargs=None):
+    with torch._C.DisableTorchFunctionSubclass():
+        found = function(*args, **kwargs or {})
+    return 2 * found if function is F.linear else found
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, *args, **kwargs):
+        return twice_if_linear(*args, **kwargs)
+
+
+class DoublingWeight(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        return twice_if_linear(*args, **kwargs)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    "how", ["hook", "pre-hook", "global hook", "instance", "class", "function", "mode", "subclass"]
+)
+def test_what_is_added_to_the_references_linear_layer_counts(how, is_large, monkeypatch, request):
+    monkeypatch.setattr(weights, "_PART", 1 if is_large else 2**18)
     layer, x, exact = linear_layer(BF16, 64, bias=False)
     doubled = lambda self, x: 2 * F.linear(x, self.weight)  # noqa: E731
     if how == "hook":
@@ -276,7 +302,30 @@ def test_what_is_added_to_the_references_linear_layer_counts(how, monkeypatch, r
         request.addfinalizer(register_module_forward_hook(lambda _, __, out: 2 * out).remove)
     elif how == "instance":
         layer.forward = doubled.__get__(layer)
-    else:
+    elif how == "class":
         monkeypatch.setattr(nn.Linear, "forward", doubled)
-    found = [rows_of({"": (k * exact).bfloat16()}, layer, x)[0]["status"] for k in (1, 2)]
+    elif how == "function":
+        monkeypatch.setattr(F, "linear", lambda *args, real=F.linear: 2 * real(*args))
+    elif how == "subclass":
+        layer.weight = DoublingWeight(layer.weight.data)
+    with Doubling() if how == "mode" else contextlib.nullcontext():
+        found = [rows_of({"": (k * exact).bfloat16()}, layer, x)[0]["status"] for k in (1, 2)]
     assert found == ["fail", "pass"]
+
+
+def test_a_weights_subclass_counts_with_gradients_and_in_compare_too():
+    layer, x, _ = linear_layer(BF16, 64)
+    reference = copy.deepcopy(layer)
+    reference.weight = DoublingWeight(layer.weight.data)
+    found = {row["tensor"]: row["status"] for row in rows_of(layer, reference, x, grad=True)}
+    assert (found["out"], found["grad:weight"]) == ("fail", "unsupported")
+    with pytest.raises(ampcheck.AuditError, match="50% too small"):
+        ampcheck.compare(layer, reference, x, vary=False)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 96)])
+def test_a_bias_that_is_broadcast_passes(shape):
+    layer, x, _ = linear_layer(BF16, 64)
+    layer.bias = nn.Parameter(randn(*shape).bfloat16())
+    got = F.linear(x.double(), layer.weight.double(), layer.bias.double()).detach()
+    assert linear_outcome(got.bfloat16(), layer, x) == "quick"

@@ -72,13 +72,13 @@ def eager_attention(
 ) -> Any:
     """`ATTENTION` as models write it out, with scores and weights in the inputs' own type.
 
-    Their masks are finite, so a query that sees no key takes the mean of all.
+    Their masks are finite, so a query that sees no key takes what rounding leaves of its scores.
     """
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     seen = _masked(scores, attn_mask, is_causal)
-    seen = torch.where(hidden_rows(seen), scores - scores.detach(), seen)
+    seen = torch.where(seen.isneginf().all(-1, keepdim=True), scores - scores.detach(), seen)
     return seen.softmax(-1).to(value.dtype) @ value
 
 

@@ -23,6 +23,7 @@ from ampcheck._tensors import is_gradient
 
 _DEVIATIONS = 8  # make an element's budget. It ranks the elements, and the pools decide
 _OPERAND_RUNS = 4
+_OF_A_ROW = thresholds.GROSS_ERROR / 16  # the most that another row's size may add to an error
 
 
 @dataclass(frozen=True)
@@ -196,8 +197,12 @@ class TorchEvidence(Evidence):
         growth = factor**2 * max(usual, least) - min(energy(self.ideal), usual)
         growth = math.sqrt(growth / (energy(*own.runs) or 1))
         trace = np.hypot(of_terms, math.sqrt(energy(of_terms) / of_terms.size))
-        if is_gradient(self.tensor) or self.estimate.truncation:
+        if is_gradient(self.tensor):
             trace += self._spread_out(2 * usual)
+        elif self.estimate.truncation:
+            # One huge row, such as a model's first token, excuses no gross error in the others.
+            rows = self.pick(by_row(self.spread(errors.exact))) * energy(errors.exact) / trace.size
+            trace += np.minimum(self._spread_out(2 * usual), _OF_A_ROW * np.sqrt(rows))
         inner = [growth * each + np.copysign(trace, each) for each in own.runs]
         noisier = list(map(errors.rounded, inner))
         whole = noisier if is_few or cancels else [factor * each for each in rounded]

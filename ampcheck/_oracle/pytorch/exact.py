@@ -24,7 +24,7 @@ from ampcheck._oracle.pytorch.weights import has_large_weight, linear_in_parts, 
 from ampcheck._torch import ops
 from ampcheck._torch.flags import changed
 from ampcheck._torch.modes import function_modes
-from ampcheck._torch.tensors import QUANTIZED, format_of_dtype
+from ampcheck._torch.tensors import QUANTIZED, format_of_dtype, has_own_functions
 
 # Factors near 1 for a tensor of this shape, which the code holds itself in this format.
 Nudge = Callable[[Shape, Format], Array]
@@ -142,6 +142,8 @@ class Exact(TorchFunctionMode):  # type: ignore[misc]
                 wide = wide_copy(own, dtype) if is_weight else own.to(dtype)
                 if self._nudge and fmt:
                     wide *= torch.tensor(self._nudge(tuple(wide.shape), fmt), device=wide.device)
+                if type(wide) is torch.Tensor and has_own_functions(type(value)):
+                    vars(wide := wide.as_subclass(type(value))).update(vars(value))
                 self._copies[id(value)] = value, wide
             return self._copies[id(value)][1]
         if type(value) in (list, tuple):

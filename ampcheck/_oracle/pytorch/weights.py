@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ampcheck._torch.modes import no_dispatch_modes
+from ampcheck._torch.modes import has_users_modes, no_dispatch_modes
 from ampcheck._torch.tensors import is_plain
 
 _LARGE = 2**22  # bytes, from which NumPy asks for huge pages
@@ -42,14 +42,18 @@ def _has_no_gaps(x: Any) -> bool:
 
 
 def has_large_weight(args: Sequence[Any]) -> bool:
-    """Whether a call of `linear` or `embedding` has one, plain arguments and no gradient."""
+    """Whether a usual call of `linear` or `embedding` has one, and no gradient."""
     if len(args) < 2 or type(weight := args[1]) is not torch.nn.Parameter:
         return False
-    if weight.ndim != 2 or weight.numel() <= _PART or torch.is_grad_enabled():
+    return weight.numel() > _PART and not torch.is_grad_enabled() and is_usual_call(args)
+
+
+def is_usual_call(args: Sequence[Any]) -> bool:
+    """Whether its tensors are plain and of the usual shapes, and nothing redefines the function."""
+    tensors, weight = [x for x in args if x is not None], args[1]
+    if has_users_modes() or not all(torch.is_tensor(x) and is_plain(x) for x in tensors):
         return False
-    tensors = [x for x in args if x is not None]
-    are_plain = all(torch.is_tensor(x) and is_plain(x) for x in tensors)
-    return are_plain and all(bias.shape == weight.shape[:1] for bias in tensors[2:])
+    return weight.ndim == 2 and all(bias.shape == weight.shape[:1] for bias in tensors[2:])
 
 
 def linear_in_parts(wide: Any, x: Any, weight: Any, bias: Any = None) -> Any:
