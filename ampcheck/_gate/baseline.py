@@ -120,6 +120,8 @@ def _comments(path: Path) -> Iterator[tuple[int, int | None, str]]:
         return  # the scanner is slow
     end, last = 0, text.rfind("#")
     for token in yaml.scan(text):
+        assert token.start_mark  # the scanner gives every token both marks
+        assert token.end_mark
         for found in re.compile(r"#+ *([^\r\n]*)").finditer(text, end, token.start_mark.index):
             before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
             if found[0] not in _HEADER.splitlines() and found[1]:
