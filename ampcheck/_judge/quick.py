@@ -1,6 +1,6 @@
 """A quick pass for a tensor that is its true value rounded once, or else is its twin's result.
 
-Either is within every limit of the full measure, which costs ten times as much.
+The full measure costs ten times as much. It passes these too, but may, rarely, call one `noisier`.
 """
 
 import math
