@@ -1,6 +1,6 @@
 """A quick pass for a tensor that is its true value rounded once, or else is its twin's result.
 
-The full measure costs ten times as much. It passes these too, but may, rarely, call one `noisier`.
+The full measure passes these too, and costs ten times as much.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ampcheck import _thresholds as thresholds
-from ampcheck._formats import Array, Format, Shape, binade_of, format_of, widen
+from ampcheck._formats import Array, Format, Shape, binade_of, format_of, same_bits, widen
 from ampcheck._judge.groups import groups_of
 from ampcheck._judge.squares import Squares
 from ampcheck._oracle.bounds import FP32_ROUNDING
@@ -81,7 +81,7 @@ class _Tensor:
         at, got, true, nearest = self._turned
         # Where most results lie on the format's grid, a few turned ones would be all the error.
         is_slight = self._squares.error <= _MORE_ERROR * self._squares.rounding < math.inf
-        if not (is_slight and np.mean(np.minimum(self._in_ulps(self.got), 0.5) ** 2) > 1 / 24):
+        if not (is_slight and np.mean(np.minimum(self._in_ulps(), 0.5) ** 2) > 1 / 24):
             return False
         floor = FP32_ROUNDING * np.abs(true) + thresholds.FP32_FLOOR * self._typical
         floor += (more := room(at) if room else 0)
@@ -92,23 +92,14 @@ class _Tensor:
         return bool(is_near) and _are_scattered(at, self.shape)
 
     def is_like(self, twin: Array) -> bool:
-        """Whether it is the twin's result, but for a few steps inside that went the other way."""
-        theirs = twin.astype(self.got.dtype)
-        other = np.flatnonzero(theirs.view(np.uint16) != self.got.view(np.uint16))
-        if not (_are_scattered(other, self.shape) and self._is_sharp):
+        """Whether it is the twin's result, bit for bit, and that is near the truth."""
+        if not (same_bits(self.got, twin.astype(self.got.dtype)) and self._is_sharp):
             return False
         # Where the twin is far off it is no standard, as when its terms cancel.
         _, got, true, _ = self._turned
         most = thresholds.GROSS_ERROR * np.maximum(np.abs(true), self._typical)
         is_decent = self._squares.error <= _MOST_NOISE**2 * self._squares.rounding < math.inf
-        if not (is_decent and (np.abs(got - true) <= most).all()):
-            return False
-        if not len(other):
-            return True
-        own, usual = (np.abs(widen(x[other]) - self.exact[other]) for x in (self.got, theirs))
-        ulp, has_steps = self.format.ulp(self.exact[other]), self._in_ulps(theirs).max() > 0.75
-        is_near = (own <= np.maximum(has_steps * ulp, usual)).all() and (usual <= own + ulp).all()
-        return is_near and energy(own) - energy(usual) <= (_MORE_ERROR - 1) * self._squares.rounding
+        return is_decent and bool((np.abs(got - true) <= most).all())
 
     def verdict(self) -> Verdict:
         max_abs, max_rel, max_ulp = map(max, zip(*(x.peaks for x in self._chunks), strict=True))
@@ -127,9 +118,9 @@ class _Tensor:
             unbounded=0,
         )
 
-    def _in_ulps(self, values: Array) -> Array:
-        """A sample of their errors."""
-        some, true = (widen(x[:: x.size // 2048 | 1]) for x in (values, self.exact))
+    def _in_ulps(self) -> Array:
+        """A sample of its errors."""
+        some, true = (widen(x[:: x.size // 2048 | 1]) for x in (self.got, self.exact))
         return np.asarray(np.abs(some - true) / self.format.ulp(true))
 
     @property

@@ -50,10 +50,18 @@ def both_ways(*args, **options):
     """The rows, and whether each took the shortcut. The full measure must say the same."""
     quick = rows_of(*args, **options)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(judging, "passed_without_a_run", lambda *_: None)
+        in_float64 = rows_of(*args, **options)
         without_quick_passes(patch)
         plain = rows_of(*args, **options)
-    taken = [one["detects"] is None is not other["detects"] for one, other in zip(quick, plain)]  # noqa: B905
+    require_same(in_float64, plain, linears=())
     linears = {name for name, x in args[1].named_modules() if type(x) is nn.Linear}
+    return quick, require_same(quick, plain, linears)
+
+
+def require_same(quick, plain, linears):
+    """Whether each row took the shortcut."""
+    taken = [one["detects"] is None is not other["detects"] for one, other in zip(quick, plain)]  # noqa: B905
     for one, other, is_taken in zip(quick, plain, taken, strict=True):
         if is_taken:  # its worst element is the one with the most ULPs
             assert (other["status"], other["reason"]) == ("pass", None)
@@ -63,7 +71,7 @@ def both_ways(*args, **options):
             assert one == other | dict.fromkeys(NEED_A_TWIN) | {"worst": one["worst"]}
         else:
             assert repr(one) == repr(other)  # for NaN
-    return quick, taken
+    return taken
 
 
 def outcome(got, function, *inputs):
@@ -196,14 +204,14 @@ def rounded_twice(x, weight):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_a_twins_result_leaves_the_shortcut_as_more_of_its_steps_go_the_other_way(dtype):
+def test_a_twins_result_leaves_the_shortcut_as_soon_as_a_step_goes_the_other_way(dtype):
     x, weight = randn(64, 256).to(dtype), (1 + randn(256, seed=1) / 4).to(dtype)
     inner = x.double() * x.double().square().mean(-1, True).rsqrt()
     factors = (1 + torch.finfo(dtype).eps * each for each in (0, 2**-13, 2**-4, 8))
     answers = [weight * (inner * each).to(dtype) for each in factors]
     assert not torch.equal(answers[1], rounded_twice(x, weight))
     found = [outcome(got, rounded_twice, x, weight) for got in answers]
-    assert found == ["quick", "quick", "pass", "fail"]
+    assert found == ["quick", "pass", "pass", "fail"]
 
 
 @pytest.mark.parametrize("factor", [1.03, 0, -1, torch.nan, torch.inf])
